@@ -1,0 +1,1 @@
+"""Settings, model descriptions and state declarations. Nothing here imports torch."""

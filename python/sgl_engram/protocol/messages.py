@@ -1,0 +1,149 @@
+"""The messages between the front process and the scheduler.
+
+The front checks every field before it sends one, so the scheduler trusts what it receives.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class SamplingParams(Struct, frozen=True):
+    """How one sample is drawn and where it stops. Stop strings need text, so the front applies them."""
+
+    max_new_tokens: int
+    seed: int = 0  # in [0, 2^63)
+    sample_index: int = 0  # which of a request's `n` samples this is
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    stop_token_ids: tuple[int, ...] = ()  # holds the end-of-sequence ids too, unless they are ignored
+    min_new_tokens: int = 0  # stop tokens cannot be drawn before this many tokens
+
+
+class LogprobParams(Struct, frozen=True):
+    """Which log-probabilities to report. They are the model's own: before temperature, penalties and bias."""
+
+    prompt_start: int | None = None  # score the prompt tokens after this position; None scores no prompt token
+    top: int = 0
+    token_ids: tuple[int, ...] = ()
+
+
+class Generate(Struct, frozen=True, tag=True):
+    """Produce one sample. The scheduler answers with `Output`s, the last of which has a `finish`."""
+
+    id: int  # chosen by the front and never reused
+    input_ids: list[int]
+    sampling: SamplingParams
+    logprobs: LogprobParams | None = None
+    routing_start: int | None = None  # report routed experts from this position on
+    cache_salt: str = ""
+    priority: int = 0  # higher is admitted first
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    """Drop requests whose replies the front no longer wants. Unknown ids are ignored and nothing is answered."""
+
+    ids: list[int]
+
+
+class FlushCache(Struct, frozen=True, tag=True):
+    """Empty the prefix cache. Fails while a request holds memory."""
+
+
+class Pause(Struct, frozen=True, tag=True):
+    mode: Literal["abort", "retract", "in_place"]
+
+
+class Continue(Struct, frozen=True, tag=True):
+    pass
+
+
+class Describe(Struct, frozen=True, tag=True):
+    """Change nothing. The reply shows that the scheduler's loop is turning."""
+
+
+Command = FlushCache | Pause | Continue | Describe
+
+
+class Control(Struct, frozen=True, tag=True):
+    """Run a command between two steps. The scheduler answers with a `ControlReply` of the same id."""
+
+    id: int
+    command: Command
+
+
+ToScheduler = Generate | Cancel | Control
+
+
+class Ready(Struct, frozen=True, tag=True):
+    """The scheduler's first message: the model is loaded, and these are the limits it settled on."""
+
+    device: str
+    max_total_tokens: int  # no request's prompt plus `max_new_tokens` may exceed this, or the context length
+    max_running_requests: int
+    kernels: dict[str, str]  # op -> the implementation chosen
+
+
+class Failed(Struct, frozen=True, tag=True):
+    """The scheduler's last message when it cannot start or go on."""
+
+    message: str
+
+
+class TokenLogprobs(Struct, frozen=True, array_like=True):
+    """The scores at one position."""
+
+    logprob: float  # of the token that stands there
+    top_ids: list[int]
+    top_logprobs: list[float]
+    asked_logprobs: list[float]  # one for each of `LogprobParams.token_ids`
+
+
+class Finish(Struct, frozen=True):
+    reason: Literal["stop", "length", "abort", "error"]  # after "stop", the last token sent is the stop token
+    message: str = ""
+
+
+class Output(Struct, omit_defaults=True):
+    """What one request gained since its last `Output`. Prompt results all come before the first token."""
+
+    id: int
+    token_ids: list[int] = []
+    logprobs: list[TokenLogprobs] = []  # one for each of `token_ids`, if asked for
+    prompt_logprobs: list[TokenLogprobs] = []  # the next ones, from position `prompt_start + 1` on
+    routing: bytes = b""  # the next rows of int32 [rows, layers, experts per token], from `routing_start` on
+    cached_tokens: int = 0
+    retractions: int = 0
+    finish: Finish | None = None
+
+
+class Outputs(Struct, frozen=True, tag=True):
+    outputs: list[Output]
+
+
+class Load(Struct, frozen=True):
+    """The scheduler's state in figures."""
+
+    num_running_reqs: int
+    num_waiting_reqs: int
+    num_used_tokens: int  # held by running requests
+    num_cached_tokens: int  # held only by the prefix cache
+    num_stored_windows: int
+    num_retractions: int
+    num_steps: int
+    paused: bool
+
+
+class ControlReply(Struct, frozen=True, tag=True):
+    id: int
+    load: Load
+    error: str | None = None
+
+
+ToFront = Ready | Failed | Outputs | ControlReply

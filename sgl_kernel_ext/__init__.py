@@ -1,0 +1,1 @@
+"""Tensor operations and CUDA graph breaks. Nothing here knows of requests."""

@@ -1,0 +1,76 @@
+"""The ops that models are written in."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sgl_kernel_ext.reference import attention, cache, engram, hyper, indexer, linear, moe, norm, sampling
+
+Kernels = Mapping[str, Callable[..., Any]]  # op name -> a function with that op's signature
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """The sizes by which a specialised kernel decides whether it can serve a model."""
+
+    hidden: int
+    streams: int
+    heads: int
+    head_dim: int
+    rope_dim: int
+    window: int
+    index_heads: int
+    index_dim: int
+    index_topk: int
+    candidate_block_size: int
+    page_size: int
+    experts: int
+    experts_per_token: int
+    expert_width: int
+    fp8_matrices: tuple[tuple[int, int], ...]  # (outputs, inputs) of every FP8 product, per group if grouped
+
+
+class Ops:
+    """Every op, by name. The class holds the references; an instance puts kernels in front of them."""
+
+    prepare_fp8 = staticmethod(linear.prepare_fp8)
+    grouped_linear = staticmethod(linear.grouped_linear)
+    dense = staticmethod(linear.dense)
+    linear = staticmethod(linear.linear)
+
+    rms_norm = staticmethod(norm.rms_norm)
+    hyper_mix = staticmethod(hyper.hyper_mix)
+    hyper_write = staticmethod(hyper.hyper_write)
+    hyper_read = staticmethod(hyper.hyper_read)
+    hyper_step = staticmethod(hyper.hyper_step)
+
+    prepare_experts = staticmethod(moe.prepare_experts)
+    route = staticmethod(moe.route)
+    experts = staticmethod(moe.experts)
+    swiglu = staticmethod(moe.swiglu)
+    sum_experts = staticmethod(moe.sum_experts)
+
+    window_records = staticmethod(cache.window_records)
+    store_recent = staticmethod(cache.store_recent)
+    pool_groups = staticmethod(cache.pool_groups)
+    store_compressed = staticmethod(cache.store_compressed)
+    store_index_keys = staticmethod(cache.store_index_keys)
+    attend = staticmethod(attention.attend)
+
+    index_queries = staticmethod(indexer.index_queries)
+    index_scores = staticmethod(indexer.index_scores)
+    pick_entries = staticmethod(indexer.pick_entries)
+    pick_blocks = staticmethod(indexer.pick_blocks)
+
+    engram_hash = staticmethod(engram.engram_hash)
+    engram_advance = staticmethod(engram.engram_advance)
+    engram_gather = staticmethod(engram.engram_gather)
+    engram_gate = staticmethod(engram.engram_gate)
+
+    sample = staticmethod(sampling.sample)
+
+    def __init__(self, kernels: Kernels | None = None) -> None:
+        vars(self).update(kernels or {})
+
+
+OP_NAMES = tuple(name for name, member in vars(Ops).items() if isinstance(member, staticmethod))

@@ -1,0 +1,1 @@
+"""Triton kernels, for any GPU that Triton supports and any model shape."""

@@ -1,0 +1,25 @@
+"""Programmatic dependent launch for Triton kernels, on the GPUs that have it."""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@functools.cache
+def chained() -> dict[str, Any]:
+    """Launch options for a kernel that takes `CHAINED: tl.constexpr` and calls `await_predecessors`."""
+    if torch.cuda.is_available() and torch.version.hip is None and torch.cuda.get_device_capability() >= (9, 0):
+        return {"CHAINED": True, "launch_pdl": True}
+    return {"CHAINED": False}
+
+
+@triton.jit
+def await_predecessors(CHAINED: tl.constexpr) -> None:
+    """Let the next kernel start, then wait for all earlier ones. Before this, a kernel may only read weights."""
+    if CHAINED:
+        gdc_launch_dependents()
+        gdc_wait()

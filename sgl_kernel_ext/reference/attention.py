@@ -1,0 +1,56 @@
+"""Attention over a sliding window and picked compressed entries."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sgl_kernel_ext.formats import Q4C, Q8
+from sgl_kernel_ext.reference.norm import rotate
+from sgl_kernel_ext.rows import Paged, Recent, Rows
+
+_TILE_VALUES = 1 << 24  # bounds the entries that are unpacked at once
+
+
+@dataclass(frozen=True)
+class Picked:
+    """The compressed entries that each row attends to."""
+
+    entries: Paged  # Q4C records
+    picks: Tensor  # int32 [rows, top_k]: min(top_k, visible) entries, ascending, then -1
+
+
+def attend(
+    q: Tensor, sink: Tensor, rope: Tensor, rows: Rows, recent: Recent, window: int, picked: Picked | None
+) -> Tensor:
+    """q [rows, heads, head_dim], not yet rotated -> the same shape, with the rotation undone.
+
+    Every entry is key and value for all heads. A row sees the Q8 records of its last `window` positions, down to its
+    floor, and its picks. `sink` is float32 [heads]: one more logit, which has no value.
+    """
+    entries_per_row = window + (picked.picks.shape[1] if picked else 0)
+    tile = max(1, _TILE_VALUES // (entries_per_row * q.shape[2]))
+    q = rotate(q, rope, rows.positions)
+    out = torch.empty_like(q)
+    for start in range(0, len(q), tile):
+        part = slice(start, start + tile)
+        entries, seen = _entries(rows, part, recent, window, picked)
+        entries = entries.where(seen[..., None], 0)  # selected, not multiplied: unseen records may hold NaN
+        logits = (q[part].float() @ entries.mT * q.shape[2] ** -0.5).where(seen[:, None], -torch.inf)
+        peak = logits.amax(-1, keepdim=True)
+        weights = (logits - peak).exp()
+        total = weights.sum(-1, keepdim=True) + (sink[:, None] - peak).exp()
+        out[part] = weights.to(q.dtype).float() @ entries / total
+    return rotate(out, rope, rows.positions, inverse=True)
+
+
+def _entries(rows: Rows, part: slice, recent: Recent, window: int, picked: Picked | None) -> tuple[Tensor, Tensor]:
+    """The values, float32 [rows, entries, head_dim], and which of them count, bool [rows, entries]."""
+    entries = Q8.unpack(recent.look_back(rows, window, part))
+    rows = rows[part]
+    seen = torch.arange(window - 1, -1, -1, device=entries.device) <= (rows.positions - rows.floors)[:, None]
+    if picked is None:
+        return entries, seen
+    picks = picked.picks[part]
+    records = picked.entries.pool[picked.entries.locate(rows.slots[:, None], picks.clamp_min(0))]
+    return torch.cat([entries, Q4C.unpack(records)], 1), torch.cat([seen, picks >= 0], 1)

@@ -1,0 +1,58 @@
+"""Hyper-connections: a token's residual is several streams, which each sublayer reads from and writes to.
+
+A mix is float32 [rows, (2 + copies) * copies]: the read weights, the write weights, then the matrix that carries
+stream i into stream j, row by row. A sublayer's read weights serve the sublayer after it.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sgl_kernel_ext.reference.norm import inverse_rms, rms_norm
+
+
+@dataclass(frozen=True)
+class HyperWeights:
+    fn: Tensor  # float32 [(2 + copies) * copies, copies * width]
+    base: Tensor  # float32 [(2 + copies) * copies]
+    scale: Tensor  # float32 [3]: of the read weights, the write weights and the matrix
+    sinkhorn_iters: int
+    eps: float
+    norm_eps: float
+
+
+def _split(mix: Tensor, copies: int) -> tuple[Tensor, Tensor, Tensor]:
+    return mix[..., :copies], mix[..., copies : 2 * copies], mix[..., 2 * copies :].unflatten(-1, (copies, copies))
+
+
+def hyper_mix(streams: Tensor, weights: HyperWeights) -> Tensor:
+    """streams [rows, copies, width] -> the mix of the sublayer that they enter."""
+    copies, eps = streams.shape[1], weights.eps
+    flat = streams.flatten(1).float()
+    raw = _split(flat @ weights.fn.T * inverse_rms(flat, weights.norm_eps), copies)
+    read, write, carry = (r * s + b for r, s, b in zip(raw, weights.scale, _split(weights.base, copies), strict=True))
+    carry = carry.softmax(-1) + eps
+    carry = carry / (carry.sum(-2, keepdim=True) + eps)
+    for _ in range(weights.sinkhorn_iters - 1):
+        carry = carry / (carry.sum(-1, keepdim=True) + eps)
+        carry = carry / (carry.sum(-2, keepdim=True) + eps)
+    return torch.cat([read.sigmoid() + eps, 2 * write.sigmoid(), carry.flatten(1)], 1)
+
+
+def hyper_write(streams: Tensor, output: Tensor, mix: Tensor) -> Tensor:
+    """The streams after a sublayer whose result is `output` [rows, width]."""
+    _, write, carry = _split(mix, streams.shape[1])
+    return (write[..., None] * output.float()[:, None] + carry.mT @ streams.float()).to(streams.dtype)
+
+
+def hyper_read(streams: Tensor, mix: Tensor, norm: Tensor, eps: float) -> Tensor:
+    """The next sublayer's normalised input, [rows, width]."""
+    read, _, _ = _split(mix, streams.shape[1])
+    return rms_norm((read[..., None] * streams.float()).sum(1).to(streams.dtype), norm, eps)
+
+
+def hyper_step(streams: Tensor, output: Tensor, mix: Tensor, norm: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """`hyper_write`, then `hyper_read` of its result."""
+    streams = hyper_write(streams, output, mix)
+    return streams, hyper_read(streams, mix, norm, eps)

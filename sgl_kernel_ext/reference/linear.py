@@ -1,0 +1,43 @@
+"""Dense products. An input's rows may be strided; its last axis is contiguous."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sgl_kernel_ext.formats import Q8
+from sgl_kernel_ext.weights import Fp8Weight
+
+
+@dataclass(frozen=True)
+class _Widened(Fp8Weight):
+    @functools.cached_property
+    def _values(self) -> Tensor:
+        return super().values()
+
+    def values(self) -> Tensor:
+        return self._values
+
+
+def prepare_fp8(weight: Fp8Weight) -> Fp8Weight:
+    """The form in which `linear` wants a loaded weight. A CPU keeps the values, since decoding them is slow there."""
+    return _Widened(weight.codes, weight.scales) if weight.codes.is_cpu else weight
+
+
+def linear(x: Tensor, weight: Fp8Weight) -> Tensor:
+    """[rows, inputs] -> [rows, outputs], with the input rounded to Q8."""
+    return (Q8.round(x).float() @ weight.values().T).to(x.dtype)
+
+
+def grouped_linear(x: Tensor, weight: Fp8Weight, round_input: bool) -> Tensor:
+    """[rows, groups, inputs] -> [rows, outputs]: each group makes its own consecutive share of the outputs."""
+    matrices = weight.values().unflatten(0, (x.shape[1], -1))
+    inputs = Q8.round(x) if round_input else x
+    return torch.einsum("rgi,goi->rgo", inputs.float(), matrices).flatten(1).to(x.dtype)
+
+
+def dense(x: Tensor, weight: Tensor, keep_float32: bool) -> Tensor:
+    """[rows, inputs] -> [rows, outputs] by an unpacked weight [outputs, inputs]."""
+    product = x.float() @ weight.float().T
+    return product if keep_float32 else product.to(x.dtype)

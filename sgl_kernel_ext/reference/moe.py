@@ -1,0 +1,81 @@
+"""Routing and experts. An `up` weight stacks w1 (the gate) on top of w3."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu, softplus
+
+from sgl_kernel_ext.formats import Q8
+from sgl_kernel_ext.weights import Fp4Experts
+
+
+@dataclass(frozen=True)
+class Router:
+    gate: Tensor  # [experts, width]
+    bias: Tensor  # float32 [experts]
+    image_bias: Tensor  # float32 [experts]
+    top_k: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class _Widened(Fp4Experts):
+    @functools.cached_property
+    def _values(self) -> dict[int, Tensor]:
+        return {}
+
+    def values(self, expert: int) -> Tensor:
+        if expert not in self._values:
+            self._values[expert] = super().values(expert)
+        return self._values[expert]
+
+
+def prepare_experts(weight: Fp4Experts) -> Fp4Experts:
+    """The form in which `experts` wants a loaded weight. A CPU keeps the values, since decoding them is slow there."""
+    return _Widened(weight.codes, weight.scales) if weight.codes.is_cpu else weight
+
+
+def routing_scores(x: Tensor, router: Router, in_image: Tensor) -> tuple[Tensor, Tensor]:
+    """Each expert's score without and with its bias, both float32 [rows, experts]."""
+    scores = softplus(x.float() @ router.gate.float().T).sqrt()
+    return scores, scores + torch.where(in_image[:, None], router.image_bias, router.bias)
+
+
+def route(x: Tensor, router: Router, in_image: Tensor) -> tuple[Tensor, Tensor]:
+    """Choose distinct experts, int32 [rows, top_k] ascending, and weigh them, float32 [rows, top_k].
+
+    `in_image` is bool [rows]. The choice is valid even for a row of NaN.
+    """
+    scores, biased = routing_scores(x, router, in_image)
+    chosen = biased.topk(router.top_k).indices.sort().values
+    scores = scores.gather(1, chosen)
+    return chosen.int(), router.scale * scores / (scores.sum(-1, keepdim=True) + 1e-20)
+
+
+def _activate(up: Tensor, limit: float) -> Tensor:
+    gate, value = up.float().chunk(2, -1)
+    return silu(gate.clamp(max=limit)) * value.clamp(-limit, limit)
+
+
+def swiglu(up: Tensor, limit: float) -> Tensor:
+    """[rows, 2 * inner] -> [rows, inner]."""
+    return _activate(up, limit).to(up.dtype)
+
+
+def experts(x: Tensor, chosen: Tensor, weights: Tensor, up: Fp4Experts, down: Fp4Experts, limit: float) -> Tensor:
+    """Each chosen expert's weighted output, [rows, top_k, width]. The weight enters before `down`'s rounding."""
+    outputs = x.new_empty(*chosen.shape, x.shape[1])
+    inputs = Q8.round(x).float()
+    for expert in chosen.unique().tolist():
+        rows, ranks = torch.where(chosen == expert)
+        inner = _activate((inputs[rows] @ up.values(expert).T).to(x.dtype), limit)
+        inner = Q8.round((weights[rows, ranks, None] * inner).to(x.dtype))
+        outputs[rows, ranks] = (inner.float() @ down.values(expert).T).to(x.dtype)
+    return outputs
+
+
+def sum_experts(routed: Tensor, shared: Tensor) -> Tensor:
+    """[rows, top_k, width] and [rows, width] -> [rows, width], rounded once."""
+    return (routed.float().sum(1) + shared.float()).to(shared.dtype)

@@ -1,0 +1,28 @@
+"""Normalisation and rotary embedding."""
+
+import torch
+from torch import Tensor
+
+
+def inverse_rms(x: Tensor, eps: float) -> Tensor:
+    """float32 [..., 1]."""
+    return torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """[rows, width] -> the same, with one rounding at the end. The input's rows may be strided."""
+    return (weight.float() * (x.float() * inverse_rms(x, eps))).to(x.dtype)
+
+
+def rotate(x: Tensor, rope: Tensor, positions: Tensor, inverse: bool = False) -> Tensor:
+    """Turn the last features of x [rows, ..., width] as adjacent pairs.
+
+    `rope` is float32 [positions, pairs, 2], the cosine and sine of each pair's angle.
+    """
+    pairs = rope.shape[1]
+    cos, sin = rope[positions].view(len(x), *[1] * (x.dim() - 2), pairs, 2).unbind(-1)
+    if inverse:
+        sin = -sin
+    even, odd = x[..., -2 * pairs :].float().unflatten(-1, (pairs, 2)).unbind(-1)
+    turned = torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(-2)
+    return torch.cat([x[..., : -2 * pairs], turned.to(x.dtype)], -1)

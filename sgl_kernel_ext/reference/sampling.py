@@ -1,0 +1,67 @@
+"""Drawing tokens, with noise that depends only on (seed, position, token id)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+NO_TOKEN = -1  # drawn for a row that holds NaN or +inf, or only -inf
+
+# SplitMix64's constants, as the signed values that int64 arithmetic wraps them to.
+GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+MIX_1 = 0xBF58476D1CE4E5B9 - 2**64
+MIX_2 = 0x94D049BB133111EB - 2**64
+
+
+@dataclass(frozen=True)
+class Draws:
+    """How each row is drawn. The three filters all judge the distribution at `temperature`, and keep ties."""
+
+    temperatures: Tensor  # float32 [rows]; 0 takes the first largest logit
+    top_k: Tensor  # int32 [rows]: keeps tokens that fewer than this many beat; 0 keeps all
+    top_p: Tensor  # float32 [rows]: keeps tokens whose betters weigh less than this; 1 keeps all
+    min_p: Tensor  # float32 [rows]: keeps tokens at least this likely, relative to the best
+    seeds: Tensor  # int64 [rows]
+    positions: Tensor  # int32 [rows]
+    filtered: bool  # whether any row has a top_k or top_p
+
+
+def _shift(x: Tensor, bits: int) -> Tensor:
+    return (x >> bits) & ((1 << 64 - bits) - 1)
+
+
+def _mix(x: Tensor) -> Tensor:
+    x = (x ^ _shift(x, 30)) * MIX_1
+    x = (x ^ _shift(x, 27)) * MIX_2
+    return x ^ _shift(x, 31)
+
+
+def gumbel_noise(seeds: Tensor, positions: Tensor, vocabulary: int) -> Tensor:
+    """float32 [rows, vocabulary]. The largest values come from uniforms near 0, where float32 is finest."""
+    keys = _mix(_mix(seeds) + (positions.long() + 1) * GOLDEN)
+    bits = _shift(_mix(keys[:, None] + (torch.arange(vocabulary, device=seeds.device) + 1) * GOLDEN), 32)
+    uniform = ((bits.float() + 0.5) * 2.0**-32).clamp_max(1 - 2.0**-24)
+    return -(-(-uniform).log1p()).log()
+
+
+def _least_kept(scaled: Tensor, draws: Draws) -> Tensor:
+    """[rows, 1]: the smallest of `scaled` that top_k and top_p keep."""
+    ordered = scaled.sort(descending=True).values
+    probabilities = ordered.softmax(-1)
+    top_k, top_p = draws.top_k[:, None], draws.top_p[:, None]
+    kept = (probabilities.cumsum(-1) - probabilities < top_p) | (top_p >= 1)
+    kept &= (torch.arange(scaled.shape[1], device=scaled.device) < top_k) | (top_k == 0)
+    return ordered.where(kept, torch.inf).amin(-1, keepdim=True)
+
+
+def sample(logits: Tensor, draws: Draws) -> Tensor:
+    """float32 [rows, vocabulary] -> int32 [rows]."""
+    peak = logits.amax(-1, keepdim=True)
+    greedy = draws.temperatures == 0
+    scaled = (logits - peak) / draws.temperatures.where(~greedy, 1)[:, None]
+    kept = scaled >= draws.min_p.log()[:, None]
+    if draws.filtered:
+        kept &= scaled >= _least_kept(scaled, draws)
+    noisy = (scaled + gumbel_noise(draws.seeds, draws.positions, logits.shape[1])).where(kept, -torch.inf)
+    tokens = logits.argmax(-1).where(greedy, noisy.argmax(-1))
+    return tokens.where(peak[:, 0].isfinite(), NO_TOKEN).int()

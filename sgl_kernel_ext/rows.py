@@ -1,0 +1,88 @@
+"""Where the rows of a forward sit in their sequences, and the caches that they address."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+ROW_FIELDS = 6
+NEVER = 2**31 - 1  # as `write_from`: a row that writes no paged entry
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Tokens of several sequences, flattened. A sequence's rows are adjacent and at consecutive positions.
+
+    A padding row is a sequence of its own, at position 0 of a slot that nothing else uses. Its activations may be
+    anything, NaN included, and must neither fault nor reach another row.
+    """
+
+    table: Tensor  # int32 [ROW_FIELDS, rows]; each field is contiguous
+
+    def __len__(self) -> int:
+        return self.table.shape[1]
+
+    def __getitem__(self, part: slice) -> "Rows":
+        return Rows(self.table[:, part])
+
+    @property
+    def positions(self) -> Tensor:
+        return self.table[0]
+
+    @property
+    def slots(self) -> Tensor:
+        """Which rings and which row of the page table are the sequence's."""
+        return self.table[1]
+
+    @property
+    def before(self) -> Tensor:
+        """How many rows of the same sequence precede this one here. Older positions are in its rings."""
+        return self.table[2]
+
+    @property
+    def after(self) -> Tensor:
+        """How many rows of the same sequence follow this one here."""
+        return self.table[3]
+
+    @property
+    def floors(self) -> Tensor:
+        """The first position, at least 0 and at most the row's own, that its window may read."""
+        return self.table[4]
+
+    @property
+    def write_from(self) -> Tensor:
+        """Rows below this position are run again over cached pages, and must not write to them."""
+        return self.table[5]
+
+
+@dataclass(frozen=True)
+class Recent:
+    """One record per position: this forward's in `fresh`, and earlier ones in the sequence's ring."""
+
+    fresh: Tensor  # [rows, record]
+    ring: Tensor  # [slots, ring size, record]; position p is at p % ring size
+
+    def look_back(self, rows: Rows, reach: int, part: slice = slice(None)) -> Tensor:
+        """[rows in `part`, reach, record], oldest first and ending at each row. Positions below 0 hold anything."""
+        back = torch.arange(reach - 1, -1, -1, device=self.fresh.device)
+        own = torch.arange(len(rows), device=back.device)[part, None]
+        rows = rows[part]
+        older = self.ring[rows.slots[:, None], (rows.positions[:, None] - back) % self.ring.shape[1]]
+        return torch.where((back <= rows.before[:, None])[..., None], self.fresh[(own - back).clamp_min(0)], older)
+
+
+@dataclass(frozen=True)
+class Paged:
+    """One entry per `ratio` positions, in pages. Position p sees the first (p + 1) // ratio entries."""
+
+    pool: Tensor  # [pages, entries per page, record], contiguous; entries that no row sees hold anything
+    page_table: Tensor  # int32 [slots, pages per sequence]; every value is a valid page
+    ratio: int
+
+    def visible(self, rows: Rows) -> Tensor:
+        return (rows.positions + 1) // self.ratio
+
+    def locate(self, slots: Tensor, entries: Tensor) -> tuple[Tensor, Tensor]:
+        """The index into `pool` of the given sequences' entries."""
+        per_page = self.pool.shape[1]
+        return self.page_table[slots, entries // per_page], entries % per_page
