@@ -2,8 +2,24 @@
 
 import statistics
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
+
+# Measured ceilings of an H100 80GB HBM3.
+READ_BYTES_PER_US = 3.14e6
+BF16_FLOP_PER_US = 789e6
+FP8_FLOP_PER_US = 1379e6
+
+
+@dataclass(frozen=True)
+class Timing:
+    name: str
+    rows: int
+    us: float
+    floor_us: float
+    peer: str = ""  # the fastest third-party kernel for the same work
+    peer_us: float | None = None  # its recorded time on the same model of GPU
 
 
 def graph_us(call: Callable[[int], object], calls: int = 20, replays: int = 7) -> float:

@@ -1,0 +1,1 @@
+"""Each module times one family of ops at the published widths."""
