@@ -1,0 +1,94 @@
+"""Every setting of a server. The command line and `Engine`'s keywords are both derived from this one class."""
+
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Annotated, Any, Literal, get_type_hints
+
+import msgspec
+from msgspec import Meta
+
+from sgl_engram.configs.errors import StartupError
+
+Text = Annotated[str, Meta(min_length=1)]
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+
+PAGE_SIZES = tuple(2**power for power in range(9))
+
+
+def flag_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def _flag(default: Any, description: str, *, secret: bool = False) -> Any:
+    return field(default=default, repr=not secret, metadata={"help": description})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerArgs:
+    # The model
+    model_path: Text = _flag(MISSING, "A checkpoint's folder, or its name on the Hugging Face hub.")
+    tokenizer_path: Text | None = _flag(None, "Where tokenizer.json is, if not with the checkpoint.")
+    load_format: Literal["auto", "safetensors", "dummy"] = _flag("auto", "dummy makes random weights from a config.")
+    skip_tokenizer_init: bool = _flag(False, "Take and return token ids only.")
+    context_length: Positive | None = _flag(None, "Most tokens in a prompt and its reply. By default, the model's.")
+    device: Literal["auto", "cpu", "cuda"] = _flag("auto", "auto takes a GPU if there is one.")
+    base_gpu_id: Count = _flag(0, "Which GPU to use.")
+    dtype: Literal["auto", "bfloat16", "float32"] = _flag("auto", "float32 is slow and does no FP8 or FP4 rounding.")
+    kernels: Literal["auto", "portable", "reference"] = _flag("auto", "The fastest, Triton only, or plain torch.")
+    round_wo_a_input: bool = _flag(True, "Round the input of attention's wo_a product to FP8.")
+    random_seed: Count | None = _flag(None, "Seeds the seeds of requests that bring none.")
+
+    # Memory and scheduling
+    mem_fraction_static: Annotated[float, Meta(gt=0, le=1)] | None = _flag(
+        None, "Share of the device's memory for weights and caches."
+    )
+    max_total_tokens: Positive | None = _flag(None, "Size of the KV pool. By default, what fits.")
+    max_running_requests: Positive | None = _flag(None, "Most requests in a batch.")
+    chunked_prefill_size: int = _flag(8192, "Most prompt tokens in one step; -1 is unlimited.")
+    page_size: int = _flag(64, "Tokens in a KV page: a power of two up to 256.")
+    schedule_policy: Literal["fcfs", "lpm"] = _flag("fcfs", "Admit by arrival, or longest cached prefix first.")
+    prefill_decode_interval: Count = _flag(1, "Decode steps between two prefill chunks while both have work.")
+    disable_radix_cache: bool = _flag(False, "Reuse no prefixes.")
+    max_stored_windows: Count | None = _flag(None, "Most attention windows kept to speed up prefix hits.")
+    decoder_replay: Literal["exact", "bounded", "off"] = _flag(
+        "exact", "Which prompt rows the late layers skip. bounded is approximate."
+    )
+    enable_return_routed_experts: bool = _flag(False, "Let requests ask for their routed experts.")
+    disable_overlap_schedule: bool = _flag(False, "Finish each step before preparing the next.")
+    disable_cuda_graph: bool = _flag(False, "Capture no CUDA graphs.")
+    disable_prefill_cuda_graph: bool = _flag(False, "Capture CUDA graphs for decoding only.")
+    cuda_graph_max_bs: Positive | None = _flag(None, "Largest decode batch to capture.")
+
+    # The API
+    host: Text = _flag("127.0.0.1", "The address to listen on.")
+    port: Annotated[int, Meta(ge=0, le=65535)] = _flag(30000, "The port to listen on; 0 takes a free one.")
+    served_model_name: Text | None = _flag(None, "The model's name in replies. By default, --model-path.")
+    api_key: Text | None = _flag(None, "Needed by every route but the health checks.", secret=True)
+    admin_api_key: Text | None = _flag(None, "Needed by the routes that change the server.", secret=True)
+    max_queued_requests: Positive = _flag(16384, "Most unfinished samples; more get a 503.")
+    incremental_streaming_output: bool = _flag(False, "/generate streams only what is new in each event.")
+    enable_cache_report: bool = _flag(False, "Report cached tokens in the OpenAI routes' usage.")
+    weight_version: str = _flag("default", "A label for the weights, repeated in replies.")
+    log_level: Literal["debug", "info", "warning", "error", "critical"] = _flag("info", "The least level logged.")
+
+    def __post_init__(self) -> None:
+        hints = get_type_hints(ServerArgs, include_extras=True)
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            try:
+                msgspec.convert(value, hints[setting.name])
+            except msgspec.ValidationError as error:
+                shown = repr(value) if setting.repr else "that"
+                raise StartupError(f"{flag_name(setting.name)} cannot be {shown}: {error}.") from None
+        if self.page_size not in PAGE_SIZES:
+            raise StartupError(f"--page-size must be a power of two up to {PAGE_SIZES[-1]}, not {self.page_size}.")
+        if self.chunked_prefill_size < 1 and self.chunked_prefill_size != -1:
+            raise StartupError(f"--chunked-prefill-size must be positive or -1, not {self.chunked_prefill_size}.")
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model_path
+
+    def public(self) -> dict[str, Any]:
+        """The settings without the keys."""
+        return {setting.name: getattr(self, setting.name) for setting in fields(self) if setting.repr}

@@ -1,0 +1,72 @@
+"""The two ends of the link between the front process and the scheduler.
+
+The address is in Linux's abstract namespace, so it has no file and vanishes with the front however that ends. Such an
+address has no permissions either, so the front checks its peer's user id, and a PAIR socket takes one peer only.
+Queues are unbounded so that no send ever waits: the front bounds what is in flight.
+"""
+
+import contextlib
+import math
+import os
+import secrets
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from sgl_engram.protocol.messages import ToFront, ToScheduler
+
+LAST_WORDS_MS = 2000  # how long a closing scheduler tries to deliver what it has sent
+
+
+class SchedulerChannel:
+    """The scheduler's end. Use it from one thread."""
+
+    def __init__(self, address: str) -> None:
+        self._context = zmq.Context()
+        self._socket = self._context.socket(zmq.PAIR)
+        self._socket.set_hwm(0)
+        self._socket.setsockopt(zmq.RECONNECT_IVL, -1)  # whoever takes the address after the front is a stranger
+        self._socket.connect(address)
+        self._encoder = msgspec.msgpack.Encoder()
+        self._decoder: msgspec.msgpack.Decoder[ToScheduler] = msgspec.msgpack.Decoder(ToScheduler)
+
+    def receive(self, timeout: float) -> list[ToScheduler]:
+        """Everything that is waiting. If nothing is, waits up to `timeout` seconds for something."""
+        if timeout > 0:
+            self._socket.poll(math.ceil(timeout * 1000))
+        messages = []
+        while self._socket.getsockopt(zmq.EVENTS) in (zmq.POLLIN, zmq.POLLIN | zmq.POLLOUT):
+            messages.append(self._decoder.decode(self._socket.recv()))
+        return messages
+
+    def send(self, message: ToFront) -> None:
+        with contextlib.suppress(zmq.Again):  # the front is gone, and this process is about to follow it
+            self._socket.send(self._encoder.encode(message), zmq.NOBLOCK)
+
+    def close(self) -> None:
+        self._context.destroy(linger=LAST_WORDS_MS)
+
+
+class FrontChannel:
+    """The front's end. Use it from one event loop, and send only after the scheduler has spoken."""
+
+    def __init__(self) -> None:
+        self.address = f"ipc://@sgl-engram-{secrets.token_hex(16)}"
+        self._context = zmq.asyncio.Context()
+        self._socket = self._context.socket(zmq.PAIR)
+        self._socket.set_hwm(0)
+        self._socket.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())
+        self._socket.bind(self.address)
+        self._encoder = msgspec.msgpack.Encoder()
+        self._decoder: msgspec.msgpack.Decoder[ToFront] = msgspec.msgpack.Decoder(ToFront)
+
+    async def receive(self) -> ToFront:
+        return self._decoder.decode(await self._socket.recv())
+
+    def send(self, message: ToScheduler) -> None:
+        # The future is already done. It fails only if the scheduler is gone, which supervision reports.
+        self._socket.send(self._encoder.encode(message), zmq.NOBLOCK).exception()
+
+    def close(self) -> None:
+        self._context.destroy(linger=0)
