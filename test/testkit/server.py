@@ -1,0 +1,136 @@
+"""A real server on a free loopback port, and a small client for it that needs only the standard library."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from testkit.fixtures import TINY_CHECKPOINT
+
+HOST = "127.0.0.1"
+_PATIENCE = 600  # seconds; a first start on a GPU compiles kernels
+_LOG_LINES_SHOWN = 80
+
+
+@dataclass(frozen=True)
+class Response:
+    status: int
+    body: bytes
+
+    def json(self):
+        return json.loads(self.body)
+
+
+@dataclass(frozen=True)
+class Server:
+    process: subprocess.Popen
+    port: int
+    log_path: Path
+
+    @property
+    def url(self):
+        return f"http://{HOST}:{self.port}"
+
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def request(self, method, path, body=None, headers=None):
+        """Whatever the server answers. `body` is sent as JSON, unless it is bytes."""
+        with self._exchange(method, path, body, headers) as response:
+            return Response(response.status, response.read())
+
+    def get(self, path):
+        """The JSON of a reply that must be a 200, or None if it is not JSON."""
+        return self._expect_success("GET", path, None)
+
+    def post(self, path, body=None):
+        """Like `get`."""
+        return self._expect_success("POST", path, body)
+
+    def post_together(self, path, bodies):
+        """Sends each body on its own connection, all at once. The replies come back in order."""
+        with ThreadPoolExecutor(len(bodies)) as pool:
+            return list(pool.map(lambda body: self.post(path, body), bodies))
+
+    def stream(self, path, body):
+        """Yields the JSON of each event before `[DONE]`. Closing the generator disconnects."""
+        with self._exchange("POST", path, {**body, "stream": True}, None) as response:
+            assert response.status == 200, f"{path} answered {response.status}: {response.read()!r}"
+            for line in response:
+                if line.strip() == b"data: [DONE]":
+                    return
+                if line.startswith(b"data: "):
+                    yield json.loads(line.removeprefix(b"data: "))
+            raise AssertionError(f"the stream ended without [DONE]\n{_tail(self.log_path)}")
+
+    def _expect_success(self, method, path, body):
+        with self._exchange(method, path, body, None) as response:
+            content = response.read()
+            assert response.status == 200, f"{path} answered {response.status}: {content!r}\n{_tail(self.log_path)}"
+            return json.loads(content) if "json" in response.getheader("Content-Type", "") else None
+
+    @contextlib.contextmanager
+    def _exchange(self, method, path, body, headers):
+        payload = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout=_PATIENCE)) as connection:
+            try:
+                connection.request(method, path, payload, {"Content-Type": "application/json", **(headers or {})})
+                with connection.getresponse() as response:
+                    yield response
+            except (OSError, http.client.HTTPException) as error:
+                error.add_note(_tail(self.log_path))
+                raise
+
+
+@contextlib.contextmanager
+def launch_server(*flags, model=TINY_CHECKPOINT, env=None):
+    """Yields a healthy `Server` and ends it afterwards. In `setUpClass`, pass this to `cls.enterClassContext`."""
+    command = [sys.executable, "-m", "sgl_engram.launch_server", "--model-path", model, "--host", HOST, "--port", 0]
+    with tempfile.NamedTemporaryFile(prefix="sgl-engram-", suffix=".log") as log:
+        process = subprocess.Popen(
+            [str(part) for part in (*command, *flags)],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            env={"OMP_NUM_THREADS": "1", **os.environ, **(env or {})},  # threads only slow a tiny model down
+        )
+        try:
+            yield _wait_until_healthy(process, Path(log.name))
+        finally:
+            _end(process)
+
+
+def _wait_until_healthy(process, log_path):
+    deadline = time.monotonic() + _PATIENCE
+    while process.poll() is None and time.monotonic() < deadline:
+        if listening := re.search(r"Listening on http://[\d.]+:(\d+)\s", log_path.read_text(errors="replace")):
+            server = Server(process, int(listening[1]), log_path)
+            with contextlib.suppress(ConnectionError):
+                if server.request("GET", "/health").status == 200:
+                    return server
+        time.sleep(0.1)
+    raise AssertionError(f"the server did not start (exit status {process.poll()})\n{_tail(log_path)}")
+
+
+def _tail(log_path):
+    lines = log_path.read_text(errors="replace").splitlines()
+    return "\n".join(["--- the end of the server's log ---", *lines[-_LOG_LINES_SHOWN:]])
+
+
+def _end(process):
+    process.send_signal(signal.SIGTERM)
+    try:
+        process.wait(timeout=30)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+        raise AssertionError("the server ignored SIGTERM for 30 s") from None
