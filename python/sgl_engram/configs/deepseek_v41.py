@@ -1,0 +1,153 @@
+"""DeepSeek-V4.1's `text_config`, under its published field names, and the state that follows from it."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from sgl_engram.configs.state import Cone, PagedPool, Record, Ring, StateSpec
+
+Count = Annotated[int, Meta(gt=0)]
+Index = Annotated[int, Meta(ge=0)]
+Width = Annotated[int, Meta(gt=0, multiple_of=32)]  # a whole number of scale blocks
+
+WINDOWS, GROUPS = "windows", "groups"  # the names of the rings
+
+
+def kv_pool(layer: int) -> str:
+    return f"kv.{layer}"
+
+
+def index_pool(layer: int) -> str:
+    return f"index.{layer}"
+
+
+class Yarn(Struct, frozen=True):
+    factor: float
+    original_max_position_embeddings: Count
+    beta_fast: float = 32
+    beta_slow: float = 1
+    rope_type: Literal["yarn"] = "yarn"
+
+
+class DeepseekV41Config(Struct, frozen=True, kw_only=True):
+    vocab_size: Count
+    hidden_size: Width
+    num_hidden_layers: Count
+    max_position_embeddings: Count
+    rms_norm_eps: float
+
+    hc_mult: Count
+    hc_sinkhorn_iters: Count
+    hc_eps: float
+
+    num_attention_heads: Count
+    head_dim: Width
+    qk_rope_head_dim: Annotated[int, Meta(gt=0, multiple_of=2)]
+    q_lora_rank: Width
+    o_groups: Count
+    o_lora_rank: Count
+    sliding_window: Count
+    rope_theta: float
+    compress_rope_theta: float
+    rope_scaling: Yarn | None = None
+    compress_ratios: tuple[Index, ...]
+    kv_source_layer_ids: tuple[Index, ...]
+
+    index_source_layer_ids: tuple[Index, ...]
+    index_n_heads: Count
+    index_head_dim: Width
+    index_topk: Count
+    candidate_source_layer_id: int = -1  # negative for none
+    candidate_topk_blocks: Index = 0
+    candidate_block_size: Index = 0
+
+    n_routed_experts: Count
+    num_experts_per_tok: Count
+    moe_intermediate_size: Width
+    routed_scaling_factor: float
+    swiglu_limit: Annotated[float, Meta(gt=0)]
+
+    engram_layer_ids: tuple[Index, ...] = ()
+    engram_num_embeddings: tuple[Count, ...] = ()
+    engram_max_ngram_size: Index = 0
+    engram_n_heads: Index = 0
+    engram_head_dim: Annotated[int, Meta(ge=0, multiple_of=32)] = 0
+    engram_vocab_size: Index = 0
+    engram_compressed_vocab_size: Index = 0
+    engram_pad_token_id: Index = 0
+
+    # Fields for which only the published value is implemented.
+    num_key_value_heads: Literal[1] = 1
+    n_shared_experts: Literal[1] = 1
+    hidden_act: Literal["silu"] = "silu"
+    scoring_func: Literal["sqrtsoftplus"] = "sqrtsoftplus"
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+    norm_topk_prob: bool = True
+    attention_bias: bool = False
+    tie_word_embeddings: bool = False
+
+    def __post_init__(self) -> None:
+        layers = self.num_hidden_layers
+        named = (*self.kv_source_layer_ids, *self.index_source_layer_ids, *self.engram_layer_ids)
+        _require(self.norm_topk_prob, "norm_topk_prob must be true")
+        _require(not self.attention_bias, "attention_bias must be false")
+        _require(not self.tie_word_embeddings, "tie_word_embeddings must be false")
+        _require(len(self.compress_ratios) >= layers, f"compress_ratios needs an entry for each of {layers} layers")
+        _require(all(layer < layers for layer in named), f"a source or Engram layer id is not below {layers}")
+        _require(self.num_attention_heads % self.o_groups == 0, "o_groups must divide num_attention_heads")
+        _require(self.o_groups * self.o_lora_rank % 32 == 0, "o_groups * o_lora_rank must be a multiple of 32")
+        _require(self.num_experts_per_tok <= self.n_routed_experts, "num_experts_per_tok exceeds n_routed_experts")
+        _require(self.qk_rope_head_dim <= min(self.head_dim, self.index_head_dim), "qk_rope_head_dim exceeds a head")
+        self._check_sources()
+        if self.engram_layer_ids:
+            _require(self.engram_max_ngram_size >= 2, "engram_max_ngram_size must be at least 2")
+            sizes = (self.engram_n_heads, self.engram_head_dim, self.engram_compressed_vocab_size)
+            _require(all(sizes), "Engram needs engram_n_heads, engram_head_dim and engram_compressed_vocab_size")
+            _require(self.engram_pad_token_id < self.vocab_size, "engram_pad_token_id is outside the vocabulary")
+
+    def _check_sources(self) -> None:
+        ratios = self.compress_ratios
+        for field in ("kv_source_layer_ids", "index_source_layer_ids"):
+            sources = getattr(self, field)
+            _require(all(ratios[source] for source in sources), f"{field} names a layer whose ratio is 0")
+            for layer, ratio in enumerate(ratios[: self.num_hidden_layers]):
+                below = [source for source in sources if source <= layer]
+                served = bool(below) and ratios[max(below)] == ratio
+                _require(served or not ratio, f"layer {layer} has no source of its ratio in {field}")
+        if (source := self.candidate_source_layer_id) >= 0:
+            later = [layer for layer in self.index_source_layer_ids if layer > source]
+            _require(source in self.index_source_layer_ids, "candidate_source_layer_id is not an index source")
+            _require(all(ratios[layer] == ratios[source] for layer in later), "candidates cannot cross a ratio change")
+            least = (self.candidate_topk_blocks - 1) * self.candidate_block_size + 1
+            _require(self.candidate_block_size > 0 and least >= self.index_topk, "too few candidates for index_topk")
+
+    def kv_source(self, layer: int) -> int:
+        return max(source for source in self.kv_source_layer_ids if source <= layer)
+
+    @property
+    def pooling_layers(self) -> list[int]:
+        """The KV sources whose entries pool several positions."""
+        return [layer for layer in sorted(self.kv_source_layer_ids) if self.compress_ratios[layer] > 1]
+
+    def state(self, packed: bool) -> StateSpec:
+        def record(width: int, bits: int, block: int) -> Record:
+            return Record(width * bits // 8 + width // block, "uint8") if packed else Record(width, "float32")
+
+        pools = []
+        for layer in self.kv_source_layer_ids:
+            ratio = self.compress_ratios[layer]
+            pools.append(PagedPool(kv_pool(layer), ratio, record(self.head_dim, bits=4, block=16)))
+            pools.append(PagedPool(index_pool(layer), ratio, record(self.index_head_dim, bits=4, block=32)))
+        window = record(self.head_dim, bits=8, block=32)
+        group = Record(2 * self.head_dim, "float32")
+        rings = (
+            Ring(WINDOWS, self.num_hidden_layers, self.sliding_window, window, spans_pages=True),
+            Ring(GROUPS, len(self.pooling_layers), max(self.compress_ratios), group, spans_pages=False),
+        )
+        cone = Cone(self.num_hidden_layers, self.sliding_window, max(self.kv_source_layer_ids, default=0))
+        return StateSpec(tuple(pools), rings, cone)
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise ValueError(message)

@@ -1,0 +1,125 @@
+"""Finding a checkpoint and reading its `config.json`."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
+from sgl_engram.configs.errors import StartupError
+from sgl_engram.configs.server_args import ServerArgs
+
+FAMILIES = {"DeepseekV41ForCausalLM": DeepseekV41Config}
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """What the engine knows of any model. Only `models/` looks inside `family`."""
+
+    path: Path
+    tokenizer_file: Path | None  # None: requests and replies are token ids
+    architectures: list[str]
+    model_type: str
+    context_len: int
+    eos_token_ids: tuple[int, ...]
+    family: DeepseekV41Config
+    ngram_embedding_n: int = 0  # the longest n-gram of an n-gram input embedding, which Engram is not
+
+    @classmethod
+    def load(cls, args: ServerArgs) -> Self:
+        dummy = args.load_format == "dummy"
+        path = _fetch(args.model_path, ["*.json"] if dummy else ["*.json", "*.safetensors"])
+        file = path / "config.json"
+        raw = read_json(file)
+        architectures = raw.get("architectures") or []
+        known = [FAMILIES[name] for name in FAMILIES if isinstance(architectures, list) and name in architectures]
+        if not known:
+            raise StartupError(f"{file}: architecture {architectures} is not one of {', '.join(FAMILIES)}")
+        text = raw.get("text_config") or raw
+        try:
+            present = {key: value for key, value in msgspec.convert(text, dict[str, Any]).items() if value is not None}
+            family = msgspec.convert(present, known[0], strict=False)
+            eos = msgspec.convert(raw.get("eos_token_id", present.get("eos_token_id")), int | list[int] | None)
+        except msgspec.ValidationError as error:
+            raise StartupError(f"{file}: {error}") from None
+
+        longest = family.max_position_embeddings
+        if (args.context_length or 0) > longest:
+            raise StartupError(f"--context-length {args.context_length} exceeds the model's {longest}")
+        tokenizer_file = _find_tokenizer(args.tokenizer_path, path)
+        if tokenizer_file is None and not dummy:
+            raise StartupError(f"{path} has no tokenizer.json; name one with --tokenizer-path")
+        return cls(
+            path=path,
+            tokenizer_file=tokenizer_file,
+            architectures=architectures,
+            model_type=str(raw.get("model_type") or ""),
+            context_len=args.context_length or longest,
+            eos_token_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
+            family=family,
+        )
+
+    @property
+    def vocab_size(self) -> int:
+        return self.family.vocab_size
+
+    @property
+    def num_layers(self) -> int:
+        return self.family.num_hidden_layers
+
+    @property
+    def experts_per_token(self) -> int:
+        return self.family.num_experts_per_tok
+
+    @property
+    def use_engram(self) -> bool:
+        return bool(self.family.engram_layer_ids)
+
+    @property
+    def use_ngram_embedding(self) -> bool:
+        return self.ngram_embedding_n > 0
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """The object in a JSON file, in any of the encodings that editors save."""
+    try:
+        value = json.loads(file.read_bytes())
+    except OSError as error:
+        raise StartupError(f"cannot read {file}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{file} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise StartupError(f"{file} does not hold a JSON object")
+    return value
+
+
+def _find_tokenizer(named: str | None, model_folder: Path) -> Path | None:
+    if named is None:
+        file = model_folder / "tokenizer.json"
+        return file if file.is_file() else None
+    file = Path(named).expanduser()
+    if not file.is_file():
+        file = _fetch(named, ["tokenizer*.json"]) / "tokenizer.json"
+    if not file.is_file():
+        raise StartupError(f"--tokenizer-path {named} has no tokenizer.json")
+    return file
+
+
+def _fetch(name: str, patterns: list[str]) -> Path:
+    """The local folder for a path or a hub name."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists() or not _HUB_NAME.fullmatch(name):
+        raise StartupError(f"{name} is neither a folder nor a hub name such as owner/model")
+    from huggingface_hub import snapshot_download  # noqa: PLC0415 - slow to import, and seldom needed
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        raise StartupError(f"{name} is not a folder, and downloading it from the hub failed: {error}") from None
