@@ -1,0 +1,127 @@
+// What a producer warp and its consumers talk through: barriers in shared memory, bulk copies and clusters.
+#pragma once
+#include <cstdint>
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Where the block of this rank in the cluster keeps its copy of a shared variable.
+__device__ __forceinline__ uint32_t peer_address(const void* pointer, int rank) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+// A barrier among every thread of the cluster.
+__device__ __forceinline__ void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" ::: "memory");
+}
+
+// A barrier among some warps of a block. Id 0 is __syncthreads.
+__device__ __forceinline__ void sync_threads(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Makes this thread's shared stores visible to the tensor cores and the copy engine. A barrier must follow.
+__device__ __forceinline__ void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Makes the barriers that this thread set up visible to the cluster. A barrier must follow.
+__device__ __forceinline__ void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// A phase ends when all its arrivals and all the bytes that they announced are in.
+struct Barrier {
+  uint64_t state;
+
+  __device__ __forceinline__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  __device__ __forceinline__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  __device__ __forceinline__ void arrive_at(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(this, rank)) : "memory");
+  }
+  __device__ __forceinline__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+  // Waits for the end of the phase with this parity. On a new barrier, parity 1 counts as ended.
+  __device__ __forceinline__ void wait(int parity) {
+    uint32_t ended;
+#ifdef BOUNDED_WAITS
+    const long long start = clock64();
+#endif
+    do {
+      asm volatile(
+          "{\n.reg .pred p;\nmbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;\nselp.u32 %0, 1, 0, p;\n}"
+          : "=r"(ended)
+          : "r"(shared_address(this)), "r"(parity)
+          : "memory");
+#ifdef BOUNDED_WAITS
+      if (!ended && clock64() - start > 4000000000ll) __trap();
+#endif
+    } while (!ended);
+  }
+};
+
+// A place in a ring of stages, with the parity of the lap.
+template <int STAGES>
+struct RingCursor {
+  int stage = 0;
+  int parity = 0;
+
+  __device__ __forceinline__ void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+};
+
+// Bulk copies from global memory. Addresses and sizes are multiples of 16 bytes.
+__device__ __forceinline__ void bulk_load(void* to, const void* from, int bytes, Barrier& done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(to)),
+               "l"(from), "r"(bytes), "r"(shared_address(&done))
+               : "memory");
+}
+
+// The same for data that is read once, which the L2 cache should drop first.
+__device__ __forceinline__ void bulk_load_once(void* to, const void* from, int bytes, Barrier& done) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&done)), "l"(policy)
+      : "memory");
+}
+
+// The same into every block of the cluster whose bit is set in `ranks`, counted by each block's own `done`.
+__device__ __forceinline__ void bulk_broadcast(void* to, const void* from, int bytes, Barrier& done, uint16_t ranks) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&done)), "h"(ranks)
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+// Stores 16 bytes in the shared memory of the block of this rank, counted by that block's `done`.
+__device__ __forceinline__ void send_to_peer(float4* to, float4 value, Barrier& done, int rank) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+                   peer_address(to, rank)),
+               "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(peer_address(&done, rank))
+               : "memory");
+}
+
+// The same for one float.
+__device__ __forceinline__ void send_to_peer(float* to, float value, Barrier& done, int rank) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(
+                   peer_address(to, rank)),
+               "f"(value), "r"(peer_address(&done, rank))
+               : "memory");
+}
