@@ -1,0 +1,129 @@
+"""The shell scripts, in a scratch checkout where Python, pip and the tools only record how they were called."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+import unittest
+import zipfile
+from pathlib import Path
+
+from hatchling.builders.sdist import SdistBuilder
+from hatchling.builders.wheel import WheelBuilder
+
+from testkit.fixtures import REPOSITORY
+from testkit.registry import register_cpu_ci
+
+register_cpu_ci(est_time=5, suite="base-a-test-cpu")
+
+# Stands in for every program. A call fails if it matches the pattern in FAIL.
+RECORDER = """#!/usr/bin/env bash
+call="${0##*/} $*"
+call=${call/python -m pip install --disable-pip-version-check/install}
+[[ $1 == -c ]] || echo "$call" >>"$CALLS"
+[[ $call == $FAIL ]] && exit 1
+case $call in
+    "python3 -m venv .venv")
+        mkdir -p .venv/bin
+        for tool in python pip ruff mypy lint-imports pytest; do cp "$0" .venv/bin/$tool; done ;;
+    "install torch=="*) echo "${5#torch==}" >.venv/torch ;;
+    "python -c "*) cat .venv/torch ;;
+    "pytest "*) echo "3 passed" ;;
+esac
+"""
+
+
+class TestScripts(unittest.TestCase):
+    def setUp(self):
+        scratch = Path(self.enterContext(tempfile.TemporaryDirectory())).resolve()
+        self.root, self.tools = scratch / "a checkout", scratch / "tools"
+        for folder in ("scripts", ".ci"):
+            shutil.copytree(REPOSITORY / folder, self.root / folder)
+        shutil.copy(REPOSITORY / "pyproject.toml", self.root)
+        self.tools.mkdir()
+        self.add_tool("python3", RECORDER)
+        self.add_tool("nvidia-smi", "#!/bin/sh\nexit 9")
+        self.add_tool("uname", "#!/bin/sh\necho Linux")
+
+    def add_tool(self, name, text):
+        (self.tools / name).write_text(text)
+        (self.tools / name).chmod(0o755)
+
+    def calls(self, script, *args, fail="", status=0):
+        log = self.tools / "calls"
+        log.write_text("")
+        env = {"PATH": f"{self.tools}:{os.environ['PATH']}", "CALLS": log, "FAIL": fail}
+        command = [self.root / script, *args]
+        self.result = subprocess.run(command, cwd=self.tools, env=env, capture_output=True, text=True, check=False)
+        self.assertEqual(self.result.returncode, status, self.result.stderr)
+        return log.read_text().splitlines()
+
+    def test_without_a_gpu_a_cpu_torch_is_installed_first(self):
+        expected = ["install torch==2.13.0+cpu", "install triton==3.6.0", "install --editable .[test]"]
+        self.assertEqual(self.calls("scripts/setup.sh", "test"), ["python3 -m venv .venv", *expected])
+
+    def test_the_default_torch_is_the_last_resort(self):
+        calls = self.calls("scripts/setup.sh", "test", fail="install torch==2.13.0+cpu*")
+        self.assertEqual(calls[-2:], ["install torch==2.13.0", "install --editable .[test]"])
+
+    def test_a_gpu_gets_a_cuda_torch_even_over_a_cpu_one(self):
+        self.calls("scripts/setup.sh")
+        self.add_tool("nvidia-smi", "#!/bin/sh\necho GPU 0: NVIDIA H100")
+        self.assertEqual(self.calls("scripts/setup.sh"), ["install torch==2.11.0", "install --editable .[gpu]"])
+
+    def test_set_up_is_repeated_only_when_out_of_date(self):
+        self.calls("scripts/setup.sh", fail="install --editable*", status=1)
+        self.assertEqual(self.calls("scripts/setup.sh"), ["install --editable ."])
+        self.assertEqual(self.calls("scripts/setup.sh"), [])
+        self.assertIn("install --editable .[test]", self.calls("scripts/setup.sh", "test"))
+        (self.root / "pyproject.toml").write_text("changed")
+        self.assertIn("install --editable .[test]", self.calls("scripts/setup.sh", "test"))
+        self.assertEqual(self.calls("scripts/setup.sh") + self.calls("scripts/setup.sh", "test"), [])
+
+    def test_an_old_python_is_refused(self):
+        self.assertEqual(self.calls("scripts/setup.sh", fail="python3 -c*", status=1), [])
+        self.assertIn("Python 3.11", self.result.stderr)
+
+    def test_serve_falls_back_on_the_test_checkpoint_and_says_so(self):
+        call = self.calls("scripts/serve.sh", "--port", "1")[-1]
+        self.assertRegex(call, "launch_server --model-path .*/test/fixtures/v41-tiny/checkpoint .*--port 1$")
+        self.assertIn("weights are random", self.result.stderr)
+        for flags in ("--model-path x", "--model x", "--model-path=x", "--config x.yaml"):
+            calls = self.calls("scripts/serve.sh", *flags.split())
+            self.assertEqual((calls, self.result.stderr), ([f"python -m sgl_engram.launch_server {flags}"], ""))
+
+    def test_ci_runs_every_check_and_ends_with_the_tests_summary(self):
+        tools = [call.split()[0] for call in self.calls(".ci/run")]
+        self.assertEqual(tools[-5:], ["ruff", "ruff", "mypy", "lint-imports", "pytest"])
+        self.assertTrue(self.result.stdout.endswith("3 passed\n"))
+
+    def test_any_failed_check_fails_the_run_without_hiding_the_others(self):
+        for tool in ("ruff", "mypy", "lint-imports", "pytest"):
+            calls = self.calls("scripts/test.sh", "-k", "name", fail=f"{tool}*", status=1)
+            self.assertRegex(calls[-1], "^pytest .* -k name$")
+            self.assertIn(f"Failed: {tool}", self.result.stderr)
+
+    def test_rerun_hands_the_names_to_the_suite_runner(self):
+        self.calls("scripts/rerun-test", status=2)
+        call = self.calls("scripts/rerun-test", "test_a.py", "test_b.py")[-1]
+        self.assertEqual(call, f"python {self.root}/test/run_suite.py test_a.py test_b.py")
+
+
+class TestDistribution(unittest.TestCase):
+    def test_the_wheel_holds_both_packages_with_the_cuda_sources_and_nothing_else(self):
+        with tempfile.TemporaryDirectory() as folder:
+            (wheel,) = WheelBuilder(str(REPOSITORY)).build(directory=folder, versions=["standard"])
+            with zipfile.ZipFile(wheel) as archive:
+                names = {name for name in archive.namelist() if ".dist-info/" not in name}
+        self.assertEqual({name.split("/")[0] for name in names}, {"sgl_engram", "sgl_kernel_ext"})
+        sources = {str(path.relative_to(REPOSITORY)) for path in REPOSITORY.glob("sgl_kernel_ext/**/*.cu*")}
+        self.assertTrue(sources and sources <= names)
+
+    def test_the_source_archive_leaves_the_fixtures_out(self):
+        paths = {file.relative_path for file in SdistBuilder(str(REPOSITORY)).recurse_included_files()}
+        self.assertIn("python/sgl_engram/__init__.py", paths)
+        self.assertEqual([path for path in paths if path.startswith("test/")], [])
+
+
+if __name__ == "__main__":
+    unittest.main()
