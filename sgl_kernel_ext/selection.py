@@ -1,0 +1,62 @@
+"""Choosing an implementation for each op, once."""
+
+import importlib
+import importlib.util
+import logging
+import pkgutil
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Literal
+
+import torch
+
+from sgl_kernel_ext.hopper.build import find_nvcc
+from sgl_kernel_ext.ops import OP_NAMES, Kernels, Ops, Shapes
+
+logger = logging.getLogger(__name__)
+
+Choice = Literal["auto", "portable", "reference"]
+
+
+def select_ops(choice: Choice, device: torch.device, dtype: torch.dtype, shapes: Shapes) -> Ops:
+    """The fastest ops that `choice` allows. Kernels round as the published model does, so float32 has none."""
+    if choice == "reference" or device.type == "cpu" or dtype == torch.float32:
+        return Ops()
+    if importlib.util.find_spec("triton") is None:
+        logger.warning("Triton is not installed, so every op runs its slow torch reference.")
+        return Ops()
+    kernels = portable_kernels()
+    if choice == "auto" and _can_run_hopper(device):
+        kernels = {**kernels, **hopper_kernels(shapes)}
+    return Ops(kernels)
+
+
+def portable_kernels() -> Kernels:
+    return {name: op for module in _modules("portable") for name, op in getattr(module, "KERNELS", {}).items()}
+
+
+def hopper_kernels(shapes: Shapes) -> Kernels:
+    providers = [module.kernels for module in _modules("hopper") if hasattr(module, "kernels")]
+    return {name: op for provider in providers for name, op in provider(shapes).items()}
+
+
+def implementations(ops: Ops) -> dict[str, str]:
+    """Op name -> "reference", "portable" or "hopper"."""
+    functions = {name: getattr(ops, name) for name in OP_NAMES}
+    return {name: getattr(op, "func", op).__module__.split(".")[1] for name, op in functions.items()}
+
+
+def _modules(package: str) -> Iterator[ModuleType]:
+    parent = importlib.import_module(f"sgl_kernel_ext.{package}")
+    for found in pkgutil.iter_modules(parent.__path__, f"{parent.__name__}."):
+        yield importlib.import_module(found.name)
+
+
+def _can_run_hopper(device: torch.device) -> bool:
+    if torch.version.hip is not None or torch.cuda.get_device_capability(device) != (9, 0):
+        logger.info("%s is not a Hopper GPU, so it gets the portable kernels.", torch.cuda.get_device_name(device))
+        return False
+    if find_nvcc() is None:
+        logger.warning("nvcc is neither on PATH nor under CUDA_HOME, so the slower portable kernels are used.")
+        return False
+    return True

@@ -1,0 +1,38 @@
+"""Running independent ops side by side."""
+
+import itertools
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+class Lanes:
+    """Runs forked work at once, on the current stream."""
+
+    def fork(self, work: Callable[[], T]) -> Callable[[], T]:
+        """Start `work`. The caller must call the returned function, which waits for it and gives its result."""
+        result = work()
+        return lambda: result
+
+
+class SideStreams(Lanes):
+    """Runs forked work on other streams, which pays when each op is too small to fill the GPU."""
+
+    def __init__(self, count: int = 4) -> None:
+        self._streams = itertools.cycle([torch.cuda.Stream() for _ in range(count)])
+
+    def fork(self, work: Callable[[], T]) -> Callable[[], T]:
+        main, side = torch.cuda.current_stream(), next(self._streams)
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            result = work()
+        done = side.record_event()
+
+        def join(_inputs: object = work) -> T:  # holding `work` keeps its inputs' memory from being reused
+            main.wait_event(done)
+            return result
+
+        return join
