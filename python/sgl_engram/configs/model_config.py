@@ -117,7 +117,7 @@ def _fetch(name: str, patterns: list[str]) -> Path:
         return folder
     if folder.exists() or not _HUB_NAME.fullmatch(name):
         raise StartupError(f"{name} is neither a folder nor a hub name such as owner/model")
-    from huggingface_hub import snapshot_download  # noqa: PLC0415 - slow to import, and seldom needed
+    from huggingface_hub import snapshot_download
 
     try:
         return Path(snapshot_download(name, allow_patterns=patterns))

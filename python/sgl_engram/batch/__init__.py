@@ -1,0 +1,1 @@
+"""Requests, row plans, and the batches that the scheduler and the model see."""

@@ -1,0 +1,50 @@
+"""A request as the scheduler tracks it."""
+
+from array import array
+from dataclasses import dataclass
+
+from sgl_engram.batch.row_plan import RowPlan
+from sgl_engram.mem_cache.memory import Content, Lease
+from sgl_engram.protocol.messages import Generate
+
+
+@dataclass(slots=True)
+class Run:
+    """A request's stay in memory, from an admission to its end or retraction."""
+
+    lease: Lease
+    plan: RowPlan
+    prefill_end: int
+    routed_from: int | None  # the page edge from which its routing is captured
+    launched: int  # rows below this position are cached, or have gone to the runner
+    confirmed: int  # rows below this position are cached, or their results are back
+
+    @property
+    def prefilling(self) -> bool:
+        return self.launched < self.prefill_end
+
+
+class Req:
+    def __init__(self, request: Generate, arrival: int) -> None:
+        self.id, self.priority, self.arrival = request.id, request.priority, arrival
+        self.sampling, self.logprobs = request.sampling, request.logprobs
+        self.tokens = array("i", request.input_ids)  # the prompt, then the output that has reached the host
+        self.content = Content(self.tokens, request.cache_salt)
+        self.prompt_len = len(self.tokens)
+        self.run: Run | None = None
+        self.cached_tokens: int | None = None  # settled by the first admission
+        self.retractions = 0
+        self.overtaken = 0
+
+        # The first rows whose results are still owed. They outlast a retraction, so nothing is reported twice.
+        self.score_from = self.logprobs.prompt_start if self.logprobs else None
+        self.route_from = request.routing_start
+        self.keep_all = self.owes_scores or self.route_from is not None
+
+    @property
+    def owes_scores(self) -> bool:
+        return self.score_from is not None and self.score_from < self.prompt_len - 1
+
+    @property
+    def max_len(self) -> int:
+        return self.prompt_len + self.sampling.max_new_tokens

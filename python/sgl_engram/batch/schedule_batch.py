@@ -1,0 +1,59 @@
+"""One step, as the scheduler decides it and as its results come back: host integers throughout."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from torch import Tensor
+
+from sgl_engram.batch.req import Req, Run
+from sgl_engram.mem_cache.routing_pool import Routing
+from sgl_engram.protocol.messages import TokenLogprobs
+
+
+class ForwardMode(Enum):
+    EXTEND = auto()  # tokens that the host knows
+    DECODE = auto()  # each request's last drawn token, which may only be on the device yet
+    VERIFY = auto()  # guessed tokens, which must leave no trace until they are accepted
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """The rows of one request in a step."""
+
+    req: Req
+    run: Run
+    start: int
+    end: int
+
+    @property
+    def scored(self) -> range:
+        """The positions whose logits score the next token of the prompt."""
+        first = self.req.score_from
+        return range(0) if first is None else range(max(first, self.start), min(self.end, self.req.prompt_len - 1))
+
+    @property
+    def routed(self) -> range:
+        """The positions whose routing is captured."""
+        first = self.run.routed_from
+        return range(0) if first is None else range(max(first, self.start), self.end)
+
+
+@dataclass(frozen=True)
+class ScheduleBatch:
+    mode: ForwardMode
+    spans: list[Span]
+    engram_history: Tensor | None = None  # on extend, int32 [spans, ngram - 1]: the ids before each span
+    chunked_req: Req | None = None  # the request whose prefill this step leaves unfinished
+
+    def draws(self, span: Span) -> bool:
+        """Whether the span's last row gives its request a token."""
+        return span.req is not self.chunked_req and span.end < span.req.max_len
+
+
+@dataclass(frozen=True, slots=True)
+class SpanResult:
+    token: int | None  # None unless the span draws
+    logprobs: TokenLogprobs | None  # of that token
+    prompt_logprobs: list[TokenLogprobs]  # one for each scored position
+    routing: Routing | None  # one row for each routed position
+    finite: bool = True  # False if logits were not, which voids the rest

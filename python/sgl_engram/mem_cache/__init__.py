@@ -1,0 +1,1 @@
+"""Pools of model state, and the prefix cache over them."""

@@ -1,0 +1,60 @@
+"""Which pages hold which prefixes: a tree with one node per page, evicted least recently used first."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    key: Hashable
+    page: int
+    parent: "Node | None"
+    children: dict[Hashable, "Node"] = field(default_factory=dict)
+    users: int = 0
+
+
+class RadixCache:
+    """Paths are always held and released whole, from the root, so a node outlives its children."""
+
+    def __init__(self) -> None:
+        self._root = Node(None, -1, None)
+        self._unused: OrderedDict[Node, None] = OrderedDict()  # oldest first, and children before their parents
+
+    @property
+    def evictable(self) -> int:
+        return len(self._unused)
+
+    def match(self, keys: Iterable[Hashable]) -> list[Node]:
+        path, node = [], self._root
+        for key in keys:
+            if key not in node.children:
+                break
+            node = node.children[key]
+            path.append(node)
+        return path
+
+    def hold(self, path: Sequence[Node]) -> None:
+        for node in path:
+            node.users += 1
+            self._unused.pop(node, None)
+
+    def release(self, path: Sequence[Node]) -> None:
+        for node in reversed(path):
+            node.users -= 1
+            if not node.users:
+                self._unused[node] = None
+
+    def extend(self, path: list[Node], key: Hashable, page: int) -> Node:
+        """Lengthen a held path by `key`. The node has another page than `page` if it was there already."""
+        parent = path[-1] if path else self._root
+        node = parent.children.setdefault(key, Node(key, page, parent))
+        self.hold([node])
+        path.append(node)
+        return node
+
+    def evict(self) -> Node:
+        node, _ = self._unused.popitem(last=False)
+        assert node.parent is not None
+        del node.parent.children[node.key]
+        return node
