@@ -1,0 +1,1 @@
+"""Engram, the hashed n-gram memory."""

@@ -1,0 +1,24 @@
+"""One layer's Engram: its table, and the gate through which rows enter the residual streams."""
+
+from torch import Tensor
+
+from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
+from sgl_engram.layers.weights import Weights
+
+
+class EngramMemory:
+    def __init__(self, config: DeepseekV41Config, layer: int, weights: Weights) -> None:
+        self._ops, self._eps = weights.ops, config.rms_norm_eps
+        self._index = config.engram_layer_ids.index(layer)
+        copies, hidden, dim = config.hc_mult, config.hidden_size, config.engram_head_dim
+        columns = (config.engram_max_ngram_size - 1) * config.engram_n_heads
+        self._table = weights.table("embed", config.engram_num_embeddings[self._index], dim)
+        self._wkv = weights.fp8({"wkv": (copies + 1) * hidden}, columns * dim)
+        self._q_weight = weights.plain("q_weight", "gain", copies, hidden)
+        self._k_weight = weights.plain("k_weight", "gain", copies, hidden)
+
+    def __call__(self, streams: Tensor, table_rows: Tensor, in_image: Tensor) -> Tensor:
+        """streams [rows, copies, hidden] and the hasher's [rows, layers, columns] -> the new streams."""
+        recalled = self._ops.engram_gather(*self._table, table_rows[:, self._index], streams.dtype)
+        projected = self._ops.linear(recalled, self._wkv)
+        return self._ops.engram_gate(streams, projected, self._q_weight, self._k_weight, in_image, self._eps)

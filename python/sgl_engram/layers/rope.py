@@ -1,0 +1,26 @@
+"""Tables for rotary embedding."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sgl_engram.configs.deepseek_v41 import Yarn
+
+
+def rope_table(width: int, theta: float, yarn: Yarn | None, positions: int, device: torch.device) -> Tensor:
+    """float32 [positions, width / 2, 2]: the cosine and sine of each pair's angle. YaRN changes no magnitudes."""
+    frequencies = 1 / theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
+    if yarn:
+
+        def pair_that_turns(times: float) -> float:
+            return (
+                width * math.log(yarn.original_max_position_embeddings / (2 * math.pi * times)) / (2 * math.log(theta))
+            )
+
+        low = max(math.floor(pair_that_turns(yarn.beta_fast)), 0)
+        high = min(math.ceil(pair_that_turns(yarn.beta_slow)), width - 1)
+        slowed = ((torch.arange(width // 2) - low) / max(high - low, 1e-3)).clamp(0, 1)
+        frequencies = frequencies / yarn.factor * slowed + frequencies * (1 - slowed)
+    angles = torch.arange(positions, device=device)[:, None] * frequencies.to(device)
+    return torch.stack([angles.cos(), angles.sin()], -1)

@@ -1,0 +1,24 @@
+"""What a stage of a model is told besides its activations."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sgl_engram.batch.schedule_batch import ForwardMode
+from sgl_engram.mem_cache.state_pools import StatePools
+from sgl_kernel_ext.rows import Rows
+from sgl_kernel_ext.streams import Lanes
+
+WithLongest = Callable[[Callable[[int], None]], None]
+
+
+@dataclass(frozen=True)
+class Step:
+    """A stage may be captured in a graph, so it must not branch on anything but shapes, except in `with_longest`."""
+
+    mode: ForwardMode
+    rows: Rows
+    pools: StatePools
+    lanes: Lanes
+    # Calls its argument with a bound on the rows' contexts that holds whenever the work runs. The call may be made
+    # later and more than once, so it has to write into tensors that already exist.
+    with_longest: WithLongest

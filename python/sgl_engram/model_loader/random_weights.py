@@ -1,0 +1,50 @@
+"""Random weights, for `--load-format dummy`: sized so that activations stay near 1 and routing stays even."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sgl_engram.layers.weights import Part
+from sgl_kernel_ext.formats import E4M3, E4M3_MAX, Q8
+
+_FP8_RMS = 100.0
+_FP4_RMS = 2.9  # of uniformly random codes
+_PIECE = 1 << 26
+
+
+class RandomWeights:
+    def __init__(self, device: torch.device) -> None:
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def fill(self, parts: Sequence[Part]) -> None:
+        for part in parts:
+            tensor, generator = part.destination, self._generator
+            match part.role:
+                case "matrix":
+                    tensor.normal_(0, tensor.shape[-1] ** -0.5, generator=generator)
+                case "embedding":
+                    tensor.normal_(generator=generator)
+                case "gain":
+                    tensor.uniform_(0.8, 1.2, generator=generator)
+                case "offset":
+                    tensor.normal_(0, 0.005, generator=generator)
+                case "fp8 codes":
+                    self._fill_fp8(tensor)
+                case "fp4 codes":
+                    tensor.random_(generator=generator)
+                case "fp8 scales":
+                    self._fill_scales(tensor, _FP8_RMS)
+                case "fp4 scales":
+                    self._fill_scales(tensor, _FP4_RMS)
+
+    def _fill_fp8(self, codes: Tensor) -> None:
+        for piece in codes.view(-1).split(_PIECE):
+            values = torch.empty_like(piece, dtype=torch.bfloat16).normal_(0, _FP8_RMS, generator=self._generator)
+            piece.view(E4M3).copy_(values.clamp_(-E4M3_MAX, E4M3_MAX))
+
+    def _fill_scales(self, scales: Tensor, code_rms: float) -> None:
+        """Three neighbouring powers of two, around the one that keeps a product's size."""
+        unit = 127 - math.ceil(math.log2(code_rms * math.sqrt(scales.shape[-1] * Q8.block)))
+        scales.random_(unit - 1, unit + 2, generator=self._generator)

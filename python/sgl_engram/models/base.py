@@ -1,0 +1,50 @@
+"""What the engine needs of a model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from sgl_engram.layers.engram.hasher import EngramHasher
+from sgl_engram.layers.step import Step
+
+# A carry is what one stage hands to the next: a NamedTuple whose fields are each None or a tensor [rows, ...], so
+# that the engine can drop rows between stages. A field keeps its width and dtype wherever its name appears.
+Carry = Any
+Stage = Callable[[Carry, Step], Carry]
+
+
+class Tokens(NamedTuple):
+    """The first stage's carry."""
+
+    ids: Tensor  # int32 [rows]
+    in_image: Tensor  # bool [rows]
+
+
+class Features(NamedTuple):
+    """The last stage's result."""
+
+    hidden: Tensor  # [rows, hidden], normalised
+    routing: Tensor | None  # int32 [rows, layers, experts per token], if it is kept
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    slots: int
+    context_len: int
+    token_map: Sequence[int]  # empty without Engram
+    keep_routing: bool
+    round_wo_a_input: bool
+
+
+class Model(Protocol):
+    @property
+    def stages(self) -> Sequence[Stage]:
+        """An entry stage, then one for each layer."""
+
+    @property
+    def engram_hasher(self) -> EngramHasher | None: ...
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, hidden] -> float32 [rows, vocabulary]."""

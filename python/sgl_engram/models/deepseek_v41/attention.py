@@ -1,0 +1,50 @@
+"""Attention over a layer's own window and the picked entries of its KV source."""
+
+from torch import Tensor
+
+from sgl_engram.configs.deepseek_v41 import WINDOWS, DeepseekV41Config, kv_pool
+from sgl_engram.layers.step import Step
+from sgl_engram.layers.weights import Weights
+from sgl_engram.models.deepseek_v41.indexer import Indexer, Selection
+from sgl_kernel_ext.reference.attention import Picked
+from sgl_kernel_ext.rows import Recent
+
+
+class Attention:
+    def __init__(
+        self, config: DeepseekV41Config, layer: int, rope: Tensor, round_output: bool, weights: Weights
+    ) -> None:
+        self._ops, self._config, self._layer, self._rope = weights.ops, config, layer, rope
+        self._round_output = round_output
+        self._pool = kv_pool(config.kv_source(layer)) if config.compress_ratios[layer] else None
+        heads, dim, groups = config.num_attention_heads, config.head_dim, config.o_groups
+        self._wq_a_wkv = weights.fp8({"wq_a": config.q_lora_rank, "wkv": dim}, config.hidden_size)
+        self._q_norm, self._kv_norm = weights.norm("q_norm", config.q_lora_rank), weights.norm("kv_norm", dim)
+        self._wq_b = weights.fp8({"wq_b": heads * dim}, config.q_lora_rank)
+        self._sink = weights.float32("attn_sink", "gain", heads)
+        self._wo_a = weights.fp8({"wo_a": groups * config.o_lora_rank}, heads * dim // groups)
+        self._wo_b = weights.fp8({"wo_b": config.hidden_size}, groups * config.o_lora_rank)
+        is_source = layer in config.index_source_layer_ids
+        self._indexer = Indexer(config, layer, rope, weights / "indexer") if is_source else None
+
+    def __call__(self, x: Tensor, selection: Selection, step: Step) -> tuple[Tensor, Selection]:
+        """[rows, hidden] -> the same, and the selection that the next layer inherits."""
+        ops, config, rows, indexer = self._ops, self._config, step.rows, self._indexer
+        low_rank_q, kv = ops.linear(x, self._wq_a_wkv).split([config.q_lora_rank, config.head_dim], 1)
+        fresh = ops.window_records(kv, self._kv_norm, config.rms_norm_eps, self._rope, rows)
+        low_rank_q = ops.rms_norm(low_rank_q, self._q_norm, config.rms_norm_eps)
+        picking = indexer and step.lanes.fork(lambda: indexer(x, low_rank_q, selection.blocks, step))
+        q = ops.linear(low_rank_q, self._wq_b).unflatten(1, (config.num_attention_heads, -1))
+        if picking:
+            selection = picking()
+
+        recent = Recent(fresh, step.pools.rings[WINDOWS][self._layer])
+        picked = (
+            Picked(step.pools.paged[self._pool], selection.picks)
+            if self._pool and selection.picks is not None
+            else None
+        )
+        attended = ops.attend(q, self._sink, self._rope, rows, recent, config.sliding_window, picked)
+        ops.store_recent(recent, rows)
+        low_rank_out = ops.grouped_linear(attended.view(len(x), config.o_groups, -1), self._wo_a, self._round_output)
+        return ops.linear(low_rank_out, self._wo_b), selection

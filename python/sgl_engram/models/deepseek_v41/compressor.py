@@ -1,0 +1,39 @@
+"""A KV source's compressor, which writes the global KV that later layers share."""
+
+import torch
+from torch import Tensor
+
+from sgl_engram.configs.deepseek_v41 import GROUPS, DeepseekV41Config, index_pool, kv_pool
+from sgl_engram.layers.step import Step
+from sgl_engram.layers.weights import Weights
+from sgl_kernel_ext.rows import Recent
+
+
+class Compressor:
+    def __init__(self, config: DeepseekV41Config, layer: int, rope: Tensor, weights: Weights) -> None:
+        self._ops, self._eps, self._layer, self._rope = weights.ops, config.rms_norm_eps, layer, rope
+        self._ratio = config.compress_ratios[layer]
+        self._ring = config.pooling_layers.index(layer) if self._ratio > 1 else None
+        own, indexer, dim = weights / "compressor", weights / "indexer", config.head_dim
+        names = ["wkv"] if self._ring is None else ["wkv", "wgate"]
+        self._projection = torch.cat([own.matrix(name, dim, config.hidden_size) for name in names])
+        self._norm = own.norm("norm", dim)
+        self._wk = indexer.matrix("wk", config.index_head_dim, dim)
+        self._k_norm = indexer.norm("k_norm", config.index_head_dim)
+
+    def __call__(self, x: Tensor, step: Step) -> None:
+        """Store a compressed entry and an index key for each group that x [rows, hidden] completes."""
+        ops, rows, paged = self._ops, step.rows, step.pools.paged
+        latent = self._latent(x, step)
+        ops.store_compressed(latent, self._rope, rows, paged[kv_pool(self._layer)])
+        keys = ops.dense(latent, self._wk, False)
+        ops.store_index_keys(keys, self._k_norm, self._eps, self._rope, rows, paged[index_pool(self._layer)])
+
+    def _latent(self, x: Tensor, step: Step) -> Tensor:
+        ops = self._ops
+        if self._ring is None:
+            return ops.rms_norm(ops.dense(x, self._projection, False), self._norm, self._eps)
+        recent = Recent(ops.dense(x, self._projection, True), step.pools.rings[GROUPS][self._ring])
+        latent = ops.pool_groups(recent, step.rows, self._ratio, self._norm, self._eps)
+        ops.store_recent(recent, step.rows)
+        return latent

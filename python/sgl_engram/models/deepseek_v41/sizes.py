@@ -1,0 +1,65 @@
+"""What can be said of the model before it is built."""
+
+from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
+from sgl_engram.models.deepseek_v41.indexer import SCORES_AT_ONCE
+from sgl_kernel_ext.ops import Shapes
+
+UNUSED_PREFIXES = ("mtp.", "vision.", "aligner.", "image_start", "image_newline", "image_end")
+
+
+def kernel_shapes(config: DeepseekV41Config, page_size: int) -> Shapes:
+    hidden, inner, attended = config.hidden_size, config.moe_intermediate_size, _attended_width(config)
+    matrices = [
+        (config.q_lora_rank + config.head_dim, hidden),
+        (attended, config.q_lora_rank),
+        (config.o_lora_rank, attended // config.o_groups),
+        (hidden, config.o_groups * config.o_lora_rank),
+        (config.index_n_heads * config.index_head_dim, config.q_lora_rank),
+        (2 * inner, hidden),
+        (hidden, inner),
+    ]
+    if config.engram_layer_ids:
+        matrices.append(((config.hc_mult + 1) * hidden, _recalled_width(config)))
+    return Shapes(
+        hidden=hidden,
+        streams=config.hc_mult,
+        heads=config.num_attention_heads,
+        head_dim=config.head_dim,
+        rope_dim=config.qk_rope_head_dim,
+        window=config.sliding_window,
+        index_heads=config.index_n_heads,
+        index_dim=config.index_head_dim,
+        index_topk=config.index_topk,
+        candidate_block_size=config.candidate_block_size,
+        page_size=page_size,
+        experts=config.n_routed_experts,
+        experts_per_token=config.num_experts_per_tok,
+        expert_width=inner,
+        fp8_matrices=tuple(matrices),
+    )
+
+
+def table_bytes(config: DeepseekV41Config, context_len: int) -> int:
+    """Of the two rotary tables."""
+    return 2 * context_len * config.qk_rope_head_dim * 4
+
+
+def scratch_bytes(config: DeepseekV41Config, rows: int, context_len: int, value_bytes: int) -> int:
+    """A bound on the activations of one forward."""
+    hidden, streams = config.hidden_size, config.hc_mult * config.hidden_size
+    sublayers = (
+        3 * _attended_width(config) + config.index_n_heads * config.index_head_dim,
+        (config.num_experts_per_tok + 1) * (3 * config.moe_intermediate_size + hidden),
+        2 * _recalled_width(config) + 2 * streams + hidden,
+    )
+    selections = 8 * (config.index_topk + config.candidate_topk_blocks)
+    scores = 2 * min(SCORES_AT_ONCE, rows * context_len)  # a tile, and what selecting from it needs
+    return (rows * (3 * streams + 4 * hidden + max(sublayers)) + scores) * value_bytes + rows * selections
+
+
+def _attended_width(config: DeepseekV41Config) -> int:
+    return config.num_attention_heads * config.head_dim
+
+
+def _recalled_width(config: DeepseekV41Config) -> int:
+    return (config.engram_max_ngram_size - 1) * config.engram_n_heads * config.engram_head_dim

@@ -1,0 +1,30 @@
+"""The model families, by their config class."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
+from sgl_engram.layers.weights import Weights
+from sgl_engram.models.base import Model, ModelOptions
+from sgl_engram.models.deepseek_v41 import sizes
+from sgl_engram.models.deepseek_v41.model import DeepseekV41
+from sgl_kernel_ext.ops import Shapes
+
+
+@dataclass(frozen=True)
+class Family:
+    """Each function takes the family's config first."""
+
+    build: Callable[[Any, ModelOptions, Weights], Model]
+    unused_prefixes: tuple[str, ...]  # of the checkpoint's tensors that the model knowingly leaves out
+    kernel_shapes: Callable[[Any, int], Shapes]
+    table_bytes: Callable[[Any, int], int]
+    scratch_bytes: Callable[[Any, int, int, int], int]
+
+
+FAMILIES = {
+    DeepseekV41Config: Family(
+        DeepseekV41, sizes.UNUSED_PREFIXES, sizes.kernel_shapes, sizes.table_bytes, sizes.scratch_bytes
+    )
+}
