@@ -1,0 +1,162 @@
+"""The scheduler: a state machine over integers that stays one step ahead of the device."""
+
+import itertools
+from collections.abc import Callable
+from typing import Protocol, assert_never
+
+from sgl_engram.batch.req import Req
+from sgl_engram.batch.schedule_batch import ScheduleBatch, Span, SpanResult
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.configs.state import Cone
+from sgl_engram.managers.scheduling.batcher import Batcher
+from sgl_engram.managers.scheduling.planner import Planner
+from sgl_engram.managers.scheduling.results import NOT_FINITE, absorb, ending
+from sgl_engram.mem_cache.memory import Memory
+from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
+from sgl_engram.protocol import messages
+from sgl_engram.protocol.messages import Command, Finish, Load, Output, Outputs, ToFront, ToScheduler
+
+
+class Pending(Protocol):
+    @property
+    def spans(self) -> list[Span]: ...
+
+    def wait(self) -> list[SpanResult]: ...
+
+
+class Runner(Protocol):
+    @property
+    def ngram(self) -> NgramEmbeddingManager: ...
+
+    def launch(self, batch: ScheduleBatch) -> Pending:
+        """Queue a step and return at once. Steps run in the order of their launch."""
+
+
+class Scheduler:
+    def __init__(
+        self, args: ServerArgs, cone: Cone, chunk: int, memory: Memory, runner: Runner, send: Callable[[ToFront], None]
+    ) -> None:
+        self._memory, self._runner, self._send = memory, runner, send
+        self._overlap, self._decode_interval = not args.disable_overlap_schedule, args.prefill_decode_interval
+        planner = Planner(cone, args.decoder_replay, memory)
+        self._batcher = Batcher(memory, planner, chunk, longest_prefix_first=args.schedule_policy == "lpm")
+        self._reqs: dict[int, Req] = {}
+        self._arrivals = itertools.count()
+        self._in_flight: Pending | None = None
+        self._decodes_owed = 0
+        self._paused = False
+        self._steps = self._retractions = 0
+
+    @property
+    def busy(self) -> bool:
+        return self._in_flight is not None or (bool(self._reqs) and not self._paused)
+
+    def handle(self, message: ToScheduler) -> None:
+        match message:
+            case messages.Generate():
+                req = self._reqs[message.id] = Req(message, next(self._arrivals))
+                self._batcher.waiting.add(req)
+            case messages.Cancel():
+                for known in filter(None, map(self._reqs.get, message.ids)):
+                    self._drop(known)
+            case messages.Control():
+                error = self._obey(message.command)
+                self._send(messages.ControlReply(message.id, self.load(), error))
+            case _:
+                assert_never(message)
+
+    def step(self) -> None:
+        """Launch the next step, then collect the one before it while the device works."""
+        batch = None if self._paused else self._next_batch()
+        batch = self._runner.ngram.prepare_for_forward(batch, self._batcher.chunked_req)
+        launched = batch and self._runner.launch(batch)
+        self._steps += batch is not None
+        self._collect()
+        self._in_flight = launched
+        if not self._overlap:
+            self._collect()
+        if not self._batcher.running:
+            self._memory.check_idle()
+
+    def load(self) -> Load:
+        memory = self._memory
+        return Load(
+            num_running_reqs=len(self._batcher.running),
+            num_waiting_reqs=len(self._batcher.waiting),
+            num_used_tokens=(memory.sizes.pages - memory.available_pages) * memory.page_size,
+            num_cached_tokens=memory.cache.evictable * memory.page_size,
+            num_stored_windows=len(memory.windows),
+            num_retractions=self._retractions,
+            num_steps=self._steps,
+            paused=self._paused,
+        )
+
+    def _next_batch(self) -> ScheduleBatch | None:
+        """Prefills come first, but running streams get their decode steps between two chunks."""
+        if self._decodes_owed and (batch := self._next_decode()):
+            self._decodes_owed -= 1
+            return batch
+        batch = self._batcher.next_prefill()
+        self._decodes_owed = self._decode_interval if batch else 0
+        return batch or self._next_decode()
+
+    def _next_decode(self) -> ScheduleBatch | None:
+        batcher = self._batcher
+        if not batcher.decode_fits():
+            self._collect()  # it may free pages, and a request cannot be retracted with rows in flight
+            while not batcher.decode_fits():
+                self._retract(max(batcher.running, key=lambda req: req.arrival))  # so the oldest always advances
+        return batcher.next_decode()
+
+    def _collect(self) -> None:
+        pending, self._in_flight = self._in_flight, None
+        if pending is None:
+            return
+        outputs: list[Output] = []
+        for span, result in zip(pending.spans, pending.wait(), strict=True):
+            if span.req.run is not span.run:  # it ended while this step was in flight
+                continue
+            if not result.finite:
+                outputs.append(ending(span.req, NOT_FINITE))
+                self._drop(span.req, keep=False)
+                continue
+            output = absorb(span, result, self._memory.routing)
+            self._batcher.confirm(span)
+            if output:
+                outputs.append(output)
+                if output.finish:
+                    self._drop(span.req)
+        if outputs:
+            self._send(Outputs(outputs))
+
+    def _drop(self, req: Req, keep: bool = True) -> None:
+        del self._reqs[req.id]
+        self._batcher.release(req, keep)
+
+    def _retract(self, req: Req) -> None:
+        self._batcher.retract(req)
+        self._retractions += 1
+
+    def _obey(self, command: Command) -> str | None:
+        """Returns why the command failed, if it did."""
+        match command:
+            case messages.FlushCache():
+                if running := len(self._batcher.running):
+                    return f"The cache cannot be flushed while {running} requests are running."
+                self._memory.flush()
+            case messages.Pause():
+                self._pause(command)
+            case messages.Continue():
+                self._paused = False
+        return None
+
+    def _pause(self, command: messages.Pause) -> None:
+        self._collect()
+        self._paused = True
+        if command.mode == "retract":
+            for req in list(self._batcher.running):
+                self._retract(req)
+        elif command.mode == "abort" and (reqs := list(self._reqs.values())):
+            self._send(Outputs([ending(req, Finish("abort", "Generation was paused.")) for req in reqs]))
+            for req in reqs:
+                self._drop(req)

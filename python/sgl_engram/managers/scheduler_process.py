@@ -1,0 +1,76 @@
+"""The life of the scheduler's process: load, warm up, then serve until it is killed."""
+
+import gc
+import logging
+from collections.abc import Callable
+
+from sgl_engram.configs.errors import StartupError
+from sgl_engram.configs.model_config import ModelConfig
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.managers.scheduler import Runner, Scheduler
+from sgl_engram.mem_cache.memory import Memory
+from sgl_engram.mem_cache.routing_pool import RoutingPool
+from sgl_engram.mem_cache.state_pools import StatePools
+from sgl_engram.model_executor.startup import phase, start_runner
+from sgl_engram.protocol.channel import SchedulerChannel
+from sgl_engram.protocol.messages import Failed, Generate, LogprobParams, Ready, SamplingParams, ToFront
+from sgl_kernel_ext.selection import implementations
+
+logger = logging.getLogger(__name__)
+
+_IDLE_WAIT_S = 1.0
+_WARM_UP_ROWS = (1, 40, 300, 1100, 4200)  # one prompt for each range of row counts that kernels tell apart
+
+
+def serve(args: ServerArgs, channel: SchedulerChannel) -> None:
+    try:
+        config = ModelConfig.load(args)
+        runner, plan = start_runner(args, config)
+        pools, sizes = runner.pools, plan.sizes
+        if pools.device.type == "cuda":
+            with phase("Warming up"):
+                _warm_up(build_scheduler(args, config, plan.chunk, pools, runner, lambda _: None), config, pools)
+        scheduler = build_scheduler(args, config, plan.chunk, pools, runner, channel.send)
+        channel.send(Ready(pools.device.type, sizes.pages * sizes.page_size, sizes.slots, implementations(runner.ops)))
+        run(scheduler, channel)
+    except Exception as error:
+        if not isinstance(error, StartupError):
+            logger.exception("The scheduler failed.")
+        channel.send(Failed(str(error) if isinstance(error, StartupError) else f"{type(error).__name__}: {error}"))
+        raise SystemExit(1) from None
+
+
+def build_scheduler(
+    args: ServerArgs,
+    config: ModelConfig,
+    chunk: int,
+    pools: StatePools,
+    runner: Runner,
+    send: Callable[[ToFront], None],
+) -> Scheduler:
+    """A scheduler that takes all of `pools` to be free."""
+    routing = None
+    if args.enable_return_routed_experts:
+        routing = RoutingPool(pools.sizes.pages, args.page_size, config.num_layers, config.experts_per_token)
+    memory = Memory(pools, routing, caching=not args.disable_radix_cache)
+    return Scheduler(args, pools.spec.cone, chunk, memory, runner, send)
+
+
+def run(scheduler: Scheduler, channel: SchedulerChannel) -> None:
+    gc.freeze()  # a full collection would walk everything that loading made, in the middle of a step
+    while True:
+        for message in channel.receive(0 if scheduler.busy else _IDLE_WAIT_S):
+            scheduler.handle(message)
+        scheduler.step()
+
+
+def _warm_up(scheduler: Scheduler, config: ModelConfig, pools: StatePools) -> None:
+    """Run a few requests, so that no user's request waits for a kernel to compile."""
+    room = pools.sizes.longest_sequence - 2
+    for index, rows in enumerate(_WARM_UP_ROWS):
+        ids = [(index + 7 * position) % config.vocab_size for position in range(min(rows, room))]
+        sampling = SamplingParams(2, top_p=0.9 if index % 2 else 1, frequency_penalty=0.1)
+        if ids:
+            scheduler.handle(Generate(index, ids, sampling, LogprobParams(max(len(ids) - 3, 0), top=1)))
+        while scheduler.busy:
+            scheduler.step()

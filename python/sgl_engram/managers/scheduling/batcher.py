@@ -1,0 +1,111 @@
+"""Which requests hold memory, and which of their rows make up the next step."""
+
+from collections.abc import Iterator
+
+from sgl_engram.batch.req import Req, Run
+from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span
+from sgl_engram.managers.scheduling.planner import Planner
+from sgl_engram.managers.scheduling.waiting_queue import WaitingQueue
+from sgl_engram.mem_cache.memory import Memory
+
+
+class Batcher:
+    def __init__(self, memory: Memory, planner: Planner, chunk: int, longest_prefix_first: bool) -> None:
+        self._memory, self._planner, self._chunk = memory, planner, chunk
+        self.waiting = WaitingQueue((lambda req: len(memory.match(req.content))) if longest_prefix_first else None)
+        self.running: dict[Req, Run] = {}
+        self.chunked_req: Req | None = None  # the one running request whose prefill is not all launched
+        self._unpublished: set[Req] = set()  # running requests whose prefill is not yet in the cache
+
+    def next_prefill(self) -> ScheduleBatch | None:
+        """The rest of the chunked request, then as many new ones as the chunk and the memory hold."""
+        admitted, spans, budget = self._admit(), [], self._chunk
+        while budget and (req := self.chunked_req or next(admitted, None)):
+            spans.append(self._launch(req, min(budget, self.running[req].prefill_end - self.running[req].launched)))
+            budget -= spans[-1].end - spans[-1].start
+            self.chunked_req = req if self.running[req].prefilling else None
+        return ScheduleBatch(ForwardMode.EXTEND, spans) if spans else None
+
+    def decodable(self) -> list[Req]:
+        """The requests that are owed a token beyond those in flight."""
+        return [req for req, run in self.running.items() if run.prefill_end <= run.launched < req.max_len - 1]
+
+    def decode_fits(self) -> bool:
+        return sum(map(self._needs_page, self.decodable())) <= self._memory.available_pages
+
+    def next_decode(self) -> ScheduleBatch | None:
+        """The caller has checked `decode_fits`."""
+        reqs = self.decodable()
+        for req in filter(self._needs_page, reqs):
+            self._memory.add_page(self.running[req].lease)
+        return ScheduleBatch(ForwardMode.DECODE, [self._launch(req, 1) for req in reqs]) if reqs else None
+
+    def confirm(self, span: Span) -> None:
+        """Note that a span's results are back and sound."""
+        run = span.run
+        run.confirmed = max(run.confirmed, span.end)
+        if span.end == run.prefill_end:
+            self._unpublished.discard(span.req)
+            self._memory.publish(run.lease, span.end)
+            self._memory.save_window(run.lease, span.end - 1)  # where the same prompt, or its next turn, resumes
+
+    def release(self, req: Req, keep: bool = True) -> None:
+        """Take `req` out, wherever it is. With `keep`, the cache gets what it has computed."""
+        run = self.running.pop(req, None)
+        if run is None:
+            self.waiting.remove(req)
+            return
+        if keep:
+            self._memory.publish(run.lease, run.confirmed)
+            if run.confirmed > run.prefill_end:
+                self._memory.save_window(run.lease, run.confirmed)
+        self._memory.close(run.lease)
+        self._unpublished.discard(req)
+        req.run = None
+        if self.chunked_req is req:
+            self.chunked_req = None
+
+    def retract(self, req: Req) -> None:
+        """Send a running request back to wait. None of its rows may be in flight."""
+        self.release(req)
+        req.retractions += 1
+        self.waiting.add(req)
+
+    def _admit(self) -> Iterator[Req]:
+        memory = self._memory
+        if not memory.has_free_slot:
+            return
+        for req in self.waiting.candidates():
+            path = memory.match(req.content)
+            if self._about_to_be_cached(req, len(path)):
+                continue
+            # A page of room for each running request keeps a newcomer from being retracted at once.
+            lease = memory.open(req.content, path, spare_pages=len(self.running))
+            if lease is None:
+                return  # nobody passes a request that is waiting for memory
+            self.waiting.admit(req)
+            self.running[req] = req.run = self._planner.start(req, lease)
+            self._unpublished.add(req)
+            yield req
+
+    def _about_to_be_cached(self, req: Req, matched: int) -> bool:
+        """Whether a prefill under way computes the next page that `req` needs, as with samples of one prompt."""
+        end = (matched + 1) * self._memory.page_size
+        if not self._memory.caching or req.owes_scores or end >= len(req.tokens):
+            return False
+        start = end - self._memory.page_size
+        return any(
+            other.content.salt == req.content.salt
+            and other.tokens[start:end] == req.tokens[start:end]
+            and other.tokens[:start] == req.tokens[:start]
+            for other in self._unpublished
+        )
+
+    def _needs_page(self, req: Req) -> bool:
+        run = self.running[req]
+        return run.launched == len(run.lease.pages) * self._memory.page_size
+
+    def _launch(self, req: Req, rows: int) -> Span:
+        run = self.running[req]
+        run.launched += rows
+        return Span(req, run, run.launched - rows, run.launched)

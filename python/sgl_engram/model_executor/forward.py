@@ -1,0 +1,39 @@
+"""Running a model's stages over a batch."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from sgl_engram.batch.forward_batch import ForwardBatch, StageRows
+from sgl_engram.batch.schedule_batch import ForwardMode
+from sgl_engram.layers.step import Step
+from sgl_engram.mem_cache.state_pools import StatePools
+from sgl_engram.models.base import Carry, Features, Model, Tokens
+from sgl_kernel_ext.streams import Lanes
+
+RunStage = Callable[[int, Carry, StageRows], Carry]
+
+
+def map_carry(carry: Carry, change: Callable[[str, Tensor], Tensor]) -> Carry:
+    return type(carry)(*(None if value is None else change(name, value) for name, value in carry._asdict().items()))
+
+
+def run_directly(model: Model, pools: StatePools, mode: ForwardMode, lanes: Lanes) -> RunStage:
+    def run(stage: int, carry: Carry, rows: StageRows) -> Carry:
+        return model.stages[stage](carry, Step(mode, rows.rows, pools, lanes, lambda work: work(rows.longest)))
+
+    return run
+
+
+def run_stages(batch: ForwardBatch, run: RunStage) -> Features | None:
+    """The features of the last stage's rows, or None if no row gets that far."""
+    carry: Carry = Tokens(batch.input_ids, batch.in_image)
+    for stage, rows in enumerate(batch.stages):
+        if rows.kept is not None:
+            carry = _select(carry, rows.kept)
+        carry = run(stage, carry, rows)
+    return carry if isinstance(carry, Features) else None
+
+
+def _select(carry: Carry, kept: Tensor) -> Carry:
+    return map_carry(carry, lambda _, tensor: tensor.index_select(0, kept))

@@ -1,0 +1,80 @@
+"""Keeping each slot's n-gram state in step with its tokens."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from sgl_engram.batch.forward_batch import ForwardBatch
+from sgl_engram.batch.req import Req
+from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch
+from sgl_engram.configs.model_config import ModelConfig
+from sgl_engram.layers.engram.hasher import EngramHasher
+from sgl_engram.models.base import Model
+from sgl_kernel_ext.transfer import upload
+
+
+@dataclass(frozen=True)
+class NgramEmbeddingManager:
+    """Seeds Engram's history and commits verified tokens to it. The hasher advances it over all other rows.
+
+    A model with an n-gram input embedding instead has a `table` of each slot's tokens by position.
+    """
+
+    engram_hasher: EngramHasher | None
+    table: Tensor | None  # int32 [slots + 1, context length]
+    n: int
+
+    @classmethod
+    def from_model(cls, model: Model, config: ModelConfig, slots: int, device: torch.device) -> Self:
+        table = None
+        if config.use_ngram_embedding and not config.use_engram:
+            table = torch.zeros(slots + 1, config.context_len, dtype=torch.int32, device=device)
+        return cls(model.engram_hasher, table, config.ngram_embedding_n)
+
+    @property
+    def enabled(self) -> bool:
+        """Whether there is a token table."""
+        return self.table is not None
+
+    def prepare_for_forward(self, batch: ScheduleBatch | None, chunked_req: Req | None) -> ScheduleBatch | None:
+        """Give an extend the tokens before its rows, so that nothing depends on what its slots held.
+
+        `chunked_req` is the request whose prefill this batch leaves unfinished. It will draw no token.
+        """
+        if batch is None or batch.mode is not ForwardMode.EXTEND:
+            return batch
+        if self.table is not None:
+            for span in batch.spans:
+                first = max(span.start - (self.n - 1), 0)
+                tokens = upload(span.req.tokens[first : span.end], torch.int32, self.table.device)
+                self.table[span.run.lease.slot, first : span.end] = tokens
+        history = self.engram_hasher and self._ids_before([(span.req, span.start) for span in batch.spans])
+        return replace(batch, engram_history=history, chunked_req=chunked_req)
+
+    def begin_forward(self, batch: ForwardBatch) -> None:
+        if self.engram_hasher and batch.engram_history is not None:
+            self.engram_hasher.history[batch.slots] = batch.engram_history
+
+    def update_after_decode(self, next_token_ids: Tensor, slots: Tensor, positions: Tensor) -> None:
+        """Store the drawn tokens in the table. Engram takes a token only once it is fed back."""
+        if self.table is not None:
+            self.table[slots, positions] = next_token_ids
+
+    def update_after_verify(self, verify_ids_2d: Tensor, req_pool_indices: Tensor, accept_lens: Tensor) -> None:
+        """Shift in the first `accept_lens` of each slot's verified ids: the anchor and the accepted drafts."""
+        if self.engram_hasher:
+            history = self.engram_hasher.history
+            tokens = torch.cat([history[req_pool_indices], verify_ids_2d.int()], 1)
+            kept = accept_lens[:, None].long() + torch.arange(history.shape[1], device=history.device)
+            history[req_pool_indices] = tokens.gather(1, kept)
+
+    def _ids_before(self, places: list[tuple[Req, int]]) -> Tensor:
+        assert self.engram_hasher is not None
+        history = self.engram_hasher.history
+        count = history.shape[1]
+        rows = [
+            [*[0] * (count - position), *req.tokens[max(position - count, 0) : position]] for req, position in places
+        ]
+        return upload(rows, torch.int32, history.device)

@@ -1,0 +1,87 @@
+"""From a server's settings to a runner that is ready for its first step."""
+
+import contextlib
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import torch
+
+from sgl_engram.configs.errors import StartupError
+from sgl_engram.configs.model_config import ModelConfig
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.layers.engram.vocabulary import load_token_map
+from sgl_engram.mem_cache.state_pools import StatePools
+from sgl_engram.model_executor.decode_graphs import decode_buckets
+from sgl_engram.model_executor.memory_plan import MemoryPlan, measure_supply, plan_memory
+from sgl_engram.model_executor.model_runner import ModelRunner
+from sgl_engram.model_executor.prefill_graphs import prefill_buckets
+from sgl_engram.model_loader.loader import ModelLoader
+from sgl_engram.models.base import ModelOptions
+from sgl_engram.models.registry import FAMILIES
+from sgl_kernel_ext.ops import Ops
+from sgl_kernel_ext.selection import implementations, select_ops
+
+logger = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def phase(name: str) -> Iterator[None]:
+    logger.info("%s...", name)
+    start = time.perf_counter()
+    yield
+    logger.info("%s took %.1f s.", name, time.perf_counter() - start)
+
+
+def start_runner(
+    args: ServerArgs, config: ModelConfig, wrap_ops: Callable[[Ops], Ops] | None = None
+) -> tuple[ModelRunner, MemoryPlan]:
+    """`wrap_ops` lets a test or a benchmark watch the ops that the model calls."""
+    device, dtype = _pick_device(args), torch.float32 if args.dtype == "float32" else torch.bfloat16
+    spec = config.family.state(packed=dtype != torch.float32)
+    with phase("Checking the model"):
+        loader = ModelLoader(config, dummy=args.load_format == "dummy")
+        token_map = load_token_map(config) if config.use_engram else []
+        plan = plan_memory(args, config, spec, loader.weight_bytes(dtype), dtype, device.type, measure_supply(device))
+        logger.info("Memory plan for %s", plan)
+    with phase("Choosing kernels"):
+        shapes = FAMILIES[type(config.family)].kernel_shapes(config.family, args.page_size)
+        ops = select_ops(args.kernels, device, dtype, shapes)
+        chosen = _log_choice(ops)
+        ops = wrap_ops(ops) if wrap_ops else ops
+    with phase("Loading weights"):
+        sizes = plan.sizes
+        options = ModelOptions(
+            sizes.slots, sizes.longest_sequence, token_map, args.enable_return_routed_experts, args.round_wo_a_input
+        )
+        model = loader.load(options, ops, device, dtype)
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+        runner = ModelRunner(model, config, StatePools(spec, sizes, device), ops)
+    if device.type == "cuda" and not args.disable_cuda_graph:
+        if chosen == {"reference"}:
+            logger.info("No CUDA graphs are captured, since the reference ops wait for the GPU.")
+        else:
+            with phase("Compiling kernels and capturing graphs"):
+                decode = decode_buckets(min(args.cuda_graph_max_bs or sizes.slots, sizes.slots))
+                runner.capture_graphs(decode, [] if args.disable_prefill_cuda_graph else prefill_buckets(plan.chunk))
+    return runner, plan
+
+
+def _pick_device(args: ServerArgs) -> torch.device:
+    if args.device == "cpu" or (args.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if args.base_gpu_id >= (count := torch.cuda.device_count()):
+        raise StartupError(f"GPU {args.base_gpu_id} was asked for, but torch {torch.__version__} sees {count} GPUs.")
+    torch.cuda.set_device(args.base_gpu_id)
+    return torch.device("cuda", args.base_gpu_id)
+
+
+def _log_choice(ops: Ops) -> set[str]:
+    by_kind = defaultdict(list)
+    for name, kind in implementations(ops).items():
+        by_kind[kind].append(name)
+    for kind, names in by_kind.items():
+        logger.info("Ops on %s code: %s", kind, ", ".join(names) if len(by_kind) > 1 else "all")
+    return set(by_kind)
