@@ -5,10 +5,12 @@ address has no permissions either, so the front checks its peer's user id, and a
 Queues are unbounded so that no send ever waits: the front bounds what is in flight.
 """
 
+import asyncio
 import contextlib
 import math
 import os
 import secrets
+from typing import Any
 
 import msgspec
 import zmq
@@ -17,6 +19,11 @@ import zmq.asyncio
 from sgl_engram.protocol.messages import ToFront, ToScheduler
 
 LAST_WORDS_MS = 2000  # how long a closing scheduler tries to deliver what it has sent
+BURST = 32  # the front takes no more at once, so that a flood cannot keep it from its clients
+
+
+def _is_readable(socket: zmq.Socket[Any]) -> bool:
+    return socket.getsockopt(zmq.EVENTS) in (zmq.POLLIN, zmq.POLLIN | zmq.POLLOUT)
 
 
 class SchedulerChannel:
@@ -36,7 +43,7 @@ class SchedulerChannel:
         if timeout > 0:
             self._socket.poll(math.ceil(timeout * 1000))
         messages = []
-        while self._socket.getsockopt(zmq.EVENTS) in (zmq.POLLIN, zmq.POLLIN | zmq.POLLOUT):
+        while _is_readable(self._socket):
             messages.append(self._decoder.decode(self._socket.recv()))
         return messages
 
@@ -61,12 +68,17 @@ class FrontChannel:
         self._encoder = msgspec.msgpack.Encoder()
         self._decoder: msgspec.msgpack.Decoder[ToFront] = msgspec.msgpack.Decoder(ToFront)
 
-    async def receive(self) -> ToFront:
-        return self._decoder.decode(await self._socket.recv())
+    async def receive(self, timeout: float) -> list[ToFront]:
+        """What is waiting, up to `BURST` messages. If nothing is, waits up to `timeout` seconds for something."""
+        await self._socket.poll(math.ceil(timeout * 1000))
+        messages: list[ToFront] = []
+        while len(messages) < BURST and _is_readable(self._socket):
+            messages.append(self._decoder.decode(await self._socket.recv()))
+        return messages
 
     def send(self, message: ToScheduler) -> None:
         # The future is already done. It fails only if the scheduler is gone, which supervision reports.
-        self._socket.send(self._encoder.encode(message), zmq.NOBLOCK).exception()
+        asyncio.ensure_future(self._socket.send(self._encoder.encode(message), zmq.NOBLOCK)).exception()
 
     def close(self) -> None:
         self._context.destroy(linger=0)

@@ -1,0 +1,19 @@
+"""`python -m sgl_engram COMMAND [flags]`."""
+
+import argparse
+import sys
+
+from sgl_engram import __version__, launch_server
+
+COMMANDS = {"serve": launch_server.main}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="sgl-engram", epilog="COMMAND --help lists a command's flags.")
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("command", choices=COMMANDS)
+    COMMANDS[parser.parse_args(sys.argv[1:2]).command](sys.argv[2:])
+
+
+if __name__ == "__main__":
+    main()

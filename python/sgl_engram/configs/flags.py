@@ -1,0 +1,124 @@
+"""From a command line or `Engine`'s keywords to `ServerArgs`."""
+
+import argparse
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, fields
+from typing import Any
+
+import msgspec.inspect as schema
+
+from sgl_engram.configs.errors import StartupError
+from sgl_engram.configs.server_args import ServerArgs, flag_name
+from sgl_engram.configs.sglang_flags import HINTS, LACKING_FLAGS, LACKING_VARIABLES, is_hint, refuse_lacking_features
+
+logger = logging.getLogger(__name__)
+
+ALIASES = {
+    "model": "model_path",
+    "cuda_graph_max_bs_decode": "cuda_graph_max_bs",
+    "tensor_parallel_size": "tp_size",
+    "expert_parallel_size": "ep_size",
+    "pipeline_parallel_size": "pp_size",
+    "data_parallel_size": "dp_size",
+}
+VALUE_ALIASES = {"bf16": "bfloat16", "fp32": "float32", "float": "float32", "warn": "warning"}
+# SGLang's switches for `decoder_replay`, each with the value that asks for bounded replay.
+BOUNDED_REPLAY_SWITCHES = {"enable_decoder_swa_bounded_replay": True, "disable_decoder_bounded_replay": False}
+
+
+def from_command_line(argv: Sequence[str]) -> ServerArgs:
+    return from_keywords(vars(_parser(argv).parse_args(argv)))
+
+
+def from_keywords(keywords: Mapping[str, Any]) -> ServerArgs:
+    """Takes the flags' names with underscores. None stands for a flag's default."""
+    given = {ALIASES.get(name, name): value for name, value in keywords.items() if value is not None}
+    refuse_lacking_features(given, os.environ)
+    _fold_replay_switches(given)
+    kinds = _kinds()
+    others = [name for name in given if name not in kinds and name not in LACKING_FLAGS]
+    if unknown := [flag_name(name) for name in others if not is_hint(name)]:
+        raise StartupError(f"There is no such flag as {', '.join(unknown)}.")
+    if "model_path" not in given:
+        raise StartupError("--model-path is required: a checkpoint's folder, or its name on the Hugging Face hub.")
+    args = ServerArgs(**{name: _tidy(name, value, kinds[name]) for name, value in given.items() if name in kinds})
+    variables = [name for name in os.environ if name.startswith("SGLANG_") and name not in LACKING_VARIABLES]
+    if ignored := [flag_name(name) for name in others] + variables:
+        logger.warning("These tune SGLang's own machinery and have no effect here: %s", ", ".join(ignored))
+    return args
+
+
+def _kinds() -> dict[str, schema.Type]:
+    """Each setting's type, less None."""
+    kinds = {setting.name: schema.type_info(setting.type) for setting in fields(ServerArgs)}
+    return {name: kind.types[0] if isinstance(kind, schema.UnionType) else kind for name, kind in kinds.items()}
+
+
+def _tidy(name: str, value: Any, kind: schema.Type) -> Any:
+    if isinstance(kind, schema.LiteralType):
+        choice = VALUE_ALIASES.get(str(value).lower(), str(value).lower())
+        if choice not in kind.values:
+            raise StartupError(f"{flag_name(name)} cannot be {value!r}: choose from {_choices(kind)}.")
+        return choice
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _choices(kind: schema.LiteralType) -> str:
+    return "{" + ",".join(map(str, kind.values)) + "}"
+
+
+def _fold_replay_switches(given: dict[str, Any]) -> None:
+    for switch, asks_for_bounded in BOUNDED_REPLAY_SWITCHES.items():
+        if switch in given:
+            bounded = given.pop(switch) == asks_for_bounded
+            replay = given.setdefault("decoder_replay", "bounded" if bounded else "exact")
+            if bounded != (str(replay).lower() == "bounded"):
+                raise StartupError(f"{flag_name(switch)}, as given, contradicts --decoder-replay {replay}.")
+
+
+def _spellings(name: str) -> list[str]:
+    return [flag_name(spelling) for spelling in (name, *(alias for alias in ALIASES if ALIASES[alias] == name))]
+
+
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="sgl-engram serve",
+        usage="%(prog)s --model-path DIR [flags]",
+        description="Serve a model over HTTP. Any unambiguous prefix of a flag will do.",
+        argument_default=argparse.SUPPRESS,
+    )
+    kinds = _kinds()
+    for setting in fields(ServerArgs):
+        default = "" if setting.default in (None, MISSING) or setting.default is False else f" [{setting.default}]"
+        options = _options(kinds[setting.name], setting.default)
+        parser.add_argument(*_spellings(setting.name), help=setting.metadata["help"] + default, **options)
+    for switch, asks_for_bounded in BOUNDED_REPLAY_SWITCHES.items():
+        action: Any = argparse.BooleanOptionalAction if asks_for_bounded else "store_true"
+        parser.add_argument(flag_name(switch), action=action, help=argparse.SUPPRESS)
+    for name in LACKING_FLAGS:
+        parser.add_argument(*_spellings(name), nargs="?", const=True, help=argparse.SUPPRESS)
+    for name in sorted(HINTS | _family_hints(argv)):
+        parser.add_argument(flag_name(name), nargs="*", help=argparse.SUPPRESS)
+    return parser
+
+
+def _options(kind: schema.Type, default: object) -> dict[str, Any]:
+    match kind:
+        case schema.BoolType():
+            return {"action": argparse.BooleanOptionalAction if default else "store_true"}
+        case schema.LiteralType():
+            return {"metavar": _choices(kind)}
+        case schema.IntType():
+            return {"type": int, "metavar": "N"}
+        case schema.FloatType():
+            return {"type": float, "metavar": "X"}
+    return {"metavar": "TEXT"}
+
+
+def _family_hints(argv: Sequence[str]) -> set[str]:
+    """The hints in `argv` that are known only by how they begin, and that abbreviate no other flag."""
+    known = [*_kinds(), *ALIASES]
+    names = {word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")}
+    return {name for name in names if is_hint(name) and not any(other.startswith(name) for other in known)}

@@ -1,0 +1,87 @@
+"""What becomes of SGLang's flags and variables that are not settings of ours."""
+
+from collections.abc import Mapping
+
+from sgl_engram.configs.errors import StartupError
+from sgl_engram.configs.server_args import flag_name
+
+# These tune SGLang's own machinery. They change neither results nor access, so they are accepted with a warning.
+HINTS = frozenset(
+    {
+        "attention_backend",
+        "decode_log_interval",
+        "disable_custom_all_reduce",
+        "enable_dp_lm_head",
+        "enable_hierarchical_cache",
+        "enable_prefill_delayer",
+        "enable_priority_scheduling",
+        "enforce_shared_experts_fusion",
+        "fp8_gemm_backend",
+        "language_only",
+        "load_balance_method",
+        "moe_a2a_backend",
+        "moe_runner_backend",
+        "sampling_backend",
+        "skip_server_warmup",
+        "swa_full_tokens_ratio",
+        "swa_prefix_tails",
+        "tokenizer_worker_num",
+        "trust_remote_code",
+        "watchdog_timeout",
+    }
+)
+HINT_FAMILIES = ("cuda_graph_", "hicache_")
+
+# Features that this server lacks: name -> (the feature, the values that do not ask for it).
+Lacking = Mapping[str, tuple[str, tuple[str, ...]]]
+OFF = ("", "0", "false")
+LACKING_FLAGS: Lacking = {
+    "tp_size": ("tensor parallelism", ("1",)),
+    "ep_size": ("expert parallelism", ("1",)),
+    "pp_size": ("pipeline parallelism", ("1",)),
+    "dp_size": ("data parallelism", ("1",)),
+    "attn_dp_size": ("data parallelism", ("1",)),
+    "enable_dp_attention": ("data parallelism", OFF),
+    "nnodes": ("serving from several machines", ("1",)),
+    "node_rank": ("serving from several machines", ("0",)),
+    "dist_init_addr": ("serving from several machines", ()),
+    "engram_config": ("choosing the Engram tables' placement", ()),
+    "kv_cache_dtype": ("choosing the KV cache's format", ("auto",)),
+    "quantization": ("requantising a checkpoint", ()),
+    "speculative_algorithm": ("speculative decoding", ("none",)),
+    "speculative_dspark_block_size": ("speculative decoding", ()),
+    "disaggregation_mode": ("prefill/decode disaggregation", ("null",)),
+    "disaggregation_bootstrap_port": ("prefill/decode disaggregation", ()),
+    "disaggregation_transfer_backend": ("prefill/decode disaggregation", ()),
+    "disaggregation_ib_device": ("prefill/decode disaggregation", ()),
+    "reasoning_parser": ("chat", ()),
+    "tool_call_parser": ("chat", ()),
+    "enable_metrics": ("the /metrics route", OFF),
+    "enable_memory_saver": ("releasing memory", OFF),
+    "config": ("reading flags from a file", ()),
+}
+LACKING_VARIABLES: Lacking = {
+    "SGLANG_ENABLE_DSV41_ENGRAM_HOST_TABLE": ("keeping Engram tables in host memory", OFF),
+    "SGLANG_DSV41_ENGRAM_HOST_TABLE_LAYOUT": ("keeping Engram tables in host memory", ("", "shared")),
+    "SGLANG_DEFAULT_THINKING": ("chat", OFF),
+    "SGLANG_DSV41_REASONING_EFFORT": ("chat", ("",)),
+    "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": ("prefill/decode disaggregation", ("", "300")),
+    "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": ("prefill/decode disaggregation", ("", "300")),
+    "SGLANG_SIMULATE_ACC_LEN": ("faking draft acceptance", ("", "-1")),
+}
+
+
+def is_hint(name: str) -> bool:
+    return name in HINTS or name.startswith(HINT_FAMILIES)
+
+
+def refuse_lacking_features(flags: Mapping[str, object], environment: Mapping[str, str]) -> None:
+    """Names everything that asks for a feature we lack, so that one failed launch is enough to learn of it all."""
+    refusals = [
+        f"{spell(name)} ({feature})"
+        for given, table, spell in ((flags, LACKING_FLAGS, flag_name), (environment, LACKING_VARIABLES, str))
+        for name, (feature, harmless) in table.items()
+        if name in given and str(given[name]).strip().lower() not in harmless
+    ]
+    if refusals:
+        raise StartupError(f"This server does not support {', '.join(refusals)}.")

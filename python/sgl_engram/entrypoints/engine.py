@@ -1,0 +1,147 @@
+"""The server as a Python object."""
+
+import asyncio
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator
+from contextlib import closing
+from typing import Any, Literal, Self, TypeVar
+
+import msgspec
+
+from sgl_engram.configs.flags import from_keywords
+from sgl_engram.entrypoints.engine_thread import EngineThread
+from sgl_engram.entrypoints.logs import configure_logging
+from sgl_engram.managers.front.generation import Generation
+from sgl_engram.managers.front.replies import Json
+from sgl_engram.managers.front.requests import (
+    UNSUPPORTED_INPUTS,
+    AbortRequest,
+    GenerateRequest,
+    PauseRequest,
+    Prompt,
+    checked,
+    parse_generate,
+)
+from sgl_engram.managers.tokenizer_manager import TokenizerManager
+
+T = TypeVar("T")
+
+GENERATE_FIELDS = {*Prompt.__struct_fields__, *UNSUPPORTED_INPUTS, "stream"} - {"text"}
+
+
+class Engine:
+    """Loads a model and generates from it. The keywords are the server's flags, with underscores.
+
+    Any thread or event loop may call it. A bad request raises ValueError, and a failure of the engine RuntimeError.
+    """
+
+    def __init__(self, **flags: Any) -> None:
+        self.server_args = from_keywords(flags)
+        configure_logging(self.server_args.log_level)
+        self._thread = EngineThread(self.server_args)
+        self._finalizer = weakref.finalize(self, self._thread.stop)
+
+    def generate(self, prompt: str | list[str] | None = None, sampling_params: Any = None, **fields: Any) -> Any:
+        """Takes the fields of /generate, with `prompt` for `text`, and returns its reply.
+
+        With `stream=True` it returns an iterator of events. Closing or dropping that aborts the request.
+        """
+        request = _parse(prompt, sampling_params, fields)
+        if request.stream:
+            return self._events(self._wait(lambda manager: _Stream.open(manager, request, self._thread)))
+        return self._wait(lambda manager: _whole(manager, request))
+
+    async def async_generate(
+        self, prompt: str | list[str] | None = None, sampling_params: Any = None, **fields: Any
+    ) -> Any:
+        """As `generate`, but a stream is an async iterator. Cancelling the call aborts the request."""
+        request = _parse(prompt, sampling_params, fields)
+        if request.stream:
+            stream = self._thread.call(lambda manager: _Stream.open(manager, request, self._thread))
+            return self._async_events(await asyncio.wrap_future(stream))
+        return await asyncio.wrap_future(self._thread.call(lambda manager: _whole(manager, request)))
+
+    def abort_request(self, rid: str | None = None, abort_all: bool = False) -> None:
+        """Ends the requests whose rid starts with `rid`. They return what they have."""
+        prefix = checked({"rid": rid, "abort_all": abort_all}, AbortRequest).prefix
+        self._wait(lambda manager: manager.abort(prefix))
+
+    def flush_cache(self, timeout: float = 0) -> None:
+        """Empties the prefix cache. Raises ValueError if requests are still running after `timeout` seconds."""
+        self._wait(lambda manager: manager.flush_cache(timeout))
+
+    def pause_generation(self, mode: Literal["abort", "retract", "in_place"] = "abort") -> None:
+        request = checked({"mode": mode}, PauseRequest)
+        self._wait(lambda manager: manager.pause(request.mode))
+
+    def continue_generation(self) -> None:
+        self._wait(TokenizerManager.resume)
+
+    def get_server_info(self) -> Json:
+        return self._wait(TokenizerManager.server_info)
+
+    def shutdown(self) -> None:
+        """Ends the scheduler and fails open calls. It also happens at exit, and when the engine is collected."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def _wait(self, function: Callable[[TokenizerManager], Awaitable[T]]) -> T:
+        future = self._thread.call(function)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, nobody wants the rest
+
+    def _events(self, stream: "_Stream") -> Generator[Json]:
+        with closing(stream):
+            while events := self._wait(stream.read):
+                yield from events
+
+    async def _async_events(self, stream: "_Stream") -> AsyncGenerator[Json]:
+        with closing(stream):
+            while events := await asyncio.wrap_future(self._thread.call(stream.read)):
+                for event in events:
+                    yield event
+
+
+class _Stream:
+    """A streamed request. It also closes when collected, since an iterator that was never started runs no clean-up."""
+
+    def __init__(self, events: AsyncIterator[list[Json]], generation: Generation, thread: EngineThread) -> None:
+        self._events = events
+        self._finalizer = weakref.finalize(self, thread.post, generation.close)
+
+    @classmethod
+    async def open(cls, manager: TokenizerManager, request: GenerateRequest, thread: EngineThread) -> Self:
+        generation = await manager.submit(request.prompts)
+        events = manager.replies(generation, request.batched).events(manager.args.incremental_streaming_output)
+        return cls(events, generation, thread)
+
+    async def read(self, _: TokenizerManager) -> list[Json]:
+        return await anext(self._events, [])
+
+    def close(self) -> None:
+        self._finalizer()
+
+
+async def _whole(manager: TokenizerManager, request: GenerateRequest) -> Json | list[Json]:
+    with await manager.submit(request.prompts) as generation:
+        return await manager.replies(generation, request.batched).whole()
+
+
+def _parse(prompt: Any, sampling_params: Any, fields: dict[str, Any]) -> GenerateRequest:
+    if unknown := sorted(fields.keys() - GENERATE_FIELDS):
+        raise TypeError(f"generate() got an unexpected keyword argument {unknown[0]!r}")
+    body = {"text": prompt, "sampling_params": sampling_params, **fields}
+    return parse_generate(msgspec.to_builtins(body, str_keys=True, enc_hook=_to_list))
+
+
+def _to_list(value: Any) -> Any:
+    if not hasattr(value, "tolist"):  # which arrays, tensors and numpy's scalars have
+        raise TypeError(f"A request cannot hold a {type(value).__name__}.")
+    return value.tolist()

@@ -1,0 +1,90 @@
+"""The table of routes, and what happens to every request before and around its handler."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.entrypoints.http import native, openai_completions
+from sgl_engram.entrypoints.http.access import Access, check_access
+from sgl_engram.entrypoints.http.exchange import Exchange, error_body, read_fields
+from sgl_engram.managers.front.errors import ApiError
+from sgl_engram.managers.tokenizer_manager import TokenizerManager
+
+Handler = Callable[[TokenizerManager, Exchange], Awaitable[None]]
+
+ROUTES: list[tuple[str, str, Access, Handler]] = [
+    ("/generate", "POST PUT", Access.USER, native.generate),
+    ("/tokenize /v1/tokenize", "POST", Access.USER, native.tokenize),
+    ("/detokenize /v1/detokenize", "POST", Access.USER, native.detokenize),
+    ("/v1/completions", "POST", Access.USER, openai_completions.completions),
+    ("/v1/models", "GET", Access.USER, openai_completions.models),
+    ("/model_info /get_model_info", "GET", Access.USER, native.model_info),
+    ("/server_info /get_server_info", "GET", Access.USER, native.server_info),
+    ("/ready", "GET", Access.OPEN, native.ready),
+    ("/health", "GET", Access.OPEN, native.health),
+    ("/health_generate", "GET", Access.OPEN, native.health_generate),
+    ("/abort_request", "POST", Access.ADMIN, native.abort_request),
+    ("/flush_cache", "GET POST", Access.ADMIN, native.flush_cache),
+    ("/pause_generation", "POST", Access.ADMIN, native.pause_generation),
+    ("/continue_generation", "POST", Access.ADMIN, native.continue_generation),
+]
+
+
+def build_app(args: ServerArgs, manager: Callable[[], TokenizerManager]) -> Starlette:
+    """`manager` raises a `ServerError` while the server is starting or stopping."""
+    routes = [
+        Route(path, Endpoint(args, manager, access, handler), methods=methods.split())
+        for paths, methods, access, handler in ROUTES
+        for path in paths.split()
+    ]
+    return Starlette(routes=routes, exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _refuse))
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Runs a handler until it has answered or the client has gone. Cancelling a handler aborts its request."""
+
+    args: ServerArgs
+    manager: Callable[[], TokenizerManager]
+    access: Access
+    handler: Handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        check_access(self.access, request.headers, self.args)
+        try:
+            exchange = Exchange(await read_fields(request), request.query_params, send)
+        except ClientDisconnect:
+            return
+        answering = asyncio.ensure_future(self.handler(self.manager(), exchange))
+        leaving = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can follow
+        try:
+            await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                answering.result()
+        finally:
+            answering.cancel()
+            leaving.cancel()
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    headers = None
+    if isinstance(error, ApiError):
+        message, status = str(error), error.status
+    elif isinstance(error, HTTPException):
+        message, status, headers = (
+            f"{error.detail}: {request.method} {request.url.path}",
+            error.status_code,
+            error.headers,
+        )
+    else:
+        message, status = "An internal error occurred. The server's log has the details.", 500
+    return JSONResponse(error_body(message, status), status, headers)

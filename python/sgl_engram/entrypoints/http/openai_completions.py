@@ -1,0 +1,215 @@
+"""OpenAI's /v1/completions and /v1/models."""
+
+import time
+import uuid
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from sgl_engram.entrypoints.http.exchange import Exchange
+from sgl_engram.managers.front.errors import RequestError
+from sgl_engram.managers.front.generation import Generation, raise_if_failed
+from sgl_engram.managers.front.replies import Json
+from sgl_engram.managers.front.requests import (
+    UNSUPPORTED_INPUTS,
+    Count,
+    Prompt,
+    SamplingOptions,
+    Seed,
+    TopLogprobs,
+    checked,
+    parse_generate,
+    refuse_unsupported,
+)
+from sgl_engram.managers.front.sample import Delta, Sample
+from sgl_engram.managers.front.tokenizer import Detokenizer, Tokenizer
+from sgl_engram.managers.tokenizer_manager import TokenizerManager
+from sgl_engram.protocol.messages import TokenLogprobs
+
+DEFAULT_NEW_TOKENS = 16
+# Fields that mean what they do in /generate.
+SHARED_FIELDS = ("rid", "priority", "cache_salt", "extra_key", "return_routed_experts", "routed_experts_start_len")
+RENAMED_SAMPLING = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class CompletionRequest(Struct):
+    """The fields that /generate lacks, or names otherwise."""
+
+    prompt: str | list[Any]
+    max_tokens: Count | None = None
+    min_tokens: Count | None = None
+    seed: Seed | None = None
+    logprobs: TopLogprobs | None = None
+    best_of: int | None = None
+    echo: bool = False
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool = False
+
+
+async def models(manager: TokenizerManager, exchange: Exchange) -> None:
+    name = manager.args.model_name
+    # Routers recognise the dialect by `owned_by`.
+    card = {"id": name, "object": "model", "created": 0, "owned_by": "sglang", "root": name}
+    await exchange.reply({"object": "list", "data": [card | {"max_model_len": manager.config.context_len}]})
+
+
+async def completions(manager: TokenizerManager, exchange: Exchange) -> None:
+    request = checked(exchange.fields, CompletionRequest)
+    prompts = _prompts(request, exchange.fields)
+    if request.echo or request.logprobs is not None:
+        manager.planner.tokenizer_for("`echo` or `logprobs`")
+    with await manager.submit(prompts, DEFAULT_NEW_TOKENS) as generation:
+        replies = CompletionReplies(manager, request, generation)
+        if request.stream:
+            await exchange.stream(replies.chunks())
+        else:
+            await exchange.reply(await replies.whole())
+
+
+def _prompts(request: CompletionRequest, fields: Json) -> list[Prompt]:
+    refuse_unsupported(fields, (*UNSUPPORTED_INPUTS, "suffix"))
+    if fields.get("response_format") not in (None, {"type": "text"}):
+        raise RequestError("`response_format` is not supported by this server.")
+    sampling = {name: fields.get(name) for name in SamplingOptions.__struct_fields__}
+    sampling |= {ours: fields[theirs] for theirs, ours in RENAMED_SAMPLING.items() if fields.get(theirs) is not None}
+    is_text = isinstance(request.prompt, str) or any(isinstance(first, str) for first in request.prompt[:1])
+    body = {name: fields.get(name) for name in SHARED_FIELDS} | {
+        "text" if is_text else "input_ids": request.prompt,
+        "sampling_params": checked(sampling, SamplingOptions),
+        "return_logprob": request.logprobs is not None,
+        "top_logprobs_num": request.logprobs,
+        "logprob_start_len": 0 if request.echo else -1,
+    }
+    prompts = parse_generate(body).prompts
+    n = prompts[0].sampling_params.n
+    if request.best_of not in (None, 1, n):
+        raise RequestError("`best_of` is not supported by this server, unless it equals `n`.")
+    if n * len(prompts) > 1 and any(prompt.return_routed_experts for prompt in prompts):
+        raise RequestError("A completion has room for the routed experts of one choice only. Use /generate for more.")
+    return prompts
+
+
+class CompletionReplies:
+    def __init__(self, manager: TokenizerManager, request: CompletionRequest, generation: Generation) -> None:
+        self._request = request
+        self._generation = generation
+        self._report_cache = manager.args.enable_cache_report
+        self._choices = [Choice(sample, request, manager.tokenizer) for sample in generation.samples]
+        self._head = {
+            "id": generation.samples[0].rid if len(self._choices) == 1 else uuid.uuid4().hex,
+            "object": "text_completion",
+            "created": int(time.time()),
+            "model": manager.args.model_name,
+        }
+
+    async def whole(self) -> Json:
+        async for samples in self._generation:
+            for sample in samples:
+                raise_if_failed(sample)
+        choices = [choice.read() for choice in self._choices]
+        return self._head | {"choices": choices, "usage": self._usage(self._generation.samples)} | self._extension()
+
+    async def chunks(self) -> AsyncIterator[list[Json]]:
+        options = self._request.stream_options or StreamOptions()
+        async for samples in self._generation:
+            yield [self._chunk(sample, bool(options.continuous_usage_stats)) for sample in samples]
+        if extension := self._extension():
+            yield [self._head | {"choices": []} | extension]
+        if options.include_usage:
+            yield [self._head | {"choices": [], "usage": self._usage(self._generation.samples)}]
+
+    def _chunk(self, sample: Sample, with_usage: bool) -> Json:
+        raise_if_failed(sample)
+        usage = self._usage([sample]) if with_usage else None
+        return self._head | {"choices": [self._choices[sample.index].read()], "usage": usage}
+
+    def _usage(self, samples: Sequence[Sample]) -> Json:
+        """A prompt counts once, however many samples it has."""
+        firsts = {id(sample.plan): sample for sample in reversed(samples)}.values()
+        prompt = sum(len(sample.plan.input_ids) for sample in firsts)
+        completion = sum(sample.completion_tokens for sample in samples)
+        usage: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        if self._report_cache:
+            usage["prompt_tokens_details"] = {"cached_tokens": sum(sample.cached_tokens for sample in firsts)}
+        return usage
+
+    def _extension(self) -> Json:
+        routed_experts = self._generation.samples[0].routed_experts()
+        return {} if routed_experts is None else {"sglext": {"routed_experts": routed_experts}}
+
+
+class Choice:
+    """Renders what is new in one sample."""
+
+    def __init__(self, sample: Sample, request: CompletionRequest, tokenizer: Tokenizer | None) -> None:
+        self._sample = sample
+        self._request = request
+        self._tokenizer = tokenizer
+        self._is_first = True
+        self._characters = 0  # that the tokens so far spell
+        skip_special_tokens = sample.plan.prompt.sampling_params.skip_special_tokens
+        self._speller = Detokenizer(tokenizer, skip_special_tokens) if tokenizer else None
+
+    def read(self) -> Json:
+        delta, ending = self._sample.read(), self._sample.ending
+        echoes = self._is_first and self._request.echo
+        choice: Json = {
+            "index": self._sample.index,
+            "text": self._echo() + delta.text if echoes else delta.text,
+            "logprobs": None if self._request.logprobs is None else self._logprobs(delta, echoes),
+            "finish_reason": ending and ending.reason,
+            "matched_stop": ending and ending.matched,
+        }
+        if self._request.return_token_ids or self._tokenizer is None:
+            choice["token_ids"] = delta.token_ids
+            choice["prompt_token_ids"] = self._sample.plan.input_ids if self._is_first else None
+        self._is_first = False
+        return choice
+
+    def _echo(self) -> str:
+        assert self._tokenizer
+        plan = self._sample.plan
+        return plan.prompt.text or self._tokenizer.decode(plan.input_ids, skip_special_tokens=False)
+
+    def _logprobs(self, delta: Delta, echoes: bool) -> Json:
+        assert self._tokenizer and self._speller
+        tokens: list[int] = []
+        scores: list[TokenLogprobs | None] = []
+        offsets: list[int] = []
+        if echoes:
+            scores = [None, *delta.prompt_logprobs]
+            tokens = self._sample.plan.input_ids[: len(scores)]  # an abort may leave some unscored
+            offsets = self._offsets(tokens, Detokenizer(self._tokenizer, skip_special_tokens=False))
+            self._characters = len(self._echo())
+        tokens += delta.token_ids
+        scores += delta.logprobs
+        offsets += self._offsets(delta.token_ids, self._speller)
+        return {
+            "tokens": list(map(self._name, tokens)),
+            "token_logprobs": [score and score.logprob for score in scores],
+            "top_logprobs": [s and dict(zip(map(self._name, s.top_ids), s.top_logprobs)) for s in scores],
+            "text_offset": offsets,
+        }
+
+    def _offsets(self, tokens: Sequence[int], speller: Detokenizer) -> list[int]:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._characters)
+            self._characters += len(speller.step(token))
+        return offsets
+
+    def _name(self, token: int) -> str:
+        """Tokens that are not whole characters are named by their bytes, so that they differ as keys."""
+        assert self._tokenizer
+        spelling = self._tokenizer.token_bytes(token)
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)

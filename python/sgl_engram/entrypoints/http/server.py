@@ -1,0 +1,109 @@
+"""The HTTP server's life: listen, load, serve, drain, exit."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+
+from sgl_engram.configs.errors import StartupError
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.entrypoints.http.app import build_app
+from sgl_engram.entrypoints.supervisor import SHUTTING_DOWN, running
+from sgl_engram.managers.front.errors import ServerError
+from sgl_engram.managers.tokenizer_manager import TokenizerManager
+
+logger = logging.getLogger(__name__)
+logger.setLevel(logging.INFO)  # scripts wait for these lines, whatever the log level
+
+BACKLOG = 4096
+KEEP_ALIVE_SECONDS = 75  # longer than clients keep idle connections, so that they are the ones to close them
+DRAIN_SECONDS = 30
+LAST_WRITES_SECONDS = 3
+
+
+class Listener(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are left to `Service`, since health checks must be answered during a drain."""
+        yield
+
+
+class Service:
+    """Whether requests are taken, and when to stop."""
+
+    def __init__(self) -> None:
+        self._manager: TokenizerManager | None = None
+        self._stopping = False
+        self._drain: asyncio.Task[None] | None = None
+
+    def manager(self) -> TokenizerManager:
+        if self._manager is None:
+            raise ServerError("The server is still loading the model.")
+        if self._stopping or self._manager.closed.done():
+            raise ServerError(SHUTTING_DOWN)
+        return self._manager
+
+    async def run(self, manager: TokenizerManager) -> None:
+        """Returns after a signal, and raises if the scheduler fails."""
+        self._manager = manager
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, manager, number)
+        logger.info("The server is fired up and ready to roll!")
+        if (reason := await manager.closed) != SHUTTING_DOWN:
+            raise ServerError(reason)
+
+    def _on_signal(self, manager: TokenizerManager, number: int) -> None:
+        if self._stopping or number == signal.SIGINT:
+            manager.close(SHUTTING_DOWN)
+        else:
+            logger.info("Stopping. Open requests have %d s to finish, or until the next signal.", DRAIN_SECONDS)
+            self._drain = asyncio.create_task(_close_when_idle(manager))
+        self._stopping = True
+
+
+async def serve(args: ServerArgs) -> None:
+    service = Service()
+    config = uvicorn.Config(
+        build_app(args, service.manager),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=LAST_WRITES_SECONDS,
+    )
+    listener = Listener(config)
+    listening = asyncio.create_task(listener.serve([_listen(args.host, args.port)]))
+    try:
+        async with running(args) as manager:
+            await service.run(manager)
+    finally:
+        listener.should_exit = True
+        await listening
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        listening = socket.create_server(address, family=family, backlog=BACKLOG)
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"Cannot listen on {host}, port {port}: {error}") from None
+    host, port = listening.getsockname()[:2]
+    logger.info("Listening on http://%s:%d", f"[{host}]" if family == socket.AF_INET6 else host, port)
+    return listening
+
+
+async def _close_when_idle(manager: TokenizerManager) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(DRAIN_SECONDS):
+            while not manager.idle:
+                await asyncio.sleep(0.05)
+    manager.close(SHUTTING_DOWN)

@@ -1,0 +1,37 @@
+"""The scheduler process's entry: `python -m THIS ADDRESS FRONT_PID SETTINGS_JSON`."""
+
+import contextlib
+import ctypes
+import importlib
+import json
+import os
+import signal
+import sys
+
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.entrypoints.logs import configure_logging
+from sgl_engram.protocol.channel import SchedulerChannel
+
+PR_SET_PDEATHSIG = 1
+SCHEDULER_MODULE = "sgl_engram.managers.scheduler_process"
+SUBSTITUTE_VARIABLE = "_SGL_ENGRAM_SCHEDULER"  # lets tests and benchmarks name another module with a `serve`
+
+
+def die_with(front_pid: int) -> None:
+    """Has the kernel kill this process when the front ends, which works even in the middle of a long C call."""
+    if ctypes.CDLL(None, use_errno=True).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)):
+        raise OSError(ctypes.get_errno(), "Cannot tie the scheduler's life to the front's")
+    if os.getppid() != front_pid:  # it ended before we asked
+        sys.exit(1)
+
+
+def main(address: str, front_pid: str, settings: str) -> None:
+    die_with(int(front_pid))
+    args = ServerArgs(**json.loads(settings))
+    configure_logging(args.log_level)
+    with contextlib.closing(SchedulerChannel(address)) as channel:
+        importlib.import_module(os.environ.get(SUBSTITUTE_VARIABLE, SCHEDULER_MODULE)).serve(args, channel)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""The parts of `TokenizerManager`. Nothing here imports torch."""

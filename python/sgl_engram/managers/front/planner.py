@@ -1,0 +1,173 @@
+"""Checking prompts against the model and its pools, and deciding exactly what the scheduler is asked."""
+
+import random
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from sgl_engram.configs.model_config import ModelConfig
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.managers.front.errors import RequestError
+from sgl_engram.managers.front.requests import Prompt, SamplingOptions, in_prompt
+from sgl_engram.managers.front.stops import Stop, StopRegex, StopString
+from sgl_engram.managers.front.tokenizer import Tokenizer
+from sgl_engram.protocol.messages import Generate, LogprobParams, SamplingParams
+
+# Of one request, over all its samples.
+MAX_PROMPT_TOKENS = 2**24
+MAX_LOGPROB_ENTRIES = 2**23  # besides those of the tokens themselves
+
+SMALLEST = 1e-6  # a temperature below this is greedy, and a top_p keeps one token; float32 would lose either
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the samples of one prompt share."""
+
+    prompt: Prompt
+    input_ids: list[int]
+    sampling: SamplingParams
+    logprobs: LogprobParams | None
+    routing_start: int | None
+    routing_row_bytes: int
+    cache_salt: str
+    stops: Sequence[Stop]
+
+    def message(self, message_id: int, sample_index: int) -> Generate:
+        sampling = msgspec.structs.replace(self.sampling, sample_index=sample_index)
+        return Generate(
+            message_id,
+            self.input_ids,
+            sampling,
+            self.logprobs,
+            self.routing_start,
+            self.cache_salt,
+            self.prompt.priority,
+        )
+
+    @property
+    def logprob_entries(self) -> int:
+        if self.logprobs is None:
+            return 0
+        scored = 0 if self.logprobs.prompt_start is None else len(self.input_ids) - self.logprobs.prompt_start
+        return (scored + self.sampling.max_new_tokens) * (self.logprobs.top + len(self.logprobs.token_ids))
+
+
+class Planner:
+    """Its methods may be slow, and may run on any thread."""
+
+    def __init__(self, args: ServerArgs, config: ModelConfig, tokenizer: Tokenizer | None, pool_tokens: int) -> None:
+        self._args = args
+        self._config = config
+        self._tokenizer = tokenizer
+        self._pool_tokens = pool_tokens
+        self._seeds = random.Random(args.random_seed)
+
+    def plan(self, prompts: Sequence[Prompt], default_new_tokens: int) -> list[Plan]:
+        plans: list[Plan] = []
+        tokens = entries = 0
+        for index, prompt in enumerate(prompts):
+            try:
+                plans.append(self._plan(prompt, default_new_tokens, plans[-1] if plans else None))
+            except RequestError as error:
+                raise in_prompt(error, index, len(prompts)) from None
+            tokens += prompt.sampling_params.n * len(plans[-1].input_ids)
+            entries += prompt.sampling_params.n * plans[-1].logprob_entries
+            if tokens > MAX_PROMPT_TOKENS:
+                raise RequestError(f"The samples of one request may have {MAX_PROMPT_TOKENS} prompt tokens in all.")
+            if entries > MAX_LOGPROB_ENTRIES:
+                raise RequestError(f"One request may ask for {MAX_LOGPROB_ENTRIES} top and named logprobs in all.")
+        return plans
+
+    def tokenizer_for(self, purpose: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError(f"{purpose} needs a tokenizer, and this server runs without one. Use token ids.")
+        return self._tokenizer
+
+    def check_ids(self, name: str, tokens: Collection[int]) -> None:
+        size = self._config.vocab_size
+        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+            stray = next(token for token in tokens if not 0 <= token < size)
+            raise RequestError(f"{name} has the token id {stray}, but ids run from 0 to {size - 1}.")
+
+    def _plan(self, prompt: Prompt, default_new_tokens: int, previous: Plan | None) -> Plan:
+        ids = prompt.input_ids if prompt.text is None else self._encode(prompt.text)
+        if not ids:
+            raise RequestError("The prompt is empty.")
+        self.check_ids("The prompt", ids)
+        options = prompt.sampling_params
+        shares_options = previous is not None and previous.prompt.sampling_params is options
+        return Plan(
+            prompt=prompt,
+            input_ids=ids,
+            sampling=self._sampling(options, self._new_tokens(options, len(ids), default_new_tokens)),
+            logprobs=self._logprobs(prompt, len(ids)) if prompt.return_logprob else None,
+            routing_start=self._routing_start(prompt, len(ids)) if prompt.return_routed_experts else None,
+            routing_row_bytes=4 * self._config.num_layers * self._config.experts_per_token,
+            cache_salt=ascii((prompt.cache_salt, prompt.extra_key)) if prompt.cache_salt or prompt.extra_key else "",
+            stops=previous.stops if previous and shares_options else self._stops(options),
+        )
+
+    def _encode(self, text: str) -> list[int]:
+        tokenizer, limit = self.tokenizer_for("A text prompt"), self._config.context_len
+        if len(text) > limit * tokenizer.longest_token:
+            raise RequestError(f"The prompt's {len(text)} characters cannot fit a context of {limit} tokens.")
+        return tokenizer.encode(text)
+
+    def _new_tokens(self, options: SamplingOptions, length: int, default: int) -> int:
+        limit, holder = min((self._config.context_len, "the context"), (self._pool_tokens, "the KV pool"))
+        wanted = options.max_new_tokens
+        if wanted is None:
+            wanted = max(min(default, limit - length), options.min_new_tokens, 1)
+        if length + wanted > limit:
+            raise RequestError(
+                f"The prompt's {length} tokens and {wanted} new tokens make {length + wanted}, "
+                f"but {holder} holds only {limit}."
+            )
+        if options.min_new_tokens > wanted:
+            raise RequestError(f"The reply cannot have at least {options.min_new_tokens} tokens and at most {wanted}.")
+        return wanted
+
+    def _sampling(self, options: SamplingOptions, new_tokens: int) -> SamplingParams:
+        self.check_ids("`logit_bias`", options.logit_bias)
+        self.check_ids("`stop_token_ids`", options.stop_token_ids)
+        eos = () if options.ignore_eos else self._config.eos_token_ids
+        return SamplingParams(
+            max_new_tokens=new_tokens,
+            seed=self._seeds.getrandbits(63) if options.sampling_seed is None else options.sampling_seed % 2**63,
+            temperature=options.temperature if options.temperature >= SMALLEST else 0.0,
+            top_k=options.top_k if 0 < options.top_k < self._config.vocab_size else 0,
+            top_p=max(options.top_p, SMALLEST),
+            min_p=options.min_p,
+            frequency_penalty=options.frequency_penalty,
+            presence_penalty=options.presence_penalty,
+            repetition_penalty=options.repetition_penalty,
+            logit_bias=options.logit_bias,
+            stop_token_ids=tuple(sorted({*options.stop_token_ids, *eos})),
+            min_new_tokens=options.min_new_tokens,
+        )
+
+    def _logprobs(self, prompt: Prompt, length: int) -> LogprobParams:
+        start, top = prompt.logprob_start_len, prompt.top_logprobs_num
+        if start > length:
+            raise RequestError(f"`logprob_start_len` is {start}, but the prompt has {length} tokens.")
+        if top > self._config.vocab_size:
+            raise RequestError(f"There are no {top} top logprobs in a vocabulary of {self._config.vocab_size}.")
+        if prompt.return_text_in_logprobs:
+            self.tokenizer_for("Text in logprobs")
+        self.check_ids("`token_ids_logprob`", prompt.token_ids_logprob)
+        return LogprobParams(start if 0 <= start < length - 1 else None, top, tuple(prompt.token_ids_logprob))
+
+    def _routing_start(self, prompt: Prompt, length: int) -> int:
+        if not self._args.enable_return_routed_experts:
+            raise RequestError("`return_routed_experts` needs a server started with --enable-return-routed-experts.")
+        if (start := prompt.routed_experts_start_len) > length:
+            raise RequestError(f"`routed_experts_start_len` is {start}, but the prompt has {length} tokens.")
+        return start
+
+    def _stops(self, options: SamplingOptions) -> list[Stop]:
+        strings, regexes = ([stop] if isinstance(stop, str) else stop for stop in (options.stop, options.stop_regex))
+        if strings or regexes:
+            self.tokenizer_for("A stop string or regex")
+        return [*map(StopString, strings), *map(StopRegex, regexes)]

@@ -1,0 +1,102 @@
+"""One reply, as the front puts it together from the scheduler's outputs."""
+
+import base64
+import time
+from dataclasses import dataclass, field
+from typing import Literal
+
+from sgl_engram.managers.front.planner import Plan
+from sgl_engram.managers.front.stops import StopScanner
+from sgl_engram.managers.front.tokenizer import Detokenizer, Tokenizer
+from sgl_engram.protocol.messages import Output, TokenLogprobs
+
+
+@dataclass(frozen=True)
+class Ending:
+    reason: Literal["stop", "length", "abort", "error"]
+    matched: int | str | None = None  # the stop token or the text of the stop
+    message: str = ""
+    status: int | None = None  # an error's HTTP status
+
+
+@dataclass(slots=True)
+class Delta:
+    """What a sample gained between two reads. The first delta has all the prompt's logprobs."""
+
+    pieces: list[str] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class Sample:
+    """Takes tokens one at a time, so that where it ends does not depend on how many arrive together."""
+
+    def __init__(self, plan: Plan, rid: str, index: int, tokenizer: Tokenizer | None) -> None:
+        self.plan = plan
+        self.rid = rid
+        self.index = index  # among all the samples of the request
+        self.completion_tokens = self.cached_tokens = self.retractions = 0
+        self.ending: Ending | None = None
+        self.latency = 0.0  # set at the end
+        self._began = time.monotonic()
+        self._unread = Delta()
+        self._routing = bytearray()
+        self._options = plan.prompt.sampling_params
+        self._detokenizer = Detokenizer(tokenizer, self._options.skip_special_tokens) if tokenizer else None
+        self._scanner = StopScanner(plan.stops, self._options.no_stop_trim) if plan.stops else None
+
+    def absorb(self, output: Output) -> None:
+        self.cached_tokens = max(self.cached_tokens, output.cached_tokens)
+        self.retractions = max(self.retractions, output.retractions)
+        self._routing += output.routing
+        self._unread.prompt_logprobs += output.prompt_logprobs
+        for offset, token in enumerate(output.token_ids):
+            self._unread.logprobs += output.logprobs[offset : offset + 1]
+            if ending := self._append(token):
+                self.end(ending)
+                return
+        if finish := output.finish:
+            self.end(Ending(finish.reason, message=finish.message, status=500 if finish.reason == "error" else None))
+
+    def end(self, ending: Ending) -> None:
+        if self._scanner:
+            self._unread.pieces.append(self._scanner.flush())
+        if self._detokenizer and not isinstance(ending.matched, str):
+            self._unread.pieces.append(self._detokenizer.flush())
+        self.ending, self.latency = ending, time.monotonic() - self._began
+
+    def read(self) -> Delta:
+        delta, self._unread = self._unread, Delta()
+        return delta
+
+    def routed_experts(self) -> str | None:
+        """Base64 of int32 [rows, layers, experts per token], if asked for. The last token has no row."""
+        if self.plan.routing_start is None:
+            return None
+        rows = max(len(self.plan.input_ids) + self.completion_tokens - 1 - self.plan.routing_start, 0)
+        return base64.b64encode(self._routing[: rows * self.plan.routing_row_bytes]).decode()
+
+    def _append(self, token: int) -> Ending | None:
+        self.completion_tokens += 1
+        self._unread.token_ids.append(token)
+        is_stop = token in self.plan.sampling.stop_token_ids
+        if self._detokenizer and (not is_stop or self._options.no_stop_trim):
+            piece = self._detokenizer.step(token)
+            if ending := self._release(piece):
+                return ending
+        return Ending("stop", token) if is_stop else None
+
+    def _release(self, piece: str) -> Ending | None:
+        if self._scanner is None or self.completion_tokens < self._options.min_new_tokens:
+            self._unread.pieces.append(piece)
+            return None
+        try:
+            self._unread.pieces.append(self._scanner.feed(piece))
+        except TimeoutError:
+            return Ending("error", message="`stop_regex` takes too long to match.", status=400)
+        return None if self._scanner.matched is None else Ending("stop", self._scanner.matched)

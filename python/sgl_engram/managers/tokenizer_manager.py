@@ -1,0 +1,215 @@
+"""The front's half of a request's life: check, tokenize, send, collect, detokenize, stop."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from sgl_engram import __version__
+from sgl_engram.configs.model_config import ModelConfig
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.managers.front.control import ControlCalls
+from sgl_engram.managers.front.errors import RequestError, ServerError
+from sgl_engram.managers.front.generation import Generation, raise_if_failed
+from sgl_engram.managers.front.planner import Plan, Planner
+from sgl_engram.managers.front.replies import GenerateReplies
+from sgl_engram.managers.front.requests import Prompt, SamplingOptions
+from sgl_engram.managers.front.sample import Ending, Sample
+from sgl_engram.managers.front.tokenizer import Tokenizer
+from sgl_engram.protocol.messages import (
+    Cancel,
+    Command,
+    Continue,
+    ControlReply,
+    Describe,
+    FlushCache,
+    Generate,
+    Load,
+    Output,
+    Pause,
+    Ready,
+    ToScheduler,
+)
+
+DEFAULT_NEW_TOKENS = 128
+FLUSH_RETRY_SECONDS = 0.05
+ABORTED = Ending("abort", message="The request was aborted.")
+PROBE = Prompt("health", input_ids=[0], sampling_params=SamplingOptions(max_new_tokens=1, sampling_seed=0))
+
+
+class TokenizerManager:
+    """Use it from one event loop. Whoever reads the channel passes on what comes, and calls `close` at the end."""
+
+    def __init__(
+        self,
+        args: ServerArgs,
+        config: ModelConfig,
+        tokenizer: Tokenizer | None,
+        ready: Ready,
+        send: Callable[[ToScheduler], None],
+    ) -> None:
+        self.args = args
+        self.config = config
+        self.tokenizer = tokenizer
+        self.planner = Planner(args, config, tokenizer, ready.max_total_tokens)
+        self.closed: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # its result is the reason
+        self._ready = ready
+        self._send = send
+        self._controls = ControlCalls(send)
+        self._ids = itertools.count()
+        self._live: dict[int, tuple[Sample, Generation]] = {}  # what the scheduler is working on
+        self._preparing: dict[int, list[str]] = {}  # for each request not yet sent, the rid prefixes aborted meanwhile
+
+    @property
+    def idle(self) -> bool:
+        return not self._live and not self._preparing
+
+    async def submit(self, prompts: Sequence[Prompt], default_new_tokens: int = DEFAULT_NEW_TOKENS) -> Generation:
+        """Sends all the prompts or, if any is refused, none. Use the result in a `with` block."""
+        count = sum(prompt.sampling_params.n for prompt in prompts)
+        self._check_room(count)
+        ticket = next(self._ids)
+        aborted = self._preparing[ticket] = []
+        try:
+            plans = await asyncio.to_thread(self.planner.plan, prompts, default_new_tokens)
+        finally:
+            del self._preparing[ticket]
+        self._check_room(count)
+        return self._start(plans, tuple(aborted))
+
+    def replies(self, generation: Generation, batched: bool) -> GenerateReplies:
+        return GenerateReplies(generation, batched, self.tokenizer, self.args.weight_version)
+
+    async def abort(self, rid_prefix: str) -> None:
+        """Ends the samples whose rid starts so. Their readers keep what they have."""
+        for aborted in self._preparing.values():
+            aborted.append(rid_prefix)
+        ids = [key for key, (sample, _) in self._live.items() if sample.rid.startswith(rid_prefix)]
+        for key in ids:
+            sample, generation = self._live[key]
+            sample.end(ABORTED)
+            generation.notify(sample)
+        self._drop(ids)
+
+    async def flush_cache(self, timeout: float = 0) -> None:
+        """Empties the prefix cache, waiting up to `timeout` seconds for running requests to end."""
+        deadline = time.monotonic() + timeout
+        while refusal := (await self._command(FlushCache())).error:
+            if not time.monotonic() < deadline:
+                raise RequestError(refusal)
+            await asyncio.sleep(FLUSH_RETRY_SECONDS)
+
+    async def pause(self, mode: Literal["abort", "retract", "in_place"]) -> None:
+        if mode == "abort":
+            await self.abort("")
+        await self._command(Pause(mode))
+
+    async def resume(self) -> None:
+        await self._command(Continue())
+
+    async def load(self) -> Load:
+        return (await self._command(Describe())).load
+
+    async def prove_generation(self) -> None:
+        """Generates a token, unless that would only wait behind other requests or a pause."""
+        load = await self.load()
+        if not (load.paused or load.num_running_reqs or load.num_waiting_reqs):
+            with await self.submit([PROBE]) as generation:
+                raise_if_failed((await generation.finished())[0])
+
+    def model_info(self) -> dict[str, Any]:
+        return {
+            "model_path": self.args.model_path,
+            "tokenizer_path": self.args.tokenizer_path or self.args.model_path,
+            "served_model_name": self.args.model_name,
+            "is_generation": True,
+            "weight_version": self.args.weight_version,
+            "model_type": self.config.model_type,
+            "architectures": list(self.config.architectures),
+            "has_image_understanding": False,
+        }
+
+    async def server_info(self) -> dict[str, Any]:
+        return self.args.public() | {
+            "tokenizer_path": self.args.tokenizer_path or self.args.model_path,
+            "served_model_name": self.args.model_name,
+            "skip_tokenizer_init": self.tokenizer is None,
+            "context_length": self.config.context_len,
+            "device": self._ready.device,
+            "max_running_requests": self._ready.max_running_requests,
+            "max_total_num_tokens": self._ready.max_total_tokens,
+            "chosen_kernels": dict(self._ready.kernels),
+            "version": __version__,
+            "internal_states": [msgspec.structs.asdict(await self.load())],
+        }
+
+    def on_outputs(self, outputs: Iterable[Output]) -> None:
+        cut_short = []
+        for output in outputs:
+            if (live := self._live.get(output.id)) is None:
+                continue  # it was on its way when we cancelled
+            sample, generation = live
+            sample.absorb(output)
+            if output.token_ids or sample.ending:
+                generation.notify(sample)
+            if sample.ending:
+                del self._live[output.id]
+                if not output.finish:
+                    cut_short.append(output.id)
+        if cut_short:
+            self._send(Cancel(cut_short))
+
+    def on_control_reply(self, reply: ControlReply) -> None:
+        self._controls.answer(reply)
+
+    def close(self, reason: str) -> None:
+        """Fails all open and later calls. The first reason given stands."""
+        if self.closed.done():
+            return
+        self.closed.set_result(reason)
+        self._controls.fail(reason)
+        for _, generation in self._live.values():
+            generation.fail(ServerError(reason))
+        self._live.clear()
+
+    def _check_open(self) -> None:
+        if self.closed.done():
+            raise ServerError(self.closed.result())
+
+    def _check_room(self, samples: int) -> None:
+        self._check_open()
+        limit = self.args.max_queued_requests
+        if samples > limit:
+            raise RequestError(f"The request has {samples} samples, but --max-queued-requests is {limit}.")
+        if len(self._live) + samples > limit:
+            raise ServerError(f"The queue is full: {len(self._live)} of {limit} samples are unfinished. Try later.")
+
+    async def _command(self, command: Command) -> ControlReply:
+        self._check_open()
+        return await self._controls.call(command)
+
+    def _start(self, plans: Sequence[Plan], aborted: tuple[str, ...]) -> Generation:
+        samples: list[Sample] = []
+        messages: list[Generate] = []
+        for plan in plans:
+            n, rid = plan.prompt.sampling_params.n, plan.prompt.rid
+            for draw in range(n):
+                samples.append(Sample(plan, f"{rid}_{draw}" if n > 1 else rid, len(samples), self.tokenizer))
+                messages.append(plan.message(next(self._ids), draw))
+        ids = [message.id for message in messages]
+        generation = Generation(samples, drop=lambda: self._drop(ids))
+        for sample, message in zip(samples, messages):
+            if sample.rid.startswith(aborted):
+                sample.end(ABORTED)
+                generation.notify(sample)
+            else:
+                self._live[message.id] = sample, generation
+                self._send(message)
+        return generation
+
+    def _drop(self, ids: Iterable[int]) -> None:
+        if live := [key for key in ids if self._live.pop(key, None)]:
+            self._send(Cancel(live))
