@@ -15,16 +15,23 @@ def to_bf16(x: tl.tensor) -> tl.tensor:
     """float32 -> the nearest bfloat16. The interpreter's own cast truncates."""
     if _INTERPRETED:
         bits = x.to(tl.int32, bitcast=True)
-        bits = tl.where(x == x, bits + 0x7FFF + ((bits >> 16) & 1), 0x7FC00000)
-        return (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
-    else:
-        return x.to(tl.bfloat16)
+        bits = tl.where(bits & 0x7FFFFFFF > 0x7F800000, 0x7FC00000, bits + 0x7FFF + ((bits >> 16) & 1))
+        x = (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    return x.to(tl.bfloat16)
 
 
 @triton.jit
 def round_bf16(x: tl.tensor) -> tl.tensor:
     """The nearest values that bfloat16 holds, still as float32."""
     return to_bf16(x).to(tl.float32)
+
+
+@triton.jit
+def dot_bf16(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`tl.dot` of bfloat16 operands, which the interpreter would multiply as integers."""
+    if _INTERPRETED:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total)
 
 
 @triton.jit

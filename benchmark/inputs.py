@@ -1,0 +1,30 @@
+"""Random inputs at the published model's sizes."""
+
+import torch
+from torch import Tensor
+
+from sgl_kernel_ext.rows import Rows
+
+ROW_COUNTS = (1, 8, 64, 8192)
+HIDDEN = 5120
+STREAMS = 4
+EPS = 1e-20
+SLOTS = 64
+FIRST_POSITION = 4095
+
+
+def randn(*shape: int, scale: float = 1.0, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.empty(shape, device="cuda", dtype=dtype).normal_(std=scale)
+
+
+def integers(high: int, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
+    return torch.randint(high, shape, device="cuda", dtype=dtype)
+
+
+def batch_rows(count: int) -> Rows:
+    """A decode step if there is a slot for every row, and otherwise one prompt."""
+    index = torch.arange(count, device="cuda", dtype=torch.int32)
+    zero = torch.zeros_like(index)
+    if count <= SLOTS:
+        return Rows(torch.stack([FIRST_POSITION + index, index, zero, zero, zero, zero]))
+    return Rows(torch.stack([index, zero, index, count - 1 - index, zero, zero]))

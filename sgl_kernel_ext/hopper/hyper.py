@@ -1,0 +1,50 @@
+"""Hyper-connections of four streams."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sgl_kernel_ext.hopper.build import load
+from sgl_kernel_ext.ops import Kernels, Shapes
+from sgl_kernel_ext.reference.hyper import HyperWeights
+
+
+class _MixTiling(NamedTuple):
+    """The macros of hyper_mix.cu."""
+
+    TILES: int
+    ROW_WARPS: int
+    DEPTH_WARPS: int
+    SPLITS: int
+    HINT: int = 128
+
+
+_FEW_ROWS = 256
+_FEW = _MixTiling(1, 1, 8, 80)
+_MANY = _MixTiling(2, 4, 2, 8)
+_BLOCKS = 4
+_PARTIAL_PITCH = 32
+
+
+def hyper_mix(streams: Tensor, weights: HyperWeights) -> Tensor:
+    rows, _, width = streams.shape
+    tiling = _FEW if rows <= _FEW_ROWS else _MANY
+    partials = streams.new_empty(rows, tiling.SPLITS, _PARTIAL_PITCH, dtype=torch.float32)
+    mix = partials.new_empty(rows, len(weights.fn))
+    tensors = (streams.contiguous(), weights.fn, weights.base, weights.scale, partials, mix)
+    library = load("hyper_mix.cu", WIDTH=width, **tiling._asdict())
+    library.launch("hyper_mix", *tensors, rows, weights.sinkhorn_iters, float(weights.eps), float(weights.norm_eps))
+    return mix
+
+
+def hyper_step(streams: Tensor, output: Tensor, mix: Tensor, norm: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    rows, _, width = streams.shape
+    written, read = streams.new_empty(streams.shape), output.new_empty(output.shape)
+    tensors = (streams.contiguous(), output.contiguous(), mix.contiguous(), norm, written, read)
+    load("hyper_step.cu", WIDTH=width, BLOCKS=_BLOCKS).launch("hyper_step", *tensors, rows, float(eps))
+    return written, read
+
+
+def kernels(shapes: Shapes) -> Kernels:
+    return {}

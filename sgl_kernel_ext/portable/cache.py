@@ -1,0 +1,210 @@
+"""Making and storing cache records. Every program serves one row."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sgl_kernel_ext.formats import Q4C, Q4I, Q8, BlockFormat
+from sgl_kernel_ext.ops import Kernels
+from sgl_kernel_ext.portable.formats import pack_nibbles, quantize_q4c, quantize_q4i, quantize_q8, rotate, round_bf16
+from sgl_kernel_ext.portable.launch import await_predecessors, chained
+from sgl_kernel_ext.portable.norm import normalize, row_options
+from sgl_kernel_ext.rows import Paged, Recent, Rows
+
+
+@triton.jit
+def _store_scales(after_codes: tl.tensor, scales: tl.tensor, COUNT: tl.constexpr) -> None:
+    blocks = tl.arange(0, scales.shape[0])[:, None]
+    tl.store(after_codes + blocks, scales.to(tl.uint8), blocks < COUNT)
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions"])
+def _window_records(
+    kv: tl.tensor,
+    kv_stride: int,
+    norm: tl.tensor,
+    eps: float,
+    rope: tl.tensor,
+    positions: tl.tensor,
+    records: tl.tensor,
+    ROPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    weight = tl.load(norm + columns, inside, other=0.0)
+    await_predecessors(CHAINED)
+    angles = rope + tl.load(positions + row).to(tl.int64) * ROPE
+    x = normalize(tl.load(kv + row * kv_stride + columns, inside, other=0.0).to(tl.float32), weight, eps, WIDTH)
+    x = rotate(x.to(tl.float32), angles, columns - (WIDTH - ROPE), ROPE, False)
+    codes, scales = quantize_q8(tl.reshape(x, [BLOCK // 32, 32]))
+    record = records + row * (WIDTH + WIDTH // 32)
+    tl.store(record + columns, tl.reshape(codes, [BLOCK]).to(tl.uint8), inside)
+    _store_scales(record + WIDTH, scales, WIDTH // 32)
+
+
+def window_records(kv: Tensor, norm: Tensor, eps: float, rope: Tensor, rows: Rows) -> Tensor:
+    count, width = kv.shape
+    records = kv.new_empty(count, Q8.record_bytes(width), dtype=torch.uint8)
+    _window_records[(count,)](
+        kv, kv.stride(0), norm, eps, rope, rows.positions, records, 2 * rope.shape[1], **row_options(width), **chained()
+    )
+    return records
+
+
+@triton.jit(do_not_specialize_on_alignment=["fresh", "ring", "positions", "slots", "after"])
+def _store_recent(
+    fresh: tl.tensor,
+    fresh_stride: int,
+    ring: tl.tensor,
+    slot_stride: int,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    after: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    await_predecessors(CHAINED)
+    place = tl.load(slots + row).to(tl.int64) * slot_stride + tl.load(positions + row) % SIZE * WIDTH
+    kept = tl.load(after + row) < SIZE
+    record = tl.load(fresh + row * fresh_stride + columns, columns < WIDTH)
+    tl.store(ring + place + columns, record, kept & (columns < WIDTH))
+
+
+def store_recent(recent: Recent, rows: Rows) -> None:
+    fresh, ring = recent.fresh, recent.ring
+    fields = (rows.positions, rows.slots, rows.after)
+    _store_recent[(len(rows),)](
+        fresh, fresh.stride(0), ring, ring.stride(0), *fields, ring.shape[1], **row_options(ring.shape[2]), **chained()
+    )
+
+
+@triton.jit
+def _writes(position: tl.tensor, write_from: tl.tensor, RATIO: tl.constexpr) -> tl.tensor:
+    return ((position + 1) % RATIO == 0) & (position >= write_from)
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions", "slots", "before", "write_from"])
+def _pool_groups(
+    fresh: tl.tensor,
+    fresh_stride: int,
+    ring: tl.tensor,
+    slot_stride: int,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    before: tl.tensor,
+    write_from: tl.tensor,
+    norm: tl.tensor,
+    eps: float,
+    out: tl.tensor,
+    SIZE: tl.constexpr,
+    RATIO: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    weight = tl.load(norm + columns, inside, other=0.0)
+    await_predecessors(CHAINED)
+    position, preceding = tl.load(positions + row), tl.load(before + row)
+    ring += tl.load(slots + row).to(tl.int64) * slot_stride
+    wanted = inside & _writes(position, tl.load(write_from + row), RATIO)
+    peak = tl.full([BLOCK], -float("inf"), tl.float32)
+    total, mass = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    for back in tl.static_range(RATIO):
+        older = ring + (position - back) % SIZE * (2 * WIDTH)
+        record = tl.where(back <= preceding, fresh + (row - back) * fresh_stride, older)
+        values = tl.load(record + columns, wanted, other=0.0)
+        gates = tl.load(record + WIDTH + columns, wanted, other=0.0)
+        higher = tl.maximum(peak, gates)
+        earlier, share = tl.exp(peak - higher), tl.exp(gates - higher)
+        peak, total, mass = higher, total * earlier + values * share, mass * earlier + share
+    tl.store(out + row * WIDTH + columns, normalize(round_bf16(total / mass), weight, eps, WIDTH), inside)
+
+
+def pool_groups(recent: Recent, rows: Rows, ratio: int, norm: Tensor, eps: float) -> Tensor:
+    fresh, ring = recent.fresh, recent.ring
+    out = norm.new_empty(len(rows), len(norm))
+    records = (fresh, fresh.stride(0), ring, ring.stride(0))
+    fields = (rows.positions, rows.slots, rows.before, rows.write_from)
+    options = row_options(len(norm), per_warp=128)
+    _pool_groups[(len(rows),)](*records, *fields, norm, eps, out, ring.shape[1], ratio, **options, **chained())
+    return out
+
+
+@triton.jit(
+    do_not_specialize=["table_stride"],
+    do_not_specialize_on_alignment=["positions", "slots", "write_from", "page_table"],
+)
+def _store_entries(
+    x: tl.tensor,
+    x_stride: int,
+    norm: tl.tensor | None,
+    eps: float,
+    rope: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    write_from: tl.tensor,
+    pool: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: int,
+    PER_PAGE: tl.constexpr,
+    RATIO: tl.constexpr,
+    ROPE: tl.constexpr,
+    PER_SCALE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    if norm is not None:
+        weight = tl.load(norm + columns, columns < WIDTH, other=0.0)
+    await_predecessors(CHAINED)
+    position, slot = tl.load(positions + row), tl.load(slots + row).to(tl.int64)
+    values = tl.load(x + row * x_stride + columns, columns < WIDTH, other=0.0).to(tl.float32)
+    if _writes(position, tl.load(write_from + row), RATIO):
+        entry = (position // RATIO).to(tl.int64)
+        page = tl.load(page_table + slot * table_stride + entry // PER_PAGE).to(tl.int64)
+        if norm is not None:
+            values = normalize(values, weight, eps, WIDTH).to(tl.float32)
+        turned = rotate(values, rope + entry * (RATIO * ROPE), columns - (WIDTH - ROPE), ROPE, False)
+        blocks = tl.reshape(turned, [BLOCK // PER_SCALE, PER_SCALE])
+        codes, scales = quantize_q4c(blocks) if PER_SCALE == 16 else quantize_q4i(blocks)
+        record = pool + (page * PER_PAGE + entry % PER_PAGE) * (WIDTH // 2 + WIDTH // PER_SCALE)
+        pairs = tl.arange(0, BLOCK // 2)
+        tl.store(record + pairs, pack_nibbles(tl.reshape(codes, [BLOCK])), pairs < WIDTH // 2)
+        _store_scales(record + WIDTH // 2, scales, WIDTH // PER_SCALE)
+
+
+def _store(
+    x: Tensor, norm: Tensor | None, eps: float, rope: Tensor, rows: Rows, paged: Paged, form: BlockFormat
+) -> None:
+    fields = (rows.positions, rows.slots, rows.write_from)
+    pages = (paged.pool, paged.page_table, paged.page_table.stride(0))
+    sizes = (paged.pool.shape[1], paged.ratio, 2 * rope.shape[1], form.block)
+    options = row_options(x.shape[1])
+    _store_entries[(len(x),)](x, x.stride(0), norm, eps, rope, *fields, *pages, *sizes, **options, **chained())
+
+
+def store_compressed(latent: Tensor, rope: Tensor, rows: Rows, paged: Paged) -> None:
+    _store(latent, None, 0.0, rope, rows, paged, Q4C)
+
+
+def store_index_keys(keys: Tensor, norm: Tensor, eps: float, rope: Tensor, rows: Rows, paged: Paged) -> None:
+    _store(keys, norm, eps, rope, rows, paged, Q4I)
+
+
+KERNELS: Kernels = {
+    "window_records": window_records,
+    "store_recent": store_recent,
+    "pool_groups": pool_groups,
+    "store_compressed": store_compressed,
+    "store_index_keys": store_index_keys,
+}

@@ -1,0 +1,161 @@
+"""Hyper-connections."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sgl_kernel_ext.ops import Kernels
+from sgl_kernel_ext.portable.formats import round_bf16, to_bf16
+from sgl_kernel_ext.portable.launch import await_predecessors, chained
+from sgl_kernel_ext.portable.narrow import Tiling, partial_products, sum_partials
+from sgl_kernel_ext.portable.norm import normalize, row_options
+from sgl_kernel_ext.reference.hyper import HyperWeights
+
+_FEW_ROWS = 256
+_FEW = Tiling(rows=16, outputs=32, depth=128, splits=160, stages=1)
+_MANY = Tiling(rows=128, outputs=32, depth=64, splits=8)
+
+
+@triton.jit
+def _pick(vector: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """vector[places], for places of two axes."""
+    hits = places[:, :, None] == tl.arange(0, vector.shape[0])
+    return tl.sum(tl.where(hits, vector, 0.0), 2)
+
+
+@triton.jit
+def _finish_mix(
+    partials: tl.tensor,
+    base: tl.tensor,
+    scale: tl.tensor,
+    eps: float,
+    norm_eps: float,
+    mix: tl.tensor,
+    SPLITS: tl.constexpr,
+    PITCH: tl.constexpr,
+    COPIES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ITERATIONS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    SIZE: tl.constexpr = (2 + COPIES) * COPIES
+    BLOCK: tl.constexpr = triton.next_power_of_2(PITCH)
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    scales = tl.load(scale + tl.minimum(columns // COPIES, 2))
+    bases = tl.load(base + columns, columns < SIZE, other=0.0)
+    await_predecessors(CHAINED)
+    raw = sum_partials(partials, row, SPLITS, PITCH, BLOCK)
+    squares = tl.sum(tl.where(columns == SIZE, raw, 0.0))
+    logits = raw * tl.rsqrt(squares * (1.0 / (COPIES * WIDTH)) + norm_eps) * scales + bases
+    gates = tl.sigmoid(logits)
+    tl.store(mix + row * SIZE + columns, tl.where(columns < COPIES, gates + eps, 2 * gates), columns < 2 * COPIES)
+
+    copies = tl.arange(0, triton.next_power_of_2(COPIES))
+    inside = (copies[:, None] < COPIES) & (copies[None, :] < COPIES)
+    places = (2 + copies[:, None]) * COPIES + copies[None, :]
+    carry = tl.where(copies[None, :] < COPIES, _pick(logits, places), -float("inf"))
+    carry = tl.exp(carry - tl.max(carry, 1, keep_dims=True))
+    carry = tl.where(inside, carry / tl.sum(carry, 1, keep_dims=True) + eps, 0.0)
+    carry /= tl.sum(carry, 0, keep_dims=True) + eps
+    for _ in range(ITERATIONS - 1):
+        carry /= tl.sum(carry, 1, keep_dims=True) + eps
+        carry /= tl.sum(carry, 0, keep_dims=True) + eps
+    tl.store(mix + row * SIZE + places, carry, inside)
+
+
+def hyper_mix(streams: Tensor, weights: HyperWeights) -> Tensor:
+    rows, copies, width = streams.shape
+    tiling = _FEW if rows <= _FEW_ROWS else _MANY
+    partials = partial_products(streams.contiguous().flatten(1), weights.fn, tiling, squares=True)
+    mix = streams.new_empty(rows, len(weights.fn), dtype=torch.float32)
+    sizes = (*partials.shape[1:], copies, width, weights.sinkhorn_iters)
+    _finish_mix[(rows,)](
+        partials, weights.base, weights.scale, weights.eps, weights.norm_eps, mix, *sizes, num_warps=1, **chained()
+    )
+    return mix
+
+
+@triton.jit(do_not_specialize_on_alignment=["mix"])
+def _step(
+    streams: tl.tensor,
+    output: tl.tensor | None,
+    mix: tl.tensor,
+    norm: tl.tensor | None,
+    eps: float,
+    written: tl.tensor | None,
+    read: tl.tensor | None,
+    COPIES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Writes if it has an `output`, and reads if it has a `norm`."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    mix += row * ((2 + COPIES) * COPIES)
+    places = row * (COPIES * WIDTH) + columns
+    if norm is not None:
+        weight = tl.load(norm + columns, inside)
+    await_predecessors(CHAINED)
+    # Everything is loaded before the first store, past which the compiler would move no load.
+    old = ()
+    for i in tl.static_range(COPIES):
+        old += (tl.load(streams + places + i * WIDTH, inside, other=0.0),)
+    shares = ()
+    for i in tl.static_range((2 + COPIES) * COPIES if output is not None else COPIES):
+        shares += (tl.load(mix + i),)
+    if output is not None:
+        result = tl.load(output + row * WIDTH + columns, inside, other=0.0).to(tl.float32)
+    total = tl.zeros([BLOCK], tl.float32)
+    for j in tl.static_range(COPIES):
+        stream = old[j]
+        if output is not None:
+            new = shares[COPIES + j] * result
+            for i in tl.static_range(COPIES):
+                new += shares[(2 + i) * COPIES + j] * old[i].to(tl.float32)
+            stream = to_bf16(new)
+            tl.store(written + places + j * WIDTH, stream, inside)
+        total += shares[j] * stream.to(tl.float32)
+    if norm is not None:
+        tl.store(read + row * WIDTH + columns, normalize(round_bf16(total), weight, eps, WIDTH), inside)
+
+
+def _launch_step(
+    streams: Tensor,
+    mix: Tensor,
+    output: Tensor | None = None,
+    written: Tensor | None = None,
+    norm: Tensor | None = None,
+    eps: float = 0.0,
+    read: Tensor | None = None,
+) -> None:
+    rows, copies, width = streams.shape
+    tensors = (streams.contiguous(), output, mix.contiguous(), norm, eps, written, read)
+    _step[(rows,)](*tensors, copies, **row_options(width), **chained())
+
+
+def hyper_write(streams: Tensor, output: Tensor, mix: Tensor) -> Tensor:
+    written = streams.new_empty(streams.shape)
+    _launch_step(streams, mix, output.contiguous(), written)
+    return written
+
+
+def hyper_read(streams: Tensor, mix: Tensor, norm: Tensor, eps: float) -> Tensor:
+    read = streams.new_empty(streams.shape[::2])
+    _launch_step(streams, mix, norm=norm, eps=eps, read=read)
+    return read
+
+
+def hyper_step(streams: Tensor, output: Tensor, mix: Tensor, norm: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    written, read = streams.new_empty(streams.shape), output.new_empty(output.shape)
+    _launch_step(streams, mix, output.contiguous(), written, norm, eps, read)
+    return written, read
+
+
+KERNELS: Kernels = {
+    "hyper_mix": hyper_mix,
+    "hyper_write": hyper_write,
+    "hyper_read": hyper_read,
+    "hyper_step": hyper_step,
+}

@@ -1,0 +1,142 @@
+"""What surrounds the experts: choosing them, the shared one's activation, and the sum of their outputs."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sgl_kernel_ext.ops import Kernels
+from sgl_kernel_ext.portable.formats import to_bf16
+from sgl_kernel_ext.portable.launch import await_predecessors, chained
+from sgl_kernel_ext.portable.narrow import Tiling, partial_products, sum_partials
+from sgl_kernel_ext.reference.moe import Router
+
+_FEW_ROWS = 512
+_FEW = Tiling(rows=16, outputs=16, depth=512, splits=16, stages=1)
+_MANY = Tiling(rows=128, outputs=128, depth=64, splits=2, warps=8, stages=4)
+_ELEMENTS = 1024  # of an elementwise kernel's program
+_TAKEN = tl.constexpr(-(2**31))
+
+
+@triton.jit
+def _softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    series = small * (1.0 + small * (-0.5 + small * (1.0 / 3.0 - small * 0.25)))  # where 1 + small would lose digits
+    return tl.maximum(x, 0.0) + tl.where(small < 1.0 / 32.0, series, tl.log(1.0 + small))
+
+
+@triton.jit(do_not_specialize_on_alignment=["in_image"])
+def _choose(
+    partials: tl.tensor,
+    bias: tl.tensor,
+    image_bias: tl.tensor,
+    in_image: tl.tensor,
+    scale: float,
+    chosen: tl.tensor,
+    weights: tl.tensor,
+    SPLITS: tl.constexpr,
+    PITCH: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    BLOCK: tl.constexpr = triton.next_power_of_2(PITCH)
+    row, experts = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    real = experts < EXPERTS
+    for_text, for_images = tl.load(bias + experts, real), tl.load(image_bias + experts, real)
+    await_predecessors(CHAINED)
+    biases = tl.where(tl.load(in_image + row), for_images, for_text)
+    scores = tl.sqrt(_softplus(sum_partials(partials, row, SPLITS, PITCH, BLOCK)))
+    # Integers that are ordered like the floats give NaN a rank too.
+    bits = (scores + biases).to(tl.int32, bitcast=True)
+    keys = tl.where(real, tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), _TAKEN + 1), _TAKEN)
+    for _ in tl.static_range(TOP_K):
+        best = tl.min(tl.where(keys == tl.max(keys), experts, BLOCK))
+        keys = tl.where(experts == best, _TAKEN, keys)
+    taken = real & (keys == _TAKEN)
+    places = row * TOP_K + tl.cumsum(taken.to(tl.int32), 0) - 1
+    tl.store(chosen + places, experts, taken)
+    tl.store(weights + places, scale * scores / (tl.sum(tl.where(taken, scores, 0.0)) + 1e-20), taken)
+
+
+def route(x: Tensor, router: Router, in_image: Tensor) -> tuple[Tensor, Tensor]:
+    partials = partial_products(x, router.gate, _FEW if len(x) <= _FEW_ROWS else _MANY)
+    chosen = x.new_empty(len(x), router.top_k, dtype=torch.int32)
+    weights = x.new_empty(len(x), router.top_k, dtype=torch.float32)
+    sizes = (*partials.shape[1:], len(router.gate), router.top_k)
+    _choose[(len(x),)](
+        partials,
+        router.bias,
+        router.image_bias,
+        in_image,
+        router.scale,
+        chosen,
+        weights,
+        *sizes,
+        num_warps=1,
+        **chained(),
+    )
+    return chosen, weights
+
+
+@triton.jit
+def _elements(count: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's share of a matrix [count, WIDTH]: rows, columns, and whether they exist."""
+    flat = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    return flat // WIDTH, flat % WIDTH, flat // WIDTH < count
+
+
+@triton.jit(do_not_specialize=["count"])
+def _swiglu(
+    up: tl.tensor,
+    up_stride: int,
+    limit: float,
+    out: tl.tensor,
+    count: int,
+    INNER: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    rows, columns, inside = _elements(count, INNER, BLOCK)
+    await_predecessors(CHAINED)
+    gate = tl.minimum(tl.load(up + rows * up_stride + columns, inside).to(tl.float32), limit)
+    value = tl.load(up + rows * up_stride + INNER + columns, inside).to(tl.float32)
+    value = tl.minimum(tl.maximum(value, -limit), limit)
+    tl.store(out + rows * INNER + columns, to_bf16(gate / (1.0 + tl.exp(-gate)) * value), inside)
+
+
+def swiglu(up: Tensor, limit: float) -> Tensor:
+    out = up.new_empty(len(up), up.shape[1] // 2)
+    grid = (triton.cdiv(out.numel(), _ELEMENTS),)
+    _swiglu[grid](up, up.stride(0), float(limit), out, *out.shape, _ELEMENTS, **chained())
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _sum_experts(
+    routed: tl.tensor,
+    shared: tl.tensor,
+    out: tl.tensor,
+    count: int,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    rows, columns, inside = _elements(count, WIDTH, BLOCK)
+    await_predecessors(CHAINED)
+    total = tl.zeros([BLOCK], tl.float32)
+    for rank in tl.static_range(TOP_K):
+        total += tl.load(routed + (rows * TOP_K + rank) * WIDTH + columns, inside).to(tl.float32)
+    total += tl.load(shared + rows * WIDTH + columns, inside).to(tl.float32)
+    tl.store(out + rows * WIDTH + columns, to_bf16(total), inside)
+
+
+def sum_experts(routed: Tensor, shared: Tensor) -> Tensor:
+    out = shared.new_empty(shared.shape)
+    grid = (triton.cdiv(out.numel(), _ELEMENTS),)
+    _sum_experts[grid](routed.contiguous(), shared.contiguous(), out, *routed.shape, _ELEMENTS, **chained())
+    return out
+
+
+KERNELS: Kernels = {"route": route, "swiglu": swiglu, "sum_experts": sum_experts}

@@ -1,0 +1,111 @@
+"""The kernels that make and store cache records, against their references."""
+
+import unittest
+
+from testkit.kernels import DEVICE
+
+import torch
+
+from sgl_kernel_ext.formats import Q4C, Q4I, Q8
+from sgl_kernel_ext.ops import Ops
+from sgl_kernel_ext.portable import cache
+from sgl_kernel_ext.rows import NEVER, Paged, Recent
+from testkit.op_cases import EPS, ON_GPU, assert_rounds_like_reference, make_rows, randn, replayed, strided
+from testkit.registry import register_cpu_ci, register_cuda_ci
+
+register_cpu_ci(est_time=10, suite="base-a-test-cpu")
+register_cuda_ci(est_time=30, stage="base-b", runner_config="1-gpu-small")
+
+SLOTS, POSITIONS = 6, 1024
+# A start, a decode step, a chunk that begins over cached pages, a padding row and, on a GPU, a long chunk.
+SEQUENCES = [(2, 0, 2, 0), (4, 41, 1, 0), (1, 13, 7, 16), (0, 0, 1, NEVER), *[(5, 77, 700, 0)] * ON_GPU]
+WIDTHS = [(128, 32), (96, 16), *[(512, 64)] * ON_GPU]  # with the features that rotate
+
+
+def make_rope(features):
+    angles = 7 * torch.rand(POSITIONS, features // 2, device=DEVICE)
+    return torch.stack([angles.cos(), angles.sin()], -1)
+
+
+def spread(rows, width):
+    """Values of many magnitudes, within a block and between blocks."""
+    return strided(randn(rows, width) * randn(rows, width).exp() * randn(rows, 1, scale=3).exp())
+
+
+def noise(*shape):
+    return torch.randint(256, shape, dtype=torch.uint8, device=DEVICE)
+
+
+def make_paged(per_page, record, ratio):
+    pages = POSITIONS // (per_page * ratio) + 1
+    table = torch.randperm(SLOTS * pages, dtype=torch.int32, device=DEVICE).view(SLOTS, pages)
+    return Paged(noise(SLOTS * pages, per_page, record), table, ratio)
+
+
+class TestCacheKernels(unittest.TestCase):
+    def setUp(self):
+        torch.manual_seed(0)
+        self.rows = make_rows(SEQUENCES)
+
+    def assert_stores_alike(self, name, args, paged, flips):
+        actual, expected = (Paged(paged.pool.clone(), paged.page_table, paged.ratio) for _ in range(2))
+        cache.KERNELS[name](*args, actual)
+        getattr(Ops, name)(*args, expected)
+        written = expected.pool != paged.pool
+        self.assertTrue(written.any())
+        self.assertLessEqual((actual.pool != expected.pool).sum(), flips * written.sum())
+
+    def test_window_records(self):
+        for width, features in WIDTHS:
+            with self.subTest(width=width):
+                args = spread(len(self.rows), width), randn(width), EPS, make_rope(features), self.rows
+                differ = replayed(cache.window_records, *args) != Ops.window_records(*args)
+                self.assertLess(differ.float().mean(), 1e-4)  # a last-bit difference in a norm can flip a code
+
+    def test_q8_is_exact(self):
+        """With inputs of 1 and no rotation, the norm's weight reaches the quantiser unchanged."""
+        rope = torch.tensor([1.0, 0.0], device=DEVICE).repeat(1, 8, 1)
+        for scale in (0, 1e-6, 1, 1e20):
+            values = spread(1, 2048) * scale + 0.0  # a rotation may lose the sign of a zero
+            ones, rows = torch.ones_like(values), make_rows([(0, 0, 1, 0)])
+            self.assertTrue(cache.window_records(ones, values[0], EPS, rope, rows).equal(Q8.pack(values)))
+
+    def test_store_recent(self):
+        for record, size, dtype in [(99, 3, torch.uint8), (528, 140, torch.uint8), (4096, 5, torch.float32)]:
+            with self.subTest(record=record):
+                fresh = noise(len(self.rows) + 1, record).view(dtype)[1:]
+                actual = noise(SLOTS, size, record)
+                expected = actual.clone()
+                cache.store_recent(Recent(fresh, actual.view(dtype)), self.rows)
+                Ops.store_recent(Recent(fresh, expected.view(dtype)), self.rows)
+                self.assertTrue(actual.equal(expected))
+
+    def test_pool_groups(self):
+        for (width, _), ratio in zip(WIDTHS, (2, 4, 2)):
+            with self.subTest(width=width, ratio=ratio):
+                fresh = randn(len(self.rows), 2 * width, scale=3, dtype=torch.float32)
+                ring = randn(SLOTS, 7, 2 * width, scale=3, dtype=torch.float32)
+                fresh[self.rows.slots == 0] = ring[0] = ring[2] = torch.nan
+                args, norm = (Recent(fresh, ring), self.rows, ratio), randn(width)
+                expected = Ops.pool_groups(*args, norm, EPS), Ops.pool_groups(*args, norm.float(), EPS)
+                assert_rounds_like_reference(replayed(cache.pool_groups, *args, norm, EPS), *expected)
+
+    def test_store_compressed(self):
+        for (width, features), ratio, per_page in zip(WIDTHS, (1, 2, 2), (2, 3, 128)):
+            with self.subTest(width=width):
+                latent, paged = spread(len(self.rows), width), make_paged(per_page, Q4C.record_bytes(width), ratio)
+                latent[1, :16], latent[1, 16:32] = 0, 1e4  # the least scale and the greatest
+                rope = make_rope(features)
+                self.assert_stores_alike("store_compressed", (latent, rope, self.rows), paged, flips=1e-4)
+                self.assert_stores_alike("store_compressed", (latent, rope.round(), self.rows), paged, flips=0)
+
+    def test_store_index_keys(self):
+        for width, features, ratio, per_page in [(64, 32, 2, 1), (96, 16, 1, 16), (128, 64, 2, 128)]:
+            with self.subTest(width=width):
+                args = spread(len(self.rows), width), randn(width), EPS, make_rope(features), self.rows
+                paged = make_paged(per_page, Q4I.record_bytes(width), ratio)
+                self.assert_stores_alike("store_index_keys", args, paged, flips=1e-4)
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,101 @@
+"""The kernels of RMS normalisation and hyper-connections, against their references."""
+
+import unittest
+
+from testkit.kernels import assert_as_exact_as_reference
+
+import torch
+
+from sgl_kernel_ext.hopper import hyper as hopper
+from sgl_kernel_ext.ops import Ops
+from sgl_kernel_ext.portable import hyper
+from sgl_kernel_ext.portable.norm import rms_norm
+from sgl_kernel_ext.reference.hyper import HyperWeights
+from testkit.op_cases import EPS, ON_GPU, ON_HOPPER, assert_rounds_like_reference, randn, replayed, strided
+from testkit.registry import register_cpu_ci, register_cuda_ci
+
+register_cpu_ci(est_time=8, suite="base-a-test-cpu")
+register_cuda_ci(est_time=30, stage="base-b", runner_config="1-gpu-small")
+
+SMALL = [(3, 128), (5, 160)]  # rows, width
+REAL = [(1, 5120), (8, 5120), (67, 5120), (1031, 5120)]
+
+
+def make_weights(width, iterations=20, eps=1e-6):
+    fn = randn(24, 4 * width, scale=(4 * width) ** -0.5, dtype=torch.float32)
+    scale = torch.tensor([0.7, 1.3, 3.0], device=fn.device)
+    return HyperWeights(fn, randn(24, scale=2, dtype=torch.float32), scale, iterations, eps, EPS)
+
+
+def make_streams(rows, width):
+    return randn(rows, 4, width) * randn(rows, 4, 1).exp()
+
+
+class TestRmsNorm(unittest.TestCase):
+    def test_matches_reference(self):
+        torch.manual_seed(0)
+        for rows, width in [(3, 64), (5, 160), *[(1, 1280), (300, 1280), (9, 5120)] * ON_GPU]:
+            with self.subTest(rows=rows, width=width):
+                x, weight = strided(randn(rows, width, scale=1e-6)), randn(width)
+                actual = replayed(rms_norm, x, weight, EPS)
+                expected = Ops.rms_norm(x, weight, EPS), Ops.rms_norm(x.float(), weight, EPS)
+                assert_rounds_like_reference(actual, *expected)
+
+    def test_zero_row_stays_zero(self):
+        self.assertFalse(rms_norm(randn(1, 64, scale=0), randn(64), EPS).any())
+
+
+class TestPortable(unittest.TestCase):
+    ops = Ops(hyper.KERNELS)
+    shapes = SMALL + [(300, 192), *REAL] * ON_GPU
+
+    def cases(self):
+        for rows, width in self.shapes:
+            torch.manual_seed(rows)
+            yield make_streams(rows, width), randn(rows, width), make_weights(width), randn(width)
+
+    def test_mix(self):
+        for streams, _, weights, _ in self.cases():
+            with self.subTest(shape=streams.shape):
+                expected = Ops.hyper_mix(streams, weights)
+                assert_as_exact_as_reference(replayed(self.ops.hyper_mix, streams, weights), expected, expected)
+
+    def test_mix_honours_iterations_and_eps(self):
+        streams, _, _, _ = next(self.cases())
+        weights = make_weights(streams.shape[2], iterations=2, eps=0.05)
+        expected = Ops.hyper_mix(streams, weights)
+        assert_as_exact_as_reference(self.ops.hyper_mix(streams, weights), expected, expected)
+
+    def test_write_read_and_step(self):
+        for streams, output, weights, norm in self.cases():
+            with self.subTest(shape=streams.shape):
+                mix = Ops.hyper_mix(streams, weights)
+                written, read = replayed(self.ops.hyper_step, streams, output, mix, norm, EPS)
+                expected = Ops.hyper_write(streams, output, mix), Ops.hyper_write(streams.float(), output, mix)
+                assert_rounds_like_reference(written, *expected)
+                assert_rounds_like_reference(replayed(self.ops.hyper_write, streams, output, mix), *expected)
+                expected = Ops.hyper_read(written, mix, norm, EPS), Ops.hyper_read(written.float(), mix, norm, EPS)
+                assert_rounds_like_reference(read, *expected)
+                assert_rounds_like_reference(replayed(self.ops.hyper_read, written, mix, norm, EPS), *expected)
+
+    def test_a_row_ignores_its_neighbours(self):
+        _, width = self.shapes[-1]
+        streams, output, weights, norm = make_streams(3, width), randn(3, width), make_weights(width), randn(width)
+        streams[::2] = torch.nan
+
+        def run(part):
+            mix = self.ops.hyper_mix(streams[part], weights)
+            return mix, *self.ops.hyper_step(streams[part], output[part], mix, norm, EPS)
+
+        for together, alone in zip(run(slice(None)), run(slice(1, 2))):
+            self.assertTrue(together[1:2].equal(alone))
+
+
+@unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
+class TestHopper(TestPortable):
+    ops = Ops({**hyper.KERNELS, "hyper_mix": hopper.hyper_mix, "hyper_step": hopper.hyper_step})
+    shapes = REAL
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,87 @@
+"""The kernels around the experts, against their references."""
+
+import unittest
+
+from testkit.kernels import DEVICE, assert_as_exact_as_reference
+
+import torch
+
+from sgl_kernel_ext.ops import Ops
+from sgl_kernel_ext.portable import routing
+from sgl_kernel_ext.reference.moe import Router, routing_scores
+from testkit.op_cases import ON_GPU, assert_rounds_like_reference, randn, replayed, strided
+from testkit.registry import register_cpu_ci, register_cuda_ci
+
+register_cpu_ci(est_time=5, suite="base-a-test-cpu")
+register_cuda_ci(est_time=30, stage="base-b", runner_config="1-gpu-small")
+
+SMALL = [(5, 128, 12, 3), (18, 608, 10, 2), (2, 160, 4, 4)]  # rows, width, experts, top_k
+LARGE = [(600, 160, 10, 2), *[(rows, 5120, experts, 6) for rows in (1, 67, 1031) for experts in (48, 384)]]
+
+
+def make_router(width, experts, top_k):
+    biases = randn(2, experts, dtype=torch.float32).unbind()
+    return Router(randn(experts, width, scale=3 * width**-0.5), *(bias.clone() for bias in biases), top_k, 1.5)
+
+
+def image_mask(rows):
+    return (torch.arange(rows + 1, device=DEVICE) % 3 == 0)[1:]
+
+
+class TestRoute(unittest.TestCase):
+    def setUp(self):
+        torch.manual_seed(0)
+
+    def assert_routes(self, x, router, in_image, chosen, weights):
+        scores, biased = routing_scores(x, router, in_image)
+        self.assertEqual(chosen.dtype, torch.int32)
+        self.assertTrue((chosen.diff() > 0).all())
+        cut = biased.topk(router.top_k).values[:, -1:]
+        self.assertTrue((biased.gather(1, chosen.long()) >= cut - 1e-4).all())
+        scores = scores.gather(1, chosen.long())
+        expected = router.scale * scores / scores.sum(1, keepdim=True)
+        assert_as_exact_as_reference(weights, expected, expected)
+
+    def test_matches_reference(self):
+        for rows, width, experts, top_k in SMALL + LARGE * ON_GPU:
+            with self.subTest(rows=rows, width=width, experts=experts):
+                inputs = randn(rows, width), make_router(width, experts, top_k), image_mask(rows)
+                self.assert_routes(*inputs, *replayed(routing.route, *inputs))
+
+    def test_tiny_scores_keep_their_digits(self):
+        router = make_router(128, 12, 3)
+        router.gate[:, 0] = -1
+        x = randn(4, 128, scale=0.2)
+        x[:, 0] = torch.tensor([3, 6, 14, 40])
+        self.assert_routes(x, router, image_mask(4), *routing.route(x, router, image_mask(4)))
+
+    def test_ties_and_nan_give_distinct_experts(self):
+        router, x = make_router(128, 12, 3), randn(4, 128)
+        router.bias.zero_()
+        x[0], x[1], x[2] = 0, torch.nan, torch.inf
+        chosen, weights = routing.route(x, router, image_mask(4))
+        self.assertTrue((chosen.diff() > 0).all() and chosen.min() >= 0 and chosen.max() < 12)
+        self.assert_routes(x[::3], router, image_mask(4)[::3], chosen[::3], weights[::3])
+
+
+class TestElementwise(unittest.TestCase):
+    def setUp(self):
+        torch.manual_seed(0)
+
+    def test_swiglu(self):
+        for rows, inner in [(3, 128), (13, 96), *[(1, 2304), (67, 288), (1031, 2304)] * ON_GPU]:
+            with self.subTest(rows=rows, inner=inner):
+                up = strided(randn(rows, 2 * inner, scale=8))
+                actual = replayed(routing.swiglu, up, 10.0)
+                assert_rounds_like_reference(actual, Ops.swiglu(up, 10.0), Ops.swiglu(up.float(), 10.0))
+
+    def test_sum_experts(self):
+        for rows, top_k, width in [(3, 3, 128), (9, 2, 160), *[(1, 6, 5120), (1031, 6, 5120)] * ON_GPU]:
+            with self.subTest(rows=rows, width=width):
+                routed, shared = randn(rows, top_k, width), randn(rows, width)
+                expected = Ops.sum_experts(routed, shared), Ops.sum_experts(routed, shared.float())
+                assert_rounds_like_reference(replayed(routing.sum_experts, routed, shared), *expected)
+
+
+if __name__ == "__main__":
+    unittest.main()

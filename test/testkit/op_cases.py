@@ -1,0 +1,53 @@
+"""Inputs for the row-wise ops, and running a kernel the way that the server does."""
+
+from testkit.kernels import DEVICE, assert_as_exact_as_reference, relative_error
+
+import torch
+
+from sgl_kernel_ext.rows import Rows
+
+ON_GPU = DEVICE == "cuda"
+ON_HOPPER = ON_GPU and torch.version.hip is None and torch.cuda.get_device_capability() == (9, 0)
+EPS = 1e-20
+
+
+def randn(*shape, scale=1.0, dtype=torch.bfloat16):
+    return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
+
+
+def strided(x):
+    """The same values as some columns of a wider matrix, whose others are NaN."""
+    wide = x.new_full((len(x), x.shape[1] + 64), torch.nan)
+    wide[:, 32:-32] = x
+    return wide[:, 32:-32]
+
+
+def make_rows(sequences):
+    """Rows of sequences given as (slot, first position, length, write_from), with fields that start off alignment."""
+    fields = [(0,) * 6]
+    for slot, start, length, write_from in sequences:
+        fields += [(start + i, slot, i, length - 1 - i, 0, write_from) for i in range(length)]
+    return Rows(torch.tensor(fields, dtype=torch.int32, device=DEVICE).T.contiguous())[1:]
+
+
+def replayed(kernel, *args):
+    """A kernel's result. On a GPU it comes from a graph replay into outputs that were filled with 0xFF."""
+    result = kernel(*args)
+    if not ON_GPU or not torch.cuda.memory_reserved():  # graphs need the caching allocator
+        return result
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = kernel(*args)
+    for output in result if isinstance(result, tuple) else [result]:
+        output.view(torch.uint8).fill_(0xFF)
+    graph.replay()
+    torch.cuda.synchronize()
+    return result
+
+
+def assert_rounds_like_reference(actual, reference, exact):
+    """As exact as the reference, and much nearer to it than its own rounding error: no rounding is left out."""
+    assert (actual.shape, actual.dtype) == (reference.shape, reference.dtype)
+    assert_as_exact_as_reference(actual, reference, exact)
+    distance, rounding = relative_error(actual, reference), relative_error(reference, exact)
+    assert distance <= 0.25 * rounding, f"{distance:.3g} from a reference whose rounding error is {rounding:.3g}"
