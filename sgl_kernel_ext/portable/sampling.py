@@ -1,0 +1,206 @@
+"""Sampling in Triton, with no sort.
+
+The token is the noisy best of those that the filters keep, and every filter is a floor under the logits. So chunks of
+the vocabulary first draw with no filter. The best of their draws stands if it passes; otherwise the floor rises past
+it, and chunks draw again as they come to lead. Each rejection halves the remaining probability on average.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sgl_kernel_ext.ops import Kernels
+from sgl_kernel_ext.portable.launch import await_predecessors, chained
+from sgl_kernel_ext.reference import sampling
+from sgl_kernel_ext.reference.sampling import Draws
+
+_CHUNK = 1024
+_WEIGHING_TILE = 16384
+_DRAW_WARPS = 2
+_SETTLE_WARPS = 16
+
+_NO_TOKEN = tl.constexpr(sampling.NO_TOKEN)
+_GOLDEN = tl.constexpr(sampling.GOLDEN % 2**64)
+_MIX_1 = tl.constexpr(sampling.MIX_1 % 2**64)
+_MIX_2 = tl.constexpr(sampling.MIX_2 % 2**64)
+_INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 30)) * _MIX_1
+    x = (x ^ (x >> 27)) * _MIX_2
+    return x ^ (x >> 31)
+
+
+@triton.jit
+def _noise_key(seed: tl.tensor, position: tl.tensor) -> tl.tensor:
+    return _mix(_mix(seed.to(tl.uint64)) + (position.to(tl.int64) + 1).to(tl.uint64) * _GOLDEN)
+
+
+@triton.jit
+def _waits(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """Exponential variates, whose negated logarithms are the Gumbel noise."""
+    bits = (_mix(key + (tokens + 1).to(tl.uint32).to(tl.uint64) * _GOLDEN) >> 32).to(tl.uint32)
+    uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    rest = 1.0 - uniform
+    return tl.where(rest == 1.0, uniform, tl.log(rest) * (uniform / (rest - 1.0)))  # the ratio undoes rest's rounding
+
+
+@triton.jit
+def _draw(
+    logits: tl.tensor, start: tl.tensor, peak: tl.tensor, temperature: tl.tensor, key: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The noisy best of a chunk's logits: its token, and its noisy score relative to the chunk's peak."""
+    tokens = start + tl.arange(0, logits.shape[0])
+    odds = tl.exp((logits - peak) / temperature) / _waits(key, tokens)
+    best = tl.max(odds)
+    return tl.min(tl.where(odds == best, tokens, 2**31 - 1)), tl.log(best)
+
+
+@triton.jit(do_not_specialize_on_alignment=["temperatures", "seeds", "positions"])
+def _draw_chunks(
+    logits: tl.tensor,
+    temperatures: tl.tensor,
+    seeds: tl.tensor,
+    positions: tl.tensor,
+    results: tl.tensor,
+    stride: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    CHUNK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Write each chunk's peak (infinite if it holds NaN), token and noisy score."""
+    await_predecessors(CHAINED)
+    row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK
+    tokens = start + tl.arange(0, CHUNK)
+    values = tl.load(logits + row * stride + tokens, tokens < VOCABULARY, other=-_INFINITY)
+    temperature, key = tl.load(temperatures + row), _noise_key(tl.load(seeds + row), tl.load(positions + row))
+    peak = tl.max(tl.where(values == values, values, _INFINITY))
+    if (temperature == 0) | (tl.abs(peak) == _INFINITY):
+        token, score = tl.min(tl.where(values == peak, tokens, VOCABULARY - 1)), 0.0
+    else:
+        token, score = _draw(values, start, peak, temperature, key)
+    own = results + (row * tl.num_programs(1) + tl.program_id(1)) * 3
+    tl.store(own, peak)
+    tl.store(own + 1, token.to(tl.float32, bitcast=True))
+    tl.store(own + 2, score)
+
+
+@triton.jit
+def _passes(
+    logits: tl.tensor,
+    logit: tl.tensor,
+    peak: tl.tensor,
+    temperature: tl.tensor,
+    top_k: tl.tensor,
+    top_p: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """Whether top_k and top_p keep a token with this logit."""
+    betters, heavier, total = 0, 0.0, 0.0
+    if (logit < peak) & ((top_k > 0) | (top_p < 1)):
+        counts = tl.zeros((TILE // 8,), tl.int32)
+        above, weights = tl.zeros((TILE // 8,), tl.float32), tl.zeros((TILE // 8,), tl.float32)
+        for start in range(0, VOCABULARY, TILE):
+            for part in tl.static_range(0, TILE, TILE // 8):
+                tokens = start + part + tl.arange(0, TILE // 8)
+                values = tl.load(logits + tokens, tokens < VOCABULARY, other=-_INFINITY)
+                weight = tl.exp((values - peak) / temperature)
+                counts += (values > logit).to(tl.int32)
+                above += tl.where(values > logit, weight, 0.0)
+                weights += weight
+        betters, heavier, total = tl.sum(counts), tl.sum(above), tl.sum(weights)
+    return (betters == 0) | (((top_k == 0) | (betters < top_k)) & ((top_p >= 1) | (heavier < top_p * total)))
+
+
+@triton.jit
+def _allowed(
+    logits: tl.tensor, floor: tl.tensor, peak: tl.tensor, temperature: tl.tensor, least: tl.tensor
+) -> tl.tensor:
+    """Which logits are above the floor and pass min_p, whose logarithm is `least`."""
+    return (logits > floor) & ~((logits - peak) / temperature < least)
+
+
+@triton.jit(do_not_specialize_on_alignment=["temperatures", "top_ks", "top_ps", "min_ps", "seeds", "positions"])
+def _settle(
+    logits: tl.tensor,
+    temperatures: tl.tensor,
+    top_ks: tl.tensor,
+    top_ps: tl.tensor,
+    min_ps: tl.tensor,
+    seeds: tl.tensor,
+    positions: tl.tensor,
+    results: tl.tensor,
+    out: tl.tensor,
+    stride: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    CHUNK: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    await_predecessors(CHAINED)
+    row, count = tl.program_id(0).to(tl.int64), (VOCABULARY + CHUNK - 1) // CHUNK
+    chunks = tl.arange(0, triton.next_power_of_2((VOCABULARY + CHUNK - 1) // CHUNK))
+    logits, results = logits + row * stride, results + (row * count + chunks) * 3
+    peaks = tl.load(results, chunks < count, other=-_INFINITY)
+    tokens = tl.load(results + 1, chunks < count, other=0.0).to(tl.int32, bitcast=True)
+    scores = tl.load(results + 2, chunks < count, other=0.0)
+    temperature, least = tl.load(temperatures + row), tl.log(tl.minimum(tl.load(min_ps + row), 1.0))
+    top_k, top_p = tl.load(top_ks + row), tl.load(top_ps + row)
+    key, peak = _noise_key(tl.load(seeds + row), tl.load(positions + row)), tl.max(peaks)
+
+    token = tl.where(tl.abs(peak) < _INFINITY, tl.min(tl.where(peaks == peak, tokens, VOCABULARY)), _NO_TOKEN)
+    drawing = (temperature > 0) & (token != _NO_TOKEN)
+    floor = -_INFINITY
+    if drawing & (top_k > 0) & (top_k < count):  # a peak that top_k other peaks beat is rejected already
+        beaten = tl.sum((peaks[None, :] > peaks[:, None]).to(tl.int32), 1) >= top_k
+        floor = tl.max(tl.where(beaten, peaks, -_INFINITY))
+    while drawing:
+        leads = tl.where(
+            _allowed(peaks, floor, peak, temperature, least), (peaks - peak) / temperature + scores, -_INFINITY
+        )
+        token = tl.min(tl.where(leads == tl.max(leads), tokens, VOCABULARY - 1))
+        logit = tl.load(logits + token)
+        if _allowed(logit, floor, peak, temperature, least):
+            drawing = not _passes(logits, logit, peak, temperature, top_k, top_p, VOCABULARY, TILE)
+            floor = logit
+        else:
+            start = token // CHUNK * CHUNK
+            members = start + tl.arange(0, CHUNK)
+            values = tl.load(logits + members, members < VOCABULARY, other=-_INFINITY)
+            values = tl.where(_allowed(values, floor, peak, temperature, least), values, -_INFINITY)
+            token, score = _draw(values, start, tl.max(values), temperature, key)
+            tokens = tl.where(chunks == start // CHUNK, token, tokens)
+            scores = tl.where(chunks == start // CHUNK, score, scores)
+    tl.store(out + row, token)
+
+
+def sample(logits: Tensor, draws: Draws) -> Tensor:
+    rows, vocabulary = logits.shape
+    chunks = triton.cdiv(vocabulary, _CHUNK)
+    results, out = logits.new_empty(rows, chunks, 3), logits.new_empty(rows, dtype=torch.int32)
+    options = {"VOCABULARY": vocabulary, "CHUNK": _CHUNK, **chained()}
+    _draw_chunks[rows, chunks](
+        logits,
+        draws.temperatures,
+        draws.seeds,
+        draws.positions,
+        results,
+        logits.stride(0),
+        num_warps=_DRAW_WARPS,
+        **options,
+    )
+    _settle[(rows,)](
+        *(logits, draws.temperatures, draws.top_k, draws.top_p, draws.min_p, draws.seeds, draws.positions),
+        *(results, out, logits.stride(0)),
+        TILE=_WEIGHING_TILE,
+        num_warps=_SETTLE_WARPS,
+        **options,
+    )
+    return out
+
+
+KERNELS: Kernels = {"sample": sample}

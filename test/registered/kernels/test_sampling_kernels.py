@@ -1,0 +1,87 @@
+import dataclasses
+import unittest
+
+import torch
+from testkit.kernels import DEVICE
+from testkit.registry import register_cpu_ci, register_cuda_ci
+
+from sgl_kernel_ext.portable.sampling import sample
+from sgl_kernel_ext.reference import sampling as reference
+from sgl_kernel_ext.reference.sampling import NO_TOKEN, Draws
+
+register_cpu_ci(est_time=10, suite="base-a-test-cpu")
+register_cuda_ci(est_time=20, stage="base-b", runner_config="1-gpu-small")
+
+VOCABULARY, REPEATS = (129_280, 20) if DEVICE == "cuda" else (2500, 1)
+
+# temperature, top_k, top_p, min_p
+SETTINGS = [
+    (0.0, 0, 1.0, 0.0),
+    (0.0, 5, 0.5, 0.1),
+    (1.0, 0, 1.0, 0.0),
+    (1e-30, 0, 1.0, 0.0),
+    (50.0, 0, 1.0, 0.0),
+    (1.0, 1, 1.0, 0.0),
+    (2.0, 2, 1.0, 0.0),
+    (1.5, 50, 1.0, 0.0),
+    (1.5, 1000, 1.0, 0.0),
+    (1.0, 2**31 - 1, 1.0, 0.0),
+    (0.7, 0, 0.9, 0.0),
+    (1.0, 0, 0.1, 0.0),
+    (1.0, 0, 1e-9, 0.0),
+    (1.0, 0, 1.0, 0.2),
+    (1.0, 0, 1.0, 1.0),
+    (1.3, 200, 0.3, 0.05),
+]
+
+
+def make_draws(settings):
+    temperatures, top_k, top_p, min_p = (torch.tensor(column, device=DEVICE) for column in zip(*settings, strict=True))
+    seeds = torch.randint(-(2**63), 2**63 - 1, (len(settings),), device=DEVICE)
+    positions = torch.randint(1 << 20, (len(settings),), dtype=torch.int32, device=DEVICE)
+    return Draws(temperatures, top_k.int(), top_p, min_p, seeds, positions, filtered=True)
+
+
+class SampleTest(unittest.TestCase):
+    def setUp(self):
+        torch.manual_seed(0)
+        self.draws = make_draws(SETTINGS * REPEATS)
+        self.logits = torch.randn(len(SETTINGS) * REPEATS, VOCABULARY + 16, device=DEVICE)[:, :VOCABULARY] * 2
+
+    def check(self, logits, draws):
+        self.assertEqual(sample(logits, draws).tolist(), reference.sample(logits, draws).tolist())
+
+    def test_draws_the_references_tokens(self):
+        self.check(self.logits, self.draws)
+
+    def test_filters_keep_ties(self):
+        self.check(self.logits.round().clamp_max(6), self.draws)
+
+    def test_masked_tokens_are_never_drawn(self):
+        self.logits[:, :1100] = -torch.inf
+        self.check(self.logits.where(torch.rand_like(self.logits) < 0.01, -torch.inf), self.draws)
+
+    def test_a_vocabulary_smaller_than_a_chunk(self):
+        self.check(self.logits[:, :37], self.draws)
+
+    def test_a_broken_row_draws_no_token_and_leaves_its_neighbours_alone(self):
+        draws = make_draws([(0.0, 0, 1.0, 0.0)] * 4 + [(1.0, 20, 0.9, 0.0)] * 4)
+        logits = self.logits[:8]
+        logits[0::4, 2000], logits[1::4, 3], logits[2::4] = torch.nan, torch.inf, -torch.inf
+        self.assertEqual((sample(logits, draws) == NO_TOKEN).tolist(), [True, True, True, False] * 2)
+        self.check(logits, draws)
+
+    @unittest.skipUnless(DEVICE == "cuda", "needs a GPU")
+    def test_a_graph_follows_its_inputs(self):
+        draws = dataclasses.replace(make_draws([(1.0, 0, 1.0, 0.01)] * len(self.logits)), filtered=False)
+        sample(self.logits, draws)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            tokens = sample(self.logits, draws)
+        draws.positions.add_(1)
+        graph.replay()
+        self.assertEqual(tokens.tolist(), reference.sample(self.logits, draws).tolist())
+
+
+if __name__ == "__main__":
+    unittest.main()
