@@ -1,0 +1,120 @@
+"""Time the real model runner, sampling included, on flash-slice.
+
+python benchmark/flash_slice.py [--profile] [--output FILE]
+"""
+
+import argparse
+import functools
+import json
+import logging
+import statistics
+import tempfile
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmark import profiling, steps
+from benchmark.slice_config import write_config
+from sgl_engram.batch.schedule_batch import ScheduleBatch
+from sgl_engram.configs.model_config import ModelConfig
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.model_executor.decode_graphs import decode_buckets
+from sgl_engram.model_executor.model_runner import ModelRunner
+from sgl_engram.model_executor.prefill_graphs import prefill_buckets
+from sgl_engram.model_executor.startup import start_runner
+from sgl_kernel_ext.ops import Ops
+
+RESULTS = Path(__file__).with_name("results") / "flash-slice-h100.json"
+DECODES = {
+    "decode_1_4k_ms": (1, 4096),
+    "decode_8_4k_ms": (8, 4096),
+    "decode_64_4k_ms": (64, 4096),
+    "decode_64_64k_ms": (64, 65536),
+}
+PREFILLS: dict[str, steps.Replay] = {
+    "prefill_8k_all_ms": "off",
+    "prefill_8k_exact_ms": "exact",
+    "prefill_8k_bounded_ms": "bounded",
+}
+DECODE_STEPS, PREFILL_STEPS = 40, 3
+
+
+class RoutingWatch:
+    """Sees the router's choices in steps that run without graphs."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self._family = config.family
+        self._chosen: deque[Tensor] = deque(maxlen=0)
+
+    def wrap(self, ops: Ops) -> Ops:
+        def route(*args: Any) -> tuple[Tensor, Tensor]:
+            chosen, weights = ops.route(*args)
+            self._chosen.append(chosen)
+            return chosen, weights
+
+        return Ops(vars(ops) | {"route": route})
+
+    def check(self, runner: ModelRunner, batch: ScheduleBatch) -> float:
+        """The mean number of distinct experts in a layer. Uneven routing would flatter the times, so it is refused."""
+        self._chosen = deque()
+        runner.launch(batch)
+        touched = statistics.mean(len(chosen.unique()) for chosen in self._chosen)
+        self._chosen = deque(maxlen=0)
+        experts, rows = self._family.n_routed_experts, sum(span.end - span.start for span in batch.spans)
+        uniform = experts * (1 - (1 - self._family.num_experts_per_tok / experts) ** rows)
+        print(f"{rows} rows touch {touched:.1f} experts a layer; uniform routing would touch {uniform:.1f}")
+        if abs(touched / uniform - 1) > 0.1:
+            raise SystemExit("Routing is not within 10% of uniform.")
+        return touched
+
+
+def workloads(runner: ModelRunner, vocab_size: int) -> Iterator[tuple[str, Iterator[ScheduleBatch], int]]:
+    for key, (size, context) in DECODES.items():
+        yield key, steps.decodes(runner, vocab_size, size, context), DECODE_STEPS
+    for key, replay in PREFILLS.items():
+        yield key, steps.prefills(runner, vocab_size, 8192, replay), PREFILL_STEPS
+
+
+def start(folder: Path) -> tuple[ModelRunner, ModelConfig, dict[str, float]]:
+    """A runner with its graphs and full caches, and the experts that each workload touches."""
+    args = ServerArgs(
+        model_path=str(write_config(folder)),
+        load_format="dummy",
+        max_running_requests=64,
+        max_total_tokens=64 * (65536 + 512),
+        disable_cuda_graph=True,  # until the routing has been seen
+    )
+    config = ModelConfig.load(args)
+    watch = RoutingWatch(config)
+    runner, plan = start_runner(args, config, watch.wrap)
+    steps.fill_caches(runner.pools)
+    touched = {key: watch.check(runner, next(batches)) for key, batches, _ in workloads(runner, config.vocab_size)}
+    runner.capture_graphs(decode_buckets(plan.sizes.slots), prefill_buckets(plan.chunk))
+    return runner, config, touched
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--profile", action="store_true", help="also show where one step of each kind spends its time")
+    parser.add_argument("--output", type=Path, default=RESULTS)
+    options = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    with tempfile.TemporaryDirectory() as folder:
+        runner, config, touched = start(Path(folder))
+
+    results: dict[str, object] = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
+    for key, batches, count in workloads(runner, config.vocab_size):
+        results[key] = round(steps.median_ms(runner.launch, batches, count), 3)
+        print(f"{key}: {results[key]}")
+        if options.profile:
+            print(profiling.summary(profiling.trace(functools.partial(runner.launch, next(batches)))))
+    options.output.parent.mkdir(exist_ok=True)
+    options.output.write_text(json.dumps(results | {"experts_touched": touched}, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""Steps of a chosen size for a real runner, without running the tokens before them."""
+
+import itertools
+import random
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+import torch
+
+from sgl_engram.batch.req import Req
+from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span
+from sgl_engram.managers.scheduling.planner import Planner
+from sgl_engram.mem_cache.memory import Memory
+from sgl_engram.mem_cache.state_pools import StatePools
+from sgl_engram.model_executor.model_runner import ModelRunner
+from sgl_engram.protocol.messages import Generate, SamplingParams
+from sgl_kernel_ext.formats import Q4C, Q4I, Q8
+
+Replay = Literal["exact", "bounded", "off"]
+
+_FORMATS = {"kv": Q4C, "index": Q4I, "windows": Q8}
+_DISTINCT_RECORDS = 1 << 16
+_MOST_STEPS = 256
+
+
+def fill_caches(pools: StatePools) -> None:
+    """Random valid records everywhere."""
+    for name, cache in (pools.rings | {name: paged.pool for name, paged in pools.paged.items()}).items():
+        if (form := _FORMATS.get(name.partition(".")[0])) is None:
+            cache.normal_()
+            continue
+        width = cache.shape[-1] // form.record_bytes(form.block) * form.block
+        records = form.pack(torch.randn(_DISTINCT_RECORDS, width, dtype=torch.bfloat16, device=cache.device))
+        for part in cache.flatten(0, -2).split(1 << 20):
+            part.copy_(records[torch.randint(_DISTINCT_RECORDS, (len(part),), device=cache.device)])
+
+
+def _spans(runner: ModelRunner, vocab_size: int, count: int, length: int, replay: Replay) -> Iterator[Span]:
+    """The whole prompts of fresh requests that sample at temperature 1."""
+    memory = Memory(runner.pools, None, caching=True)
+    planner = Planner(runner.pools.spec.cone, replay, memory)
+    for index in range(count):
+        ids = torch.randint(vocab_size, (length,)).tolist()
+        req = Req(Generate(index, ids, SamplingParams(_MOST_STEPS, seed=random.getrandbits(63))), index)
+        lease = memory.open(req.content, [], 0)
+        assert lease is not None
+        while len(lease.pages) < memory.pages_for(req.max_len):
+            memory.add_page(lease)
+        yield Span(req, planner.start(req, lease), 0, length)
+
+
+def prefills(runner: ModelRunner, vocab_size: int, length: int, replay: Replay) -> Iterator[ScheduleBatch]:
+    while True:
+        batch = ScheduleBatch(ForwardMode.EXTEND, list(_spans(runner, vocab_size, 1, length, replay)))
+        yield runner.ngram.prepare_for_forward(batch, None) or batch
+
+
+def decodes(runner: ModelRunner, vocab_size: int, size: int, context: int) -> Iterator[ScheduleBatch]:
+    spans, device = list(_spans(runner, vocab_size, size, context, "off")), runner.pools.device
+    slots = torch.tensor([span.run.lease.slot for span in spans], device=device)
+    tokens = torch.randint(vocab_size, (size,), dtype=torch.int32, device=device)
+    runner.cursors.advance(slots, torch.full_like(tokens, context), tokens)
+    for end in range(context + 1, context + _MOST_STEPS):
+        yield ScheduleBatch(ForwardMode.DECODE, [Span(span.req, span.run, end - 1, end) for span in spans])
+
+
+def median_ms(launch: Callable[[ScheduleBatch], object], batches: Iterator[ScheduleBatch], count: int) -> float:
+    """The median time from the end of one step to the end of the next, launched back to back as the scheduler does."""
+    ends = []
+    for batch in itertools.islice(batches, count + 1):
+        launch(batch)
+        ends.append(torch.cuda.Event(enable_timing=True))
+        ends[-1].record()
+    torch.cuda.synchronize()
+    return statistics.median(first.elapsed_time(second) for first, second in itertools.pairwise(ends))

@@ -1,0 +1,180 @@
+"""A shadow run: every op of a real forward is also computed by its reference, on the same inputs, and compared."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgl_kernel_ext.formats import Q4C, Q4I, Q8, BlockFormat
+from sgl_kernel_ext.ops import OP_NAMES, Ops
+from sgl_kernel_ext.reference.indexer import seen_columns
+from sgl_kernel_ext.reference.moe import routing_scores
+from sgl_kernel_ext.reference.sampling import gumbel_noise
+from sgl_kernel_ext.rows import Paged
+
+_ERROR_RATIO, _LEAST_ERROR = 1.25, 1e-5
+# Rounding an input to FP8 costs a few percent, which could hide a small bug or a skipped rounding. So a kernel must
+# also stay near the reference: within half of that cost, or two steps of bfloat16.
+_DRIFT_RATIO, _LEAST_DRIFT = 0.5, 2.0**-7
+_NEAR_TIE = 1e-4
+
+_IDENTICAL = {"pick_entries", "pick_blocks", "engram_hash", "engram_gather", "engram_advance", "store_recent"}
+_STORES = {"store_compressed": Q4C, "store_index_keys": Q4I}
+
+
+@dataclass
+class Tally:
+    """Squared distances, summed over the calls of one op at one shape."""
+
+    size: float = 0  # of the float32 result
+    error: float = 0  # of the kernel from it
+    rounding: float = 0  # of the reference from it
+    drift: float = 0  # of the kernel from the reference
+    mismatches: int = 0  # among results that must be equal
+
+    def add(self, kernel: Tensor, reference: Tensor, exact: Tensor) -> None:
+        def squared(a: Tensor, b: Tensor | int) -> float:
+            return float((a.float() - b).square().sum(dtype=torch.float64))
+
+        self.size += squared(exact, 0)
+        self.error += squared(kernel, exact)
+        self.rounding += squared(reference, exact)
+        self.drift += squared(kernel, reference)
+
+    @property
+    def relative(self) -> tuple[float, float, float]:
+        error, rounding, drift = ((x / (self.size or 1)) ** 0.5 for x in (self.error, self.rounding, self.drift))
+        return error, rounding, drift
+
+    @property
+    def passes(self) -> bool:
+        error, rounding, drift = self.relative
+        accurate = error <= max(_ERROR_RATIO * rounding, _LEAST_ERROR)
+        return accurate and drift <= max(_DRIFT_RATIO * rounding, _LEAST_DRIFT) and not self.mismatches
+
+    def __str__(self) -> str:
+        return "error {:.2e}, rounding {:.2e}, drift {:.2e}".format(*self.relative) + f", {self.mismatches} mismatches"
+
+
+class Shadow:
+    """Call it on some ops to get ops that give the same results and fill `tallies`. They cannot be captured."""
+
+    def __init__(self) -> None:
+        self.tallies: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)  # by op and shape
+        self._as_stored: dict[int, Any] = {}  # references read weights as loaded, never through a kernel's layout
+
+    def __call__(self, ops: Ops) -> Ops:
+        def watched(name: str) -> Callable[..., Any]:
+            if name.startswith("prepare_"):
+                return functools.partial(self._prepare, getattr(ops, name))
+            return functools.partial(self._run, name, getattr(ops, name))
+
+        return Ops({name: watched(name) for name in OP_NAMES if getattr(ops, name) is not getattr(Ops, name)})
+
+    def failures(self) -> list[str]:
+        return [f"{op} {shape}: {tally}" for (op, shape), tally in self.tallies.items() if not tally.passes]
+
+    def _prepare(self, prepare: Callable[[Any], Any], weight: Any) -> Any:
+        stored = _map_tensors(weight, torch.clone)
+        prepared = prepare(weight)
+        self._as_stored[id(prepared)] = stored
+        return prepared
+
+    def _run(self, name: str, kernel: Callable[..., Any], *args: Any) -> Any:
+        reference = getattr(Ops, name)
+        given = [self._as_stored.get(id(arg), arg) for arg in args]
+        first = _tensors(args)[0]
+        tally = self.tallies[name, str(list(first.shape))]
+        if name in _IDENTICAL:
+            copies = [
+                _map_tensors(arg, torch.clone) if name in ("engram_advance", "store_recent") else arg for arg in given
+            ]
+            expected, result = reference(*copies), kernel(*args)
+            pairs = zip(_tensors([result, args]), _tensors([expected, copies]), strict=True)
+            tally.mismatches += sum(not torch.equal(_bits(a), _bits(b)) for a, b in pairs if a is not b)
+            return result
+        if name in _STORES:
+            return _compare_store(tally, _STORES[name], kernel, reference, args)
+        expected, exact = reference(*given), reference(*(_map_tensors(arg, _widen) for arg in given))
+        result = kernel(*args)
+        if name in _COMPARISONS:
+            _COMPARISONS[name](tally, args, result, expected, exact)
+        else:
+            for outputs in zip(*map(_tensors, (result, expected, exact)), strict=True):
+                self.tallies[name, f"{list(first.shape)} -> {list(outputs[0].shape)}"].add(*outputs)
+        return result
+
+
+def _compare_store(
+    tally: Tally, form: BlockFormat, kernel: Callable[..., None], reference: Callable[..., None], args: tuple[Any, ...]
+) -> None:
+    *inputs, paged = args
+    expected = Paged(paged.pool.clone(), paged.page_table, paged.ratio)
+    unwritten = inputs[0].new_full((*paged.pool.shape[:2], inputs[0].shape[1]), torch.nan, dtype=torch.float32)
+    reference(*inputs, expected)
+    reference(*(_map_tensors(arg, _widen) for arg in inputs), Paged(unwritten, paged.page_table, paged.ratio))
+    kernel(*args)
+    written = ~unwritten[..., 0].isnan()
+    tally.add(form.unpack(paged.pool[written]), form.unpack(expected.pool[written]), unwritten[written])
+    tally.mismatches += not torch.equal(paged.pool[~written], expected.pool[~written])
+
+
+def _compare_records(tally: Tally, _args: Any, result: Tensor, expected: Tensor, exact: Tensor) -> None:
+    tally.add(Q8.unpack(result), Q8.unpack(expected), exact)
+
+
+def _compare_scores(tally: Tally, args: Any, result: Tensor, expected: Tensor, exact: Tensor) -> None:
+    _, _, rows, keys, columns, candidates = args
+    seen = seen_columns(columns, keys.visible(rows), candidates)
+    tally.add(result[seen], expected[seen], exact[seen])
+
+
+def _compare_routes(tally: Tally, args: Any, result: Any, expected: Any, exact: Any) -> None:
+    _, biased = routing_scores(*args)
+    worst, worst_expected = (biased.gather(1, chosen.long()).amin(1) for chosen, _ in (result, expected))
+    tally.mismatches += int((worst < worst_expected - _NEAR_TIE).sum() + (result[0].diff() <= 0).sum())
+    agreed = (result[0] == expected[0]).all(1)
+    tally.add(result[1][agreed], expected[1][agreed], exact[1][agreed])
+
+
+def _compare_draws(tally: Tally, args: Any, result: Tensor, expected: Tensor, _exact: Tensor) -> None:
+    logits, draws = args
+    noisy = logits + draws.temperatures[:, None] * gumbel_noise(draws.seeds, draws.positions, logits.shape[1])
+    drawn, due = (noisy.gather(1, tokens.long()[:, None]) for tokens in (result, expected))
+    tally.mismatches += int(((drawn - due).abs() > _NEAR_TIE).sum())
+
+
+_COMPARISONS: dict[str, Callable[..., None]] = {
+    "window_records": _compare_records,
+    "index_scores": _compare_scores,
+    "route": _compare_routes,
+    "sample": _compare_draws,
+}
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(torch.uint8)
+
+
+def _map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        members = {field.name: _map_tensors(getattr(value, field.name), change) for field in dataclasses.fields(value)}
+        return dataclasses.replace(value, **members)
+    return change(value) if isinstance(value, Tensor) else value
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if isinstance(value, list | tuple):
+        return [tensor for member in value for tensor in _tensors(member)]
+    return [value] if isinstance(value, Tensor) else []

@@ -1,0 +1,143 @@
+"""Graphs are captured on padding rows at position 0, and must then serve any batch as an eager forward would."""
+
+import random
+import unittest
+from unittest import mock
+
+import torch
+
+from sgl_engram.batch.schedule_batch import ForwardMode
+from sgl_engram.model_executor.forward import run_directly
+from sgl_engram.model_executor.model_runner import ModelRunner
+from sgl_kernel_ext.graphs import BreakableGraph
+from sgl_kernel_ext.ops import Ops
+from sgl_kernel_ext.streams import Lanes
+from testkit.fixtures import text_goldens
+from testkit.in_process import InProcess
+from testkit.real_widths import real_widths
+from testkit.registry import register_cuda_ci
+
+register_cuda_ci(est_time=90, stage="base-b", runner_config="1-gpu-small")
+
+# Padding can change which kernel serves a product, and with it the rounding. These sizes are whole buckets.
+SUFFIX, BATCH = 64, 4
+
+
+class Picks:
+    """Wraps ops so that, in a graph too, each attention copies its picks to where the test can read them."""
+
+    def __init__(self):
+        self.by_layer = {}
+
+    def __call__(self, ops):
+        def attend(q, sink, rope, rows, recent, window, picked):
+            if picked is not None:
+                if sink.data_ptr() not in self.by_layer:
+                    self.by_layer[sink.data_ptr()] = picked.picks.new_zeros(SUFFIX, picked.picks.shape[1])
+                self.by_layer[sink.data_ptr()][: len(q)] = picked.picks[:SUFFIX]
+            return ops.attend(q, sink, rope, rows, recent, window, picked)
+
+        return Ops(vars(ops) | {"attend": attend})
+
+    def latest(self, rows):
+        return [picks[:rows].tolist() for picks in self.by_layer.values()]
+
+
+def second_turn(start, prompt, **flags):
+    """A graph's worth of new tokens on a long cached prefix, then decoding: the picks of each, and the reply."""
+    picks = Picks()
+    server = start(wrap_ops=picks, decoder_replay="off", chunked_prefill_size=1024, **flags)
+    server.poison_free_memory()
+    eager = run_directly(server.runner.model, server.runner.pools, ForwardMode.EXTEND, Lanes())
+    with mock.patch.object(server.runner, "_run_extend", eager):  # the same prefix, bit for bit
+        server.generate(prompt[: -SUFFIX + 1], 1)
+    reply = server.submit(prompt, 12)
+    server.scheduler.step()
+    prefill = picks.latest(SUFFIX)
+    server.drain()
+    assert reply.cached_tokens == len(prompt) - SUFFIX
+    return prefill, picks.latest(1), reply
+
+
+@unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
+class TestCudaGraphs(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        cls.goldens = text_goldens("released")
+        cls.prompt = cls.goldens["len700"].input_ids[:640]
+
+    def test_long_cached_prefix_equals_eager(self):
+        self.assertEqual(
+            second_turn(InProcess, self.prompt), second_turn(InProcess, self.prompt, disable_cuda_graph=True)
+        )
+
+    def test_real_widths_past_the_candidates_equal_eager(self):
+        prompt = random.Random(0).choices(range(100_000), k=17 * 1024)
+        self.assertEqual(second_turn(real_widths, prompt), second_turn(real_widths, prompt, disable_cuda_graph=True))
+
+    def test_a_captured_shortcut_would_be_noticed(self):
+        eager_prefill, eager_decode, _ = second_turn(InProcess, self.prompt, disable_cuda_graph=True)
+        with mock.patch.object(BreakableGraph, "eager", lambda graph, call: call(1)):
+            self.assertNotEqual(second_turn(InProcess, self.prompt)[0], eager_prefill)
+        decode = ModelRunner._decode
+        with mock.patch.object(
+            ModelRunner, "_decode", lambda runner, slots, longest, lanes: decode(runner, slots, 1, lanes)
+        ):
+            prefill, decoded, _ = second_turn(InProcess, self.prompt)
+        self.assertEqual(prefill, eager_prefill)
+        self.assertNotEqual(decoded, eager_decode)
+
+    def test_decoding_across_the_point_where_entries_are_first_discarded(self):
+        replies = [
+            InProcess(disable_prefill_cuda_graph=True, disable_cuda_graph=eager).generate(self.prompt[:3], 60)
+            for eager in (False, True)
+        ]
+        self.assertEqual(*replies)
+
+    def test_padding_is_inert(self):
+        """Three requests in a bucket of four, with NaN in the padding slot or not, and then the fourth slot."""
+        replies = []
+        for poisoned in (False, True):
+            server = InProcess(max_running_requests=BATCH, disable_radix_cache=True)
+            if poisoned:
+                server.poison_free_memory()
+            for count in (BATCH - 1, BATCH):
+                for length in range(count):
+                    server.submit(self.prompt[: 35 + 20 * length], 8)
+                server.drain()
+            replies.append(server.replies)
+        self.assertEqual(*replies)
+        self.assertEqual({reply.finish.reason for reply in replies[0].values()}, {"length"})
+
+    def test_routing_is_complete_in_every_replay_mode(self):
+        golden = self.goldens["len301"]
+        expected = torch.tensor(golden.routed_experts[:301])
+        for replay in ("exact", "bounded", "off"):
+            for eager in (False, True):
+                with self.subTest(replay=replay, eager=eager):
+                    server = InProcess(
+                        enable_return_routed_experts=True, decoder_replay=replay, disable_cuda_graph=eager
+                    )
+                    server.submit(self.prompt[:400], 32)
+                    reply = server.generate(golden.input_ids, 32, routing_start=0)
+                    rows = torch.tensor(reply.routing_rows(*expected.shape[1:]))
+                    self.assertEqual(len(rows), 332)
+                    agreement = (rows[:301] == expected).all(-1).float()
+                    self.assertGreater(agreement.mean(), 0.83)
+                    self.assertGreater(agreement.mean(0).min(), 0.6)  # a skipped layer would agree by chance alone
+
+    def test_no_step_waits_for_the_gpu(self):
+        server = InProcess(enable_return_routed_experts=True, page_size=8)
+        for _ in range(2):  # the second round hits the cache
+            server.submit(self.prompt[:200], 20, prompt_start=100, routing_start=0, temperature=1.0, top_p=0.9)
+            server.submit(self.prompt, 20, frequency_penalty=1.0, logit_bias={5: 1.0})
+            torch.cuda.set_sync_debug_mode("error")  # waiting on an event, as for the step before, is not flagged
+            try:
+                server.drain()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        self.assertEqual([len(reply.tokens) for reply in server.replies.values()], [20] * 4)
+
+
+if __name__ == "__main__":
+    unittest.main()

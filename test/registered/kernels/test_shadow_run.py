@@ -1,0 +1,84 @@
+"""Every kernel of a real forward, beside its reference on the same inputs."""
+
+import dataclasses
+import random
+import unittest
+
+import torch
+
+from sgl_kernel_ext.ops import OP_NAMES, Ops
+from sgl_kernel_ext.shadow import Shadow
+from testkit.fixtures import text_goldens
+from testkit.in_process import InProcess
+from testkit.real_widths import real_widths
+from testkit.registry import register_cpu_ci, register_cuda_ci
+
+register_cpu_ci(est_time=15, suite="base-a-test-cpu")
+register_cuda_ci(est_time=120, stage="base-b", runner_config="1-gpu-small")
+
+
+@unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
+class TestKernelsInAForward(unittest.TestCase):
+    def assert_passes(self, shadow):
+        self.assertEqual(shadow.failures(), [])
+        self.assertEqual({op for op, _ in shadow.tallies}, {op for op in OP_NAMES if not op.startswith("prepare_")})
+
+    def test_tiny(self):
+        shadow = Shadow()
+        server = InProcess(wrap_ops=shadow, disable_cuda_graph=True, chunked_prefill_size=257, page_size=8)
+        server.poison_free_memory()
+        goldens = text_goldens()
+        for name in ("len1", "len33", "len300", "len700"):
+            server.submit(goldens[name].input_ids, 3, temperature=1.0, top_p=0.9)
+        server.drain()
+        self.assert_passes(shadow)
+
+    def run_real_widths(self, kernels):
+        shadow = Shadow()
+        server = real_widths(shadow, disable_cuda_graph=True, chunked_prefill_size=3000, kernels=kernels)
+        server.poison_free_memory()
+        draw = random.Random(0)
+        for length, tokens in [(17_001, 5), (130, 3), (1, 2)]:
+            server.submit(draw.choices(range(server.config.vocab_size), k=length), tokens, temperature=1.0, top_k=50)
+        server.drain()
+        self.assert_passes(shadow)
+
+    def test_real_widths_past_the_candidates(self):
+        self.run_real_widths("auto")
+
+    def test_real_widths_on_the_portable_kernels(self):
+        self.run_real_widths("portable")
+
+
+class TestShadowCatchesBugs(unittest.TestCase):
+    """Stand-in kernels on the CPU: the references themselves, and then each with one fault."""
+
+    def failing_ops(self, **faulty):
+        shadow = Shadow()
+        faithful = {name: lambda *args, name=name: getattr(Ops, name)(*args) for name in OP_NAMES}
+        server = InProcess(wrap_ops=lambda _: shadow(Ops(faithful | faulty)), device="cpu")
+        server.generate(text_goldens()["len300"].input_ids[:70], 1)
+        return {failure.split()[0] for failure in shadow.failures()}
+
+    def test_faithful_kernels_pass(self):
+        self.assertEqual(self.failing_ops(), set())
+
+    def test_each_fault_is_pinned_on_its_op(self):
+        faulty = {
+            "attend": lambda q, sink, rope, rows, recent, window, picked: Ops.attend(
+                q, sink, rope, rows, recent, window - 1, picked
+            ),
+            "linear": lambda x, weight: Ops.linear(x.float(), weight).to(x.dtype),  # skips the input's rounding
+            "swiglu": lambda up, limit: Ops.swiglu(up, 1e9),
+            "pick_blocks": lambda scores, *rest: Ops.pick_blocks(-scores, *rest),
+            "store_compressed": lambda latent, rope, *rest: Ops.store_compressed(latent, rope.roll(1, 0), *rest),
+            "store_recent": lambda recent, rows: None,
+            "route": lambda x, router, in_image: Ops.route(
+                x, dataclasses.replace(router, bias=0 * router.bias), in_image
+            ),
+        }
+        self.assertEqual(self.failing_ops(**faulty), set(faulty))
+
+
+if __name__ == "__main__":
+    unittest.main()
