@@ -42,7 +42,7 @@ def encode_e2m1(x: Tensor) -> Tensor:
     for below in range(7):
         midpoint = (_E2M1_MAGNITUDES[below] + _E2M1_MAGNITUDES[below + 1]) / 2
         codes += size >= midpoint if below % 2 else size > midpoint
-    return codes[..., 0::2] | codes[..., 1::2] << 4
+    return codes[..., 0::2] + 16 * codes[..., 1::2]
 
 
 def _ceil_e8m0(x: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ Token ids are int32. An id past the vocabulary stands for a position inside an i
 History is int32 [slots, ngram - 1]: the ids before a sequence's first row here, oldest first.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -69,6 +70,6 @@ def engram_gate(
     _, copies, width = streams.shape
     keys, value = projected.float().unflatten(1, (copies + 1, width)).split([copies, 1], 1)
     agreement = (streams.float() * q_weight.float() * k_weight.float() * keys).sum(-1, keepdim=True)
-    agreement = agreement * inverse_rms(streams, eps) * inverse_rms(keys, eps) * width**-0.5
+    agreement = agreement * inverse_rms(streams, eps) * inverse_rms(keys, eps) / math.sqrt(width)
     gate = agreement.abs().clamp_min(1e-6).sqrt().copysign(agreement).sigmoid()
     return (streams.float() + gate.where(~in_image[:, None, None], 0) * value).to(streams.dtype)

@@ -30,9 +30,17 @@ class Reply:
 class Replies(dict):
     """Stands in for the front: gathers outputs by request id."""
 
+    control = None  # the latest reply to a command
+
+    def expect(self, number):
+        return self.setdefault(number, Reply())
+
     def __call__(self, message):
-        for output in message.outputs if isinstance(message, Outputs) else ():
-            reply = self.setdefault(output.id, Reply())
+        if not isinstance(message, Outputs):
+            self.control = message
+            return
+        for output in message.outputs:
+            reply = self[output.id]
             assert reply.finish is None, f"request {output.id} was told more after its end"
             reply.tokens += output.token_ids
             reply.logprobs += [row.logprob for row in output.logprobs]
@@ -61,7 +69,7 @@ class InProcess:
         self._sent += 1
         params = SamplingParams(max_new_tokens, **{"temperature": 0.0} | sampling)
         self.scheduler.handle(Generate(self._sent, list(ids), params, LogprobParams(prompt_start), routing_start, salt))
-        return self.replies.setdefault(self._sent, Reply())
+        return self.replies.expect(self._sent)
 
     def drain(self):
         while self.scheduler.busy:

@@ -13,7 +13,7 @@ class MixtureOfExperts:
         self._ops, self._limit = weights.ops, config.swiglu_limit
         count, hidden, inner = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
         self._router = Router(
-            weights.matrix("gate", count, hidden),
+            weights.matrix(["gate"], count, hidden),
             weights.float32("gate.bias", "offset", count),
             weights.float32("gate.bias_vl", "offset", count),
             config.num_experts_per_tok,

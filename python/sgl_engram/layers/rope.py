@@ -7,6 +7,8 @@ from torch import Tensor
 
 from sgl_engram.configs.deepseek_v41 import Yarn
 
+_POSITIONS_AT_ONCE = 1 << 16
+
 
 def rope_table(width: int, theta: float, yarn: Yarn | None, positions: int, device: torch.device) -> Tensor:
     """float32 [positions, width / 2, 2]: the cosine and sine of each pair's angle. YaRN changes no magnitudes."""
@@ -22,5 +24,9 @@ def rope_table(width: int, theta: float, yarn: Yarn | None, positions: int, devi
         high = min(math.ceil(pair_that_turns(yarn.beta_slow)), width - 1)
         slowed = ((torch.arange(width // 2) - low) / max(high - low, 1e-3)).clamp(0, 1)
         frequencies = frequencies / yarn.factor * slowed + frequencies * (1 - slowed)
-    angles = torch.arange(positions, device=device)[:, None] * frequencies.to(device)
-    return torch.stack([angles.cos(), angles.sin()], -1)
+    table = torch.empty(positions, width // 2, 2, device=device)
+    for start in range(0, positions, _POSITIONS_AT_ONCE):
+        part = table[start : start + _POSITIONS_AT_ONCE]
+        angles = torch.arange(start, start + len(part), device=device)[:, None] * frequencies.to(device)
+        torch.stack([angles.cos(), angles.sin()], -1, out=part)
+    return table

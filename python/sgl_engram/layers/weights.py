@@ -47,8 +47,11 @@ class Weights:
     def norm(self, name: str, width: int) -> Tensor:
         return self.plain(f"{name}.weight", "gain", width)
 
-    def matrix(self, name: str, outputs: int, inputs: int) -> Tensor:
-        return self.plain(f"{name}.weight", "matrix", outputs, inputs)
+    def matrix(self, names: Sequence[str], outputs: int, inputs: int) -> Tensor:
+        """bfloat16 matrices of one shape, stacked, in the activations' dtype."""
+        stack = torch.empty(len(names), outputs, inputs, dtype=torch.bfloat16, device=self.device)
+        self.source.fill([Part(f"{self.prefix}{name}.weight", "matrix", stack[i]) for i, name in enumerate(names)])
+        return stack.flatten(0, 1).to(self.dtype)
 
     def float32(self, name: str, role: Role, *shape: int) -> Tensor:
         return self._load(name, role, shape, torch.float32)

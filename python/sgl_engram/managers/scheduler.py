@@ -69,7 +69,7 @@ class Scheduler:
         """Launch the next step, then collect the one before it while the device works."""
         batch = None if self._paused else self._next_batch()
         batch = self._runner.ngram.prepare_for_forward(batch, self._batcher.chunked_req)
-        launched = batch and self._runner.launch(batch)
+        launched = self._runner.launch(batch) if batch else None
         self._steps += batch is not None
         self._collect()
         self._in_flight = launched

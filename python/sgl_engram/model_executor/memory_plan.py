@@ -91,9 +91,9 @@ def plan_memory(
     if pages > fitting:
         share = f" and --mem-fraction-static is {args.mem_fraction_static}" if args.mem_fraction_static else ""
         raise StartupError(
-            f"The model needs {_gib(sum(uses.values()))} ({_listed(uses)}), but the {device} has {_gib(supply.free)} to "
-            f"give{share}. Lower --max-total-tokens, --max-running-requests, --max-stored-windows or "
-            "--chunked-prefill-size."
+            f"The model needs {_gib(sum(uses.values()))} ({_listed(uses)}), but the {device} has "
+            f"{_gib(supply.free)} to give{share}. Lower --max-total-tokens, --max-running-requests, "
+            "--max-stored-windows or --chunked-prefill-size."
         )
     routing = pages * page_size * config.num_layers * config.experts_per_token * 2 * args.enable_return_routed_experts
     return MemoryPlan(PoolSizes(page_size, pages, slots, windows, context), chunk, uses, routing)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sgl_engram.batch.forward_batch import ForwardBatch
 from sgl_engram.batch.req import Req
-from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch
+from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.layers.engram.hasher import EngramHasher
 from sgl_engram.models.base import Model
@@ -50,7 +50,7 @@ class NgramEmbeddingManager:
                 first = max(span.start - (self.n - 1), 0)
                 tokens = upload(span.req.tokens[first : span.end], torch.int32, self.table.device)
                 self.table[span.run.lease.slot, first : span.end] = tokens
-        history = self.engram_hasher and self._ids_before([(span.req, span.start) for span in batch.spans])
+        history = _ids_before(batch.spans, self.engram_hasher.history) if self.engram_hasher else None
         return replace(batch, engram_history=history, chunked_req=chunked_req)
 
     def begin_forward(self, batch: ForwardBatch) -> None:
@@ -70,11 +70,9 @@ class NgramEmbeddingManager:
             kept = accept_lens[:, None].long() + torch.arange(history.shape[1], device=history.device)
             history[req_pool_indices] = tokens.gather(1, kept)
 
-    def _ids_before(self, places: list[tuple[Req, int]]) -> Tensor:
-        assert self.engram_hasher is not None
-        history = self.engram_hasher.history
-        count = history.shape[1]
-        rows = [
-            [*[0] * (count - position), *req.tokens[max(position - count, 0) : position]] for req, position in places
-        ]
-        return upload(rows, torch.int32, history.device)
+
+def _ids_before(spans: list[Span], history: Tensor) -> Tensor:
+    """Rows like those of `history`: the ids before each span, padded on the left."""
+    count = history.shape[1]
+    before = [span.req.tokens[max(span.start - count, 0) : span.start] for span in spans]
+    return upload([[*[0] * (count - len(ids)), *ids] for ids in before], torch.int32, history.device)

@@ -29,7 +29,7 @@ def compress_vocabulary(tokenizer: Tokenizer) -> list[int]:
         tokenizer.id_to_token(token) if "\ufffd" in text else fold.normalize_str(text) or text
         for token, text in zip(ids, texts, strict=True)
     )
-    numbers: dict[str, int] = {}
+    numbers: dict[str | None, int] = {}
     return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 

@@ -1,6 +1,5 @@
 """A KV source's compressor, which writes the global KV that later layers share."""
 
-import torch
 from torch import Tensor
 
 from sgl_engram.configs.deepseek_v41 import GROUPS, DeepseekV41Config, index_pool, kv_pool
@@ -16,9 +15,9 @@ class Compressor:
         self._ring = config.pooling_layers.index(layer) if self._ratio > 1 else None
         own, indexer, dim = weights / "compressor", weights / "indexer", config.head_dim
         names = ["wkv"] if self._ring is None else ["wkv", "wgate"]
-        self._projection = torch.cat([own.matrix(name, dim, config.hidden_size) for name in names])
+        self._projection = own.matrix(names, dim, config.hidden_size)
         self._norm = own.norm("norm", dim)
-        self._wk = indexer.matrix("wk", config.index_head_dim, dim)
+        self._wk = indexer.matrix(["wk"], config.index_head_dim, dim)
         self._k_norm = indexer.norm("k_norm", config.index_head_dim)
 
     def __call__(self, x: Tensor, step: Step) -> None:

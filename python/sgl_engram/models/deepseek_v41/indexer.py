@@ -25,7 +25,7 @@ class Indexer:
         self._pool = index_pool(config.kv_source(layer))
         self._names_candidates = layer == config.candidate_source_layer_id
         self._wq_b = weights.fp8({"wq_b": config.index_n_heads * config.index_head_dim}, config.q_lora_rank)
-        self._weights_proj = weights.matrix("weights_proj", config.index_n_heads, config.hidden_size)
+        self._weights_proj = weights.matrix(["weights_proj"], config.index_n_heads, config.hidden_size)
 
     def __call__(self, x: Tensor, low_rank_q: Tensor, blocks: Tensor | None, step: Step) -> Selection:
         """Pick for x [rows, hidden], within an earlier layer's candidate `blocks` if there are any."""

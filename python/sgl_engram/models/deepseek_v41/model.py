@@ -82,8 +82,8 @@ class DeepseekV41:
             for index in range(config.num_hidden_layers)
         ]
         self._norm = weights.norm("norm", config.hidden_size)
-        self._head = weights.matrix("head", config.vocab_size, config.hidden_size)
-        self._first_mix = torch.eye(1, (2 + config.hc_mult) * config.hc_mult, device=weights.device)  # reads stream 0
+        self._head = weights.matrix(["head"], config.vocab_size, config.hidden_size)
+        self._first_mix = torch.eye(1, (2 + config.hc_mult) * config.hc_mult).to(weights.device)  # reads stream 0
         layer_stages = [functools.partial(self._run_layer, index) for index in range(len(self._layers))]
         self.stages: list[Stage] = [self._embed_tokens, *layer_stages]
 

@@ -1,0 +1,113 @@
+"""Engram history and the token table follow a request's tokens, whatever its slot held before."""
+
+import dataclasses
+import unittest
+from types import SimpleNamespace
+
+import torch
+
+from sgl_engram.batch.forward_batch import ForwardBatch
+from sgl_engram.batch.req import Req, Run
+from sgl_engram.batch.row_plan import RowPlan
+from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span
+from sgl_engram.configs.model_config import ModelConfig
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.layers.engram.hasher import EngramHasher
+from sgl_engram.layers.engram.layout import EngramLayout
+from sgl_engram.mem_cache.memory import Lease
+from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
+from sgl_engram.protocol.messages import Generate, SamplingParams
+from sgl_kernel_ext.ops import Ops
+from sgl_kernel_ext.rows import Rows
+from testkit.fixtures import TINY_CHECKPOINT
+from testkit.registry import register_cpu_ci
+
+register_cpu_ci(est_time=3, suite="base-a-test-cpu")
+
+CPU, SLOTS = torch.device("cpu"), 3
+CONFIG = ModelConfig.load(ServerArgs(model_path=str(TINY_CHECKPOINT)))
+STALE = [91, 92, 93]
+
+
+def span(tokens, start, end, slot):
+    req = Req(Generate(slot, tokens, SamplingParams(8)), 0)
+    run = Run(Lease(req.content, slot, [], []), RowPlan((0,), 0), len(tokens), None, start, start)
+    return Span(req, run, start, end)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+class TestEngramHistory(unittest.TestCase):
+    def setUp(self):
+        layout = EngramLayout.from_config(CONFIG.family)
+        self.hasher = EngramHasher(layout, [token % 644 for token in range(1536)], 2, SLOTS, Ops(), CPU)
+        self.hasher.history[:] = ints(STALE)
+        self.manager = NgramEmbeddingManager.from_model(SimpleNamespace(engram_hasher=self.hasher), CONFIG, SLOTS, CPU)
+
+    def extend(self, *spans):
+        scheduled = self.manager.prepare_for_forward(ScheduleBatch(ForwardMode.EXTEND, list(spans)), None)
+        batch = ForwardBatch.extend(scheduled, 1536, CPU)
+        self.manager.begin_forward(batch)
+        return batch, self.hasher(batch.input_ids, batch.stages[0].rows, batch.mode)
+
+    def test_an_engram_model_has_history_and_no_table(self):
+        self.assertEqual((CONFIG.use_engram, CONFIG.use_ngram_embedding, CONFIG.ngram_embedding_n), (True, False, 0))
+        self.assertEqual((self.manager.enabled, self.manager.table, self.manager.n), (False, None, 0))
+        self.assertEqual((self.hasher.history.shape, self.hasher.history.dtype), ((SLOTS + 1, 3), torch.int32))
+
+    def test_only_an_extend_is_given_history(self):
+        self.assertIsNone(self.manager.prepare_for_forward(None, None))
+        decode = ScheduleBatch(ForwardMode.DECODE, [span([5, 6], 1, 2, 0)])
+        self.assertIsNone(self.manager.prepare_for_forward(decode, None).engram_history)
+
+    def test_an_extend_reads_the_ids_before_it_and_stores_its_last(self):
+        tokens = [5, 6, 7, 8, 9, 10]
+        batch, _ = self.extend(span(tokens, 0, 2, 2), span(tokens, 2, 3, 0), span(tokens, 4, 6, 1))
+        self.assertEqual(batch.engram_history.tolist(), [[0, 0, 0], [0, 5, 6], [6, 7, 8]])
+        self.assertEqual(self.hasher.history.tolist(), [[5, 6, 7], [8, 9, 10], [0, 5, 6], STALE])
+
+    def test_every_way_to_a_position_hashes_alike(self):
+        tokens = [11, 12, 13, 14, 15, 16, 17]
+        _, whole = self.extend(span(tokens, 0, 7, 0))
+        for start in range(1, 7):
+            self.hasher.history[:] = ints(STALE)
+            self.assertTrue(torch.equal(self.extend(span(tokens, start, 7, 1))[1], whole[start:]))
+        self.extend(span(tokens, 0, 1, 2))
+        for position in range(1, 7):
+            batch = ForwardBatch.decode(ints([2]), ints([position]), ints([tokens[position]]), 1, 7)
+            self.assertTrue(
+                torch.equal(self.hasher(batch.input_ids, batch.stages[0].rows, batch.mode)[0], whole[position])
+            )
+
+    def test_a_verify_leaves_history_to_the_commit(self):
+        _, whole = self.extend(span([1, 2, 3, 4, 5], 0, 5, 1))
+        self.extend(span([1, 2, 3], 0, 3, 0))
+        rows = Rows(ints([[3, 4], [0, 0], [0, 1], [1, 0], [0, 0], [0, 0]]))
+        self.assertTrue(torch.equal(self.hasher(ints([4, 5]), rows, ForwardMode.VERIFY), whole[3:]))
+        self.assertEqual(self.hasher.history[0].tolist(), [1, 2, 3])
+
+    def test_a_commit_takes_the_anchor_and_the_accepted_drafts(self):
+        verified = ints([[10, 11, 12, 13, 14], [20, 21, 22, 23, 24], [30, 31, 32, 33, 34]])
+        self.manager.update_after_verify(verified, ints([2, 0, 1]), ints([1, 5, 2]))
+        self.assertEqual(self.hasher.history.tolist(), [[22, 23, 24], [93, 30, 31], [92, 93, 10], STALE])
+
+
+class TestTokenTable(unittest.TestCase):
+    def test_an_extend_writes_its_tokens_and_a_draw_the_next(self):
+        family = SimpleNamespace(engram_layer_ids=())
+        config = dataclasses.replace(CONFIG, family=family, ngram_embedding_n=3, context_len=8)
+        manager = NgramEmbeddingManager.from_model(SimpleNamespace(engram_hasher=None), config, SLOTS, CPU)
+        self.assertTrue(manager.enabled)
+        batch = manager.prepare_for_forward(
+            ScheduleBatch(ForwardMode.EXTEND, [span([1, 2, 3, 4, 5, 6], 4, 6, 1)]), None
+        )
+        self.assertIsNone(batch.engram_history)
+        manager.update_after_decode(ints([9]), ints([1]), ints([6]))
+        self.assertEqual(manager.table[1].tolist(), [0, 0, 3, 4, 5, 6, 9, 0])
+        self.assertEqual(manager.table.count_nonzero(), 5)
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,137 @@
+"""A model made of hashes, in which a wrong or stale record anywhere changes the next token.
+
+`HashRunner` runs it through the real pools and batches. `plain_reply` computes it from the tokens alone.
+"""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from sgl_engram.batch.forward_batch import ForwardBatch
+from sgl_engram.batch.schedule_batch import ForwardMode, SpanResult
+from sgl_engram.configs.state import Cone, PagedPool, Record, Ring, StateSpec
+from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
+from sgl_engram.protocol.messages import TokenLogprobs
+
+VOCABULARY = 4  # so small that replies repeat, and generated tokens get cache hits
+LAYERS, WINDOW, LOOK_BACK = 4, 3, 2
+SOURCES = (1, 2)
+NAN_TOKEN = VOCABULARY  # a row that is fed this has no finite logits
+
+_RECORD = Record(1, "float32")
+SPEC = StateSpec(
+    tuple(PagedPool(str(layer), 1, _RECORD) for layer in SOURCES),
+    (Ring("windows", LAYERS, WINDOW, _RECORD, spans_pages=True),),
+    Cone(LAYERS, WINDOW, SOURCES[-1]),
+)
+
+
+def digest(*values):
+    return float(hash(values) % 1_000_003)  # float32 holds it exactly
+
+
+def plain_states(tokens, decoder_floor=0):
+    """For each position, the value that leaves each layer."""
+    values = [digest(*tokens[max(p - LOOK_BACK, 0) : p + 1]) for p in range(len(tokens))]
+    shared, leaving = [], []
+    for layer in range(LAYERS):
+        shared = values if layer in SOURCES else shared
+        floor = decoder_floor if layer >= SOURCES[-1] else 0
+        values = [digest(*values[max(p - WINDOW + 1, floor) : p + 1], *shared[: p + 1]) for p in range(len(tokens))]
+        leaving.append(values)
+    return list(zip(*leaving, strict=True))
+
+
+def plain_reply(prompt, max_new_tokens, stop_tokens, decoder_floor):
+    """The new tokens, and `plain_states` of every position that was fed."""
+    tokens = list(prompt)
+    while len(tokens) < len(prompt) + max_new_tokens and not (len(tokens) > len(prompt) and tokens[-1] in stop_tokens):
+        tokens.append(int(plain_states(tokens, decoder_floor)[-1][-1]) % VOCABULARY)
+    return tokens[len(prompt) :], plain_states(tokens[:-1], decoder_floor)
+
+
+def routed(state):
+    return [[int(value) % 997] for value in state]
+
+
+@dataclass
+class Done:
+    spans: list
+    results: list
+
+    def wait(self):
+        return self.results
+
+
+class HashRunner:
+    def __init__(self, pools):
+        self.history = torch.full((pools.sizes.slots + 1, LOOK_BACK), -1, dtype=torch.int32)
+        self.ngram = NgramEmbeddingManager(SimpleNamespace(history=self.history), None, 0)
+        self.launched = []
+        self._page_size, self._page_table = pools.sizes.page_size, pools.page_table.numpy()
+        self._ring = pools.rings["windows"].fill_(-1).numpy()[..., 0]
+        self._paged = {layer: pools.paged[str(layer)].pool.fill_(-1).numpy()[..., 0] for layer in SOURCES}
+        self._cursors = {}
+
+    def launch(self, batch):
+        self.launched.append(batch)
+        if batch.mode is ForwardMode.DECODE:
+            slots = [span.run.lease.slot for span in batch.spans]
+            ids = [self._cursors[slot][1] for slot in slots]
+            stages = [(None, [(self._cursors[slot][0], slot, 0, 0, 0, 0) for slot in slots])] * (LAYERS + 1)
+        else:
+            tensors = ForwardBatch.extend(batch, VOCABULARY + 1, torch.device("cpu"))
+            self.ngram.begin_forward(tensors)
+            ids = tensors.input_ids.tolist()
+            stages = [(stage.kept, stage.rows.table.T.tolist()) for stage in tensors.stages]
+        states = self._forward(ids, stages)
+        return Done(batch.spans, [self._result(batch, span, states) for span in batch.spans])
+
+    def _forward(self, ids, stages):
+        """(slot, position) -> the values that left each layer, for the rows that reached the last."""
+        trails = [[value] for value in self._embed(ids, stages[0][1])]
+        for stage, (kept, rows) in enumerate(stages):
+            trails = trails if kept is None else [trails[index] for index in kept.tolist()]
+            if stage:
+                for trail, value in zip(trails, self._layer(stage - 1, [t[-1] for t in trails], rows), strict=True):
+                    trail.append(value)
+            for trail, (position, slot, _, _, _, write_from) in zip(trails, rows, strict=True):
+                if stage in SOURCES and position >= write_from:
+                    page, row = divmod(position, self._page_size)
+                    self._paged[stage][self._page_table[slot, page], row] = trail[-1]
+        return {(row[1], row[0]): trail[1:] for row, trail in zip(rows, trails, strict=True) if len(trail) > LAYERS}
+
+    def _embed(self, ids, rows):
+        history = self.history.numpy()
+        for token, (position, slot, *_) in zip(ids, rows, strict=True):
+            recent = [*history[slot].tolist(), token]
+            history[slot] = recent[1:]
+            yield digest(*recent[-position - 1 :])
+
+    def _layer(self, layer, values, rows):
+        ring = self._ring[layer]
+        source = max((source for source in SOURCES if source <= layer), default=None)
+        outputs = []
+        for index, (position, slot, before, _, floor, _) in enumerate(rows):
+            backs = range(min(WINDOW - 1, position - floor), -1, -1)
+            window = [
+                values[index - b] if b <= before else ring[slot, (position - b) % ring.shape[1]].item() for b in backs
+            ]
+            shared = self._paged[source][self._page_table[slot]].ravel()[: position + 1].tolist() if source else []
+            outputs.append(digest(*window, *shared))
+        for value, (position, slot, *_) in zip(values, rows, strict=True):
+            ring[slot, position % ring.shape[1]] = value
+        return outputs
+
+    def _result(self, batch, span, states):
+        slot, token = span.run.lease.slot, None
+        if batch.draws(span):
+            token = int(states[slot, span.end - 1][-1]) % VOCABULARY
+            self._cursors[slot] = span.end, token
+        scores = [TokenLogprobs(states[slot, position][-1], [], [], []) for position in span.scored]
+        routing = (
+            np.array([routed(states[slot, position]) for position in span.routed], np.int16) if span.routed else None
+        )
+        return SpanResult(token, None, scores, routing, finite=token is None or NAN_TOKEN not in span.req.tokens)

@@ -1,0 +1,39 @@
+"""The real scheduler, pools and cache around the model of hashes."""
+
+import torch
+
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.managers.scheduler import Scheduler
+from sgl_engram.mem_cache.memory import Memory
+from sgl_engram.mem_cache.routing_pool import RoutingPool
+from sgl_engram.mem_cache.state_pools import PoolSizes, StatePools
+from sgl_engram.protocol.messages import Control, Generate, LogprobParams, SamplingParams
+from testkit import hash_model
+from testkit.in_process import Replies
+
+
+class HashServer:
+    def __init__(self, page_size=4, pages=64, slots=4, windows=4, chunk=64, **flags):
+        pools = StatePools(hash_model.SPEC, PoolSizes(page_size, pages, slots, windows, 1000), torch.device("cpu"))
+        args = ServerArgs(model_path="hashes", **flags)
+        routing = RoutingPool(pages, page_size, hash_model.LAYERS, 1)
+        self.memory = Memory(pools, routing, caching=not args.disable_radix_cache)
+        self.runner, self.replies = hash_model.HashRunner(pools), Replies()
+        self.scheduler = Scheduler(args, hash_model.SPEC.cone, chunk, self.memory, self.runner, self.replies)
+
+    def submit(self, prompt, max_new_tokens, stop=(), prompt_start=None, routing_start=None, salt="", priority=0):
+        number = len(self.replies)
+        sampling, logprobs = SamplingParams(max_new_tokens, stop_token_ids=stop), LogprobParams(prompt_start)
+        self.scheduler.handle(Generate(number, prompt, sampling, logprobs, routing_start, salt, priority))
+        return self.replies.expect(number)
+
+    def command(self, command):
+        self.scheduler.handle(Control(0, command))
+        return self.replies.control
+
+    def drain(self):
+        for _ in range(5000):
+            if not self.scheduler.busy:
+                return
+            self.scheduler.step()
+        raise AssertionError("the scheduler does not come to rest")
