@@ -52,10 +52,10 @@ class SchedulerProcess:
                 return [Failed(_obituary(status))]
 
     def close(self) -> None:
-        # It has nothing to save. Its group includes any compiler that it has started.
-        with contextlib.suppress(ProcessLookupError):
+        if self._child.poll() is None:
+            # It has nothing to save. Its group includes any compiler that it has started.
             os.killpg(self._child.pid, signal.SIGKILL)
-        self._child.wait()
+            self._child.wait()
         self.channel.close()
 
 

@@ -1,15 +1,16 @@
 """Checking prompts against the model and its pools, and deciding exactly what the scheduler is asked."""
 
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import msgspec
 
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.managers.front.errors import RequestError
-from sgl_engram.managers.front.requests import Prompt, SamplingOptions, in_prompt
+from sgl_engram.managers.front.requests import MAX_STOP_REGEXES, Prompt, SamplingOptions, in_prompt
 from sgl_engram.managers.front.stops import Stop, StopRegex, StopString
 from sgl_engram.managers.front.tokenizer import Tokenizer
 from sgl_engram.protocol.messages import Generate, LogprobParams, SamplingParams
@@ -62,14 +63,16 @@ class Planner:
         self._config = config
         self._tokenizer = tokenizer
         self._pool_tokens = pool_tokens
+        self._id_list = list[Annotated[int, msgspec.Meta(ge=0, lt=config.vocab_size)]]
         self._seeds = random.Random(args.random_seed)
 
     def plan(self, prompts: Sequence[Prompt], default_new_tokens: int) -> list[Plan]:
         plans: list[Plan] = []
+        regexes: dict[str, StopRegex] = {}
         tokens = entries = 0
         for index, prompt in enumerate(prompts):
             try:
-                plans.append(self._plan(prompt, default_new_tokens, plans[-1] if plans else None))
+                plans.append(self._plan(prompt, default_new_tokens, regexes))
             except RequestError as error:
                 raise in_prompt(error, index, len(prompts)) from None
             tokens += prompt.sampling_params.n * len(plans[-1].input_ids)
@@ -85,19 +88,20 @@ class Planner:
             raise RequestError(f"{purpose} needs a tokenizer, and this server runs without one. Use token ids.")
         return self._tokenizer
 
-    def check_ids(self, name: str, tokens: Collection[int]) -> None:
+    def check_ids(self, name: str, tokens: list[int]) -> None:
         size = self._config.vocab_size
-        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+        try:
+            msgspec.convert(tokens, self._id_list)  # three times as fast as min and max
+        except msgspec.ValidationError:
             stray = next(token for token in tokens if not 0 <= token < size)
-            raise RequestError(f"{name} has the token id {stray}, but ids run from 0 to {size - 1}.")
+            raise RequestError(f"{name} has the token id {stray}, but ids run from 0 to {size - 1}.") from None
 
-    def _plan(self, prompt: Prompt, default_new_tokens: int, previous: Plan | None) -> Plan:
+    def _plan(self, prompt: Prompt, default_new_tokens: int, regexes: dict[str, StopRegex]) -> Plan:
         ids = prompt.input_ids if prompt.text is None else self._encode(prompt.text)
         if not ids:
             raise RequestError("The prompt is empty.")
         self.check_ids("The prompt", ids)
         options = prompt.sampling_params
-        shares_options = previous is not None and previous.prompt.sampling_params is options
         return Plan(
             prompt=prompt,
             input_ids=ids,
@@ -106,7 +110,7 @@ class Planner:
             routing_start=self._routing_start(prompt, len(ids)) if prompt.return_routed_experts else None,
             routing_row_bytes=4 * self._config.num_layers * self._config.experts_per_token,
             cache_salt=ascii((prompt.cache_salt, prompt.extra_key)) if prompt.cache_salt or prompt.extra_key else "",
-            stops=previous.stops if previous and shares_options else self._stops(options),
+            stops=self._stops(options, regexes),
         )
 
     def _encode(self, text: str) -> list[int]:
@@ -130,7 +134,7 @@ class Planner:
         return wanted
 
     def _sampling(self, options: SamplingOptions, new_tokens: int) -> SamplingParams:
-        self.check_ids("`logit_bias`", options.logit_bias)
+        self.check_ids("`logit_bias`", list(options.logit_bias))
         self.check_ids("`stop_token_ids`", options.stop_token_ids)
         eos = () if options.ignore_eos else self._config.eos_token_ids
         return SamplingParams(
@@ -166,8 +170,12 @@ class Planner:
             raise RequestError(f"`routed_experts_start_len` is {start}, but the prompt has {length} tokens.")
         return start
 
-    def _stops(self, options: SamplingOptions) -> list[Stop]:
-        strings, regexes = ([stop] if isinstance(stop, str) else stop for stop in (options.stop, options.stop_regex))
-        if strings or regexes:
+    def _stops(self, options: SamplingOptions, regexes: dict[str, StopRegex]) -> list[Stop]:
+        """`regexes` holds those that the request has used so far."""
+        strings, patterns = ([stop] if isinstance(stop, str) else stop for stop in (options.stop, options.stop_regex))
+        if strings or patterns:
             self.tokenizer_for("A stop string or regex")
-        return [*map(StopString, strings), *map(StopRegex, regexes)]
+        if len({*regexes, *patterns}) > MAX_STOP_REGEXES:
+            raise RequestError(f"One request may use {MAX_STOP_REGEXES} different `stop_regex` patterns.")
+        regexes |= {pattern: StopRegex(pattern) for pattern in patterns if pattern not in regexes}
+        return [*map(StopString, strings), *(regexes[pattern] for pattern in patterns)]

@@ -15,7 +15,7 @@ from sgl_engram.managers.front.errors import RequestError
 MAX_PROMPTS = 16384  # in one batch
 MAX_SAMPLES = 1024  # of one prompt
 MAX_STOPS = 64
-MAX_STOP_REGEXES = 8
+MAX_STOP_REGEXES = 16  # in one request
 MAX_STOP_TOKENS = 1024
 MAX_LOGPROBS = 2048  # at one position, for `top_logprobs_num` and `token_ids_logprob` each
 MAX_LABEL_LENGTH = 1024  # of a rid, a salt or a stop
@@ -124,7 +124,7 @@ def checked(fields: Mapping[str, Any], kind: type[S]) -> S:
 def refuse_unsupported(fields: Mapping[str, Any], names: Iterable[str]) -> None:
     for name in names:
         value = fields.get(name)
-        if any(value) if isinstance(value, list) else value:
+        if any(item not in (None, False, "", []) for item in (value if isinstance(value, list) else [value])):
             raise RequestError(f"`{name}` is not supported by this server.")
 
 

@@ -12,7 +12,7 @@ from sgl_engram.managers.front.errors import RequestError
 
 LOOKBEHIND = 256  # how much released text a regex can still see
 MAX_REPEATS = 10_000  # compiling a regex unrolls its counted repeats
-# A regex runs on the thread that serves everybody, so a sample gets this much time, and more for each token.
+# A regex runs on the thread that serves everybody, so it has a budget, which each token tops up.
 REGEX_SECONDS = 0.05
 REGEX_SECONDS_PER_TOKEN = 0.0002
 
@@ -29,7 +29,7 @@ class StopString:
     def __init__(self, stop: str) -> None:
         self._stop = stop
 
-    def find(self, text: str, start: int, seconds: float) -> Span | None:
+    def find(self, text: str, start: int) -> Span | None:
         if (at := text.find(self._stop, start)) >= 0:
             return Span(at, at + len(self._stop), True)
         at = max(start, len(text) - len(self._stop))
@@ -41,7 +41,10 @@ class StopString:
 
 
 class StopRegex:
+    """The samples of a request share one, and so share its time."""
+
     def __init__(self, pattern: str) -> None:
+        self._seconds = REGEX_SECONDS
         counts = re.findall(r"\{(\d+)", re.sub(r"\s", "", pattern))
         if math.prod(max(int(count), 1) for count in counts) > MAX_REPEATS:
             raise RequestError(f"The least counts of the repeats in `stop_regex` multiply to over {MAX_REPEATS}.")
@@ -55,8 +58,12 @@ class StopRegex:
         if matches_nothing:
             raise RequestError(f"`stop_regex` {pattern!r} matches the empty string, so it would stop at once.")
 
-    def find(self, text: str, start: int, seconds: float) -> Span | None:
-        match = self._pattern.search(text, start, partial=True, timeout=max(seconds, 0))
+    def find(self, text: str, start: int) -> Span | None:
+        budget, began = min(self._seconds + REGEX_SECONDS_PER_TOKEN, REGEX_SECONDS), time.thread_time()
+        try:
+            match = self._pattern.search(text, start, partial=True, concurrent=False, timeout=budget)
+        finally:
+            self._seconds = max(budget - (time.thread_time() - began), 0)
         return Span(match.start(), match.end(), not match.partial) if match else None
 
 
@@ -72,16 +79,14 @@ class StopScanner:
         self._keep_stop = keep_stop
         self._text = ""
         self._released = 0  # of `_text`
-        self._seconds = REGEX_SECONDS
 
     def feed(self, piece: str) -> str:
-        """The text that `piece` releases. Raises TimeoutError if the regexes have used up their time."""
-        self._seconds = min(self._seconds + REGEX_SECONDS_PER_TOKEN, REGEX_SECONDS)
+        """The text that `piece` releases. Raises TimeoutError if a regex has used up its time."""
         text, start = self._text + piece, self._released
-        spans = self._find(text, start)
-        if stop := min((span for span in spans if span.complete), default=None):
-            self.matched, self._text = text[stop.start : stop.end], ""
-            return text[start : stop.end if self._keep_stop else stop.start]
+        spans = [span for stop in self._stops if (span := stop.find(text, start))]
+        if first := min((span for span in spans if span.complete), default=None):
+            self.matched, self._text = text[first.start : first.end], ""
+            return text[start : first.end if self._keep_stop else first.start]
         end = min((span.start for span in spans), default=len(text))
         self._released = min(end, LOOKBEHIND)
         self._text = text[end - self._released :]
@@ -90,12 +95,3 @@ class StopScanner:
     def flush(self) -> str:
         """The text that was held back in case a stop followed."""
         return self._text[self._released :]
-
-    def _find(self, text: str, start: int) -> list[Span]:
-        spans = []
-        for stop in self._stops:
-            began = time.thread_time()
-            if span := stop.find(text, start, self._seconds):
-                spans.append(span)
-            self._seconds -= time.thread_time() - began
-        return spans

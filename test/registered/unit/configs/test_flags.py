@@ -1,0 +1,123 @@
+import contextlib
+import io
+import json
+import os
+import re
+import unittest
+from dataclasses import fields
+from pathlib import Path
+from unittest import mock
+
+from sgl_engram.configs.errors import StartupError
+from sgl_engram.configs.flags import from_command_line, from_keywords
+from sgl_engram.configs.server_args import ServerArgs, flag_name
+from sgl_engram.configs.sglang_flags import HINTS, LACKING_FLAGS, LACKING_VARIABLES
+from testkit.fixtures import REPOSITORY
+from testkit.registry import register_cpu_ci
+
+register_cpu_ci(est_time=1, suite="base-a-test-cpu")
+
+
+def parse(line=""):
+    return from_command_line(["--model", "m", *line.split()])
+
+
+class FlagsTest(unittest.TestCase):
+    def setUp(self):
+        self.enterContext(mock.patch.dict(os.environ, clear=True))
+
+    def test_no_flags_give_the_defaults_and_no_warning(self):
+        with self.assertNoLogs():
+            self.assertEqual(parse("--tp 1 --dp-size 1 --kv-cache-dtype auto"), ServerArgs(model_path="m"))
+
+    def test_values_prefixes_and_letter_case(self):
+        args = parse(
+            "--mem-frac 0.5 --chunked-prefill-size -1 --page-size=8 --dtype BF16 --log-level INFO --context-len 99 "
+            "--no-round-wo-a-input --disable-radix --cuda-graph-max-bs-decode 4 --max-stored-windows 0"
+        )
+        expected = ServerArgs(
+            model_path="m",
+            mem_fraction_static=0.5,
+            chunked_prefill_size=-1,
+            page_size=8,
+            dtype="bfloat16",
+            context_length=99,
+            round_wo_a_input=False,
+            disable_radix_cache=True,
+            cuda_graph_max_bs=4,
+            max_stored_windows=0,
+        )
+        self.assertEqual(args, expected)
+
+    def test_sglangs_replay_switches(self):
+        for line, replay in {
+            "--enable-decoder-swa-bounded-replay": "bounded",
+            "--no-enable-decoder-swa-bounded-replay": "exact",
+            "--disable-decoder-bounded-replay": "exact",
+            "--disable-decoder-bounded-replay --decoder-replay off": "off",
+        }.items():
+            self.assertEqual(parse(line).decoder_replay, replay, line)
+
+    def test_hints_give_one_warning_that_names_them_all(self):
+        os.environ["SGLANG_SOME_KNOB"] = "1"
+        with self.assertLogs() as logs:
+            args = parse("--trust-remote-code --cuda-graph-bs 1 2 4 --hicache-ratio=2 --attention-backend x --port 1")
+        self.assertEqual(args, ServerArgs(model_path="m", port=1))
+        (warning,) = logs.output
+        for name in ("--trust-remote-code", "--cuda-graph-bs", "--hicache-ratio", "--attention-backend", "SOME_KNOB"):
+            self.assertIn(name, warning)
+
+    def test_refusals_name_the_flag(self):
+        for line, name in {
+            "--tp 2": "--tp-size",
+            "--enable-dp-attention": "--enable-dp-attention",
+            "--speculative-algorithm DSPARK --ep 4": "--ep-size.*--speculative-algorithm",
+            "--disaggregation-mode prefill": "--disaggregation-mode",
+            "--page-size 48": "--page-size",
+            "--page-size 512": "--page-size",
+            "--chunked-prefill-size 0": "--chunked-prefill-size",
+            "--mem-fraction-static nan": "--mem-fraction-static",
+            "--port 70000": "--port",
+            "--api-key=": "--api-key",
+            "--dtype float16": "--dtype.*bfloat16",
+            "--enable-decoder-swa-bounded-replay --decoder-replay off": "contradicts",
+        }.items():
+            with self.subTest(line), self.assertRaisesRegex(StartupError, name):
+                parse(line)
+
+    def test_an_unknown_flag_stops_the_launch(self):
+        with contextlib.redirect_stderr(io.StringIO()) as stderr, self.assertRaises(SystemExit):
+            parse("--lora-paths x")
+        self.assertIn("--lora-paths", stderr.getvalue())
+
+    def test_variables_are_refused_unless_off(self):
+        os.environ["SGLANG_ENABLE_DSV41_ENGRAM_HOST_TABLE"] = "False"
+        parse()
+        os.environ["SGLANG_SIMULATE_ACC_LEN"] = "3"
+        with self.assertRaisesRegex(StartupError, "SGLANG_SIMULATE_ACC_LEN"):
+            parse()
+
+    def test_keywords(self):
+        args = from_keywords({"model": Path("m"), "tp_size": 1, "enable_metrics": False, "page_size": None})
+        self.assertEqual(args, ServerArgs(model_path="m"))
+        for keywords, name in (
+            ({"modle_path": "m"}, "--modle-path"),
+            ({}, "--model-path"),
+            ({"model_path": "m", "page_size": "8"}, "--page-size"),
+            ({"model_path": "m", "disable_radix_cache": "no"}, "--disable-radix-cache"),
+        ):
+            with self.subTest(keywords), self.assertRaisesRegex(StartupError, name):
+                from_keywords(keywords)
+
+    def test_keys_are_never_shown(self):
+        args = parse("--api-key sesame --admin-api-key sesame2")
+        self.assertNotIn("sesame", repr(args) + json.dumps(args.public()))
+
+    def test_the_docs_list_everything(self):
+        listed = set(re.findall(r"--[\w-]+|SGLANG_\w+", (REPOSITORY / "docs" / "flags.md").read_text()))
+        flags = [setting.name for setting in fields(ServerArgs)] + [*HINTS, *LACKING_FLAGS]
+        self.assertEqual({*map(flag_name, flags), *LACKING_VARIABLES} - listed, set())
+
+
+if __name__ == "__main__":
+    unittest.main()
