@@ -1,13 +1,14 @@
 import dataclasses
 import unittest
 
-import torch
 from testkit.kernels import DEVICE
-from testkit.registry import register_cpu_ci, register_cuda_ci
+
+import torch
 
 from sgl_kernel_ext.portable.sampling import sample
 from sgl_kernel_ext.reference import sampling as reference
 from sgl_kernel_ext.reference.sampling import NO_TOKEN, Draws
+from testkit.registry import register_cpu_ci, register_cuda_ci
 
 register_cpu_ci(est_time=10, suite="base-a-test-cpu")
 register_cuda_ci(est_time=20, stage="base-b", runner_config="1-gpu-small")

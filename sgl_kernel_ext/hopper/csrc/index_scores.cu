@@ -1,0 +1,377 @@
+// Indexer scores for 32 heads of 128, on the FP8 tensor cores.
+//
+// A Q4I vector is e2m1 codes times powers of two, which e4m3 holds exactly under one scale per vector, unless a block
+// lies 2^14 below the largest. Keys are decoded straight into the registers of the product's A operand, and queries
+// are its B operand. Adjacent rows of one sequence form a run, which decodes each key once. Every block takes an equal
+// share of all runs' tiles, so the work follows what the rows see, however uneven they are.
+#include <cuda_bf16.h>
+#include <cuda_fp8.h>
+
+#include "launch.cuh"
+#include "warp.cuh"
+#include "wgmma.cuh"
+
+#ifndef LONE_STAGES
+#define LONE_STAGES 4
+#endif
+#ifndef SETUP_TILES
+#define SETUP_TILES 2
+#endif
+#ifndef RUN_ROWS
+#define RUN_ROWS 16
+#endif
+
+constexpr int THREADS = 128, WARPS = THREADS / 32;
+constexpr int HEADS = 32, DIM = 128, RECORD_BYTES = 68;
+constexpr int TILE = 128;                                  // columns scored at once, 32 by each warp
+constexpr int PIECE = 8, PIECE_BYTES = PIECE * RECORD_BYTES;  // entries that are adjacent in the pool: a candidate block
+constexpr int STAGE_BYTES = TILE * RECORD_BYTES;
+constexpr int GROUP_ROWS = 4;                              // rows in one product
+constexpr int QUERY_BYTES = HEADS * DIM;
+constexpr int GAPS = 20;                                   // a block this far below its key's largest is all zeros
+
+struct Problem {
+  const __nv_bfloat16 *queries, *weights;
+  const int *positions, *slots, *before, *after, *page_table, *candidates;
+  const uint8_t* pool;
+  __nv_bfloat16* scores;
+  int64_t weights_stride, table_stride, candidates_stride, scores_stride;
+  int rows, columns, ratio, page_shift;  // a page has 2^page_shift pieces
+};
+
+struct Shared {
+  union {
+    struct {
+      uint8_t query[QUERY_BYTES], stages[LONE_STAGES * STAGE_BYTES];
+    } lone;
+    struct {
+      uint8_t queries[RUN_ROWS * QUERY_BYTES], stage[STAGE_BYTES];
+    } run;
+  };
+  float4 weights[RUN_ROWS / GROUP_ROWS][HEADS / 4][GROUP_ROWS];
+  uint2 magnitudes[GAPS];  // the e4m3 codes of the eight e2m1 magnitudes, times 2^(6 - gap)
+  int warp_costs[WARPS], first_row, first_offset;
+};
+
+// The rows from `row` to the end of its run. Only a run's first row has a cost, in tiles times groups.
+struct Run {
+  int row, rows, slot, seen, groups, cost;
+  const int* blocks;  // null where column c is entry c
+
+  __device__ Run(const Problem& p, int row) : row(row), slot(p.slots[row]), blocks(nullptr) {
+    const int place = p.candidates ? 0 : p.before[row] % RUN_ROWS;
+    rows = p.candidates ? 1 : min(min(RUN_ROWS - place, p.after[row] + 1), p.rows - row);
+    seen = (p.positions[row] + rows) / p.ratio;
+    if (p.candidates && seen > p.columns) blocks = p.candidates + row * p.candidates_stride;
+    seen = min(seen, p.columns);
+    groups = (rows + GROUP_ROWS - 1) / GROUP_ROWS;
+    cost = seen > 0 && (place == 0 || row == 0) ? (tiles() + SETUP_TILES) * groups : 0;
+  }
+
+  __device__ int tiles() const { return (seen + TILE - 1) / TILE; }
+
+  // How many tiles begin within this much of the run's cost.
+  __device__ int tiles_within(int spent) const {
+    return max(0, min(tiles(), (spent + groups - 1) / groups - SETUP_TILES));
+  }
+};
+
+// As `wgmma_e4m3`, with `a` in registers.
+#define DEFINE_KEY_PRODUCT(N, VALUES, A_REST)                                                                     \
+  __device__ __forceinline__ void key_product(float (&d)[VALUES], uint32_t (&a)[4], uint64_t b, int add) {        \
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\nwgmma.mma_async.sync.aligned.m64n" #N                  \
+                 "k32.f32.e4m3.e4m3 {" WGMMA_NAMES_##VALUES "}, {%0, " A_REST "}, %1, p, 1, 1;\n}"                \
+                 : "+r"(a[0]), "+l"(b), "+r"(add), WGMMA_VALUES_##VALUES(d, 0)                                    \
+                 : "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                              \
+  }
+DEFINE_KEY_PRODUCT(32, 16, "%19, %20, %21")
+DEFINE_KEY_PRODUCT(128, 64, "%67, %68, %69")
+
+__device__ __forceinline__ uint32_t encode_e4m3(float a, float b, float c, float d) {
+  return __nv_cvt_float2_to_fp8x2({a, b}, __NV_SATFINITE, __NV_E4M3) |
+         uint32_t(__nv_cvt_float2_to_fp8x2({c, d}, __NV_SATFINITE, __NV_E4M3)) << 16;
+}
+
+__device__ __forceinline__ float power_of_two(int biased_exponent) { return __int_as_float(biased_exponent << 23); }
+
+// One block of one head of a row's query: thread i has block i % 4 of head i / 4.
+struct QueryBlock {
+  union {
+    uint4 vectors[4];
+    __nv_bfloat162 pairs[16];
+  };
+  __nv_bfloat16 weight;
+
+  __device__ __forceinline__ void load(const Problem& p, int64_t row) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) vectors[i] = reinterpret_cast<const uint4*>(p.queries + row * HEADS * DIM)[threadIdx.x * 4 + i];
+    weight = p.weights[row * p.weights_stride + threadIdx.x / 4];
+  }
+
+  // Writes the head as a line of a B operand, in the order in which keys are decoded. Returns its weight, which
+  // carries the head's scale, the keys' 2^-6 and the op's 2^-6.
+  __device__ __forceinline__ float store(uint8_t* operand, int line) const {
+    __nv_bfloat162 peaks = __habs2(pairs[0]);
+#pragma unroll
+    for (int i = 1; i < 16; ++i) peaks = __hmax2(peaks, __habs2(pairs[i]));
+    int exponent = max(__bfloat16_as_ushort(__hmax(peaks.x, peaks.y)) >> 7, 32);
+    exponent = max(exponent, __shfl_xor_sync(ALL_LANES, exponent, 1));
+    exponent = max(exponent, __shfl_xor_sync(ALL_LANES, exponent, 2));
+    const float scale = power_of_two(254 + 8 - exponent);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float2 a = __bfloat1622float2(pairs[2 * i]), b = __bfloat1622float2(pairs[2 * i + 1]);
+      *reinterpret_cast<uint32_t*>(operand + swizzled(line, 16 * i + threadIdx.x % 4 * 4)) =
+          encode_e4m3(a.x * scale, a.y * scale, b.x * scale, b.y * scale);
+    }
+    return __bfloat162float(weight) * power_of_two(exponent - 8 - 12);
+  }
+};
+
+// A thread's part of a tile: block lane % 4 of four adjacent keys, as the A operands of two products.
+struct Keys {
+  uint32_t codes[2][4][4];  // [product][step along the vector][register]
+  float scales[4];
+
+  // The column in the tile of the thread's key i. Turning the four by the lane avoids bank conflicts.
+  __device__ static int column(int i) { return threadIdx.x / 4 * 4 + (threadIdx.x / 4 + i) % 4; }
+
+  __device__ __forceinline__ void decode(const uint8_t* stage, const uint2* magnitudes) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t* record = reinterpret_cast<const uint32_t*>(stage + column(i) * RECORD_BYTES);
+      const uint32_t exponents = record[16];
+      const uint32_t peaks = __vmaxu2(permute(exponents, 0, 0x4140), permute(exponents, 0, 0x4342));
+      const int peak = max(peaks & 0xFF, peaks >> 16), own = permute(exponents, 0, 0x4440 + threadIdx.x % 4);
+      const uint2 table = magnitudes[min(peak - own, GAPS - 1)];
+      scales[i] = power_of_two(peak);
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+        const uint32_t word = record[threadIdx.x % 4 * 4 + step], sizes = word & 0x77777777;
+        uint32_t(&operand)[4] = codes[i / 2][step];
+        operand[i % 2] = permute(table.x, table.y, sizes) | (permute(word << 4, word, 0x5140) & 0x80808080);
+        operand[i % 2 + 2] = permute(table.x, table.y, sizes >> 16) | (permute(word << 4, word, 0x7362) & 0x80808080);
+      }
+    }
+  }
+
+  template <int N>
+  __device__ __forceinline__ void multiply(float (&dots)[N], int product, uint64_t queries) {
+#pragma unroll
+    for (int step = 0; step < 4; ++step) key_product(dots, codes[product][step], queries + 2 * step, step > 0);
+  }
+};
+
+// Copies tiles into a ring of stages, ahead of their use. A warp copies and reads only its own four pieces.
+template <int STAGES>
+struct KeyStream {
+  const Problem& p;
+  const Run& run;
+  uint8_t* stages;
+  int first, end;
+  int pieces;  // lane 8i + j knows where piece i of the j-th of eight tiles lies in the pool
+
+  __device__ __forceinline__ KeyStream(const Problem& p, const Run& run, uint8_t* stages, int first, int end)
+      : p(p), run(run), stages(stages), first(first), end(end) {
+#pragma unroll
+    for (int i = 0; i < STAGES; ++i) fetch(i);
+  }
+
+  __device__ __forceinline__ int locate(int tile) const {
+    int piece = tile * (TILE / PIECE) + threadIdx.x / 8;
+    if (tile >= end || piece * PIECE >= run.seen) return -1;
+    if (run.blocks) piece = max(run.blocks[piece], 0);
+    const int page = p.page_table[run.slot * p.table_stride + (piece >> p.page_shift)];
+    return page << p.page_shift | (piece & ((1 << p.page_shift) - 1));
+  }
+
+  __device__ __forceinline__ void fetch(unsigned i) {
+    const int part = threadIdx.x % 8;
+    if (i % 8 == 0) pieces = locate(first + i + part);
+    const int piece = __shfl_sync(ALL_LANES, pieces, i % 8, 8);
+    const uint8_t* from = p.pool + int64_t(piece) * PIECE_BYTES + part * 16;
+    uint8_t* to = stages + i % STAGES * STAGE_BYTES + threadIdx.x / 8 * PIECE_BYTES + part * 16;
+#pragma unroll
+    for (int offset = 0; offset < PIECE_BYTES; offset += 128)
+      if (piece >= 0 && offset + part * 16 < PIECE_BYTES)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to + offset)), "l"(from + offset)
+                     : "memory");
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+
+  __device__ __forceinline__ void take(int tile, Keys& keys, const uint2* magnitudes) {
+    const unsigned i = tile - first;
+    asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
+    __syncwarp();
+    keys.decode(stages + i % STAGES * STAGE_BYTES, magnitudes);
+    __syncwarp();
+    fetch(i + STAGES);
+  }
+};
+
+__device__ __forceinline__ float add_heads(float sum, float dot_a, float dot_b, float weight_a, float weight_b) {
+  return fmaf(fmaxf(dot_b, 0.0f), weight_b, fmaf(fmaxf(dot_a, 0.0f), weight_a, sum));
+}
+
+// Adds a pair across two lanes: the lane with `bit` set gets the sum of `upper`, and the other that of `lower`.
+__device__ __forceinline__ float add_across(float lower, float upper, int bit) {
+  const bool set = threadIdx.x & bit;
+  return (set ? upper : lower) + __shfl_xor_sync(ALL_LANES, set ? lower : upper, bit);
+}
+
+// One row: the product's 32 columns are its heads, of which each of four lanes sums eight.
+__device__ __forceinline__ void score_lone(const Problem& p, const Run& run, int first, int end, Shared& shared) {
+  QueryBlock query;
+  query.load(p, run.row);
+  KeyStream<LONE_STAGES> stream(p, run, shared.lone.stages, first, end);
+  reinterpret_cast<float*>(shared.weights)[threadIdx.x / 4] = query.store(shared.lone.query, threadIdx.x / 4);
+  publish_shared();
+  __syncthreads();
+  float2 weights[4];
+#pragma unroll
+  for (int j = 0; j < 4; ++j) weights[j] = reinterpret_cast<float2*>(shared.weights)[4 * j + threadIdx.x % 4];
+  const int own = Keys::column(threadIdx.x % 2 * 2 + threadIdx.x % 4 / 2);
+  __nv_bfloat16* scores = p.scores + run.row * p.scores_stride;
+
+  for (int tile = first; tile < end; ++tile) {
+    Keys keys;
+    stream.take(tile, keys, shared.magnitudes);
+    float dots[2][16], sums[4] = {};
+    wgmma_begin();
+    keys.multiply(dots[0], 0, tile_descriptor(shared.lone.query));
+    keys.multiply(dots[1], 1, tile_descriptor(shared.lone.query));
+    wgmma_commit();
+    wgmma_wait(dots[0]);
+    wgmma_wait(dots[1]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float* heads = dots[i / 2] + i % 2 * 2;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sums[i] = add_heads(sums[i], heads[4 * j], heads[4 * j + 1], weights[j].x, weights[j].y);
+      sums[i] = __fmul_rn(sums[i], keys.scales[i]);
+    }
+    const float score = add_across(add_across(sums[0], sums[2], 1), add_across(sums[1], sums[3], 1), 2);
+    if (tile * TILE + own < run.seen) scores[tile * TILE + own] = __float2bfloat16(score);
+  }
+}
+
+// A group's 128 lines are ordered so that lane % 4 picks the row, whose heads then all land in one thread.
+__device__ __forceinline__ void store_queries(const Problem& p, const Run& run, Shared& shared) {
+  const int head = threadIdx.x / 4;
+  for (int group = 0; group < run.groups; ++group) {
+    QueryBlock queries[GROUP_ROWS];
+#pragma unroll
+    for (int i = 0; i < GROUP_ROWS; ++i) queries[i].load(p, run.row + min(group * GROUP_ROWS + i, run.rows - 1));
+#pragma unroll
+    for (int i = 0; i < GROUP_ROWS; ++i)
+      (&shared.weights[group][head / 4][i].x)[head % 4] =
+          queries[i].store(shared.run.queries + group * GROUP_ROWS * QUERY_BYTES, head / 2 * 8 + 2 * i + head % 2);
+  }
+  publish_shared();
+  __syncthreads();
+}
+
+// Several rows. Heads are summed in the order of `score_lone`, so both give the same bits.
+__device__ __forceinline__ void score_run(const Problem& p, const Run& run, int first, int end, Shared& shared) {
+  if (threadIdx.x < run.rows) prefetch_to_l2(p.queries + int64_t(run.row + threadIdx.x) * HEADS * DIM, 2 * QUERY_BYTES);
+  KeyStream<1> stream(p, run, shared.run.stage, first, end);
+  store_queries(p, run, shared);
+  const uint32_t unturn = __funnelshift_l(0x76543210, 0x76543210, threadIdx.x / 4 * 8);
+
+  for (int tile = first; tile < end; ++tile) {
+    Keys keys;
+    stream.take(tile, keys, shared.magnitudes);
+    const int column = tile * TILE + threadIdx.x / 4 * 4;
+    __nv_bfloat16* scores = p.scores + (run.row + threadIdx.x % 4) * p.scores_stride + column;
+    const int own_rows = column < run.seen ? run.rows - threadIdx.x % 4 : 0;
+#pragma unroll 1
+    for (int group = 0; group < run.groups; ++group, scores += GROUP_ROWS * p.scores_stride) {
+      float4 weights[HEADS / 4];
+      uint32_t pairs[2];
+#pragma unroll
+      for (int product = 0; product < 2; ++product) {
+        float dots[64], totals[2];
+        wgmma_begin();
+        keys.multiply(dots, product, tile_descriptor(shared.run.queries) + group * (GROUP_ROWS * QUERY_BYTES / 16));
+        wgmma_commit();
+        if (product == 0)
+#pragma unroll
+          for (int j = 0; j < HEADS / 4; ++j) weights[j] = shared.weights[group][j][threadIdx.x % 4];
+        wgmma_wait(dots);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          float sums[4] = {};
+#pragma unroll
+          for (int j = 0; j < HEADS / 2; ++j) {
+            const float4& w = weights[j / 2];
+            sums[j % 4] = add_heads(sums[j % 4], dots[4 * j + 2 * i], dots[4 * j + 2 * i + 1], j % 2 ? w.z : w.x, j % 2 ? w.w : w.y);
+          }
+          totals[i] = ((sums[0] + sums[1]) + (sums[2] + sums[3])) * keys.scales[2 * product + i];
+        }
+        const __nv_bfloat162 pair = __floats2bfloat162_rn(totals[0], totals[1]);
+        pairs[product] = reinterpret_cast<const uint32_t&>(pair);
+      }
+      if (group * GROUP_ROWS < own_rows)
+        *reinterpret_cast<uint2*>(scores) = {permute(pairs[0], pairs[1], unturn), permute(pairs[0], pairs[1], unturn >> 16)};
+    }
+  }
+}
+
+// This block's share of the total cost, and a row at or before its beginning with the cost that precedes that row.
+struct Share {
+  int begin, end, row, offset;
+
+  __device__ __forceinline__ Share(const Problem& p, Shared& shared) {
+    const int each = (p.rows + THREADS - 1) / THREADS, own_first = threadIdx.x * each;
+    int cost = 0;
+    for (int next = own_first; next < min(own_first + each, p.rows);) {
+      const Run run(p, next);
+      cost += run.cost, next += run.rows;
+    }
+    int through = running_sum(cost), total = 0;
+    if (threadIdx.x % 32 == 31) shared.warp_costs[threadIdx.x / 32] = through;
+    __syncthreads();
+#pragma unroll
+    for (int warp = 0; warp < WARPS; ++warp) {
+      total += shared.warp_costs[warp];
+      if (warp < threadIdx.x / 32) through += shared.warp_costs[warp];
+    }
+    const int size = (total + gridDim.x - 1) / gridDim.x;
+    begin = blockIdx.x * size, end = min(begin + size, total);
+    if (through - cost <= begin && begin < through) shared.first_row = own_first, shared.first_offset = through - cost;
+    __syncthreads();
+    row = shared.first_row, offset = begin < end ? shared.first_offset : end;
+  }
+};
+
+__global__ void __launch_bounds__(THREADS, 3) score(const __grid_constant__ Problem p) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  release_successor();
+  if (threadIdx.x < GAPS) {
+    const float one = power_of_two(127 + 6 - threadIdx.x);
+    shared.magnitudes[threadIdx.x] = {encode_e4m3(0, one / 2, one, 1.5f * one), encode_e4m3(2 * one, 3 * one, 4 * one, 6 * one)};
+  }
+  await_predecessors();
+
+  for (Share share(p, shared); share.offset < share.end;) {
+    const Run run(p, share.row);
+    const int first = run.tiles_within(share.begin - share.offset), end = run.tiles_within(share.end - share.offset);
+    if (run.cost > 0 && first < end) {
+      run.rows == 1 ? score_lone(p, run, first, end, shared) : score_run(p, run, first, end, shared);
+      __syncthreads();
+    }
+    share.row += run.rows, share.offset += run.cost;
+  }
+}
+
+extern "C" int index_scores(const __nv_bfloat16* queries, const __nv_bfloat16* weights, int64_t weights_stride,
+                            const int* positions, const int* slots, const int* before, const int* after,
+                            const uint8_t* pool, int64_t per_page, const int* page_table, int64_t table_stride,
+                            int64_t ratio, const int* candidates, int64_t candidates_stride, __nv_bfloat16* scores,
+                            int64_t scores_stride, int64_t rows, int64_t columns, int64_t blocks, cudaStream_t stream) {
+  const Problem p{queries, weights, positions, slots, before, after, page_table, candidates, pool, scores,
+                  weights_stride, table_stride, candidates_stride, scores_stride,
+                  int(rows), int(columns), int(ratio), __builtin_ctzll(per_page / PIECE)};
+  return launch(score, {dim3(blocks), dim3(THREADS), sizeof(Shared)}, stream, p);
+}

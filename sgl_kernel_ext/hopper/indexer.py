@@ -1,0 +1,80 @@
+"""The indexer's scores and picks on Hopper."""
+
+import torch
+import triton
+from torch import Tensor
+
+from sgl_kernel_ext.hopper.build import load
+from sgl_kernel_ext.ops import Kernels, Shapes
+from sgl_kernel_ext.portable import indexer as portable
+from sgl_kernel_ext.reference.indexer import Candidates
+from sgl_kernel_ext.rows import Paged, Rows
+
+_BLOCK = 8  # entries that are copied together, and scores that are loaded together
+_MOST_COLUMNS = 1 << 21
+_MOST_ENTRIES = 1024
+_MOST_BLOCKS = 2048
+_LEAST_SHARED = 16384  # rows with no more columns are not worth a cluster
+
+SCORE_DEFINES: dict[str, int] = {}
+PICK_DEFINES: dict[str, int] = {}
+TUNE: dict[str, int] = {}
+
+
+def _multiprocessors(tensor: Tensor) -> int:
+    return int(torch.cuda.get_device_properties(tensor.device).multi_processor_count)
+
+
+def _blocks_and_stride(candidates: Candidates | None) -> tuple[Tensor | None, int]:
+    return (candidates.blocks, candidates.blocks.stride(0)) if candidates else (None, 0)
+
+
+def index_scores(
+    queries: Tensor, weights: Tensor, rows: Rows, keys: Paged, columns: int, candidates: Candidates | None
+) -> Tensor:
+    per_page = keys.pool.shape[1]
+    if per_page < _BLOCK or per_page.bit_count() != 1:
+        return portable.index_scores(queries, weights, rows, keys, columns, candidates)
+    scores = queries.new_empty(len(rows), triton.cdiv(columns, 2 * _BLOCK) * 2 * _BLOCK)
+    load("index_scores.cu", **SCORE_DEFINES).launch(
+        "index_scores",
+        *(queries.contiguous(), weights, weights.stride(0), rows.positions, rows.slots, rows.before, rows.after),
+        *(keys.pool, per_page, keys.page_table, keys.page_table.stride(0), keys.ratio, *_blocks_and_stride(candidates)),
+        *(scores, scores.stride(0), len(rows), columns, TUNE.get("resident", 3) * _multiprocessors(queries)),
+    )
+    return scores[:, :columns]
+
+
+def _can_pick(scores: Tensor) -> bool:
+    return scores.stride(0) % _BLOCK == 0 and scores.data_ptr() % 16 == 0 and scores.shape[1] <= _MOST_COLUMNS
+
+
+def _pick(scores: Tensor, rows: Rows, ratio: int, count: int, candidates: Candidates | None, as_blocks: bool) -> Tensor:
+    picks = scores.new_empty(len(rows), count, dtype=torch.int32)
+    spare = _multiprocessors(scores) // len(rows) if scores.shape[1] > _LEAST_SHARED else 1
+    cluster = TUNE.get("cluster") or next(size for size in (8, 4, 2, 1) if size <= max(spare, 1))
+    load("index_picks.cu", **PICK_DEFINES).launch(
+        "index_picks",
+        *(scores, scores.stride(0), rows.positions, ratio, *_blocks_and_stride(candidates)),
+        *(picks, len(rows), scores.shape[1], count, as_blocks, cluster),
+    )
+    return picks
+
+
+def pick_entries(scores: Tensor, rows: Rows, ratio: int, count: int, candidates: Candidates | None) -> Tensor:
+    if count > _MOST_ENTRIES or not _can_pick(scores):
+        return portable.pick_entries(scores, rows, ratio, count, candidates)
+    return _pick(scores, rows, ratio, count, candidates, as_blocks=False)
+
+
+def pick_blocks(scores: Tensor, rows: Rows, ratio: int, size: int, count: int) -> Tensor:
+    if count > _MOST_BLOCKS or not _can_pick(scores):
+        return portable.pick_blocks(scores, rows, ratio, size, count)
+    return _pick(scores, rows, ratio, count, candidates=None, as_blocks=True)
+
+
+def kernels(shapes: Shapes) -> Kernels:
+    if shapes.candidate_block_size not in (0, _BLOCK):
+        return {}
+    picks: Kernels = {"pick_entries": pick_entries, "pick_blocks": pick_blocks}
+    return {**picks, "index_scores": index_scores} if (shapes.index_heads, shapes.index_dim) == (32, 128) else picks

@@ -1,0 +1,225 @@
+import unittest
+from dataclasses import dataclass
+
+from testkit.kernels import DEVICE, assert_as_exact_as_reference
+
+import torch
+
+from sgl_kernel_ext.formats import Q4I
+from sgl_kernel_ext.hopper import indexer as hopper
+from sgl_kernel_ext.portable import indexer as portable
+from sgl_kernel_ext.reference import indexer as reference
+from sgl_kernel_ext.reference.indexer import Candidates, seen_columns
+from sgl_kernel_ext.rows import Paged, Rows
+from testkit.registry import register_cpu_ci, register_cuda_ci
+
+register_cpu_ci(est_time=15, suite="base-a-test-cpu")
+register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")
+
+on_gpu = unittest.skipUnless(DEVICE == "cuda", "needs a GPU")
+on_hopper = unittest.skipUnless(DEVICE == "cuda" and torch.cuda.get_device_capability() == (9, 0), "needs a Hopper GPU")
+
+
+def make_rows(sequences):
+    """`sequences` lists (first position, rows). Slots run backwards."""
+    table = [
+        (first + i, len(sequences) - 1 - index, i, count - 1 - i, 0, 0)
+        for index, (first, count) in enumerate(sequences)
+        for i in range(count)
+    ]
+    return Rows(torch.tensor(table, dtype=torch.int32, device=DEVICE).T.contiguous())
+
+
+def uneven_vectors(*shape):
+    """Vectors of many sizes, whose blocks differ by up to 2^8."""
+    blocks = torch.randn(*shape[:-1], shape[-1] // 32, 32, device=DEVICE)
+    blocks *= 2.0 ** torch.randint(-8, 1, (*blocks.shape[:-1], 1), device=DEVICE)
+    return (blocks.flatten(-2) * 2.0 ** torch.randint(-1, 2, (*shape[:-1], 1), device=DEVICE)).bfloat16()
+
+
+def make_keys(sequences, dim, per_page, ratio):
+    """Shuffled pages, in which every entry that no row sees is 0xFF bytes."""
+    lengths = [(first + count) // ratio for first, count in reversed(sequences)]
+    pages = [-(-length // per_page) for length in lengths]
+    pool = torch.full((sum(pages) + 1, per_page, Q4I.record_bytes(dim)), 0xFF, dtype=torch.uint8, device=DEVICE)
+    table = torch.zeros(len(sequences), max(pages) + 1, dtype=torch.int32, device=DEVICE)
+    keys = Paged(pool, table, ratio)
+    for slot, own in enumerate((torch.randperm(sum(pages), device=DEVICE) + 1).split(pages)):
+        table[slot, : len(own)] = own
+        pool[keys.locate(slot, torch.arange(lengths[slot], device=DEVICE))] = Q4I.pack(
+            uneven_vectors(lengths[slot], dim)
+        )
+    return keys
+
+
+def make_candidates(rows, ratio, size, count):
+    scores = torch.randn(len(rows), int(rows.positions.max()) + 1, device=DEVICE)
+    return Candidates(reference.pick_blocks(scores, rows, ratio, size, count), size)
+
+
+def make_scores(kind, rows, columns):
+    scores = torch.randn(rows, columns, device=DEVICE)
+    specials = torch.tensor([0.0, -0.0, torch.nan, torch.inf, -torch.inf, -1.0, 1e-39], device=DEVICE)
+    ramp = torch.linspace(-3, 3, columns, device=DEVICE)
+    kinds = {
+        "normal": lambda: scores,
+        "negative": lambda: -scores.abs(),
+        "ties": lambda: scores.round(),
+        "rising": lambda: ramp + scores / 100,
+        "specials": lambda: specials[torch.randint(len(specials), scores.shape, device=DEVICE)],
+        "few finite": lambda: scores.where(scores > 3.5, -torch.inf),
+        "nan": lambda: scores * torch.nan,
+    }
+    return kinds[kind]().bfloat16()
+
+
+SCORE_KINDS = ("normal", "negative", "ties", "rising", "specials", "few finite", "nan")
+
+
+@dataclass(frozen=True)
+class Shape:
+    heads: int = 32
+    dim: int = 128
+    per_page: int = 64
+    ratio: int = 1
+
+
+class Checks:
+    """What each implementation, `kernels`, must pass at the published shapes."""
+
+    kernels = portable
+
+    def setUp(self):
+        torch.manual_seed(0)
+
+    def check_scores(self, sequences, shape=Shape(), columns=None, blocks=None, part=slice(None)):
+        rows, keys = make_rows(sequences)[part], make_keys(sequences, shape.dim, shape.per_page, shape.ratio)
+        queries = Q4I.round(uneven_vectors(len(rows), shape.heads, shape.dim))
+        weights = torch.randn(len(rows), shape.heads + 3, device=DEVICE).bfloat16()[:, 3:]
+        candidates = blocks and make_candidates(rows, shape.ratio, *blocks)
+        columns = blocks[0] * blocks[1] if blocks else columns or int(keys.visible(rows).max())
+        rest = (rows, keys, columns, candidates)
+        seen = seen_columns(columns, keys.visible(rows), candidates)
+        actual = self.kernels.index_scores(queries, weights, *rest)
+        self.assertEqual((actual.shape, actual.dtype), (seen.shape, torch.bfloat16))
+        rounded = reference.index_scores(queries, weights, *rest)[seen]
+        exact = reference.index_scores(queries.float(), weights.float(), *rest)[seen]
+        assert_as_exact_as_reference(actual[seen], rounded, exact)
+        torch.testing.assert_close(actual[seen].float(), exact, rtol=2**-7, atol=0.03 * exact.std().item())
+
+    def check_entries(self, sequences, columns, count, ratio=1, blocks=None, kinds=SCORE_KINDS):
+        rows = make_rows(sequences)
+        candidates = blocks and make_candidates(rows, ratio, *blocks)
+        seen = seen_columns(columns, (rows.positions + 1) // ratio, candidates)
+        for kind in kinds:
+            with self.subTest(kind=kind, columns=columns):
+                args = (make_scores(kind, len(rows), columns).where(seen, torch.inf), rows, ratio, count, candidates)
+                torch.testing.assert_close(self.kernels.pick_entries(*args), reference.pick_entries(*args))
+
+    def check_blocks(self, sequences, columns, size, count, ratio=1, kinds=SCORE_KINDS):
+        rows = make_rows(sequences)
+        seen = seen_columns(columns, (rows.positions + 1) // ratio, None)
+        for kind in kinds:
+            with self.subTest(kind=kind, columns=columns):
+                args = (make_scores(kind, len(rows), columns).where(seen, torch.nan), rows, ratio, size, count)
+                torch.testing.assert_close(self.kernels.pick_blocks(*args), reference.pick_blocks(*args))
+
+    @on_gpu
+    def test_scores_in_decode(self):
+        self.check_scores([(4095, 1)], columns=1 << 20)
+        self.check_scores(
+            [(0, 1), (1, 1), (150_000, 1), (0, 1), (254, 1), (255, 1), (258, 1)], Shape(per_page=32, ratio=2)
+        )
+        self.check_scores([(37 * i, 1) for i in range(150)], Shape(per_page=8))
+
+    @on_gpu
+    def test_scores_in_prefill(self):
+        self.check_scores([(0, 1500)])
+        self.check_scores([(70_001, 50)], Shape(per_page=32, ratio=2))
+        self.check_scores([(300, 6), (0, 2), (900, 1), (77, 17), (5000, 333), (0, 1), (123, 35)], part=slice(3, -5))
+
+    @on_gpu
+    def test_scores_of_candidates(self):
+        self.check_scores([(0, 1), (5000, 2), (16_380, 9), (100_000, 3)], blocks=(8, 2048))
+        self.check_scores([(0, 300)], Shape(per_page=32, ratio=2), blocks=(8, 5))
+
+    @on_gpu
+    def test_entries(self):
+        self.check_entries([(0, 2), (510, 4), (4094, 3), (8190, 3), (16_383, 2), (65_530, 8)], 65_544, 512)
+        self.check_entries([(300, 1), (131_072, 1), (300_003, 1), ((1 << 20) - 2, 2)], 1 << 20, 512)
+        self.check_entries([(0, 3000)], 1504, 512, ratio=2, kinds=["normal"])
+        self.check_entries([(40_000, 300)], 40_304, 100, kinds=["ties"])
+
+    @on_gpu
+    def test_entries_among_candidates(self):
+        self.check_entries([(0, 1), (511, 2), (16_380, 14), (100_000, 3)], 16_384, 512, blocks=(8, 2048))
+        self.check_entries([(0, 300)], 40, 16, ratio=2, blocks=(8, 5))
+
+    @on_gpu
+    def test_blocks(self):
+        self.check_blocks([(0, 1), (16_382, 12), (65_535, 2), (300_003, 1), ((1 << 20) - 1, 1)], 1 << 20, 8, 2048)
+        self.check_blocks([(0, 600)], 304, 8, 5, ratio=2)
+
+    @on_gpu
+    def test_a_graph_follows_the_rows_that_it_is_replayed_on(self):
+        sequences = [(30_000, 1), (20_000, 3), (0, 1)]
+        wanted, keys = make_rows(sequences), make_keys(sequences, 128, 64, 1)
+        rows = make_rows([(0, 1)] * 3 + [(1, 2)])
+        rows.slots.zero_()
+        queries, weights = Q4I.round(uneven_vectors(5, 32, 128)), torch.randn(5, 32, device=DEVICE).bfloat16()
+        queries[4], weights[4] = torch.nan, torch.nan
+
+        def run():
+            scores = self.kernels.index_scores(queries, weights, rows, keys, 1 << 20, None)
+            candidates = Candidates(self.kernels.pick_blocks(scores, rows, 1, 8, 2048), 8)
+            later = self.kernels.index_scores(queries, weights, rows, keys, 16_384, candidates)
+            return scores, self.kernels.pick_entries(later, rows, 1, 512, candidates)
+
+        run()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            scores, picks = run()
+        rows.table.copy_(wanted.table)
+        graph.replay()
+        self.assertEqual(picks[4].tolist(), [0] + [-1] * 511)
+        # A row's scores have the same bits in any company, so the candidates' are among the first ones.
+        candidates = Candidates(reference.pick_blocks(scores, rows, 1, 8, 2048), 8)
+        later = scores.gather(1, candidates.entries().clamp_min(0))
+        torch.testing.assert_close(picks, reference.pick_entries(later, rows, 1, 512, candidates))
+        torch.testing.assert_close(picks, run()[1])
+
+
+class PortableTest(Checks, unittest.TestCase):
+    def test_queries(self):
+        shapes = [(8, 64, 32), (6, 96, 16)] + [(32, 128, 64)] * (DEVICE == "cuda")
+        for heads, dim, turned in shapes:
+            rows = make_rows([(0, 2), (40, 500 if DEVICE == "cuda" else 2)])[1:]
+            angles = torch.rand(600, turned // 2, device=DEVICE) * 7
+            rope = torch.stack([angles.cos(), angles.sin()], -1)
+            q = uneven_vectors(len(rows), heads + 1, dim)[:, 1:]
+            differing = portable.index_queries(q, rope, rows) != reference.index_queries(q, rope, rows)
+            self.assertFalse(differing[..., : (dim - turned) // 32 * 32].any())
+            self.assertLess(differing.float().mean().item(), 1e-4)
+
+    def test_scores_of_small_shapes(self):
+        self.check_scores([(0, 2), (150, 2)], Shape(heads=8, dim=64, per_page=1, ratio=2), columns=80)
+        self.check_scores([(3, 1), (70, 3)], Shape(heads=6, dim=96, per_page=6), blocks=(3, 5))
+
+    def test_picks_of_small_shapes(self):
+        self.check_entries([(0, 1), (32, 2), (2300, 1)], 1151, 16, ratio=2)
+        self.check_entries([(5, 1), (60, 2)], 27, 16, blocks=(3, 9), kinds=["normal", "ties"])
+        self.check_blocks([(0, 1), (54, 2), (201, 1)], 101, 3, 9, ratio=2)
+
+
+@on_hopper
+class HopperTest(Checks, unittest.TestCase):
+    kernels = hopper
+
+    def test_pages_and_strides_that_it_leaves_to_triton(self):
+        self.check_scores([(100, 5)], Shape(per_page=2))
+        self.check_scores([(100, 5)], Shape(per_page=24))
+        self.check_entries([(1000, 3)], 1003, 512, kinds=["normal"])
+
+
+if __name__ == "__main__":
+    unittest.main()
