@@ -1,5 +1,6 @@
 """A prefix hit changes `cached_tokens` and nothing else, whether it resumes from a stored window or by the cone."""
 
+import itertools
 import random
 import unittest
 
@@ -12,6 +13,17 @@ register_cuda_ci(est_time=80, stage="base-b", runner_config="1-gpu-small")
 
 WHOLE = text_goldens()
 BRIEF = {name: shortened(golden, 6) for name, golden in WHOLE.items()}
+
+
+def check_turns(server, page, lengths):
+    """Send these prefixes of len700 in turn. Each hits what the longest so far has cached, and is exact."""
+    ids, best = WHOLE["len700"].input_ids, golden_tensors()["len700.top_logprobs"].double().numpy()
+    for length, longest in zip(lengths, itertools.accumulate(lengths, max, initial=0)):
+        meta_info = server.post("/generate", greedy(ids[:length], 1, top_logprobs_num=8))["meta_info"]
+        scores = [entry[0] for entry in meta_info["output_top_logprobs"][0]]
+        assert_close(scores, best[length - 1], f"top logprobs after {length} tokens")
+        cached_tokens = meta_info["cached_tokens"]
+        assert cached_tokens == min(longest, length - 1) // page * page, f"{cached_tokens} of {length} were cached"
 
 
 class TestStoredWindows(unittest.TestCase):
@@ -68,15 +80,8 @@ class TestStoredWindows(unittest.TestCase):
         self.assert_hit(BRIEF["len700"], 400)
 
     def test_turns_that_resume_from_what_earlier_hits_left(self):
-        ids, best = WHOLE["len700"].input_ids, golden_tensors()["len700.top_logprobs"].double().numpy()
-        rng, length, longest = random.Random(0), 380, 0
-        for _ in range(24):
-            length = min(length + rng.choice([-50, -9, 1, 7, 20, 33, 70]), len(ids))
-            meta_info = self.server.post("/generate", greedy(ids[:length], 1, top_logprobs_num=8))["meta_info"]
-            scores = [entry[0] for entry in meta_info["output_top_logprobs"][0]]
-            assert_close(scores, best[length - 1], f"top logprobs after {length} tokens")
-            self.assertEqual(meta_info["cached_tokens"], min(longest, length - 1) // self.PAGE * self.PAGE)
-            longest = max(longest, length)
+        steps = random.Random(0).choices([-50, -9, 1, 7, 20, 33, 70], k=24)
+        check_turns(self.server, self.PAGE, [min(380 + change, 700) for change in itertools.accumulate(steps)])
 
     def test_generated_tokens_are_cached(self):
         self.assert_hit(WHOLE["len300"], 0)
@@ -115,6 +120,12 @@ class TestCone(TestStoredWindows):
 class TestSmallestPagesInChunksWithoutOverlap(TestStoredWindows):
     FLAGS = ("--max-stored-windows", 1, "--chunked-prefill-size", 75, "--disable-overlap-schedule")
     PAGE = 2
+
+
+class TestPagesWiderThanTheWindow(unittest.TestCase):
+    def test_a_window_stored_far_behind_the_end_of_its_prompt_is_whole(self):
+        with serve("--page-size", 64, "--max-stored-windows", 8) as server:
+            check_turns(server, 64, [448, 385, 700, 641, 512, 449, 64, 65])
 
 
 if __name__ == "__main__":

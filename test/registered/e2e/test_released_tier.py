@@ -11,6 +11,7 @@ from testkit.replies import (
     PROMPT_LOGPROBS,
     ROUTING,
     fresh_salt,
+    greedy,
     output_logprobs,
     prompt_logprobs,
     request_for,
@@ -61,6 +62,20 @@ class TestReleasedTier(unittest.TestCase):
     def test_chunk_seams(self):
         seams = [self.errors[name][CHUNK + offset :: CHUNK] for name in LONG for offset in (0, 1)]
         self.assertLessEqual(np.concatenate(seams).mean(), LIMITS["seam"])
+
+    def test_prefix_hit_seams(self):
+        """The chunk seams again, each reached by a hit with rows skipped: by the cone, then by the window it stores."""
+        errors = []
+        for golden in (GOLDENS[name] for name in LONG):
+            ids, salt = golden.input_ids, fresh_salt()
+            self.server.post("/generate", greedy(ids, 1, **salt))
+            for edge in range(len(ids) // CHUNK * CHUNK, 0, -CHUNK):
+                for row in (edge, edge + 1):
+                    request = greedy(ids[: row + 1], 1, token_ids_logprob=[ids[row + 1]], **salt)
+                    meta_info = self.server.post("/generate", request)["meta_info"]
+                    self.assertEqual(meta_info["cached_tokens"], edge)
+                    errors.append(meta_info["output_token_ids_logprobs"][0][0][0] - golden.next_logprobs[row])
+        self.assertLessEqual(np.abs(errors).mean(), LIMITS["seam"])
 
     def test_routed_experts(self):
         equal = []
