@@ -10,6 +10,7 @@ from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.flags import from_command_line
 from sgl_engram.entrypoints.http.server import serve
 from sgl_engram.entrypoints.logs import configure_logging
+from sgl_engram.entrypoints.supervisor import follow
 from sgl_engram.managers.front.errors import ServerError
 
 
@@ -19,7 +20,7 @@ def main(argv: Sequence[str]) -> None:
     try:
         args = from_command_line(argv)
         configure_logging(args.log_level)
-        uvloop.run(serve(args))
+        uvloop.run(follow(args) if args.node_rank else serve(args))
     except (StartupError, ServerError) as error:
         sys.exit(f"error: {error}")
 

@@ -10,6 +10,8 @@ from torch.nn.functional import silu, softplus
 from sgl_kernel_ext.formats import Q8
 from sgl_kernel_ext.weights import Fp4Experts
 
+NO_EXPERT = -1  # as a choice: its output is zero
+
 
 @dataclass(frozen=True)
 class Router:
@@ -66,9 +68,9 @@ def swiglu(up: Tensor, limit: float) -> Tensor:
 
 def experts(x: Tensor, chosen: Tensor, weights: Tensor, up: Fp4Experts, down: Fp4Experts, limit: float) -> Tensor:
     """Each chosen expert's weighted output, [rows, top_k, width]. The weight enters before `down`'s rounding."""
-    outputs = x.new_empty(*chosen.shape, x.shape[1])
+    outputs = x.new_zeros(*chosen.shape, x.shape[1])
     inputs = Q8.round(x).float()
-    for expert in chosen.unique().tolist():
+    for expert in chosen[chosen != NO_EXPERT].unique().tolist():
         rows, ranks = torch.where(chosen == expert)
         inner = _activate((inputs[rows] @ up.values(expert).T).to(x.dtype), limit)
         inner = Q8.round((weights[rows, ranks, None] * inner).to(x.dtype))

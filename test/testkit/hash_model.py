@@ -75,6 +75,9 @@ class HashRunner:
         self._paged = {layer: pools.paged[str(layer)].pool.fill_(-1).numpy()[..., 0] for layer in SOURCES}
         self._cursors = {}
 
+    def idle(self):
+        pass
+
     def launch(self, batch):
         self.launched.append(batch)
         if batch.mode is ForwardMode.DECODE:

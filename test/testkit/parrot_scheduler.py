@@ -118,7 +118,7 @@ def give_up(channel, reason):
     raise SystemExit(1)
 
 
-def serve(args, channel):
+def serve(args, channel, _meeting):
     match os.environ.get("PARROT_START"):
         case "hang":
             time.sleep(600)

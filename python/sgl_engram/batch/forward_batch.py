@@ -20,6 +20,7 @@ class StageRows:
     rows: Rows
     kept: Tensor | None  # int32: these rows' indices among the previous stage's; None if they are all of them
     longest: int  # no row's context is longer
+    common: int  # the most rows that any data-parallel group has in this stage
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class ForwardBatch:
                     Rows(upload(table, torch.int32, device)),
                     upload(kept, torch.int32, device) if trimmed else None,
                     int(ends[counts[stage] > 0].max()),
+                    len(kept),
                 )
             )
         ids = upload(np.concatenate([span.req.tokens[span.start : span.end] for span in spans]), torch.int32, device)
@@ -64,9 +66,18 @@ class ForwardBatch:
         """One row a slot, from tensors alone, so that a graph can build it too."""
         zeros = torch.zeros_like(slots)
         rows = Rows(torch.stack([positions, slots, zeros, zeros, zeros, zeros]))
-        each = StageRows(rows, None, longest)
+        each = StageRows(rows, None, longest, len(rows))
         ends = list(range(1, len(slots) + 1))
         return cls(ForwardMode.DECODE, input_ids, zeros.bool(), [each] * stages, slots, None, ends)
+
+    def in_step_with(self, common: list[int], padding_slot: int) -> Self:
+        """Runs as many stages as the other groups do, which have up to `common` rows in each, if need be on padding."""
+        common = [rows for rows in common if rows]
+        stages = [replace(stage, common=rows) for stage, rows in zip(self.stages, common, strict=False)]
+        if extra := common[len(stages) :]:
+            padding = padding_rows(padding_slot, 1, self.slots.device)
+            stages += [StageRows(padding, self.slots.new_zeros(1), 1, rows) for rows in extra]
+        return replace(self, stages=stages)
 
 
 def _lay_out(spans: list[Span], floors: Integers, counts: Integers, previous: Integers) -> tuple[Integers, Integers]:

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from sgl_engram.configs.ranks import RankLayout
 from sgl_engram.configs.state import Cone, PagedPool, Record, Ring, StateSpec
 
 Count = Annotated[int, Meta(gt=0)]
@@ -120,6 +121,17 @@ class DeepseekV41Config(Struct, frozen=True, kw_only=True):
             _require(all(ratios[layer] == ratios[source] for layer in later), "candidates cannot cross a ratio change")
             least = (self.candidate_topk_blocks - 1) * self.candidate_block_size + 1
             _require(self.candidate_block_size > 0 and least >= self.index_topk, "too few candidates for index_topk")
+
+    def divides(self, layout: RankLayout) -> bool:
+        """Whether every rank gets whole output groups, whole experts and whole scale blocks."""
+        heads, inner = layout.attention.count, self.moe_intermediate_size
+        return not (
+            self.o_groups % heads
+            or self.o_groups * self.o_lora_rank % (32 * heads)
+            or self.vocab_size % heads
+            or self.n_routed_experts % layout.ep_size
+            or inner % (32 * layout.tp_size)
+        )
 
     def kv_source(self, layer: int) -> int:
         return max(source for source in self.kv_source_layer_ids if source <= layer)

@@ -1,6 +1,7 @@
 """From a command line or `Engine`'s keywords to `ServerArgs`."""
 
 import argparse
+import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ import msgspec.inspect as schema
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.server_args import ServerArgs, flag_name
 from sgl_engram.configs.sglang_flags import HINTS, LACKING_FLAGS, LACKING_VARIABLES, is_hint, refuse_lacking_features
+from sgl_engram.configs.table_placement import HOST_LAYOUT, HOST_TABLE, fold_variables
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +39,8 @@ def from_keywords(keywords: Mapping[str, Any]) -> ServerArgs:
     given = {ALIASES.get(name, name): value for name, value in keywords.items() if value is not None}
     refuse_lacking_features(given, os.environ)
     _fold_replay_switches(given)
+    _fold_dp_attention(given)
+    _fold_table_placement(given)
     kinds = _kinds()
     others = [name for name in given if name not in kinds and name not in LACKING_FLAGS]
     if unknown := [flag_name(name) for name in others if not is_hint(name)]:
@@ -44,7 +48,8 @@ def from_keywords(keywords: Mapping[str, Any]) -> ServerArgs:
     if "model_path" not in given:
         raise StartupError("--model-path is required: a checkpoint's folder, or its name on the Hugging Face hub.")
     args = ServerArgs(**{name: _tidy(name, value, kinds[name]) for name, value in given.items() if name in kinds})
-    variables = [name for name in os.environ if name.startswith("SGLANG_") and name not in LACKING_VARIABLES]
+    known = {*LACKING_VARIABLES, HOST_TABLE, HOST_LAYOUT}
+    variables = [name for name in os.environ if name.startswith("SGLANG_") and name not in known]
     if ignored := [flag_name(name) for name in others] + variables:
         logger.warning("These tune SGLang's own machinery and have no effect here: %s", ", ".join(ignored))
     return args
@@ -78,6 +83,22 @@ def _fold_replay_switches(given: dict[str, Any]) -> None:
                 raise StartupError(f"{flag_name(switch)}, as given, contradicts --decoder-replay {replay}.")
 
 
+def _fold_dp_attention(given: dict[str, Any]) -> None:
+    size, for_attention = given.pop("dp_size", 1), given.pop("enable_dp_attention", False)
+    if size == 1:
+        return
+    if not for_attention:
+        raise StartupError("--dp-size needs --enable-dp-attention. For whole replicas, run servers behind a router.")
+    if given.setdefault("attn_dp_size", size) != size:
+        raise StartupError(f"--dp-size {size} contradicts --attn-dp-size {given['attn_dp_size']}.")
+
+
+def _fold_table_placement(given: dict[str, Any]) -> None:
+    config = given.pop("engram_config", None)
+    if config := fold_variables(config if isinstance(config, str | None) else json.dumps(config), os.environ):
+        given["engram_config"] = config
+
+
 def _spellings(name: str) -> list[str]:
     return [flag_name(spelling) for spelling in (name, *(alias for alias in ALIASES if ALIASES[alias] == name))]
 
@@ -97,6 +118,8 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     for switch, asks_for_bounded in BOUNDED_REPLAY_SWITCHES.items():
         action: Any = argparse.BooleanOptionalAction if asks_for_bounded else "store_true"
         parser.add_argument(flag_name(switch), action=action, help=argparse.SUPPRESS)
+    parser.add_argument(*_spellings("dp_size"), type=int, help=argparse.SUPPRESS)
+    parser.add_argument(flag_name("enable_dp_attention"), action="store_true", help=argparse.SUPPRESS)
     for name in LACKING_FLAGS:
         parser.add_argument(*_spellings(name), nargs="?", const=True, help=argparse.SUPPRESS)
     for name in sorted(HINTS | _family_hints(argv)):

@@ -10,10 +10,12 @@ import msgspec
 
 from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
 from sgl_engram.configs.errors import StartupError
+from sgl_engram.configs.ranks import RankLayout, divisors
 from sgl_engram.configs.server_args import ServerArgs
 
 FAMILIES = {"DeepseekV41ForCausalLM": DeepseekV41Config}
 
+_MOST_RANKS = 64  # that an error message suggests
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -48,6 +50,7 @@ class ModelConfig:
         except msgspec.ValidationError as error:
             raise StartupError(f"{file}: {error}") from None
 
+        _check_division(family, args.layout(0))
         longest = family.max_position_embeddings
         if (args.context_length or 0) > longest:
             raise StartupError(f"--context-length {args.context_length} exceeds the model's {longest}")
@@ -96,6 +99,19 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise StartupError(f"{file} does not hold a JSON object")
     return value
+
+
+def _check_division(family: DeepseekV41Config, asked: RankLayout) -> None:
+    if family.divides(asked):
+        return
+    sizes = [size for size in range(1, _MOST_RANKS + 1) if family.divides(RankLayout(0, size))]
+    with_groups = [size for size in divisors(asked.tp_size) if family.divides(RankLayout(0, asked.tp_size, 1, size))]
+    sets = [size for size in divisors(asked.tp_size) if family.divides(RankLayout(0, size, size, size))]
+    others = f"; this one with --attn-dp-size {with_groups} and --ep-size {sets}" if with_groups else ""
+    raise StartupError(
+        f"The model cannot be divided as --tp-size {asked.tp_size} --ep-size {asked.ep_size} --attn-dp-size "
+        f"{asked.dp_size}. A --tp-size of {sizes} divides it{others}."
+    )
 
 
 def _find_tokenizer(named: str | None, model_folder: Path) -> Path | None:

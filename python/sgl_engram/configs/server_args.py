@@ -1,5 +1,6 @@
 """Every setting of a server. The command line and `Engine`'s keywords are both derived from this one class."""
 
+import re
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Annotated, Any, Literal, get_type_hints
 
@@ -7,6 +8,8 @@ import msgspec
 from msgspec import Meta
 
 from sgl_engram.configs.errors import StartupError
+from sgl_engram.configs.ranks import RankLayout, divisors
+from sgl_engram.configs.table_placement import Placement, parse_placement
 
 Text = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=0)]
@@ -32,11 +35,22 @@ class ServerArgs:
     skip_tokenizer_init: bool = _flag(False, "Take and return token ids only.")
     context_length: Positive | None = _flag(None, "Most tokens in a prompt and its reply. By default, the model's.")
     device: Literal["auto", "cpu", "cuda"] = _flag("auto", "auto takes a GPU if there is one.")
-    base_gpu_id: Count = _flag(0, "Which GPU to use.")
+    base_gpu_id: Count = _flag(0, "The first GPU to use.")
     dtype: Literal["auto", "bfloat16", "float32"] = _flag("auto", "float32 is slow and does no FP8 or FP4 rounding.")
     kernels: Literal["auto", "portable", "reference"] = _flag("auto", "The fastest, Triton only, or plain torch.")
     round_wo_a_input: bool = _flag(True, "Round the input of attention's wo_a product to FP8.")
     random_seed: Count | None = _flag(None, "Seeds the seeds of requests that bring none.")
+    language_only: bool = _flag(False, "Do not load the vision tower, and refuse images.")
+
+    # Several GPUs
+    tp_size: Positive = _flag(1, "How many ranks share the model, over all machines.")
+    ep_size: Positive = _flag(1, "Into how many sets the ranks divide the routed experts.")
+    attn_dp_size: Positive = _flag(1, "Into how many groups, each with its own requests, the ranks divide attention.")
+    nnodes: Positive = _flag(1, "How many machines the ranks are spread over.")
+    node_rank: Count = _flag(0, "Which of those machines this is. Machine 0 serves HTTP.")
+    dist_init_addr: Text | None = _flag(None, "HOST:PORT on machine 0 where the ranks meet.")
+    dist_timeout: Positive = _flag(1800, "Seconds that a rank waits for the others.")
+    engram_config: Text | None = _flag(None, 'Where the Engram tables live, as JSON: {"placement": "cpu"}.')
 
     # Memory and scheduling
     mem_fraction_static: Annotated[float, Meta(gt=0, le=1)] | None = _flag(
@@ -84,6 +98,27 @@ class ServerArgs:
             raise StartupError(f"--page-size must be a power of two up to {PAGE_SIZES[-1]}, not {self.page_size}.")
         if self.chunked_prefill_size < 1 and self.chunked_prefill_size != -1:
             raise StartupError(f"--chunked-prefill-size must be positive or -1, not {self.chunked_prefill_size}.")
+        self._check_ranks()
+        parse_placement(self.engram_config)
+
+    def _check_ranks(self) -> None:
+        for name in ("ep_size", "attn_dp_size", "nnodes"):
+            if self.tp_size % (size := getattr(self, name)):
+                sizes = divisors(self.tp_size)
+                raise StartupError(f"{flag_name(name)} {size} does not divide --tp-size {self.tp_size}; {sizes} do.")
+        if self.node_rank >= self.nnodes:
+            raise StartupError(f"--node-rank must be below --nnodes {self.nnodes}, not {self.node_rank}.")
+        if self.nnodes > 1 and not self.dist_init_addr:
+            raise StartupError("--nnodes needs --dist-init-addr HOST:PORT, the same on every machine.")
+        if self.dist_init_addr and not re.fullmatch(r".+:[0-9]{1,5}", self.dist_init_addr):
+            raise StartupError(f"--dist-init-addr must be HOST:PORT, not {self.dist_init_addr!r}.")
+
+    def layout(self, rank: int) -> RankLayout:
+        return RankLayout(rank, self.tp_size, self.ep_size, self.attn_dp_size, self.nnodes)
+
+    @property
+    def table_placement(self) -> Placement:
+        return parse_placement(self.engram_config)
 
     @property
     def model_name(self) -> str:

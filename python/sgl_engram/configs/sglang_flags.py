@@ -17,7 +17,6 @@ HINTS = frozenset(
         "enable_priority_scheduling",
         "enforce_shared_experts_fusion",
         "fp8_gemm_backend",
-        "language_only",
         "load_balance_method",
         "moe_a2a_backend",
         "moe_runner_backend",
@@ -36,16 +35,7 @@ HINT_FAMILIES = ("cuda_graph_", "hicache_")
 Lacking = Mapping[str, tuple[str, tuple[str, ...]]]
 OFF = ("", "0", "false")
 LACKING_FLAGS: Lacking = {
-    "tp_size": ("tensor parallelism", ("1",)),
-    "ep_size": ("expert parallelism", ("1",)),
     "pp_size": ("pipeline parallelism", ("1",)),
-    "dp_size": ("data parallelism", ("1",)),
-    "attn_dp_size": ("data parallelism", ("1",)),
-    "enable_dp_attention": ("data parallelism", OFF),
-    "nnodes": ("serving from several machines", ("1",)),
-    "node_rank": ("serving from several machines", ("0",)),
-    "dist_init_addr": ("serving from several machines", ()),
-    "engram_config": ("choosing the Engram tables' placement", ()),
     "kv_cache_dtype": ("choosing the KV cache's format", ("auto",)),
     "quantization": ("requantising a checkpoint", ()),
     "speculative_algorithm": ("speculative decoding", ("none",)),
@@ -61,8 +51,6 @@ LACKING_FLAGS: Lacking = {
     "config": ("reading flags from a file", ()),
 }
 LACKING_VARIABLES: Lacking = {
-    "SGLANG_ENABLE_DSV41_ENGRAM_HOST_TABLE": ("keeping Engram tables in host memory", OFF),
-    "SGLANG_DSV41_ENGRAM_HOST_TABLE_LAYOUT": ("keeping Engram tables in host memory", ("", "shared")),
     "SGLANG_DEFAULT_THINKING": ("chat", OFF),
     "SGLANG_DSV41_REASONING_EFFORT": ("chat", ("",)),
     "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": ("prefill/decode disaggregation", ("", "300")),

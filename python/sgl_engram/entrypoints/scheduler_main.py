@@ -1,4 +1,4 @@
-"""The scheduler process's entry: `python -m THIS ADDRESS FRONT_PID SETTINGS_JSON`."""
+"""The scheduler process's entry: `python -m THIS ADDRESS FRONT_PID SETTINGS_JSON MEETING_JSON`."""
 
 import contextlib
 import ctypes
@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 
+from sgl_engram.configs.ranks import Meeting
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.logs import configure_logging
 from sgl_engram.protocol.channel import SchedulerChannel
@@ -25,12 +26,14 @@ def die_with(front_pid: int) -> None:
         sys.exit(1)
 
 
-def main(address: str, front_pid: str, settings: str) -> None:
+def main(address: str, front_pid: str, settings: str, place: str) -> None:
     die_with(int(front_pid))
     args = ServerArgs(**json.loads(settings))
-    configure_logging(args.log_level)
+    meeting = Meeting(**json.loads(place))
+    speaks = args.layout(meeting.rank).machine.index == 0 or args.log_level != "info"
+    configure_logging(args.log_level if speaks else "warning")  # a machine's other ranks would only repeat the first
     with contextlib.closing(SchedulerChannel(address)) as channel:
-        importlib.import_module(os.environ.get(SUBSTITUTE_VARIABLE, SCHEDULER_MODULE)).serve(args, channel)
+        importlib.import_module(os.environ.get(SUBSTITUTE_VARIABLE, SCHEDULER_MODULE)).serve(args, channel, meeting)
 
 
 if __name__ == "__main__":

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
+from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
-from sgl_kernel_ext.reference.moe import Router
-from sgl_kernel_ext.streams import Lanes
+from sgl_kernel_ext.reference.moe import NO_EXPERT, Router
 
 
 class MixtureOfExperts:
@@ -19,18 +19,28 @@ class MixtureOfExperts:
             config.num_experts_per_tok,
             config.routed_scaling_factor,
         )
+        self._parallel, layout = weights.parallel, weights.parallel.layout
+        self._own = layout.experts.of(count)
         routed, shared = weights / "experts", weights / "shared_experts"
-        self._up = routed.experts(["w1", "w3"], count, inner, hidden)
-        self._down = routed.experts(["w2"], count, hidden, inner)
-        self._shared_up = shared.fp8({"w1": inner, "w3": inner}, hidden)
-        self._shared_down = shared.fp8({"w2": hidden}, inner)
+        self._up = routed.experts(["w1", "w3"], self._own, inner, hidden, rows=layout.expert_width)
+        self._down = routed.experts(["w2"], self._own, hidden, inner, columns=layout.expert_width)
+        self._shared_up = shared.fp8({"w1": inner, "w3": inner}, hidden, rows=layout.world)
+        self._shared_down = shared.fp8({"w2": hidden}, inner, columns=layout.world)
 
-    def __call__(self, x: Tensor, in_image: Tensor, lanes: Lanes) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, in_image: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         """[rows, hidden] -> the same, and the chosen experts, [rows, experts per token]."""
-        ops = self._ops
-        shared = lanes.fork(
-            lambda: ops.linear(ops.swiglu(ops.linear(x, self._shared_up), self._limit), self._shared_down)
-        )
+        ops, parallel, common = self._ops, self._parallel, step.common_rows
+        pooled = parallel.pool_rows(x, common)
+        shared = step.lanes.fork(lambda: self._shared(pooled))
         chosen, shares = ops.route(x, self._router, in_image)
-        routed = ops.experts(x, chosen, shares, self._up, self._down, self._limit)
-        return ops.sum_experts(routed, shared()), chosen
+        own = self._own_ids(parallel.pool_rows(chosen, common, filler=NO_EXPERT))
+        routed = ops.experts(pooled, own, parallel.pool_rows(shares, common), self._up, self._down, self._limit)
+        return parallel.sum_own_rows(ops.sum_experts(routed, shared()), len(x)), chosen
+
+    def _shared(self, x: Tensor) -> Tensor:
+        return self._ops.linear(self._ops.swiglu(self._ops.linear(x, self._shared_up), self._limit), self._shared_down)
+
+    def _own_ids(self, chosen: Tensor) -> Tensor:
+        if self._parallel.layout.ep_size == 1:
+            return chosen
+        return (chosen - self._own.start).where((chosen >= self._own.start) & (chosen < self._own.stop), NO_EXPERT)

@@ -17,6 +17,7 @@ class Step:
 
     mode: ForwardMode
     rows: Rows
+    common_rows: int  # the most rows that any data-parallel group has in this stage
     pools: StatePools
     lanes: Lanes
     # Calls its argument with a bound on the rows' contexts that holds whenever the work runs. The call may be made

@@ -1,5 +1,6 @@
 """How a layer asks for its weights, by their names in the checkpoint."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol, Self
@@ -7,6 +8,8 @@ from typing import Literal, Protocol, Self
 import torch
 from torch import Tensor
 
+from sgl_engram.configs.ranks import WHOLE, Share
+from sgl_engram.distributed.groups import Parallel
 from sgl_kernel_ext.formats import Q4I, Q8
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.weights import Fp4Experts, Fp8Weight
@@ -16,11 +19,20 @@ Role = Literal["matrix", "embedding", "gain", "offset", "fp8 codes", "fp8 scales
 
 @dataclass(frozen=True)
 class Part:
-    """One tensor of a checkpoint, and the contiguous memory that it goes to."""
+    """A rectangle of a checkpoint's tensor, and the contiguous memory that it goes to."""
 
     name: str
     role: Role
-    destination: Tensor  # of the stored shape; uint8 for codes and scales, else of the stored dtype
+    destination: Tensor  # uint8 for codes and scales, else of the stored dtype
+    shape: tuple[int, ...]  # of the whole tensor
+    origin: tuple[int, ...]  # the rectangle's first index on each axis
+
+    @classmethod
+    def share(cls, name: str, role: Role, destination: Tensor, *shares: Share) -> Self:
+        """`shares` divide the first axes evenly."""
+        axes = list(zip(destination.shape, itertools.chain(shares, itertools.repeat(WHOLE)), strict=False))
+        shape = tuple(size * share.count for size, share in axes)
+        return cls(name, role, destination, shape, tuple(size * share.index for size, share in axes))
 
 
 class WeightSource(Protocol):
@@ -29,12 +41,16 @@ class WeightSource(Protocol):
 
 @dataclass(frozen=True)
 class Weights:
-    """The weights under one prefix, loaded on request into the form that `ops` wants."""
+    """The weights under one prefix, loaded on request into the form that `ops` wants.
+
+    Sizes are those of whole tensors. `rows` and `columns` say which share of them this rank takes.
+    """
 
     source: WeightSource
     ops: Ops
     device: torch.device
     dtype: torch.dtype  # of activations
+    parallel: Parallel
     prefix: str = ""
 
     def __truediv__(self, name: object) -> Self:
@@ -42,60 +58,61 @@ class Weights:
 
     def plain(self, name: str, role: Role, *shape: int) -> Tensor:
         """A bfloat16 tensor, in the activations' dtype."""
-        return self._load(name, role, shape, torch.bfloat16).to(self.dtype)
+        return self._load(name, role, shape, torch.bfloat16, WHOLE).to(self.dtype)
 
     def norm(self, name: str, width: int) -> Tensor:
         return self.plain(f"{name}.weight", "gain", width)
 
-    def matrix(self, names: Sequence[str], outputs: int, inputs: int) -> Tensor:
+    def float32(self, name: str, role: Role, *shape: int, rows: Share = WHOLE) -> Tensor:
+        return self._load(name, role, shape, torch.float32, rows)
+
+    def matrix(self, names: Sequence[str], outputs: int, inputs: int, rows: Share = WHOLE) -> Tensor:
         """bfloat16 matrices of one shape, stacked, in the activations' dtype."""
-        stack = torch.empty(len(names), outputs, inputs, dtype=torch.bfloat16, device=self.device)
-        self.source.fill([Part(f"{self.prefix}{name}.weight", "matrix", stack[i]) for i, name in enumerate(names)])
+        stack = torch.empty(len(names), outputs // rows.count, inputs, dtype=torch.bfloat16, device=self.device)
+        self.source.fill(
+            [Part.share(f"{self.prefix}{n}.weight", "matrix", stack[i], rows) for i, n in enumerate(names)]
+        )
         return stack.flatten(0, 1).to(self.dtype)
 
-    def float32(self, name: str, role: Role, *shape: int) -> Tensor:
-        return self._load(name, role, shape, torch.float32)
-
-    def fp8(self, outputs: Mapping[str, int], inputs: int) -> Fp8Weight:
+    def fp8(self, outputs: Mapping[str, int], inputs: int, rows: Share = WHOLE, columns: Share = WHOLE) -> Fp8Weight:
         """Matrices that share an input, stacked in the order given."""
-        sizes = list(outputs.values())
-        weight = Fp8Weight(self._bytes(sum(sizes), inputs), self._bytes(sum(sizes) // Q8.block, inputs // Q8.block))
-        pieces = zip(
-            outputs, weight.codes.split(sizes), weight.scales.split([n // Q8.block for n in sizes]), strict=True
-        )
-        self.source.fill([part for piece in pieces for part in self._packed("fp8", *piece)])
-        return self.ops.prepare_fp8(weight)
+        sizes, inputs = [size // rows.count for size in outputs.values()], inputs // columns.count
+        codes, scales = self._bytes(sum(sizes), inputs), self._bytes(sum(sizes) // Q8.block, inputs // Q8.block)
+        pieces = zip(outputs, codes.split(sizes), scales.split([size // Q8.block for size in sizes]), strict=True)
+        self.source.fill([part for piece in pieces for part in self._packed("fp8", *piece, rows, columns)])
+        return self.ops.prepare_fp8(Fp8Weight(codes, scales))
 
-    def experts(self, names: Sequence[str], count: int, outputs: int, inputs: int) -> Fp4Experts:
-        """For each of `count` experts, the matrices of `names`, stacked."""
-        shape = (count, len(names), outputs)
+    def experts(
+        self, names: Sequence[str], own: range, outputs: int, inputs: int, rows: Share = WHOLE, columns: Share = WHOLE
+    ) -> Fp4Experts:
+        """For each expert in `own`, the matrices of `names`, stacked."""
+        shape, inputs = (len(own), len(names), outputs // rows.count), inputs // columns.count
         codes, scales = self._bytes(*shape, inputs // 2), self._bytes(*shape, inputs // Q4I.block)
+        pieces = zip(itertools.product(own, names), codes.flatten(0, 1), scales.flatten(0, 1), strict=True)
         self.source.fill(
-            [
-                part
-                for expert in range(count)
-                for index, name in enumerate(names)
-                for part in self._packed("fp4", f"{expert}.{name}", codes[expert, index], scales[expert, index])
-            ]
+            [part for (e, n), c, s in pieces for part in self._packed("fp4", f"{e}.{n}", c, s, rows, columns)]
         )
         return self.ops.prepare_experts(Fp4Experts(codes.flatten(1, 2), scales.flatten(1, 2)))
 
-    def table(self, name: str, rows: int, width: int) -> tuple[Tensor, Tensor]:
-        """The codes and scales of FP8 rows that each have their own scales."""
-        codes, scales = self._bytes(rows, width), self._bytes(rows, width // Q8.block)
-        self.source.fill(self._packed("fp8", name, codes, scales))
+    def table(self, name: str, rows: int, width: int, own: range) -> tuple[Tensor, Tensor]:
+        """The codes and scales of the `own` rows of an FP8 table in which each row has its own scales."""
+        codes, scales = self._bytes(len(own), width), self._bytes(len(own), width // Q8.block)
+        parts = self._packed("fp8", name, codes, scales)
+        self.source.fill([replace(part, shape=(rows, part.shape[1]), origin=(own.start, 0)) for part in parts])
         return codes, scales
 
     def _bytes(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.uint8, device=self.device)
 
-    def _load(self, name: str, role: Role, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype, device=self.device)
-        self.source.fill([Part(self.prefix + name, role, tensor)])
+    def _load(self, name: str, role: Role, shape: Sequence[int], dtype: torch.dtype, rows: Share) -> Tensor:
+        tensor = torch.empty(shape[0] // rows.count, *shape[1:], dtype=dtype, device=self.device)
+        self.source.fill([Part.share(self.prefix + name, role, tensor, rows)])
         return tensor
 
-    def _packed(self, kind: Literal["fp8", "fp4"], name: str, codes: Tensor, scales: Tensor) -> list[Part]:
+    def _packed(
+        self, kind: Literal["fp8", "fp4"], name: str, codes: Tensor, scales: Tensor, *shares: Share
+    ) -> list[Part]:
         return [
-            Part(f"{self.prefix}{name}.weight", "fp8 codes" if kind == "fp8" else "fp4 codes", codes),
-            Part(f"{self.prefix}{name}.scale", "fp8 scales" if kind == "fp8" else "fp4 scales", scales),
+            Part.share(f"{self.prefix}{name}.weight", "fp8 codes" if kind == "fp8" else "fp4 codes", codes, *shares),
+            Part.share(f"{self.prefix}{name}.scale", "fp8 scales" if kind == "fp8" else "fp4 scales", scales, *shares),
         ]

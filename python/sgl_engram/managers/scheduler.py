@@ -31,6 +31,9 @@ class Runner(Protocol):
     def launch(self, batch: ScheduleBatch) -> Pending:
         """Queue a step and return at once. Steps run in the order of their launch."""
 
+    def idle(self) -> None:
+        """Called in place of `launch` when there is nothing to run."""
+
 
 class Scheduler:
     def __init__(
@@ -70,7 +73,10 @@ class Scheduler:
         batch = None if self._paused else self._next_batch()
         batch = self._runner.ngram.prepare_for_forward(batch, self._batcher.chunked_req)
         launched = self._runner.launch(batch) if batch else None
-        self._steps += batch is not None
+        if launched:
+            self._steps += 1
+        else:
+            self._runner.idle()
         self._collect()
         self._in_flight = launched
         if not self._overlap:

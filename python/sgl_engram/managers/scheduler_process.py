@@ -6,7 +6,9 @@ from collections.abc import Callable
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
+from sgl_engram.configs.ranks import Meeting
 from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.managers.rank_link import RankLink
 from sgl_engram.managers.scheduler import Runner, Scheduler
 from sgl_engram.mem_cache.memory import Memory
 from sgl_engram.mem_cache.routing_pool import RoutingPool
@@ -18,21 +20,22 @@ from sgl_kernel_ext.selection import implementations
 
 logger = logging.getLogger(__name__)
 
-_IDLE_WAIT_S = 1.0
 _WARM_UP_ROWS = (1, 40, 300, 1100, 4200)  # one prompt for each range of row counts that kernels tell apart
 
 
-def serve(args: ServerArgs, channel: SchedulerChannel) -> None:
+def serve(args: ServerArgs, channel: SchedulerChannel, meeting: Meeting) -> None:
     try:
         config = ModelConfig.load(args)
-        runner, plan = start_runner(args, config)
+        runner, plan = start_runner(args, config, meeting=meeting)
         pools, sizes = runner.pools, plan.sizes
         if pools.device.type == "cuda":
             with phase("Warming up"):
                 _warm_up(build_scheduler(args, config, plan.chunk, pools, runner, lambda _: None), config, pools)
-        scheduler = build_scheduler(args, config, plan.chunk, pools, runner, channel.send)
+        link = RankLink(channel, runner.parallel)
+        scheduler = build_scheduler(args, config, plan.chunk, pools, runner, link.send)
+        runner.parallel.host.barrier()
         channel.send(Ready(pools.device.type, sizes.pages * sizes.page_size, sizes.slots, implementations(runner.ops)))
-        run(scheduler, channel)
+        run(scheduler, link)
     except Exception as error:
         if not isinstance(error, StartupError):
             logger.exception("The scheduler failed.")
@@ -56,10 +59,10 @@ def build_scheduler(
     return Scheduler(args, pools.spec.cone, chunk, memory, runner, send)
 
 
-def run(scheduler: Scheduler, channel: SchedulerChannel) -> None:
+def run(scheduler: Scheduler, link: RankLink) -> None:
     gc.freeze()  # a full collection would walk everything that loading made, in the middle of a step
     while True:
-        for message in channel.receive(0 if scheduler.busy else _IDLE_WAIT_S):
+        for message in link.receive(scheduler.busy):
             scheduler.handle(message)
         scheduler.step()
 

@@ -42,9 +42,12 @@ class DecodeGraphs:
     def fits(self, rows: int) -> bool:
         return rows <= self._buckets[-1]
 
-    def __call__(self, slots: list[int]) -> Decoded:
-        """The result is only good until the next replay of any graph."""
-        size = self._buckets[bisect.bisect_left(self._buckets, len(slots))]
+    def __call__(self, slots: list[int], common: int) -> Decoded:
+        """All data-parallel groups replay the bucket of their `common` row count.
+
+        The result is only good until the next replay of any graph.
+        """
+        size = self._buckets[bisect.bisect_left(self._buckets, common)]
         padded = slots + [self._padding_slot] * (size - len(slots))
         self._slots[:size] = upload(padded, torch.int32, self._slots.device)
         graph, decoded = self._graphs[size]

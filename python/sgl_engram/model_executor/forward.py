@@ -20,7 +20,9 @@ def map_carry(carry: Carry, change: Callable[[str, Tensor], Tensor]) -> Carry:
 
 def run_directly(model: Model, pools: StatePools, mode: ForwardMode, lanes: Lanes) -> RunStage:
     def run(stage: int, carry: Carry, rows: StageRows) -> Carry:
-        return model.stages[stage](carry, Step(mode, rows.rows, pools, lanes, lambda work: work(rows.longest)))
+        return model.stages[stage](
+            carry, Step(mode, rows.rows, rows.common, pools, lanes, lambda work: work(rows.longest))
+        )
 
     return run
 

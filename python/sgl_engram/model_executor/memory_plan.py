@@ -10,6 +10,7 @@ from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.state import StateSpec
+from sgl_engram.distributed.groups import HostGroup
 from sgl_engram.mem_cache.state_pools import PoolSizes
 from sgl_engram.models.registry import FAMILIES
 
@@ -42,7 +43,14 @@ class MemoryPlan:
         return f"{self.sizes.pages * self.sizes.page_size} tokens, {self.sizes.slots} requests: {uses}{routing}"
 
 
-def measure_supply(device: torch.device) -> Supply:
+def measure_supply(device: torch.device, host: HostGroup, sharers: int) -> Supply:
+    """The least that any rank has, so that all make the same plan."""
+    host.barrier()  # what the ranks on one device have taken so far is then counted by all of them
+    whole = _device_memory(device)
+    return Supply(*map(min, zip(*host.gather_integers([whole.free // sharers, whole.total // sharers]), strict=True)))
+
+
+def _device_memory(device: torch.device) -> Supply:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return Supply(*torch.cuda.mem_get_info(device))
@@ -69,7 +77,8 @@ def plan_memory(
     slots = args.max_running_requests or _DEFAULT_SLOTS[device]
     longest = min(context, args.max_total_tokens or context)
     chunk = min(args.chunked_prefill_size if args.chunked_prefill_size > 0 else longest, slots * longest)
-    activations = family.scratch_bytes(config.family, max(chunk, slots), longest, dtype.itemsize)
+    chunk = max(chunk // args.attn_dp_size, 1)  # the experts see every group's rows at once
+    activations = family.scratch_bytes(config.family, max(chunk, slots) * args.attn_dp_size, longest, dtype.itemsize)
     logits = _LOGIT_COPIES * max(slots, SCORED_ROWS_AT_ONCE) * config.vocab_size * 4
     scratch = int(_FRAGMENTATION * (activations + logits)) + _RUNTIME_BYTES[device]
     per_slot = spec.slot_bytes(page_size) + 4 * (config.vocab_size + -(-longest // page_size))

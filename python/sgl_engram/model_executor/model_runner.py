@@ -10,6 +10,7 @@ from torch import Tensor
 from sgl_engram.batch.forward_batch import ForwardBatch, result_rows
 from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span
 from sgl_engram.configs.model_config import ModelConfig
+from sgl_engram.distributed.groups import Parallel
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.cursors import Cursors
 from sgl_engram.model_executor.decode_graphs import Decoded, DecodeGraphs
@@ -18,7 +19,7 @@ from sgl_engram.model_executor.memory_plan import SCORED_ROWS_AT_ONCE
 from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
 from sgl_engram.model_executor.pending_step import PendingStep
 from sgl_engram.model_executor.prefill_graphs import PrefillGraphs
-from sgl_engram.models.base import Model
+from sgl_engram.models.base import Features, Model
 from sgl_engram.sampling.logprobs import Scores
 from sgl_engram.sampling.sampler import Sampler
 from sgl_kernel_ext.ops import Ops
@@ -38,8 +39,8 @@ class Forwarded:
 
 
 class ModelRunner:
-    def __init__(self, model: Model, config: ModelConfig, pools: StatePools, ops: Ops) -> None:
-        self.model, self.pools, self.ops = model, pools, ops
+    def __init__(self, model: Model, config: ModelConfig, pools: StatePools, ops: Ops, parallel: Parallel) -> None:
+        self.model, self.pools, self.ops, self.parallel = model, pools, ops, parallel
         self._device, self._vocab_size = pools.device, config.vocab_size
         slots = pools.sizes.slots
         self.ngram = NgramEmbeddingManager.from_model(model, config, slots, self._device)
@@ -86,19 +87,24 @@ class ModelRunner:
             torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None,
         )
 
+    @torch.inference_mode()
+    def idle(self) -> None:
+        """Stands in for a `launch`, since other data-parallel groups need this rank's experts."""
+        if self.parallel.layout.dp_size > 1:
+            self._forward_decode([], 1)
+
     def forward(self, batch: ScheduleBatch, drawing: list[int]) -> Forwarded:
         spans = batch.spans
         if batch.mode is ForwardMode.DECODE:
-            slots = [span.run.lease.slot for span in spans]
-            if self._decode_graphs and self._decode_graphs.fits(len(slots)):
-                decoded = self._decode_graphs(slots)
-            else:
-                decoded = self._decode(upload(slots, torch.int32, self._device), max(s.end for s in spans), Lanes())
+            decoded = self._forward_decode([span.run.lease.slot for span in spans], max(span.end for span in spans))
+            assert decoded is not None
             return Forwarded(decoded.logits, decoded.next_positions, None, decoded.routing, range(1, len(spans) + 1))
 
         tensors = ForwardBatch.extend(batch, self._vocab_size, self._device)
+        _, common = self._agree(True, [len(stage.rows) for stage in tensors.stages])
         self.ngram.begin_forward(tensors)
-        hidden, routing = run_stages(tensors, self._run_extend) or (None, None)
+        features = run_stages(tensors.in_step_with(common, self.pools.padding_slot), self._run_extend)
+        hidden, routing = features or (None, None)
         places = [[tensors.ends[index] - 1 for index in drawing], [spans[index].end for index in drawing]]
         last_rows, next_positions = upload(places, torch.int32, self._device)
         logits = self.model.logits(hidden[last_rows]) if drawing and hidden is not None else None
@@ -112,10 +118,34 @@ class ModelRunner:
         self.ngram.update_after_decode(tokens, slots, positions)
         return tokens
 
+    def _agree(self, extends: bool, rows: list[int]) -> tuple[bool, list[int]]:
+        """Whether any data-parallel group extends in this step, and the most rows that any has in each stage."""
+        if self.parallel.layout.dp_size == 1:
+            return extends, rows
+        own = [extends, *rows, *[0] * (len(self.model.stages) - len(rows))]
+        any_extends, *common = map(max, zip(*self.parallel.host.gather_integers(own), strict=True))
+        return bool(any_extends), common
+
+    def _forward_decode(self, slots: list[int], longest: int) -> Decoded | None:
+        beside_extend, common = self._agree(False, [len(slots)] * len(self.model.stages))
+        if not common[0]:
+            return None
+        if self._decode_graphs and not beside_extend and self._decode_graphs.fits(common[0]):
+            return self._decode_graphs(slots, common[0])
+        batch = self.cursors.decode_batch(
+            upload(slots or [self.pools.padding_slot], torch.int32, self._device), longest
+        )
+        # Stage by stage, as an extend runs, so that every group's collectives have the same sizes.
+        features = run_stages(batch.in_step_with(common, self.pools.padding_slot), self._run_extend)
+        return self._decoded(batch, features) if features else None
+
     def _decode(self, slots: Tensor, longest: int, lanes: Lanes) -> Decoded:
         batch = self.cursors.decode_batch(slots, longest)
         features = run_stages(batch, run_directly(self.model, self.pools, batch.mode, lanes))
         assert features is not None
+        return self._decoded(batch, features)
+
+    def _decoded(self, batch: ForwardBatch, features: Features) -> Decoded:
         return Decoded(self.model.logits(features.hidden), features.routing, batch.stages[0].rows.positions + 1)
 
     def _score_prompts(self, spans: list[Span], forwarded: Forwarded) -> dict[int, list[Scores]]:

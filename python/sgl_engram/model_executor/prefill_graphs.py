@@ -43,7 +43,7 @@ class PrefillGraphs:
             carry = self._settle(Tokens(ids, ids.bool()))
             for index, stage in enumerate(model.stages):
                 # Running it compiles its kernels, and makes the buffers for its results outside the graphs' memory.
-                following = self._settle(self._run_eagerly(index, carry, StageRows(self._rows[size], None, 1)))
+                following = self._settle(self._run_eagerly(index, carry, StageRows(self._rows[size], None, 1, size)))
                 graph = BreakableGraph[int](pool)
                 graph.capture(functools.partial(self._record, stage, carry, self._rows[size], graph))
                 self._graphs[index, size], carry = (graph, following), following
@@ -51,9 +51,9 @@ class PrefillGraphs:
     def run_stage(self, stage: int, carry: Carry, rows: StageRows) -> Carry:
         """The result is only good until the next stage is run."""
         count = len(rows.rows)
-        if count > self._buckets[-1]:
+        if rows.common > self._buckets[-1]:
             return self._run_eagerly(stage, carry, rows)
-        size = self._buckets[bisect.bisect_left(self._buckets, count)]
+        size = self._buckets[bisect.bisect_left(self._buckets, rows.common)]
         if rows.rows is not self._loaded:
             torch.cat([rows.rows.table, self._padding.table[:, count:size]], 1, out=self._rows[size].table)
             self._loaded = rows.rows
@@ -63,7 +63,7 @@ class PrefillGraphs:
         return map_carry(result, lambda _, tensor: tensor[:count])
 
     def _record(self, stage: Stage, carry: Carry, rows: Rows, graph: BreakableGraph[int]) -> None:
-        self._settle(stage(carry, Step(ForwardMode.EXTEND, rows, self._pools, Lanes(), graph.eager)))
+        self._settle(stage(carry, Step(ForwardMode.EXTEND, rows, len(rows), self._pools, Lanes(), graph.eager)))
 
     def _settle(self, carry: Carry) -> Carry:
         """Move a carry into the fixed buffers."""

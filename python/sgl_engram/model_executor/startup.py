@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
+from sgl_engram.configs.ranks import ALONE, Meeting
 from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.distributed.joining import join, pick_device
 from sgl_engram.layers.engram.vocabulary import load_token_map
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.decode_graphs import decode_buckets
@@ -35,18 +36,22 @@ def phase(name: str) -> Iterator[None]:
 
 
 def start_runner(
-    args: ServerArgs, config: ModelConfig, wrap_ops: Callable[[Ops], Ops] | None = None
+    args: ServerArgs, config: ModelConfig, wrap_ops: Callable[[Ops], Ops] | None = None, meeting: Meeting = ALONE
 ) -> tuple[ModelRunner, MemoryPlan]:
     """`wrap_ops` lets a test or a benchmark watch the ops that the model calls."""
-    device, dtype = _pick_device(args), torch.float32 if args.dtype == "float32" else torch.bfloat16
+    device, dtype = pick_device(args, meeting.rank), torch.float32 if args.dtype == "float32" else torch.bfloat16
     spec = config.family.state(packed=dtype != torch.float32)
+    with phase("Meeting the other ranks") if args.tp_size > 1 else contextlib.nullcontext():
+        parallel, sharers = join(args, meeting, device)
     with phase("Checking the model"):
-        loader = ModelLoader(config, dummy=args.load_format == "dummy")
+        loader = ModelLoader(config, args.load_format == "dummy", parallel.layout)
         token_map = load_token_map(config) if config.use_engram else []
-        plan = plan_memory(args, config, spec, loader.weight_bytes(dtype), dtype, device.type, measure_supply(device))
+        supply = measure_supply(device, parallel.host, sharers)
+        weight_bytes = max(count for (count,) in parallel.host.gather_integers([loader.weight_bytes(dtype)]))
+        plan = plan_memory(args, config, spec, weight_bytes, dtype, device.type, supply)
         logger.info("Memory plan for %s", plan)
     with phase("Choosing kernels"):
-        shapes = FAMILIES[type(config.family)].kernel_shapes(config.family, args.page_size)
+        shapes = FAMILIES[type(config.family)].kernel_shapes(config.family, args.page_size, parallel.layout)
         ops = select_ops(args.kernels, device, dtype, shapes)
         chosen = _log_choice(ops)
         ops = wrap_ops(ops) if wrap_ops else ops
@@ -55,11 +60,11 @@ def start_runner(
         options = ModelOptions(
             sizes.slots, sizes.longest_sequence, token_map, args.enable_return_routed_experts, args.round_wo_a_input
         )
-        model = loader.load(options, ops, device, dtype)
+        model = loader.load(options, ops, device, dtype, parallel)
         if device.type == "cuda":
             torch.cuda.empty_cache()
-        runner = ModelRunner(model, config, StatePools(spec, sizes, device), ops)
-    if device.type == "cuda" and not args.disable_cuda_graph:
+        runner = ModelRunner(model, config, StatePools(spec, sizes, device), ops, parallel)
+    if device.type == "cuda" and parallel.world.capturable and not args.disable_cuda_graph:
         if chosen == {"reference"}:
             logger.info("No CUDA graphs are captured, since the reference ops wait for the GPU.")
         else:
@@ -67,15 +72,6 @@ def start_runner(
                 decode = decode_buckets(min(args.cuda_graph_max_bs or sizes.slots, sizes.slots))
                 runner.capture_graphs(decode, [] if args.disable_prefill_cuda_graph else prefill_buckets(plan.chunk))
     return runner, plan
-
-
-def _pick_device(args: ServerArgs) -> torch.device:
-    if args.device == "cpu" or (args.device == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if args.base_gpu_id >= (count := torch.cuda.device_count()):
-        raise StartupError(f"GPU {args.base_gpu_id} was asked for, but torch {torch.__version__} sees {count} GPUs.")
-    torch.cuda.set_device(args.base_gpu_id)
-    return torch.device("cuda", args.base_gpu_id)
 
 
 def _log_choice(ops: Ops) -> set[str]:

@@ -1,5 +1,6 @@
 """Reading a checkpoint's tensors straight into place."""
 
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -53,28 +54,35 @@ class Checkpoint:
         dtypes = _PACKED_DTYPES.get(part.role) or _PLAIN_DTYPES[destination.dtype]
         if stored is None:
             return "is missing"
-        if stored.dtype not in dtypes or stored.shape != destination.shape:
-            return f"is {stored.dtype} {list(stored.shape)}, not {dtypes[0]} {list(destination.shape)}"
-        if stored.nbytes != destination.nbytes:
-            return f"has {stored.nbytes} bytes, not {destination.nbytes}"
+        if stored.dtype not in dtypes or stored.shape != part.shape:
+            return f"is {stored.dtype} {list(stored.shape)}, not {dtypes[0]} {list(part.shape)}"
+        if stored.nbytes != (nbytes := math.prod(part.shape) * destination.element_size()):
+            return f"has {stored.nbytes} bytes, not {nbytes}"
         return None
 
-    def _pieces(self, part: Part) -> Iterator[tuple[str, int, Tensor]]:
-        for index, piece in enumerate(part.destination.view(-1).view(torch.uint8).split(_PIECE_BYTES)):
-            yield part.name, index * _PIECE_BYTES, piece
+    def _pieces(self, part: Part) -> Iterator[tuple[str, int, int, int, Tensor]]:
+        """Runs of rows: their first stored byte, the stored bytes per row, the first wanted of those, and where to."""
+        rows = part.destination.view(len(part.destination), -1).view(torch.uint8)
+        size = part.destination.element_size()
+        pitch, skipped = math.prod(part.shape[1:]) * size, sum(part.origin[1:]) * size
+        count = max(1, _PIECE_BYTES // pitch)
+        for index, piece in enumerate(rows.split(count)):
+            yield part.name, (part.origin[0] + index * count) * pitch, pitch, skipped, piece
 
-    def _read(self, name: str, start: int, destination: Tensor) -> None:
-        stored = self._tensors[name]
-        if not destination.is_cpu and not hasattr(self._staging, "buffer"):
-            self._staging.buffer = torch.empty(_PIECE_BYTES, dtype=torch.uint8, pin_memory=True)
-        host = destination if destination.is_cpu else self._staging.buffer[: len(destination)]
+    def _read(self, name: str, start: int, pitch: int, skipped: int, destination: Tensor) -> None:
+        stored, (rows, width) = self._tensors[name], destination.shape
+        host = destination
+        if not destination.is_cpu or width < pitch:
+            if not hasattr(self._staging, "buffer"):
+                self._staging.buffer = torch.empty(_PIECE_BYTES, dtype=torch.uint8, pin_memory=destination.is_cuda)
+            host = self._staging.buffer[: rows * pitch].view(rows, pitch)
         try:
             with stored.file.open("rb") as stream:
                 stream.seek(stored.offset + start)
-                count = stream.readinto(host.numpy().data)
+                count = stream.readinto(host.view(-1).numpy().data)
         except OSError as error:
             raise StartupError(f"cannot read tensor {name} from {stored.file}: {error.strerror}") from None
-        if count != len(host):
+        if count != host.numel():
             raise StartupError(f"tensor {name} is truncated: {stored.file} shrank while it was read")
         if host is not destination:
-            destination.copy_(host)
+            destination.copy_(host[:, skipped : skipped + width])

@@ -9,6 +9,8 @@ import torch
 from tqdm import tqdm
 
 from sgl_engram.configs.model_config import ModelConfig
+from sgl_engram.configs.ranks import RankLayout
+from sgl_engram.distributed.groups import Parallel
 from sgl_engram.layers.weights import Part, Weights, WeightSource
 from sgl_engram.model_loader.checkpoint import Checkpoint
 from sgl_engram.model_loader.random_weights import RandomWeights
@@ -42,23 +44,30 @@ class _Counted:
 class ModelLoader:
     """Making one checks every tensor's name, dtype and shape, and allocates nothing."""
 
-    def __init__(self, config: ModelConfig, dummy: bool) -> None:
+    def __init__(self, config: ModelConfig, dummy: bool, layout: RankLayout) -> None:
         self._config, self._family = config, FAMILIES[type(config.family)]
-        survey = _Survey()
-        options = ModelOptions(1, 0, range(config.vocab_size), keep_routing=False, round_wo_a_input=True)
-        self._family.build(config.family, options, Weights(survey, Ops(), torch.device("meta"), torch.bfloat16))
-        self.parts = survey.parts
+        self.parts = self._survey(layout)
         self._checkpoint = None if dummy else Checkpoint(config.path)
         if self._checkpoint:
-            self._checkpoint.check(self.parts, self._family.unused_prefixes)
+            everything = self.parts if layout.ep_size == 1 else self._survey(RankLayout())
+            self._checkpoint.check(everything, self._family.unused_prefixes)
+
+    def _survey(self, layout: RankLayout) -> list[Part]:
+        survey = _Survey()
+        options = ModelOptions(1, 0, range(self._config.vocab_size), keep_routing=False, round_wo_a_input=True)
+        weights = Weights(survey, Ops(), torch.device("meta"), torch.bfloat16, Parallel(layout))
+        self._family.build(self._config.family, options, weights)
+        return survey.parts
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
         """Once loaded. Unpacked weights take the activations' dtype."""
         tensors = [part.destination for part in self.parts]
         return sum(t.numel() * (dtype.itemsize if t.dtype == torch.bfloat16 else t.element_size()) for t in tensors)
 
-    def load(self, options: ModelOptions, ops: Ops, device: torch.device, dtype: torch.dtype) -> Model:
+    def load(
+        self, options: ModelOptions, ops: Ops, device: torch.device, dtype: torch.dtype, parallel: Parallel
+    ) -> Model:
         total, quiet = self.weight_bytes(torch.bfloat16), not logger.isEnabledFor(logging.INFO)
         with tqdm(desc="Weights", total=total, unit="B", unit_scale=True, mininterval=0.5, disable=quiet) as bar:
             source = _Counted(self._checkpoint or RandomWeights(device), bar)
-            return self._family.build(self._config.family, options, Weights(source, ops, device, dtype))
+            return self._family.build(self._config.family, options, Weights(source, ops, device, dtype, parallel))

@@ -1,6 +1,7 @@
 """Random weights, for `--load-format dummy`: sized so that activations stay near 1 and routing stays even."""
 
 import math
+import zlib
 from collections.abc import Sequence
 
 import torch
@@ -16,14 +17,15 @@ _PIECE = 1 << 26
 
 class RandomWeights:
     def __init__(self, device: torch.device) -> None:
-        self._generator = torch.Generator(device).manual_seed(0)
+        self._generator = torch.Generator(device)
 
     def fill(self, parts: Sequence[Part]) -> None:
         for part in parts:
             tensor, generator = part.destination, self._generator
+            generator.manual_seed(zlib.crc32(f"{part.name}{part.origin}".encode()))  # so that ranks' copies agree
             match part.role:
                 case "matrix":
-                    tensor.normal_(0, tensor.shape[-1] ** -0.5, generator=generator)
+                    tensor.normal_(0, part.shape[-1] ** -0.5, generator=generator)
                 case "embedding":
                     tensor.normal_(generator=generator)
                 case "gain":
@@ -35,16 +37,16 @@ class RandomWeights:
                 case "fp4 codes":
                     tensor.random_(generator=generator)
                 case "fp8 scales":
-                    self._fill_scales(tensor, _FP8_RMS)
+                    self._fill_scales(part, _FP8_RMS)
                 case "fp4 scales":
-                    self._fill_scales(tensor, _FP4_RMS)
+                    self._fill_scales(part, _FP4_RMS)
 
     def _fill_fp8(self, codes: Tensor) -> None:
         for piece in codes.view(-1).split(_PIECE):
             values = torch.empty_like(piece, dtype=torch.bfloat16).normal_(0, _FP8_RMS, generator=self._generator)
             piece.view(E4M3).copy_(values.clamp_(-E4M3_MAX, E4M3_MAX))
 
-    def _fill_scales(self, scales: Tensor, code_rms: float) -> None:
+    def _fill_scales(self, scales: Part, code_rms: float) -> None:
         """Three neighbouring powers of two, around the one that keeps a product's size."""
         unit = 127 - math.ceil(math.log2(code_rms * math.sqrt(scales.shape[-1] * Q8.block)))
-        scales.random_(unit - 1, unit + 2, generator=self._generator)
+        scales.destination.random_(unit - 1, unit + 2, generator=self._generator)

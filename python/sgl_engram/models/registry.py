@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
+from sgl_engram.configs.ranks import RankLayout
 from sgl_engram.layers.weights import Weights
 from sgl_engram.models.base import Model, ModelOptions
 from sgl_engram.models.deepseek_v41 import sizes
@@ -18,7 +19,7 @@ class Family:
 
     build: Callable[[Any, ModelOptions, Weights], Model]
     unused_prefixes: tuple[str, ...]  # of the checkpoint's tensors that the model knowingly leaves out
-    kernel_shapes: Callable[[Any, int], Shapes]
+    kernel_shapes: Callable[[Any, int, RankLayout], Shapes]
     table_bytes: Callable[[Any, int], int]
     scratch_bytes: Callable[[Any, int, int, int], int]
 

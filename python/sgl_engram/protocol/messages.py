@@ -34,6 +34,25 @@ class LogprobParams(Struct, frozen=True):
     token_ids: tuple[int, ...] = ()
 
 
+class Image(Struct, frozen=True):
+    """One image of a prompt, already fitted to its canvas. Its span of `input_ids` holds the image token."""
+
+    start: int
+    length: int
+    digest: bytes  # SHA-256 of the canvas's size and pixels
+    height: int
+    width: int
+    pixels: bytes  # uint8 [height, width, 3]
+
+
+class Guidance(Struct, frozen=True):
+    """What a sample may say."""
+
+    grammar: str | None = None  # in llguidance's form, and known to compile
+    reasoning_end: int | None = None  # if the reply starts as reasoning: the token after which the grammar applies
+    reasoning_budget: int | None = None  # `reasoning_end` is forced after this many tokens
+
+
 class Generate(Struct, frozen=True, tag=True):
     """Produce one sample. The scheduler answers with `Output`s, the last of which has a `finish`."""
 
@@ -44,6 +63,9 @@ class Generate(Struct, frozen=True, tag=True):
     routing_start: int | None = None  # report routed experts from this position on
     cache_salt: str = ""
     priority: int = 0  # higher is admitted first
+    images: list[Image] = []
+    guidance: Guidance | None = None
+    dp_rank: int | None = None  # which data-parallel group serves it; by default, the least busy
 
 
 class Cancel(Struct, frozen=True, tag=True):

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 import uvicorn
 
-from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.http.app import build_app
+from sgl_engram.entrypoints.rank_processes import listen
 from sgl_engram.entrypoints.supervisor import SHUTTING_DOWN, running
 from sgl_engram.managers.front.errors import ServerError
 from sgl_engram.managers.tokenizer_manager import TokenizerManager
@@ -91,13 +91,9 @@ async def serve(args: ServerArgs) -> None:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
-        listening = socket.create_server(address, family=family, backlog=BACKLOG)
-    except (OSError, UnicodeError) as error:
-        raise StartupError(f"Cannot listen on {host}, port {port}: {error}") from None
+    listening = listen(host, port, BACKLOG)
     host, port = listening.getsockname()[:2]
-    logger.info("Listening on http://%s:%d", f"[{host}]" if family == socket.AF_INET6 else host, port)
+    logger.info("Listening on http://%s:%d", f"[{host}]" if listening.family == socket.AF_INET6 else host, port)
     return listening
 
 

@@ -1,8 +1,12 @@
 """One layer's Engram: its table, and the gate through which rows enter the residual streams."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
+from sgl_engram.layers.engram.tables.device import DeviceTable
+from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
 
 
@@ -12,13 +16,17 @@ class EngramMemory:
         self._index = config.engram_layer_ids.index(layer)
         copies, hidden, dim = config.hc_mult, config.hidden_size, config.engram_head_dim
         columns = (config.engram_max_ngram_size - 1) * config.engram_n_heads
-        self._table = weights.table("embed", config.engram_num_embeddings[self._index], dim)
+        self._table = DeviceTable(weights, "embed", config.engram_num_embeddings[self._index], dim)
         self._wkv = weights.fp8({"wkv": (copies + 1) * hidden}, columns * dim)
         self._q_weight = weights.plain("q_weight", "gain", copies, hidden)
         self._k_weight = weights.plain("k_weight", "gain", copies, hidden)
 
-    def __call__(self, streams: Tensor, table_rows: Tensor, in_image: Tensor) -> Tensor:
-        """streams [rows, copies, hidden] and the hasher's [rows, layers, columns] -> the new streams."""
-        recalled = self._ops.engram_gather(*self._table, table_rows[:, self._index], streams.dtype)
-        projected = self._ops.linear(recalled, self._wkv)
-        return self._ops.engram_gate(streams, projected, self._q_weight, self._k_weight, in_image, self._eps)
+    def recall(self, table_rows: Tensor, in_image: Tensor, step: Step) -> Callable[[Tensor], Tensor]:
+        """Start fetching the hasher's [rows, layers, columns]. The function returned gates them into the streams."""
+        fetched = self._table.fetch(table_rows[:, self._index], step)
+
+        def gate(streams: Tensor) -> Tensor:
+            projected = self._ops.linear(fetched(), self._wkv)
+            return self._ops.engram_gate(streams, projected, self._q_weight, self._k_weight, in_image, self._eps)
+
+        return gate

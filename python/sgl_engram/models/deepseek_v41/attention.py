@@ -20,10 +20,12 @@ class Attention:
         heads, dim, groups = config.num_attention_heads, config.head_dim, config.o_groups
         self._wq_a_wkv = weights.fp8({"wq_a": config.q_lora_rank, "wkv": dim}, config.hidden_size)
         self._q_norm, self._kv_norm = weights.norm("q_norm", config.q_lora_rank), weights.norm("kv_norm", dim)
-        self._wq_b = weights.fp8({"wq_b": heads * dim}, config.q_lora_rank)
-        self._sink = weights.float32("attn_sink", "gain", heads)
-        self._wo_a = weights.fp8({"wo_a": groups * config.o_lora_rank}, heads * dim // groups)
-        self._wo_b = weights.fp8({"wo_b": config.hidden_size}, groups * config.o_lora_rank)
+        self._group, own = weights.parallel.attention, weights.parallel.layout.attention
+        self._groups = groups // own.count
+        self._wq_b = weights.fp8({"wq_b": heads * dim}, config.q_lora_rank, rows=own)
+        self._sink = weights.float32("attn_sink", "gain", heads, rows=own)
+        self._wo_a = weights.fp8({"wo_a": groups * config.o_lora_rank}, heads * dim // groups, rows=own)
+        self._wo_b = weights.fp8({"wo_b": config.hidden_size}, groups * config.o_lora_rank, columns=own)
         is_source = layer in config.index_source_layer_ids
         self._indexer = Indexer(config, layer, rope, weights / "indexer") if is_source else None
 
@@ -34,7 +36,7 @@ class Attention:
         fresh = ops.window_records(kv, self._kv_norm, config.rms_norm_eps, self._rope, rows)
         low_rank_q = ops.rms_norm(low_rank_q, self._q_norm, config.rms_norm_eps)
         picking = indexer and step.lanes.fork(lambda: indexer(x, low_rank_q, selection.blocks, step))
-        q = ops.linear(low_rank_q, self._wq_b).unflatten(1, (config.num_attention_heads, -1))
+        q = ops.linear(low_rank_q, self._wq_b).unflatten(1, (-1, config.head_dim))
         if picking:
             selection = picking()
 
@@ -46,5 +48,5 @@ class Attention:
         )
         attended = ops.attend(q, self._sink, self._rope, rows, recent, config.sliding_window, picked)
         ops.store_recent(recent, rows)
-        low_rank_out = ops.grouped_linear(attended.view(len(x), config.o_groups, -1), self._wo_a, self._round_output)
-        return ops.linear(low_rank_out, self._wo_b), selection
+        low_rank_out = ops.grouped_linear(attended.view(len(x), self._groups, -1), self._wo_a, self._round_output)
+        return self._group.sum(ops.linear(low_rank_out, self._wo_b)), selection

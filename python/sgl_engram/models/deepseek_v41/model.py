@@ -1,6 +1,7 @@
 """The stack: hyper-connected layers of attention and experts, with Engram before some of them."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -22,10 +23,10 @@ from sgl_kernel_ext.reference.hyper import HyperWeights
 
 
 class Residual(NamedTuple):
-    """What enters a layer."""
+    """What enters a sublayer."""
 
     streams: Tensor  # [rows, copies, hidden]
-    x: Tensor  # [rows, hidden]: its attention's input, read from the streams and normalised
+    x: Tensor  # [rows, hidden]: its input, read from the streams and normalised
     in_image: Tensor
     table_rows: Tensor | None
     routing: Tensor | None
@@ -39,8 +40,9 @@ class Layer:
     ) -> None:
         self._ops, self._eps, self._index = weights.ops, config.rms_norm_eps, index
         has_engram, is_source = index in config.engram_layer_ids, index in config.kv_source_layer_ids
-        self.engram = EngramMemory(config, index, weights / "engram") if has_engram else None
-        self.compressor = Compressor(config, index, rope, weights / "attn") if is_source else None
+        self.has_indexer = index in config.index_source_layer_ids
+        self._engram = EngramMemory(config, index, weights / "engram") if has_engram else None
+        self._compressor = Compressor(config, index, rope, weights / "attn") if is_source else None
         self.attn_norm = weights.norm("attn_norm", config.hidden_size)
         self._attn_mix = _hyper_weights(config, "hc_attn", weights)
         self._attention = Attention(config, index, rope, options.round_wo_a_input, weights / "attn")
@@ -48,19 +50,31 @@ class Layer:
         self._ffn_mix = _hyper_weights(config, "hc_ffn", weights)
         self._moe = MixtureOfExperts(config, weights / "ffn")
 
-    def __call__(self, entering: Residual, step: Step) -> tuple[Residual, Tensor, Tensor]:
-        """Run both sublayers. Returns the residual before the second's output is written, that output and its mix."""
-        ops = self._ops
-        # A sublayer's mix is first needed after the sublayer, so it is computed beside it.
-        mix = step.lanes.fork(lambda: ops.hyper_mix(entering.streams, self._attn_mix))
-        output, selection = self._attention(entering.x, Selection(entering.picks, entering.blocks), step)
-        streams, x = ops.hyper_step(entering.streams, output, mix(), self._ffn_norm, self._eps)
+    def recall(self, residual: Residual, step: Step) -> Callable[[Tensor], Tensor] | None:
+        """If the layer has Engram: start its lookup, and return what applies it to the streams."""
+        if self._engram is None or residual.table_rows is None:
+            return None
+        return self._engram.recall(residual.table_rows, residual.in_image, step)
 
-        mix = step.lanes.fork(lambda: ops.hyper_mix(streams, self._ffn_mix))
-        output, chosen = self._moe(x, entering.in_image, step.lanes)
+    def enter(self, residual: Residual, streams: Tensor, x: Tensor, step: Step) -> Residual:
+        if self._compressor:
+            self._compressor(x, step)
+        return residual._replace(streams=streams, x=x)
+
+    def attend(self, entering: Residual, step: Step) -> Residual:
+        """The first sublayer. A sublayer's mix is not needed until it is over, so it is computed beside it."""
+        mix = step.lanes.fork(lambda: self._ops.hyper_mix(entering.streams, self._attn_mix))
+        output, selection = self._attention(entering.x, Selection(entering.picks, entering.blocks), step)
+        streams, x = self._ops.hyper_step(entering.streams, output, mix(), self._ffn_norm, self._eps)
+        return entering._replace(streams=streams, x=x, picks=selection.picks, blocks=selection.blocks)
+
+    def feed_forward(self, entering: Residual, step: Step) -> tuple[Residual, Tensor, Tensor]:
+        """The second sublayer. Its output and mix are returned for the caller to write to the streams."""
+        mix = step.lanes.fork(lambda: self._ops.hyper_mix(entering.streams, self._ffn_mix))
+        output, chosen = self._moe(entering.x, entering.in_image, step)
         if entering.routing is not None:
             entering.routing[:, self._index] = chosen
-        return entering._replace(streams=streams, picks=selection.picks, blocks=selection.blocks), output, mix()
+        return entering, output, mix()
 
 
 class DeepseekV41:
@@ -68,6 +82,7 @@ class DeepseekV41:
 
     def __init__(self, config: DeepseekV41Config, options: ModelOptions, weights: Weights) -> None:
         self._ops, self._config, self._keep_routing = weights.ops, config, options.keep_routing
+        self._eps = config.rms_norm_eps
         self.engram_hasher = None
         if config.engram_layer_ids:
             layout, pad = EngramLayout.from_config(config), config.engram_pad_token_id
@@ -82,13 +97,14 @@ class DeepseekV41:
             for index in range(config.num_hidden_layers)
         ]
         self._norm = weights.norm("norm", config.hidden_size)
-        self._head = weights.matrix(["head"], config.vocab_size, config.hidden_size)
+        self._parallel = weights.parallel
+        self._head = weights.matrix(["head"], config.vocab_size, config.hidden_size, weights.parallel.layout.attention)
         self._first_mix = torch.eye(1, (2 + config.hc_mult) * config.hc_mult).to(weights.device)  # reads stream 0
         layer_stages = [functools.partial(self._run_layer, index) for index in range(len(self._layers))]
         self.stages: list[Stage] = [self._embed_tokens, *layer_stages]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._ops.dense(hidden, self._head, True)
+        return self._parallel.attention.gather(self._ops.dense(hidden, self._head, True)).transpose(0, 1).flatten(1)
 
     def _embed_tokens(self, tokens: Tokens, step: Step) -> Residual:
         config, ids = self._config, tokens.ids
@@ -100,29 +116,29 @@ class DeepseekV41:
             self.engram_hasher(ids, step.rows, step.mode) if self.engram_hasher else None,
             ids.new_empty(len(ids), len(self._layers), config.num_experts_per_tok) if self._keep_routing else None,
         )
-        return self._enter(self._layers[0], residual, None, self._first_mix.repeat(len(ids), 1), step)
+        first, mix = self._layers[0], self._first_mix.repeat(len(ids), 1)
+        gate = first.recall(residual, step)
+        streams = gate(residual.streams) if gate else residual.streams
+        return first.enter(residual, streams, self._ops.hyper_read(streams, mix, first.attn_norm, self._eps), step)
 
     def _run_layer(self, index: int, entering: Residual, step: Step) -> Residual | Features:
-        residual, output, mix = self._layers[index](entering, step)
-        if index + 1 < len(self._layers):
-            return self._enter(self._layers[index + 1], residual, output, mix, step)
-        _, hidden = self._ops.hyper_step(residual.streams, output, mix, self._norm, self._config.rms_norm_eps)
-        return Features(hidden, residual.routing)
+        ops, layer = self._ops, self._layers[index]
+        if index + 1 == len(self._layers):
+            residual, output, mix = layer.feed_forward(layer.attend(entering, step), step)
+            return Features(ops.hyper_step(residual.streams, output, mix, self._norm, self._eps)[1], residual.routing)
 
-    def _enter(self, layer: Layer, residual: Residual, output: Tensor | None, mix: Tensor, step: Step) -> Residual:
-        """Write the last sublayer's `output`, if there was one, and take the streams up to `layer`'s attention."""
-        ops, eps, streams = self._ops, self._config.rms_norm_eps, residual.streams
-        if output is not None and layer.engram is None:
-            streams, x = ops.hyper_step(streams, output, mix, layer.attn_norm, eps)
+        # The next layer's table rows are fetched beside this one, but never across an indexer's graph break.
+        following = self._layers[index + 1]
+        gate = None if layer.has_indexer else following.recall(entering, step)
+        attended = layer.attend(entering, step)
+        gate = gate or following.recall(entering, step)
+        residual, output, mix = layer.feed_forward(attended, step)
+        if gate:
+            streams = gate(ops.hyper_write(residual.streams, output, mix))
+            x = ops.hyper_read(streams, mix, following.attn_norm, self._eps)
         else:
-            if output is not None:
-                streams = ops.hyper_write(streams, output, mix)
-            if layer.engram and residual.table_rows is not None:
-                streams = layer.engram(streams, residual.table_rows, residual.in_image)
-            x = ops.hyper_read(streams, mix, layer.attn_norm, eps)
-        if layer.compressor:
-            layer.compressor(x, step)
-        return residual._replace(streams=streams, x=x)
+            streams, x = ops.hyper_step(residual.streams, output, mix, following.attn_norm, self._eps)
+        return following.enter(residual, streams, x, step)
 
 
 def _hyper_weights(config: DeepseekV41Config, name: str, weights: Weights) -> HyperWeights:

@@ -1,29 +1,31 @@
 """What can be said of the model before it is built."""
 
 from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
+from sgl_engram.configs.ranks import RankLayout
 from sgl_engram.models.deepseek_v41.indexer import SCORES_AT_ONCE
 from sgl_kernel_ext.ops import Shapes
 
 UNUSED_PREFIXES = ("mtp.", "vision.", "aligner.", "image_start", "image_newline", "image_end")
 
 
-def kernel_shapes(config: DeepseekV41Config, page_size: int) -> Shapes:
-    hidden, inner, attended = config.hidden_size, config.moe_intermediate_size, _attended_width(config)
+def kernel_shapes(config: DeepseekV41Config, page_size: int, layout: RankLayout) -> Shapes:
+    hidden, attended, parts = config.hidden_size, _attended_width(config), layout.attention.count
+    shared = config.moe_intermediate_size // layout.tp_size
     matrices = [
         (config.q_lora_rank + config.head_dim, hidden),
-        (attended, config.q_lora_rank),
+        (attended // parts, config.q_lora_rank),
         (config.o_lora_rank, attended // config.o_groups),
-        (hidden, config.o_groups * config.o_lora_rank),
+        (hidden, config.o_groups * config.o_lora_rank // parts),
         (config.index_n_heads * config.index_head_dim, config.q_lora_rank),
-        (2 * inner, hidden),
-        (hidden, inner),
+        (2 * shared, hidden),
+        (hidden, shared),
     ]
     if config.engram_layer_ids:
         matrices.append(((config.hc_mult + 1) * hidden, _recalled_width(config)))
     return Shapes(
         hidden=hidden,
         streams=config.hc_mult,
-        heads=config.num_attention_heads,
+        heads=config.num_attention_heads // parts,
         head_dim=config.head_dim,
         rope_dim=config.qk_rope_head_dim,
         window=config.sliding_window,
@@ -32,9 +34,9 @@ def kernel_shapes(config: DeepseekV41Config, page_size: int) -> Shapes:
         index_topk=config.index_topk,
         candidate_block_size=config.candidate_block_size,
         page_size=page_size,
-        experts=config.n_routed_experts,
+        experts=config.n_routed_experts // layout.ep_size,
         experts_per_token=config.num_experts_per_tok,
-        expert_width=inner,
+        expert_width=config.moe_intermediate_size // layout.expert_width.count,
         fp8_matrices=tuple(matrices),
     )
 

@@ -69,9 +69,12 @@ class FlagsTest(unittest.TestCase):
 
     def test_refusals_name_the_flag(self):
         for line, name in {
-            "--tp 2": "--tp-size",
-            "--enable-dp-attention": "--enable-dp-attention",
-            "--speculative-algorithm DSPARK --ep 4": "--ep-size.*--speculative-algorithm",
+            "--tp 4 --ep 3": r"--ep-size 3.*\[1, 2, 4\]",
+            "--tp 2 --dp-size 2": "--enable-dp-attention",
+            "--tp 2 --nnodes 2": "--dist-init-addr",
+            "--node-rank 1": "--node-rank",
+            "--engram-config {}x": "--engram-config",
+            "--quantization awq --pp-size 4": "--pp-size.*--quantization",
             "--disaggregation-mode prefill": "--disaggregation-mode",
             "--page-size 48": "--page-size",
             "--page-size 512": "--page-size",

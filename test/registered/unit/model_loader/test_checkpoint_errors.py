@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
+from sgl_engram.configs.ranks import RankLayout
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.model_loader.headers import INDEX_FILE, read_headers
 from sgl_engram.model_loader.loader import ModelLoader
@@ -31,7 +32,7 @@ class TestCheckpointErrors(unittest.TestCase):
         self.shard = self.folder / json.loads((self.folder / INDEX_FILE).read_text())["weight_map"][NAME]
 
     def check(self):
-        ModelLoader(ModelConfig.load(ServerArgs(model_path=str(self.folder))), dummy=False)
+        ModelLoader(ModelConfig.load(ServerArgs(model_path=str(self.folder))), dummy=False, layout=RankLayout())
 
     def assert_refused(self, pattern):
         with self.assertRaisesRegex(StartupError, pattern):

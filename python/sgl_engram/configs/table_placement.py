@@ -1,0 +1,57 @@
+"""Where the Engram tables live, from `--engram-config` or SGLang's older variables."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import msgspec
+
+from sgl_engram.configs.errors import StartupError
+
+Placement = Literal["gpu", "shared", "per_rank", "file"]
+
+HOST_TABLE = "SGLANG_ENABLE_DSV41_ENGRAM_HOST_TABLE"
+HOST_LAYOUT = "SGLANG_DSV41_ENGRAM_HOST_TABLE_LAYOUT"
+
+_CONFIGS: dict[Placement, str] = {
+    "gpu": '{"placement": "gpu", "replication": "none"}',
+    "shared": '{"placement": "cpu", "replication": "per_node"}',
+    "per_rank": '{"placement": "cpu", "replication": "none"}',
+    "file": '{"placement": "disk", "replication": "per_node"}',
+}
+_SWITCH = {"": False, "0": False, "false": False, "no": False, "1": True, "true": True, "yes": True}
+
+
+class _EngramConfig(msgspec.Struct, forbid_unknown_fields=True):
+    placement: str | None = None
+    replication: str | None = None
+
+
+def parse_placement(engram_config: str | None) -> Placement:
+    choices = f"Choose from {', '.join(_CONFIGS.values())}."
+    try:
+        asked = msgspec.json.decode((engram_config or "{}").lower(), type=_EngramConfig)
+    except msgspec.DecodeError as error:
+        raise StartupError(f"--engram-config: {error}. {choices}") from None
+    for placement, text in _CONFIGS.items():
+        known = msgspec.json.decode(text, type=_EngramConfig)
+        if (asked.placement or "gpu") == known.placement and asked.replication in (None, known.replication):
+            return placement
+    raise StartupError(f"--engram-config cannot be {engram_config}. {choices}")
+
+
+def fold_variables(engram_config: str | None, environment: Mapping[str, str]) -> str | None:
+    """The `--engram-config` that the flag and the variables ask for together."""
+    switch, layout = (environment.get(name, "").strip().lower() for name in (HOST_TABLE, HOST_LAYOUT))
+    layouts = {str(placement): text for placement, text in _CONFIGS.items() if placement != "gpu"}
+    if switch not in _SWITCH:
+        raise StartupError(f"{HOST_TABLE} cannot be {switch!r}: use 1 or 0.")
+    if layout and layout not in layouts:
+        raise StartupError(f"{HOST_LAYOUT} cannot be {layout!r}: choose from {', '.join(layouts)}.")
+    if not _SWITCH[switch]:
+        if layout not in ("", "shared", parse_placement(engram_config)):
+            raise StartupError(f"{HOST_LAYOUT}={layout} needs {HOST_TABLE}=1.")
+        return engram_config
+    asked = layouts[layout or "shared"]
+    if engram_config and parse_placement(engram_config) != parse_placement(asked):
+        raise StartupError(f"--engram-config {engram_config} contradicts {HOST_TABLE}=1, which asks for {asked}.")
+    return asked

@@ -1,0 +1,100 @@
+"""Sets of ranks, and what they do together. A group of one needs no `torch.distributed`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import pad
+
+from sgl_engram.configs.ranks import RankLayout
+
+
+@dataclass(frozen=True)
+class Group:
+    """Collectives on the model's device."""
+
+    handle: dist.ProcessGroup | None = None
+
+    @property
+    def capturable(self) -> bool:
+        return self.handle is None or dist.get_backend(self.handle) == "nccl"
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """In place."""
+        if self.handle:
+            dist.all_reduce(tensor, group=self.handle)
+        return tensor
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """[...] -> [ranks, ...]."""
+        if self.handle is None:
+            return tensor[None]
+        gathered = tensor.new_empty(self.handle.size(), *tensor.shape)
+        if self.capturable:
+            dist.all_gather_into_tensor(gathered, tensor.contiguous(), group=self.handle)
+        else:
+            dist.all_gather(list(gathered), tensor.contiguous(), group=self.handle)
+        return gathered
+
+
+@dataclass(frozen=True)
+class HostGroup:
+    """Small exchanges between hosts, which never wait for the device. Nothing is pickled."""
+
+    handle: dist.ProcessGroup | None = None
+
+    def gather_integers(self, values: Sequence[int]) -> list[list[int]]:
+        """Each rank's values, of which all must have as many."""
+        gathered: list[list[int]] = Group(self.handle).gather(torch.tensor(values, dtype=torch.int64)).tolist()
+        return gathered
+
+    def gather(self, data: bytes) -> list[bytes]:
+        sizes = [size for (size,) in self.gather_integers([len(data)])]
+        if not any(sizes):
+            return [b""] * len(sizes)
+        gathered = Group(self.handle).gather(_tensor(data.ljust(max(sizes), b"\0")))
+        return [row[:size].numpy().tobytes() for row, size in zip(gathered, sizes, strict=True)]
+
+    def broadcast(self, data: bytes) -> bytes:
+        """The first rank's data."""
+        if self.handle is None:
+            return data
+        size = torch.tensor(len(data))
+        dist.broadcast(size, group=self.handle, group_src=0)
+        if not size:
+            return b""
+        buffer = _tensor(data.ljust(int(size), b"\0")[: int(size)])
+        dist.broadcast(buffer, group=self.handle, group_src=0)
+        return buffer.numpy().tobytes()
+
+    def barrier(self) -> None:
+        self.gather_integers([0])
+
+
+@dataclass(frozen=True)
+class Parallel:
+    """A rank's place and its groups. Without groups it only describes the place, as planning needs."""
+
+    layout: RankLayout = RankLayout()
+    world: Group = Group()
+    attention: Group = Group()  # the ranks that have the same requests
+    across: Group = Group()  # one rank of each such group
+    host: HostGroup = HostGroup()  # all ranks
+    machine: HostGroup = HostGroup()  # the ranks on this machine
+
+    def pool_rows(self, rows: Tensor, common: int, filler: int = 0) -> Tensor:
+        """Every group's rows, each filled up to `common`: [rows, width] -> [groups * common, width]."""
+        if self.layout.dp_size == 1:
+            return rows
+        return self.across.gather(pad(rows, (0, 0, 0, common - len(rows)), value=filler)).flatten(0, 1)
+
+    def sum_own_rows(self, pooled: Tensor, count: int) -> Tensor:
+        """Add up all ranks' partial results for pooled rows, and keep this group's `count`."""
+        first = self.layout.requests.of(len(pooled)).start
+        return self.world.sum(pooled)[first : first + count]
+
+
+def _tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

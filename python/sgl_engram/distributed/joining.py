@@ -1,0 +1,99 @@
+"""Picking a rank's device, and meeting the other ranks."""
+
+import datetime
+import ipaddress
+import json
+import logging
+import os
+import socket
+
+import torch
+import torch.distributed as dist
+
+from sgl_engram.configs.errors import StartupError
+from sgl_engram.configs.ranks import Meeting
+from sgl_engram.configs.server_args import ServerArgs, flag_name
+from sgl_engram.distributed.groups import Group, HostGroup, Parallel
+
+logger = logging.getLogger(__name__)
+
+_MAY_DIFFER = {
+    "model_path",
+    "tokenizer_path",
+    "served_model_name",
+    "base_gpu_id",
+    "node_rank",
+    "dist_init_addr",
+    "host",
+    "port",
+    "log_level",
+}
+
+
+def pick_device(args: ServerArgs, rank: int) -> torch.device:
+    """A machine's ranks take its GPUs in turn, from `base_gpu_id` on, and share them if there are too few."""
+    local = args.layout(rank).machine
+    if args.device == "cpu" or (args.device == "auto" and not torch.cuda.is_available()):
+        torch.set_num_threads(max(1, torch.get_num_threads() // local.count))
+        return torch.device("cpu")
+    if args.base_gpu_id >= (count := torch.cuda.device_count()):
+        raise StartupError(f"GPU {args.base_gpu_id} was asked for, but torch {torch.__version__} sees {count} GPUs.")
+    device = torch.device("cuda", args.base_gpu_id + local.index % (count - args.base_gpu_id))
+    torch.cuda.set_device(device)
+    return device
+
+
+def join(args: ServerArgs, meeting: Meeting, device: torch.device) -> tuple[Parallel, int]:
+    """Returns the groups, and how many ranks share this one's device."""
+    layout = args.layout(meeting.rank)
+    if layout.tp_size == 1:
+        return Parallel(layout), 1
+    timeout = datetime.timedelta(seconds=args.dist_timeout)
+    _connect(meeting, layout.tp_size, timeout)
+    host = HostGroup(dist.group.WORLD)
+    _check_settings(args, host)
+
+    where = str(torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else args.node_rank).encode()
+    places = host.gather(where)
+    backend = "nccl" if device.type == "cuda" and len(set(places)) == len(places) else "gloo"
+    if device.type == "cuda" and backend == "gloo":
+        logger.warning("Ranks share a GPU, so they talk through gloo and run without CUDA graphs. This is slow.")
+
+    def split(sets: list[range], backend: str) -> dist.ProcessGroup | None:
+        if len(sets[0]) == 1:
+            return None
+        group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(list(map(list, sets)), timeout, backend)[0]
+        return group
+
+    def runs(length: int) -> list[range]:
+        return [range(first, first + length) for first in range(0, layout.tp_size, length)]
+
+    heads = layout.attention.count
+    world = Group(split(runs(layout.tp_size), backend))
+    attention = world if layout.dp_size == 1 else Group(split(runs(heads), backend))
+    across = world if heads == 1 else Group(split([range(i, layout.tp_size, heads) for i in range(heads)], backend))
+    for group in (world, attention, across):  # NCCL allocates on first use, which has to precede the memory plan
+        group.sum(torch.zeros(1, device=device))
+    machine = HostGroup(split(runs(layout.machine.count), "gloo"))
+    return Parallel(layout, world, attention, across, host, machine), places.count(where)
+
+
+def _connect(meeting: Meeting, ranks: int, timeout: datetime.timedelta) -> None:
+    try:
+        address = socket.getaddrinfo(meeting.host, meeting.port)[0][4][0]
+        if ipaddress.ip_address(address).is_loopback:  # or else both would listen on the network
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        first = meeting.rank == 0
+        store = dist.TCPStore(meeting.host, meeting.port, ranks, first, timeout, master_listen_fd=meeting.listener)
+        dist.init_process_group("gloo", store=store, rank=meeting.rank, world_size=ranks, timeout=timeout)
+    except (OSError, RuntimeError) as error:
+        raise StartupError(f"The {ranks} ranks did not meet at {meeting.host}:{meeting.port}: {error}") from None
+
+
+def _check_settings(args: ServerArgs, host: HostGroup) -> None:
+    """Every rank runs its own scheduler, and they only stay in step if they are set up alike."""
+    first, *others = map(json.loads, host.gather(json.dumps(args.public()).encode()))
+    differing = {name for other in others for name in first if other.get(name) != first[name]} - _MAY_DIFFER
+    if differing:
+        raise StartupError(f"The machines were given different {', '.join(map(flag_name, sorted(differing)))}.")

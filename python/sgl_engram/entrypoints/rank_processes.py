@@ -1,0 +1,111 @@
+"""Starting this machine's scheduler processes, hearing what they say, and noticing their end."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+
+from sgl_engram.configs.errors import StartupError
+from sgl_engram.configs.ranks import Meeting, Share
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.entrypoints import scheduler_main
+from sgl_engram.protocol.channel import FrontChannel
+from sgl_engram.protocol.messages import Failed, Ready, ToFront
+
+WATCH_SECONDS = 0.1
+
+
+class SchedulerProcess:
+    """The child and the channel to it. The child dies with the thread that made this object.
+
+    It is a plain subprocess, not a `multiprocessing` one, so the caller's script is never imported a second time.
+    """
+
+    def __init__(self, args: ServerArgs, meeting: Meeting) -> None:
+        self.channel = FrontChannel()
+        arguments = [
+            self.channel.address,
+            str(os.getpid()),
+            json.dumps(args.public()),
+            json.dumps(dataclasses.asdict(meeting)),
+        ]
+        self._child = subprocess.Popen(
+            [sys.executable, "-P", "-m", scheduler_main.__name__, *arguments],
+            stdin=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            pass_fds=[] if meeting.listener is None else [meeting.listener],
+            start_new_session=True,  # Ctrl-C is for the front to handle
+        )
+
+    async def receive(self) -> list[ToFront]:
+        """The next messages. A death without last words becomes a `Failed`."""
+        while True:
+            status = self._child.poll()  # before listening, so that last words are heard first
+            if messages := await self.channel.receive(WATCH_SECONDS):
+                return messages
+            if status is not None:
+                return [Failed(_obituary(status))]
+
+    def close(self) -> None:
+        if self._child.poll() is None:
+            # It has nothing to save. Its group includes any compiler that it has started.
+            os.killpg(self._child.pid, signal.SIGKILL)
+            self._child.wait()
+        self.channel.close()
+
+
+@contextlib.contextmanager
+def rank_processes(args: ServerArgs) -> Iterator[list[SchedulerProcess]]:
+    """One for each of this machine's ranks, in order."""
+    host, _, port = (args.dist_init_addr or "127.0.0.1:0").rpartition(":")
+    meeting = Meeting(0, host.strip("[]"), int(port))
+    with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as until_started:
+            if args.tp_size > 1 and args.node_rank == 0:
+                # Left to itself, torch would listen on every interface.
+                listener = until_started.enter_context(listen(meeting.host, meeting.port))
+                meeting = Meeting(0, meeting.host, listener.getsockname()[1], listener.fileno())
+            meetings = [
+                Meeting(rank, meeting.host, meeting.port) if rank else meeting
+                for rank in Share(args.node_rank, args.nnodes).of(args.tp_size)
+            ]
+            processes = [stack.enter_context(contextlib.closing(SchedulerProcess(args, each))) for each in meetings]
+        yield processes
+
+
+def listen(host: str, port: int, backlog: int | None = None) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=backlog)
+    except (OSError, UnicodeError, OverflowError) as error:
+        raise StartupError(f"Cannot listen on {host}, port {port}: {error}") from None
+
+
+async def all_ready(processes: list[SchedulerProcess]) -> Ready:
+    """Raises as soon as any of them fails."""
+
+    async def ready(process: SchedulerProcess) -> Ready:
+        *_, message = await process.receive()
+        if not isinstance(message, Ready):
+            raise StartupError(message.message if isinstance(message, Failed) else f"A scheduler began with {message}.")
+        return message
+
+    tasks = [asyncio.create_task(ready(process)) for process in processes]
+    try:
+        return (await asyncio.gather(*tasks))[0]
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def _obituary(status: int) -> str:
+    if status >= 0:
+        return f"The scheduler exited with status {status}."
+    hint = ", perhaps for lack of memory" if -status == signal.SIGKILL else ""
+    return f"The scheduler was ended by signal {-status} ({signal.strsignal(-status)}){hint}."
