@@ -6,12 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from sgl_kernel_ext.ops import Kernels
-from sgl_kernel_ext.portable.formats import decode_e4m3, decode_e8m0, round_q8, to_bf16
+from sgl_kernel_ext.portable.formats import decode_e4m3, decode_e8m0, dot_bf16, round_q8, to_bf16
 from sgl_kernel_ext.portable.launch import await_predecessors, chained
 from sgl_kernel_ext.weights import Fp8Weight
 
 _MOST_DECODING_ROWS = 128  # beyond this, it pays to widen the weights once and call the BLAS library
-_OPERAND = tl.constexpr(tl.float32 if triton.knobs.runtime.interpret else tl.bfloat16)  # numpy has no bfloat16
 
 
 @triton.jit(do_not_specialize=["row_stride", "group_stride"], do_not_specialize_on_alignment=["x"])
@@ -80,7 +79,7 @@ def _decoding_product(
         inputs = first + tl.arange(0, STEP)
         values = tl.load(x + inputs, inputs < INPUTS, other=0.0)
         weights = _weight_values(codes, scales, outputs, first, INPUTS, STEP)
-        sums = tl.dot(values.to(_OPERAND), tl.trans(weights.to(_OPERAND)), sums)
+        sums = dot_bf16(values, tl.trans(to_bf16(weights)), sums)
     inside = (rows < row_count)[:, None] & (within < SHARE)
     tl.store(out + rows[:, None] * (GROUPS * SHARE) + group * SHARE + within, to_bf16(sums), inside)
 

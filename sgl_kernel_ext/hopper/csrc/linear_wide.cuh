@@ -1,0 +1,273 @@
+// The FP8 product for many rows, which is bound by the tensor cores.
+//
+// Blocks stay resident and take patches of ROWS rows by 128 outputs in turn. The two blocks of a cluster take
+// neighbouring tiles, and each fetches half of their common input for both.
+#pragma once
+#include <cuda.h>
+#include <cudaTypedefs.h>
+
+#include "linear.cuh"
+
+namespace wide {
+
+#ifndef PRODUCER_REGS
+#define PRODUCER_REGS 40
+#endif
+#ifndef WIDE_STAGES
+#define WIDE_STAGES 4
+#endif
+#ifndef BAND_ROWS
+#define BAND_ROWS 2048  // so many rows of the input stay in the L2 cache while every tile passes over them
+#endif
+
+template <int ROWS>
+struct Shared {
+  static constexpr int STAGES = ROWS == 256 ? WIDE_STAGES : 6;
+
+  uint8_t weights[STAGES][TILE_BYTES];
+  uint8_t codes[STAGES][ROWS * CHUNK];
+  uint8_t results[CONSUMER_WARPS][2][16 * 128];  // each warp's 16 rows, as two swizzled tiles of 64 outputs
+  uint16_t scales[STAGES][ROWS];
+  float4 weight_scales[STAGES];
+  Barrier full[STAGES], empty[STAGES];
+};
+
+// Calls visit(first row, tile) for each of this block's patches. The grid is (cluster size, clusters).
+template <int ROWS, typename Visit>
+__device__ __forceinline__ void for_each_patch(const Product& p, Visit visit) {
+  constexpr int BAND = BAND_ROWS / ROWS;
+  const int down = p.padded_rows / ROWS, across = p.tiles / gridDim.x;
+  for (int patch = blockIdx.y; patch < down * across; patch += gridDim.y) {
+    const int top = patch / (BAND * across) * BAND, within = patch - top * across, height = min(BAND, down - top);
+    visit((top + within % height) * ROWS, within / height * gridDim.x + blockIdx.x);
+  }
+}
+
+template <int ROWS>
+__device__ __forceinline__ void produce(Shared<ROWS>& shared, const Product& p) {
+  const int bytes = ROWS * CHUNK / gridDim.x, offset = blockIdx.x * bytes;
+  RingCursor<Shared<ROWS>::STAGES> ring;
+  for_each_patch<ROWS>(p, [&](int row, int tile) {
+    const int group = tile / p.tiles_per_group;
+    for (int step = 0; step < p.steps(); ++step, ring.advance()) {
+      const int64_t weight = p.weight_index(tile, step), input = p.input_index(group, step, row);
+      Barrier& full = shared.full[ring.stage];
+      shared.empty[ring.stage].wait(ring.parity ^ 1);
+      full.arrive_expecting(TILE_BYTES + 16 + ROWS * (CHUNK + 2));
+      if (gridDim.x == 2) {
+        bulk_broadcast(shared.codes[ring.stage] + offset, p.codes + input * CHUNK + offset, bytes, full, 0b11);
+      } else {
+        bulk_load(shared.codes[ring.stage], p.codes + input * CHUNK, bytes, full);
+      }
+      bulk_load(shared.weights[ring.stage], p.weights + weight * TILE_BYTES, TILE_BYTES, full);
+      bulk_load(shared.scales[ring.stage], p.scales + input, ROWS * 2, full);
+      bulk_load(&shared.weight_scales[ring.stage], p.weight_scales + weight, 16, full);
+    }
+  });
+}
+
+// Hands a warp's 16 rows by 128 outputs to the copy engine, which drops what lies outside the result.
+__device__ __forceinline__ void store(const CUtensorMap& out, uint8_t (&staging)[2][16 * 128], int row, int tile,
+                                      const float (&sums)[64]) {
+  const int lane = threadIdx.x % 32;
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  __syncwarp();
+#pragma unroll
+  for (int j = 0; j < 8; ++j) {
+    const float* s = sums + 8 * j;
+    const uint32_t to = shared_address(staging[j / 4] + swizzled(lane % 16, j % 4 * 32 + lane / 16 * 16));
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
+                 "r"(pack_bf16(s[0], s[1])), "r"(pack_bf16(s[2], s[3])), "r"(pack_bf16(s[4], s[5])),
+                 "r"(pack_bf16(s[6], s[7]))
+                 : "memory");
+  }
+  publish_shared();
+  __syncwarp();
+  if (lane == 0) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&out),
+                   "r"(tile * TILE + half * 64), "r"(row), "r"(shared_address(staging[half]))
+                   : "memory");
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+  }
+  __syncwarp();
+}
+
+// The two warpgroups take turns on the tensor cores: while one adds up a chunk, the other's is being multiplied.
+template <int ROWS>
+__device__ __forceinline__ void consume(Shared<ROWS>& shared, const Product& p, const CUtensorMap& out) {
+  constexpr int PASSES = ROWS / 128;
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  RingCursor<Shared<ROWS>::STAGES> ring;
+#ifdef TURNS
+  if (warp >= 4) asm volatile("bar.arrive 1, 256;" ::: "memory");
+#endif
+  for_each_patch<ROWS>(p, [&](int row, int tile) {
+    float sums[PASSES][64] = {}, chunk[64];
+    const auto run_step = [&](bool last) {
+      shared.full[ring.stage].wait(ring.parity);
+#ifdef EARLY
+      const float4 w = shared.weight_scales[ring.stage];
+      uint32_t rs[PASSES][2];
+#pragma unroll
+      for (int pass = 0; pass < PASSES; ++pass) {
+        const uint16_t* own = shared.scales[ring.stage] + pass * 128 + warp * 16 + lane / 4;
+        rs[pass][0] = own[0], rs[pass][1] = own[8];
+      }
+#endif
+#pragma unroll
+      for (int pass = 0; pass < PASSES; ++pass) {
+#ifdef TURNS
+        sync_threads(1 + warp / 4, 256);
+#endif
+        start_chunk(chunk, shared.codes[ring.stage] + (pass * 128 + warp / 4 * 64) * CHUNK, shared.weights[ring.stage]);
+#ifdef TURNS
+        asm volatile("bar.arrive %0, 256;" ::"r"(2 - warp / 4) : "memory");
+#endif
+#ifdef EARLY
+        const float upper = low_half(rs[pass][0]), lower = low_half(rs[pass][1]);
+#else
+        const uint16_t* own = shared.scales[ring.stage] + pass * 128 + warp * 16 + lane / 4;
+        const float4 w = shared.weight_scales[ring.stage];
+        const float upper = low_half(own[0]), lower = low_half(own[8]);
+#endif
+        const float scales[4][2] = {
+            {w.x * upper, w.x * lower}, {w.y * upper, w.y * lower}, {w.z * upper, w.z * lower}, {w.w * upper, w.w * lower}};
+        wgmma_wait(chunk);
+        if (pass == PASSES - 1) {
+          __syncwarp();
+          if (lane < gridDim.x) shared.empty[ring.stage].arrive_at(lane);
+        }
+#pragma unroll
+        for (int i = 0; i < 64; ++i) sums[pass][i] = fmaf(chunk[i], scales[i / 16][i / 2 % 2], sums[pass][i]);
+        if (last) store(out, shared.results[warp], row + pass * 128 + warp * 16, tile, sums[pass]);
+      }
+      ring.advance();
+    };
+    for (int step = 1; step < p.steps(); ++step) run_step(false);
+    run_step(true);
+  });
+#ifdef TURNS
+  if (warp < 4) sync_threads(1, 256);
+#endif
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
+#ifdef RS
+__device__ __forceinline__ void rs_e4m3(float (&d)[64], uint32_t (&a)[4], uint64_t b, int add) {
+  uint64_t unused = 0;
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\nwgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" WGMMA_NAMES_64
+               "}, {%67, %68, %69, %70}, %1, p, 1, 1;\n}"
+               : "+l"(unused), "+l"(b), "+r"(add), WGMMA_VALUES_64(d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+}
+template <>
+__device__ __forceinline__ void produce<256>(Shared<256>& shared, const Product& p) {
+  RingCursor<Shared<256>::STAGES> ring;
+  for_each_patch<256>(p, [&](int row, int tile) {
+    const int group = tile / p.tiles_per_group;
+    for (int step = 0; step < p.steps(); ++step, ring.advance()) {
+      const int64_t weight = p.weight_index(tile, step), input = p.input_index(group, step, row + blockIdx.x * 128);
+      Barrier& full = shared.full[ring.stage];
+      shared.empty[ring.stage].wait(ring.parity ^ 1);
+      full.arrive_expecting(3 * TILE_BYTES + 32 + 256);
+      bulk_broadcast(shared.codes[ring.stage] + blockIdx.x * TILE_BYTES, p.weights + weight * TILE_BYTES, TILE_BYTES, full, 0b11);
+      bulk_load(shared.weights[ring.stage], p.codes + input * CHUNK, TILE_BYTES, full);
+      bulk_load(shared.scales[ring.stage], p.scales + input, 256, full);
+      bulk_broadcast(shared.scales[ring.stage] + 128 + 8 * blockIdx.x, p.weight_scales + weight, 16, full, 0b11);
+    }
+  });
+}
+template <>
+__device__ __forceinline__ void consume<256>(Shared<256>& shared, const Product& p, const CUtensorMap& out) {
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  RingCursor<Shared<256>::STAGES> ring;
+  for_each_patch<256>(p, [&](int row, int tile) {
+    float sums[2][64] = {}, chunk[64];
+    const auto run_step = [&](bool last) {
+      shared.full[ring.stage].wait(ring.parity);
+      uint32_t a[4][4];
+#pragma unroll
+      for (int k = 0; k < 4; ++k)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(a[k][0]), "=r"(a[k][1]), "=r"(a[k][2]), "=r"(a[k][3])
+          : "r"(shared_address(shared.weights[ring.stage] + swizzled(warp * 16 + lane % 16, k * 32 + lane / 16 * 16))) : "memory");
+      const uint16_t* own = shared.scales[ring.stage] + warp * 16 + lane / 4;
+      const float upper = low_half(own[0]), lower = low_half(own[8]);
+#pragma unroll
+      for (int pass = 0; pass < 2; ++pass) {
+        const float4 w = reinterpret_cast<float4*>(shared.scales[ring.stage] + 128)[pass];
+        const uint64_t b = tile_descriptor(shared.codes[ring.stage] + pass * TILE_BYTES);
+        wgmma_begin();
+#pragma unroll
+        for (int k = 0; k < 4; ++k) rs_e4m3(chunk, a[k], b + 2 * k, k > 0);
+        wgmma_commit();
+        wgmma_wait(chunk);
+        const float scales[4][2] = {
+            {w.x * upper, w.x * lower}, {w.y * upper, w.y * lower}, {w.z * upper, w.z * lower}, {w.w * upper, w.w * lower}};
+        if (pass == 1) {
+          __syncwarp();
+          if (lane < 2) shared.empty[ring.stage].arrive_at(lane);
+        }
+#pragma unroll
+        for (int i = 0; i < 64; ++i) sums[pass][i] = fmaf(chunk[i], scales[i / 16][i / 2 % 2], sums[pass][i]);
+        if (last) store(out, shared.results[warp], row + blockIdx.x * 128 + warp * 16, (tile & ~1) + pass, sums[pass]);
+      }
+      ring.advance();
+    };
+    for (int step = 1; step < p.steps(); ++step) run_step(false);
+    run_step(true);
+  });
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+#endif
+
+template <int ROWS>
+__global__ void __launch_bounds__(384, 1) product(Product p, const __grid_constant__ CUtensorMap out) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  Shared<ROWS>& shared = *reinterpret_cast<Shared<ROWS>*>(memory);
+  release_successor();
+  if (threadIdx.x == 0) {
+    for (int stage = 0; stage < Shared<ROWS>::STAGES; ++stage) {
+      shared.full[stage].init(1);
+      shared.empty[stage].init(CONSUMER_WARPS * gridDim.x);
+    }
+    publish_barriers();
+  }
+  sync_cluster();
+  await_predecessors();
+  if (threadIdx.x >= 32 * CONSUMER_WARPS) {
+    shrink_registers<PRODUCER_REGS>();
+    if (threadIdx.x == 32 * CONSUMER_WARPS) produce(shared, p);
+    __syncwarp();
+    sync_cluster();  // a block must outlive its neighbour's arrivals at its barriers
+  } else {
+    grow_registers<252 - PRODUCER_REGS / 2>();
+    consume(shared, p, out);
+    sync_cluster();
+  }
+}
+
+inline int describe_result(CUtensorMap& map, const Product& p, uint16_t* out) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  if (encode == nullptr) return cudaErrorSymbolNotFound;
+  const cuuint64_t sizes[] = {cuuint64_t(p.outputs), cuuint64_t(p.rows)}, strides[] = {cuuint64_t(p.outputs) * 2};
+  const cuuint32_t box[] = {64, 16}, steps[] = {1, 1};
+  return encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, out, sizes, strides, box, steps,
+                CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_NONE,
+                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
+template <int ROWS>
+int run(Product p, uint16_t* out, int multiprocessors, cudaStream_t stream) {
+  CUtensorMap map;
+  if (const int status = describe_result(map, p, out)) return status;
+  const int pair = p.tiles_per_group % 2 ? 1 : 2;
+  const dim3 grid(pair, min(multiprocessors, p.padded_rows / ROWS * p.tiles) / pair);
+  return launch(product<ROWS>, {grid, 384, sizeof(Shared<ROWS>), dim3(pair)}, stream, p, map);
+}
+
+}  // namespace wide

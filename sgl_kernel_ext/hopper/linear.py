@@ -1,0 +1,147 @@
+"""Dense products on the FP8 tensor cores.
+
+Those apply no block scales, so both operands take one scale per chunk of 128 inputs, where the model has one per 32.
+Scales are powers of two, so this changes no value that is at least 2^-13 of the largest under the same scale, and
+moves smaller ones by less than 2^-16 of that largest value.
+"""
+
+import functools
+import logging
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from sgl_kernel_ext.formats import E4M3_MAX, Q8, BlockFormat, decode_e4m3, decode_e8m0
+from sgl_kernel_ext.hopper.build import load
+from sgl_kernel_ext.ops import Kernels, Shapes
+from sgl_kernel_ext.portable import linear as portable
+from sgl_kernel_ext.weights import Fp8Weight
+
+logger = logging.getLogger(__name__)
+
+_TILE = 128  # outputs of a tile, and inputs of a chunk
+_BAND = BlockFormat(bits=8, block=Q8.block * _TILE, least_peak=E4M3_MAX * 2.0**-126, power_of_two=True)
+_MOST_BLOCK_ERROR = 2.0**-9  # relative to the block's norm; rounding to bfloat16 would change it about as much
+_SELF_QUANTIZED_ROWS, _SELF_QUANTIZED_CHUNKS = 8, 24  # what a block of the narrow kernel has room for
+TUNE = {"defines": {}, "prefetch": 0, "plan": None, "fuse": True}
+
+
+@dataclass(frozen=True)
+class TiledWeight(Fp8Weight):
+    """The layout of csrc/linear.cuh: codes [tiles, chunks, 128, 128], and float32 scales [tiles, chunks, 4]."""
+
+    outputs: int
+    inputs: int
+
+    def values(self) -> Tensor:
+        values = decode_e4m3(_swizzle(self.codes)) * self.scales.repeat_interleave(Q8.block, -1)[..., None]
+        return values.transpose(1, 2).flatten(2).flatten(0, 1)[: self.outputs, : self.inputs]
+
+
+def _swizzle(tiles: Tensor) -> Tensor:
+    """[..., 128, 128]: exchange each row's 16-byte pieces as the tensor cores expect. Its own inverse."""
+    index = torch.arange(_TILE, device=tiles.device)
+    return tiles.gather(-1, (index ^ (index[:, None] % 8 * 16)).expand_as(tiles))
+
+
+def _tiles(values: Tensor) -> Tensor:
+    """[outputs, inputs] -> [tiles, chunks, 128, 128], padded with zeros."""
+    padded = pad(values, (0, -values.shape[1] % _TILE, 0, -values.shape[0] % _TILE))
+    return padded.unflatten(1, (-1, _TILE)).unflatten(0, (-1, _TILE)).transpose(1, 2)
+
+
+def _block_norms(tiles: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tiles.reshape(-1, Q8.block, _TILE // Q8.block, Q8.block), dim=(1, 3))
+
+
+def prepare_fp8(weight: Fp8Weight) -> Fp8Weight:
+    """Tile a weight. One that has a 32 x 32 block too faint for its neighbours' scale is left to the portable kernel."""
+    codes, scales = [], []
+    slab = 16 * _TILE  # bounds the memory that float32 values take
+    for part in map(Fp8Weight, weight.codes.split(slab), weight.scales.split(slab // Q8.block)):
+        tiles = _tiles(part.values())
+        part_codes, part_scales = _BAND.quantize(tiles.flatten(2))
+        error = _BAND.dequantize(part_codes, part_scales).view(tiles.shape) - tiles
+        if not (_block_norms(error) <= _MOST_BLOCK_ERROR * _block_norms(tiles)).all():
+            logger.warning("A %d x %d weight has too uneven scales for the fast kernels.", *weight.codes.shape)
+            return weight
+        codes.append(_swizzle(part_codes.view(tiles.shape)))
+        scales.append(decode_e8m0(part_scales))
+    return TiledWeight(torch.cat(codes).contiguous(), torch.cat(scales).contiguous(), *weight.codes.shape)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    block_rows: int
+    splits: int  # blocks that share a tile's chunks in the narrow kernel; 0 chooses the wide one
+    blocks: int  # the narrow kernel's clusters per `block_rows` rows, or the wide kernel's blocks
+
+
+@functools.cache
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def _plan(rows: int, tiles: int, chunks: int, multiprocessors: int) -> _Plan:
+    if rows > 64:
+        return _Plan(256 if rows * tiles > 128 * multiprocessors else 128, 0, multiprocessors)
+    block_rows = next(size for size in (8, 16, 32, 64) if rows <= size)
+    turns = -(-tiles // multiprocessors)
+    return _Plan(block_rows, max(1, min(multiprocessors // tiles, chunks, 8)), -(-tiles // turns))
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """The same values, where 16-byte loads can read them."""
+    if x.data_ptr() % 16 or any(stride % 8 for stride in x.stride()[:-1]):
+        return x.clone(memory_format=torch.contiguous_format)
+    return x
+
+
+def _tiled_product(x: Tensor, weight: TiledWeight, terms: int) -> Tensor:
+    rows, groups, inputs = x.shape
+    tiles, chunks = weight.codes.shape[:2]
+    out = x.new_empty(rows, weight.outputs)
+    if rows == 0:
+        return out
+    plan = (TUNE["plan"] or _plan)(rows, tiles, chunks, _multiprocessors(x.device))
+    fits = rows <= _SELF_QUANTIZED_ROWS and chunks <= _SELF_QUANTIZED_CHUNKS * plan.splits and TUNE["fuse"]
+    scratch = None
+    if not (fits and terms == 1 and (groups == 1 or plan.blocks == tiles)):
+        padded_rows = rows + -rows % plan.block_rows
+        scratch = x.new_empty(groups * chunks * terms * padded_rows * (_TILE + 2), dtype=torch.uint8)
+    x = _aligned(x)
+    operands = (x, x.stride(0), x.stride(1), weight.codes, weight.scales, scratch, out)
+    sizes = (rows, groups, inputs, weight.outputs, terms)
+    load("linear.cu", **TUNE["defines"]).launch("linear", *operands, *sizes, plan.block_rows, plan.splits, plan.blocks, TUNE["prefetch"])
+    return out
+
+
+def grouped_linear(x: Tensor, weight: Fp8Weight, round_input: bool) -> Tensor:
+    if not isinstance(weight, TiledWeight):
+        return portable.grouped_linear(x, weight, round_input)
+    terms = 1 if round_input else 2  # a bfloat16 value is the sum of two e4m3 codes
+    groups = x.shape[1]
+    if groups == 1 or weight.outputs % (groups * _TILE) == 0:
+        return _tiled_product(x, weight, terms)
+    # Groups that share a tile occur only in toy models, so each makes every output and keeps its own.
+    return torch.cat([_tiled_product(x[:, g, None], weight, terms).chunk(groups, 1)[g] for g in range(groups)], 1)
+
+
+def linear(x: Tensor, weight: Fp8Weight) -> Tensor:
+    return grouped_linear(x[:, None], weight, round_input=True)
+
+
+def dense(x: Tensor, weight: Tensor, keep_float32: bool) -> Tensor:
+    (rows, inputs), outputs = x.shape, len(weight)
+    if not 0 < rows <= TUNE.get('dense', 8) or inputs % 8:
+        return portable.dense(x, weight, keep_float32)
+    x, weight = _aligned(x), _aligned(weight.contiguous())
+    out = x.new_empty(rows, outputs, dtype=torch.float32 if keep_float32 else x.dtype)
+    load("dense.cu").launch("dense", x, x.stride(0), weight, out, rows, inputs, outputs, keep_float32)
+    return out
+
+
+def kernels(shapes: Shapes) -> Kernels:
+    return {"prepare_fp8": prepare_fp8, "linear": linear, "grouped_linear": grouped_linear, "dense": dense}
