@@ -84,6 +84,7 @@ def start(folder: Path) -> tuple[ModelRunner, ModelConfig, dict[str, float]]:
     args = ServerArgs(
         model_path=str(write_config(folder)),
         load_format="dummy",
+        language_only=True,
         max_running_requests=64,
         max_total_tokens=64 * (65536 + 512),
         disable_cuda_graph=True,  # until the routing has been seen

@@ -78,7 +78,7 @@ class HashRunner:
     def idle(self):
         pass
 
-    def launch(self, batch):
+    def launch(self, batch, _catch_up):
         self.launched.append(batch)
         if batch.mode is ForwardMode.DECODE:
             slots = [span.run.lease.slot for span in batch.spans]

@@ -3,6 +3,7 @@
 import torch
 
 from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.grammar.guide import Guides
 from sgl_engram.managers.scheduler import Scheduler
 from sgl_engram.mem_cache.memory import Memory
 from sgl_engram.mem_cache.routing_pool import RoutingPool
@@ -19,7 +20,9 @@ class HashServer:
         routing = RoutingPool(pages, page_size, hash_model.LAYERS, 1)
         self.memory = Memory(pools, routing, caching=not args.disable_radix_cache)
         self.runner, self.replies = hash_model.HashRunner(pools), Replies()
-        self.scheduler = Scheduler(args, hash_model.SPEC.cone, chunk, self.memory, self.runner, self.replies)
+        self.scheduler = Scheduler(
+            args, hash_model.SPEC.cone, chunk, self.memory, self.runner, Guides(None), self.replies
+        )
 
     def submit(self, prompt, max_new_tokens, stop=(), prompt_start=None, routing_start=None, salt="", priority=0):
         number = len(self.replies)

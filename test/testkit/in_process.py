@@ -64,11 +64,12 @@ class InProcess:
         self.scheduler = build_scheduler(self.args, self.config, self.plan.chunk, pools, self.runner, self.replies)
         self._sent = 0
 
-    def submit(self, ids, max_new_tokens, prompt_start=None, routing_start=None, salt="", **sampling):
+    def submit(self, ids, max_new_tokens, prompt_start=None, routing_start=None, images=(), guidance=None, **sampling):
         """Queue a request, greedy unless told otherwise, and return its reply, which steps fill in."""
         self._sent += 1
         params = SamplingParams(max_new_tokens, **{"temperature": 0.0} | sampling)
-        self.scheduler.handle(Generate(self._sent, list(ids), params, LogprobParams(prompt_start), routing_start, salt))
+        asked = LogprobParams(prompt_start), routing_start
+        self.scheduler.handle(Generate(self._sent, list(ids), params, *asked, images=list(images), guidance=guidance))
         return self.replies.expect(self._sent)
 
     def drain(self):

@@ -20,4 +20,6 @@ def real_widths(wrap_ops=None, **flags):
             engram_vocab_size=10_000,
             n_routed_experts=8,
         )
-        return InProcess(folder, wrap_ops, load_format="dummy", **{"max_total_tokens": 32768} | flags)
+        return InProcess(
+            folder, wrap_ops, load_format="dummy", language_only=True, **{"max_total_tokens": 32768} | flags
+        )

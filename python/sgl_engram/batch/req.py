@@ -4,8 +4,11 @@ from array import array
 from dataclasses import dataclass
 
 from sgl_engram.batch.row_plan import RowPlan
+from sgl_engram.grammar.guide import Guide
 from sgl_engram.mem_cache.memory import Content, Lease
-from sgl_engram.protocol.messages import Generate
+from sgl_engram.protocol.messages import Generate, Image
+
+_FIRST_IMAGE_ID = 1 << 30
 
 
 @dataclass(slots=True)
@@ -25,10 +28,14 @@ class Run:
 
 
 class Req:
-    def __init__(self, request: Generate, arrival: int) -> None:
+    def __init__(self, request: Generate, arrival: int, guide: Guide | None = None) -> None:
         self.id, self.priority, self.arrival = request.id, request.priority, arrival
         self.sampling, self.logprobs = request.sampling, request.logprobs
-        self.tokens = array("i", request.input_ids)  # the prompt, then the output that has reached the host
+        self.images, self.guide = request.images, guide
+        self.prompt = array("i", request.input_ids)
+        self.tokens = self.prompt[:]  # what the model is fed: the prompt, then the output that has reached the host
+        for image in self.images:
+            self.tokens[image.start : image.start + image.length] = _stand_in_ids(image)
         self.content = Content(self.tokens, request.cache_salt)
         self.prompt_len = len(self.tokens)
         self.run: Run | None = None
@@ -46,5 +53,15 @@ class Req:
         return self.score_from is not None and self.score_from < self.prompt_len - 1
 
     @property
+    def guided(self) -> bool:
+        return self.guide is not None and self.guide.active
+
+    @property
     def max_len(self) -> int:
         return self.prompt_len + self.sampling.max_new_tokens
+
+
+def _stand_in_ids(image: Image) -> "array[int]":
+    """Ids past any vocabulary that spell the image's digest, so that cached pages are known by its content."""
+    words = array("i", [_FIRST_IMAGE_ID | word % _FIRST_IMAGE_ID for word in array("I", image.digest)])
+    return (words * image.length)[: image.length]

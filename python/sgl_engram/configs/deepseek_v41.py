@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from sgl_engram.configs.ranks import RankLayout
 from sgl_engram.configs.state import Cone, PagedPool, Record, Ring, StateSpec
+from sgl_engram.configs.vision import VisionConfig
 
 Count = Annotated[int, Meta(gt=0)]
 Index = Annotated[int, Meta(ge=0)]
@@ -76,6 +77,8 @@ class DeepseekV41Config(Struct, frozen=True, kw_only=True):
     engram_vocab_size: Index = 0
     engram_compressed_vocab_size: Index = 0
     engram_pad_token_id: Index = 0
+
+    vision: VisionConfig | None = None  # `vision_config`, which the file keeps beside `text_config`
 
     # Fields for which only the published value is implemented.
     num_key_value_heads: Literal[1] = 1

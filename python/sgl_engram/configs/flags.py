@@ -28,6 +28,7 @@ ALIASES = {
 VALUE_ALIASES = {"bf16": "bfloat16", "fp32": "float32", "float": "float32", "warn": "warning"}
 # SGLang's switches for `decoder_replay`, each with the value that asks for bounded replay.
 BOUNDED_REPLAY_SWITCHES = {"enable_decoder_swa_bounded_replay": True, "disable_decoder_bounded_replay": False}
+DEFAULT_THINKING, DEFAULT_EFFORT = "SGLANG_DEFAULT_THINKING", "SGLANG_DSV41_REASONING_EFFORT"
 
 
 def from_command_line(argv: Sequence[str]) -> ServerArgs:
@@ -41,6 +42,7 @@ def from_keywords(keywords: Mapping[str, Any]) -> ServerArgs:
     _fold_replay_switches(given)
     _fold_dp_attention(given)
     _fold_table_placement(given)
+    _fold_chat_variables(given)
     kinds = _kinds()
     others = [name for name in given if name not in kinds and name not in LACKING_FLAGS]
     if unknown := [flag_name(name) for name in others if not is_hint(name)]:
@@ -48,7 +50,7 @@ def from_keywords(keywords: Mapping[str, Any]) -> ServerArgs:
     if "model_path" not in given:
         raise StartupError("--model-path is required: a checkpoint's folder, or its name on the Hugging Face hub.")
     args = ServerArgs(**{name: _tidy(name, value, kinds[name]) for name, value in given.items() if name in kinds})
-    known = {*LACKING_VARIABLES, HOST_TABLE, HOST_LAYOUT}
+    known = {*LACKING_VARIABLES, HOST_TABLE, HOST_LAYOUT, DEFAULT_THINKING, DEFAULT_EFFORT}
     variables = [name for name in os.environ if name.startswith("SGLANG_") and name not in known]
     if ignored := [flag_name(name) for name in others] + variables:
         logger.warning("These tune SGLang's own machinery and have no effect here: %s", ", ".join(ignored))
@@ -97,6 +99,15 @@ def _fold_table_placement(given: dict[str, Any]) -> None:
     config = given.pop("engram_config", None)
     if config := fold_variables(config if isinstance(config, str | None) else json.dumps(config), os.environ):
         given["engram_config"] = config
+
+
+def _fold_chat_variables(given: dict[str, Any]) -> None:
+    if thinking := os.environ.get(DEFAULT_THINKING, "").strip().lower():
+        if thinking not in ("0", "false", "no", "off", "1", "true", "yes", "on"):
+            raise StartupError(f"{DEFAULT_THINKING} must be true or false, not {thinking!r}.")
+        given.setdefault("default_thinking", thinking in ("1", "true", "yes", "on"))
+    if (effort := given.get("default_reasoning_effort", os.environ.get(DEFAULT_EFFORT, ""))) != "":
+        given["default_reasoning_effort"] = str(effort)
 
 
 def _spellings(name: str) -> list[str]:

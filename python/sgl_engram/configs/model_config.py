@@ -12,6 +12,7 @@ from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.ranks import RankLayout, divisors
 from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.configs.vision import VisionConfig
 
 FAMILIES = {"DeepseekV41ForCausalLM": DeepseekV41Config}
 
@@ -30,6 +31,7 @@ class ModelConfig:
     context_len: int
     eos_token_ids: tuple[int, ...]
     family: DeepseekV41Config
+    image_token_id: int | None = None
     ngram_embedding_n: int = 0  # the longest n-gram of an n-gram input embedding, which Engram is not
 
     @classmethod
@@ -45,7 +47,9 @@ class ModelConfig:
         text = raw.get("text_config") or raw
         try:
             present = {key: value for key, value in msgspec.convert(text, dict[str, Any]).items() if value is not None}
-            family = msgspec.convert(present, known[0], strict=False)
+            vision = None if args.language_only else raw.get("vision_config")
+            family = msgspec.convert(present | {"vision": vision}, known[0], strict=False)
+            image_token_id = msgspec.convert(raw.get("image_token_id"), int if vision else int | None)
             eos = msgspec.convert(raw.get("eos_token_id", present.get("eos_token_id")), int | list[int] | None)
         except msgspec.ValidationError as error:
             raise StartupError(f"{file}: {error}") from None
@@ -65,6 +69,7 @@ class ModelConfig:
             context_len=args.context_length or longest,
             eos_token_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
             family=family,
+            image_token_id=image_token_id,
         )
 
     @property
@@ -78,6 +83,11 @@ class ModelConfig:
     @property
     def experts_per_token(self) -> int:
         return self.family.num_experts_per_tok
+
+    @property
+    def vision(self) -> VisionConfig | None:
+        """None if images are not served."""
+        return self.family.vision
 
     @property
     def use_engram(self) -> bool:

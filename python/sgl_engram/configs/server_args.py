@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.ranks import RankLayout, divisors
+from sgl_engram.configs.reasoning_effort import parse_effort
 from sgl_engram.configs.table_placement import Placement, parse_placement
 
 Text = Annotated[str, Meta(min_length=1)]
@@ -73,12 +74,21 @@ class ServerArgs:
     disable_prefill_cuda_graph: bool = _flag(False, "Capture CUDA graphs for decoding only.")
     cuda_graph_max_bs: Positive | None = _flag(None, "Largest decode batch to capture.")
 
+    # Chat
+    developer_role: Literal["system", "user"] = _flag("system", "What a developer's message is rendered as.")
+    default_thinking: bool = _flag(False, "Think unless the request says otherwise.")
+    default_reasoning_effort: Text = _flag("high", "The effort of a request that thinks and names none.")
+    reasoning_parser: Literal["auto", "deepseek-v41"] = _flag("auto", "Replies are always parsed, in the model's way.")
+    tool_call_parser: Literal["auto", "deepseekv41"] = _flag("auto", "As --reasoning-parser.")
+
     # The API
     host: Text = _flag("127.0.0.1", "The address to listen on.")
     port: Annotated[int, Meta(ge=0, le=65535)] = _flag(30000, "The port to listen on; 0 takes a free one.")
     served_model_name: Text | None = _flag(None, "The model's name in replies. By default, --model-path.")
     api_key: Text | None = _flag(None, "Needed by every route but the health checks.", secret=True)
     admin_api_key: Text | None = _flag(None, "Needed by the routes that change the server.", secret=True)
+    allowed_media_domains: Text | None = _flag(None, "Hosts, with commas between, that images may be fetched from.")
+    allowed_local_media_path: Text | None = _flag(None, "A folder that images may be read from.")
     max_queued_requests: Positive = _flag(16384, "Most unfinished samples; more get a 503.")
     incremental_streaming_output: bool = _flag(False, "/generate streams only what is new in each event.")
     enable_cache_report: bool = _flag(False, "Report cached tokens in the OpenAI routes' usage.")
@@ -94,6 +104,13 @@ class ServerArgs:
             except msgspec.ValidationError as error:
                 shown = repr(value) if setting.repr else "that"
                 raise StartupError(f"{flag_name(setting.name)} cannot be {shown}: {error}.") from None
+        try:
+            if parse_effort(self.default_reasoning_effort) == "none":
+                raise ValueError("to think only on request, leave out --default-thinking")
+        except ValueError as error:
+            raise StartupError(
+                f"--default-reasoning-effort cannot be {self.default_reasoning_effort!r}: {error}."
+            ) from None
         if self.page_size not in PAGE_SIZES:
             raise StartupError(f"--page-size must be a power of two up to {PAGE_SIZES[-1]}, not {self.page_size}.")
         if self.chunked_prefill_size < 1 and self.chunked_prefill_size != -1:

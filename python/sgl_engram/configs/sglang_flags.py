@@ -44,15 +44,11 @@ LACKING_FLAGS: Lacking = {
     "disaggregation_bootstrap_port": ("prefill/decode disaggregation", ()),
     "disaggregation_transfer_backend": ("prefill/decode disaggregation", ()),
     "disaggregation_ib_device": ("prefill/decode disaggregation", ()),
-    "reasoning_parser": ("chat", ()),
-    "tool_call_parser": ("chat", ()),
     "enable_metrics": ("the /metrics route", OFF),
     "enable_memory_saver": ("releasing memory", OFF),
     "config": ("reading flags from a file", ()),
 }
 LACKING_VARIABLES: Lacking = {
-    "SGLANG_DEFAULT_THINKING": ("chat", OFF),
-    "SGLANG_DSV41_REASONING_EFFORT": ("chat", ("",)),
     "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": ("prefill/decode disaggregation", ("", "300")),
     "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": ("prefill/decode disaggregation", ("", "300")),
     "SGLANG_SIMULATE_ACC_LEN": ("faking draft acceptance", ("", "-1")),

@@ -8,6 +8,7 @@ from sgl_engram.batch.req import Req
 from sgl_engram.batch.schedule_batch import ScheduleBatch, Span, SpanResult
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.state import Cone
+from sgl_engram.grammar.guide import Guides
 from sgl_engram.managers.scheduling.batcher import Batcher
 from sgl_engram.managers.scheduling.planner import Planner
 from sgl_engram.managers.scheduling.results import NOT_FINITE, absorb, ending
@@ -28,8 +29,8 @@ class Runner(Protocol):
     @property
     def ngram(self) -> NgramEmbeddingManager: ...
 
-    def launch(self, batch: ScheduleBatch) -> Pending:
-        """Queue a step and return at once. Steps run in the order of their launch."""
+    def launch(self, batch: ScheduleBatch, catch_up: Callable[[], None]) -> Pending:
+        """Queue a step, calling `catch_up` first if it needs the last one's tokens. Steps run in order."""
 
     def idle(self) -> None:
         """Called in place of `launch` when there is nothing to run."""
@@ -37,9 +38,16 @@ class Runner(Protocol):
 
 class Scheduler:
     def __init__(
-        self, args: ServerArgs, cone: Cone, chunk: int, memory: Memory, runner: Runner, send: Callable[[ToFront], None]
+        self,
+        args: ServerArgs,
+        cone: Cone,
+        chunk: int,
+        memory: Memory,
+        runner: Runner,
+        guides: Guides,
+        send: Callable[[ToFront], None],
     ) -> None:
-        self._memory, self._runner, self._send = memory, runner, send
+        self._memory, self._runner, self._guides, self._send = memory, runner, guides, send
         self._overlap, self._decode_interval = not args.disable_overlap_schedule, args.prefill_decode_interval
         planner = Planner(cone, args.decoder_replay, memory)
         self._batcher = Batcher(memory, planner, chunk, longest_prefix_first=args.schedule_policy == "lpm")
@@ -57,7 +65,8 @@ class Scheduler:
     def handle(self, message: ToScheduler) -> None:
         match message:
             case messages.Generate():
-                req = self._reqs[message.id] = Req(message, next(self._arrivals))
+                guide = self._guides(message.guidance, message.sampling.stop_token_ids) if message.guidance else None
+                req = self._reqs[message.id] = Req(message, next(self._arrivals), guide)
                 self._batcher.waiting.add(req)
             case messages.Cancel():
                 for known in filter(None, map(self._reqs.get, message.ids)):
@@ -72,7 +81,7 @@ class Scheduler:
         """Launch the next step, then collect the one before it while the device works."""
         batch = None if self._paused else self._next_batch()
         batch = self._runner.ngram.prepare_for_forward(batch, self._batcher.chunked_req)
-        launched = self._runner.launch(batch) if batch else None
+        launched = self._runner.launch(batch, self._collect) if batch else None
         if launched:
             self._steps += 1
         else:

@@ -8,6 +8,8 @@ from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.ranks import Meeting
 from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.grammar.compiler import GrammarCompiler
+from sgl_engram.grammar.guide import Guides
 from sgl_engram.managers.rank_link import RankLink
 from sgl_engram.managers.scheduler import Runner, Scheduler
 from sgl_engram.mem_cache.memory import Memory
@@ -56,7 +58,8 @@ def build_scheduler(
     if args.enable_return_routed_experts:
         routing = RoutingPool(pools.sizes.pages, args.page_size, config.num_layers, config.experts_per_token)
     memory = Memory(pools, routing, caching=not args.disable_radix_cache)
-    return Scheduler(args, pools.spec.cone, chunk, memory, runner, send)
+    compiler = config.tokenizer_file and GrammarCompiler(config.tokenizer_file, config.vocab_size, config.eos_token_ids)
+    return Scheduler(args, pools.spec.cone, chunk, memory, runner, Guides(compiler), send)
 
 
 def run(scheduler: Scheduler, link: RankLink) -> None:

@@ -27,9 +27,9 @@ def run_directly(model: Model, pools: StatePools, mode: ForwardMode, lanes: Lane
     return run
 
 
-def run_stages(batch: ForwardBatch, run: RunStage) -> Features | None:
+def run_stages(batch: ForwardBatch, embedded: Tensor, run: RunStage) -> Features | None:
     """The features of the last stage's rows, or None if no row gets that far."""
-    carry: Carry = Tokens(batch.input_ids, batch.in_image)
+    carry: Carry = Tokens(batch.input_ids, batch.in_image, embedded)
     for stage, rows in enumerate(batch.stages):
         if rows.kept is not None:
             carry = _select(carry, rows.kept)

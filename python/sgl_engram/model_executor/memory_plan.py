@@ -12,6 +12,7 @@ from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.state import StateSpec
 from sgl_engram.distributed.groups import HostGroup
 from sgl_engram.mem_cache.state_pools import PoolSizes
+from sgl_engram.model_executor.image_encodings import CACHED_IMAGE_ROWS
 from sgl_engram.models.registry import FAMILIES
 
 SCORED_ROWS_AT_ONCE = 256  # prompt rows whose logits exist together
@@ -83,6 +84,9 @@ def plan_memory(
     scratch = int(_FRAGMENTATION * (activations + logits)) + _RUNTIME_BYTES[device]
     per_slot = spec.slot_bytes(page_size) + 4 * (config.vocab_size + -(-longest // page_size))
     uses = {"weights": weight_bytes + family.table_bytes(config.family, longest), "requests": (slots + 1) * per_slot}
+
+    if config.vision:
+        uses["image encodings"] = CACHED_IMAGE_ROWS * config.family.hidden_size * dtype.itemsize
 
     room = supply.free - scratch - sum(uses.values())
     if args.mem_fraction_static:

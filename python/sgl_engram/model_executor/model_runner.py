@@ -1,7 +1,7 @@
 """Queueing one step on the device, without waiting for it or for the step before it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +15,7 @@ from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.cursors import Cursors
 from sgl_engram.model_executor.decode_graphs import Decoded, DecodeGraphs
 from sgl_engram.model_executor.forward import run_directly, run_stages
+from sgl_engram.model_executor.image_encodings import ImageEncodings
 from sgl_engram.model_executor.memory_plan import SCORED_ROWS_AT_ONCE
 from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
 from sgl_engram.model_executor.pending_step import PendingStep
@@ -46,6 +47,7 @@ class ModelRunner:
         self.ngram = NgramEmbeddingManager.from_model(model, config, slots, self._device)
         self.cursors = Cursors(slots, len(model.stages), self._device)
         self._sampler = Sampler(slots, config.vocab_size, ops, self._device)
+        self._images = ImageEncodings(model.vision, self._device) if model.vision else None
         self._run_extend = run_directly(model, pools, ForwardMode.EXTEND, Lanes())
         self._decode_graphs: DecodeGraphs | None = None
 
@@ -64,13 +66,16 @@ class ModelRunner:
         torch.cuda.empty_cache()
 
     @torch.inference_mode()
-    def launch(self, batch: ScheduleBatch) -> PendingStep:
+    def launch(self, batch: ScheduleBatch, catch_up: Callable[[], None] = lambda: None) -> PendingStep:
+        """`catch_up` takes in the step before. It is called after the forward is queued, if a token mask needs it."""
         spans = batch.spans
         drawing = [index for index, span in enumerate(spans) if batch.draws(span)]
         forwarded = self.forward(batch, drawing)
         tokens, logprobs = None, None
         reporting = [row for row, index in enumerate(drawing) if spans[index].req.logprobs]
         if forwarded.logits is not None:
+            if any(spans[index].req.guided for index in drawing):
+                catch_up()
             tokens = self.sample(forwarded.logits, [spans[index] for index in drawing], forwarded.next_positions)
             if reporting:
                 rows = upload(reporting, torch.int64, self._device)
@@ -103,7 +108,10 @@ class ModelRunner:
         tensors = ForwardBatch.extend(batch, self._vocab_size, self._device)
         _, common = self._agree(True, [len(stage.rows) for stage in tensors.stages])
         self.ngram.begin_forward(tensors)
-        features = run_stages(tensors.in_step_with(common, self.pools.padding_slot), self._run_extend)
+        embedded = self.model.embed(tensors.input_ids)
+        if self._images:
+            self._images.overlay(embedded, spans)
+        features = run_stages(tensors.in_step_with(common, self.pools.padding_slot), embedded, self._run_extend)
         hidden, routing = features or (None, None)
         places = [[tensors.ends[index] - 1 for index in drawing], [spans[index].end for index in drawing]]
         last_rows, next_positions = upload(places, torch.int32, self._device)
@@ -136,12 +144,15 @@ class ModelRunner:
             upload(slots or [self.pools.padding_slot], torch.int32, self._device), longest
         )
         # Stage by stage, as an extend runs, so that every group's collectives have the same sizes.
-        features = run_stages(batch.in_step_with(common, self.pools.padding_slot), self._run_extend)
+        batch = batch.in_step_with(common, self.pools.padding_slot)
+        features = run_stages(batch, self.model.embed(batch.input_ids), self._run_extend)
         return self._decoded(batch, features) if features else None
 
     def _decode(self, slots: Tensor, longest: int, lanes: Lanes) -> Decoded:
         batch = self.cursors.decode_batch(slots, longest)
-        features = run_stages(batch, run_directly(self.model, self.pools, batch.mode, lanes))
+        features = run_stages(
+            batch, self.model.embed(batch.input_ids), run_directly(self.model, self.pools, batch.mode, lanes)
+        )
         assert features is not None
         return self._decoded(batch, features)
 
@@ -153,7 +164,7 @@ class ModelRunner:
         for index, span in enumerate(spans):
             if (params := span.req.logprobs) and (scored := span.scored) and forwarded.hidden is not None:
                 hidden = forwarded.hidden[result_rows(span, forwarded.ends[index], scored)]
-                following = upload(span.req.tokens[scored.start + 1 : scored.stop + 1], torch.int32, self._device)
+                following = upload(span.req.prompt[scored.start + 1 : scored.stop + 1], torch.int32, self._device)
                 tiles = zip(hidden.split(SCORED_ROWS_AT_ONCE), following.split(SCORED_ROWS_AT_ONCE), strict=True)
                 scores[index] = [Scores(self.model.logits(tile), ids, [params] * len(ids)) for tile, ids in tiles]
         return scores

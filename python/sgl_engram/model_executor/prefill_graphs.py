@@ -40,7 +40,7 @@ class PrefillGraphs:
         self._graphs: dict[tuple[int, int], tuple[BreakableGraph[int], Carry]] = {}
         for size in reversed(buckets):
             ids = torch.zeros(size, dtype=torch.int32, device=pools.device)
-            carry = self._settle(Tokens(ids, ids.bool()))
+            carry = self._settle(Tokens(ids, ids.bool(), model.embed(ids)))
             for index, stage in enumerate(model.stages):
                 # Running it compiles its kernels, and makes the buffers for its results outside the graphs' memory.
                 following = self._settle(self._run_eagerly(index, carry, StageRows(self._rows[size], None, 1, size)))

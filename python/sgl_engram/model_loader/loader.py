@@ -50,7 +50,7 @@ class ModelLoader:
         self._checkpoint = None if dummy else Checkpoint(config.path)
         if self._checkpoint:
             everything = self.parts if layout.ep_size == 1 else self._survey(RankLayout())
-            self._checkpoint.check(everything, self._family.unused_prefixes)
+            self._checkpoint.check(everything, self._family.unused_prefixes(config.family))
 
     def _survey(self, layout: RankLayout) -> list[Part]:
         survey = _Survey()

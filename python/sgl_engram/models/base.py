@@ -20,6 +20,7 @@ class Tokens(NamedTuple):
 
     ids: Tensor  # int32 [rows]
     in_image: Tensor  # bool [rows]
+    embedded: Tensor  # [rows, hidden]
 
 
 class Features(NamedTuple):
@@ -45,6 +46,13 @@ class Model(Protocol):
 
     @property
     def engram_hasher(self) -> EngramHasher | None: ...
+
+    @property
+    def vision(self) -> Callable[[Tensor], Tensor] | None:
+        """A canvas, uint8 [height, width, 3] -> the embeddings of its span, [rows, hidden]."""
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """int32 [rows] -> [rows, hidden]. Rows in images, whose ids are past the vocabulary, hold anything."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] -> float32 [rows, vocabulary]."""

@@ -18,7 +18,7 @@ class Family:
     """Each function takes the family's config first."""
 
     build: Callable[[Any, ModelOptions, Weights], Model]
-    unused_prefixes: tuple[str, ...]  # of the checkpoint's tensors that the model knowingly leaves out
+    unused_prefixes: Callable[[Any], tuple[str, ...]]  # of the tensors that the model knowingly leaves out
     kernel_shapes: Callable[[Any, int, RankLayout], Shapes]
     table_bytes: Callable[[Any, int], int]
     scratch_bytes: Callable[[Any, int, int, int], int]
@@ -26,6 +26,6 @@ class Family:
 
 FAMILIES = {
     DeepseekV41Config: Family(
-        DeepseekV41, sizes.UNUSED_PREFIXES, sizes.kernel_shapes, sizes.table_bytes, sizes.scratch_bytes
+        DeepseekV41, sizes.unused_prefixes, sizes.kernel_shapes, sizes.table_bytes, sizes.scratch_bytes
     )
 }

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sgl_engram.batch.schedule_batch import Span
+from sgl_engram.grammar.guide import next_token_masks
 from sgl_engram.protocol.messages import SamplingParams
 from sgl_engram.sampling.penalties import Penalties
 from sgl_kernel_ext.ops import Ops
@@ -35,9 +36,19 @@ class Sampler:
             positions,
             filtered=any(params.temperature and (params.top_k or params.top_p < 1) for params in each),
         )
-        tokens = self._ops.sample(self._penalties.apply(logits, spans), draws)
+        tokens = self._ops.sample(self._masked(self._penalties.apply(logits, spans), spans), draws)
         self._penalties.count(tokens, spans)
         return tokens
+
+    def _masked(self, logits: Tensor, spans: Sequence[Span]) -> Tensor:
+        guides = {row: span.req.guide for row, span in enumerate(spans) if span.req.guide and span.req.guided}
+        if not guides:
+            return logits
+        masks = upload(next_token_masks(list(guides.values()), self._vocab_size), torch.int32, self._device)
+        bits = masks[..., None] >> torch.arange(32, dtype=torch.int32, device=self._device)
+        rows = upload(list(guides), torch.int64, self._device)
+        allowed = (bits & 1).flatten(1)[:, : self._vocab_size].bool()
+        return logits.index_copy(0, rows, logits[rows].where(allowed, -torch.inf))
 
 
 def _noise_seed(params: SamplingParams) -> int:

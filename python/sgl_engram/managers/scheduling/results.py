@@ -22,6 +22,8 @@ def absorb(span: Span, result: SpanResult, routing: RoutingPool | None) -> Outpu
     rows = _new_routing(span, result, routing) if routing and req.route_from is not None else b""
     if result.token is not None:
         req.tokens.append(result.token)
+        if req.guide:
+            req.guide.accept(result.token)
     finish = None
     if result.token in req.sampling.stop_token_ids:
         finish = Finish("stop")

@@ -19,6 +19,7 @@ from sgl_engram.models.base import Features, ModelOptions, Stage, Tokens
 from sgl_engram.models.deepseek_v41.attention import Attention
 from sgl_engram.models.deepseek_v41.compressor import Compressor
 from sgl_engram.models.deepseek_v41.indexer import Selection
+from sgl_engram.models.deepseek_v41.vision import Vision
 from sgl_kernel_ext.reference.hyper import HyperWeights
 
 
@@ -92,6 +93,7 @@ class DeepseekV41:
             for theta, yarn in [(config.rope_theta, None), (config.compress_rope_theta, config.rope_scaling)]
         )
         self._embed = weights.plain("embed.weight", "embedding", config.vocab_size, config.hidden_size)
+        self.vision = Vision(config.vision, config.hidden_size, weights) if config.vision else None
         self._layers = [
             Layer(config, index, far if config.compress_ratios[index] else near, options, weights / "layers" / index)
             for index in range(config.num_hidden_layers)
@@ -101,14 +103,16 @@ class DeepseekV41:
         self._head = weights.matrix(["head"], config.vocab_size, config.hidden_size, weights.parallel.layout.attention)
         self._first_mix = torch.eye(1, (2 + config.hc_mult) * config.hc_mult).to(weights.device)  # reads stream 0
         layer_stages = [functools.partial(self._run_layer, index) for index in range(len(self._layers))]
-        self.stages: list[Stage] = [self._embed_tokens, *layer_stages]
+        self.stages: list[Stage] = [self._begin, *layer_stages]
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self._embed.index_select(0, ids.clamp_max(len(self._embed) - 1))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._parallel.attention.gather(self._ops.dense(hidden, self._head, True)).transpose(0, 1).flatten(1)
 
-    def _embed_tokens(self, tokens: Tokens, step: Step) -> Residual:
-        config, ids = self._config, tokens.ids
-        embedded = self._embed.index_select(0, ids)
+    def _begin(self, tokens: Tokens, step: Step) -> Residual:
+        config, (ids, _, embedded) = self._config, tokens
         residual = Residual(
             embedded[:, None].repeat(1, config.hc_mult, 1),
             embedded,

@@ -5,7 +5,9 @@ from sgl_engram.configs.ranks import RankLayout
 from sgl_engram.models.deepseek_v41.indexer import SCORES_AT_ONCE
 from sgl_kernel_ext.ops import Shapes
 
-UNUSED_PREFIXES = ("mtp.", "vision.", "aligner.", "image_start", "image_newline", "image_end")
+
+def unused_prefixes(config: DeepseekV41Config) -> tuple[str, ...]:
+    return ("mtp.",) if config.vision else ("mtp.", "vision.", "aligner.", "image_")
 
 
 def kernel_shapes(config: DeepseekV41Config, page_size: int, layout: RankLayout) -> Shapes:
@@ -56,7 +58,11 @@ def scratch_bytes(config: DeepseekV41Config, rows: int, context_len: int, value_
     )
     selections = 8 * (config.index_topk + config.candidate_topk_blocks)
     scores = 2 * min(SCORES_AT_ONCE, rows * context_len)  # a tile, and what selecting from it needs
-    return (rows * (3 * streams + 4 * hidden + max(sublayers)) + scores) * value_bytes + rows * selections
+    text = (rows * (3 * streams + 4 * hidden + max(sublayers)) + scores) * value_bytes + rows * selections
+    if (vision := config.vision) is None:
+        return text
+    patches = vision.max_image_tokens * vision.downsample_ratio**2
+    return max(text, patches * 4 * (8 * vision.hidden_size + 3 * vision.intermediate_size))
 
 
 def _attended_width(config: DeepseekV41Config) -> int:

@@ -1,0 +1,1 @@
+"""Constrained output. Nothing here imports torch."""

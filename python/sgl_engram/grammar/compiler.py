@@ -1,0 +1,61 @@
+"""Checking the grammars that requests bring, and making matchers of them."""
+
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from llguidance import LLMatcher, LLTokenizer
+from llguidance.gbnf_to_lark import any_to_lark
+
+Kind = Literal["json_schema", "regex", "ebnf", "lark"]
+
+MAX_GRAMMAR_CHARACTERS = 1_000_000
+# Left unbounded, whitespace lets a model pad a JSON value until its tokens run out.
+_JSON_DEFAULTS: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
+
+
+class GrammarError(ValueError):
+    """Its message is meant for the client."""
+
+
+class GrammarCompiler:
+    """Its methods block, and may be called from any thread."""
+
+    def __init__(self, tokenizer_file: Path, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
+        self._tokenizer_file, self._vocab_size, self._eos = tokenizer_file, vocab_size, list(eos_token_ids)
+
+    @functools.cached_property
+    def tokenizer(self) -> LLTokenizer:
+        return LLTokenizer(self._tokenizer_file.read_text(encoding="utf-8-sig"), self._vocab_size, self._eos or None)
+
+    def check(self, kind: Kind, source: str | dict[str, Any]) -> str:
+        """The grammar as `matcher` takes it, once it is known to compile and to allow a first token."""
+        try:
+            text = source if isinstance(source, str) else json.dumps(source)
+            if len(text) > MAX_GRAMMAR_CHARACTERS:
+                raise ValueError(f"it has over {MAX_GRAMMAR_CHARACTERS} characters")
+            grammar = _translate(kind, text)
+            matcher = self.matcher(grammar)
+            matcher.compute_bitmask()
+            if matcher.is_error():
+                raise ValueError(matcher.get_error().strip()[:1000])
+        except Exception as error:  # the EBNF translator raises nothing more specific
+            raise GrammarError(f"The {kind} cannot be used: {error}") from None
+        return grammar
+
+    def matcher(self, grammar: str) -> LLMatcher:
+        return LLMatcher(self.tokenizer, grammar, log_level=0)
+
+
+def _translate(kind: Kind, text: str) -> str:
+    match kind:
+        case "json_schema":
+            return LLMatcher.grammar_from_json_schema(text, _JSON_DEFAULTS)
+        case "regex":
+            return LLMatcher.grammar_from_regex(text)
+        case "ebnf":
+            return LLMatcher.grammar_from_lark(any_to_lark(text))
+        case "lark":
+            return LLMatcher.grammar_from_lark(text)

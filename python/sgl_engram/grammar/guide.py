@@ -1,0 +1,81 @@
+"""Following a sample's tokens to say which may come next."""
+
+import functools
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+from llguidance import LLExecutor, LLMatcher
+from llguidance.numpy import fill_next_token_bitmask_par
+from numpy.typing import NDArray
+
+from sgl_engram.grammar.compiler import GrammarCompiler
+from sgl_engram.protocol.messages import Guidance
+
+Masks = NDArray[np.int32]  # [rows, vocabulary / 32]: bit t % 32 of word t // 32 allows token t
+
+
+class Guide:
+    """Free while the sample reasons, up to its budget; after that, bound by its grammar if it has one."""
+
+    def __init__(self, guidance: Guidance, stop_token_ids: Sequence[int], matcher: Future[LLMatcher] | None) -> None:
+        self._reasoning_end, self._budget = guidance.reasoning_end, guidance.reasoning_budget
+        self._stop_token_ids, self._matcher = stop_token_ids, matcher
+
+    @property
+    def active(self) -> bool:
+        """Once false, the sample is free for good."""
+        return self._matcher is not None or (self._reasoning_end is not None and self._budget is not None)
+
+    def accept(self, token: int) -> None:
+        if self._reasoning_end is None:
+            if self._matcher and not self._matcher.result().is_stopped():
+                self._matcher.result().consume_token(token)
+        elif token == self._reasoning_end:
+            self._reasoning_end = None
+        elif self._budget is not None:
+            self._budget -= 1
+
+    def restrict(self, mask: Masks) -> LLMatcher | None:
+        """Clear bits of one row that allows everything, or return the matcher that has to fill it."""
+        if self._reasoning_end is None:
+            return self._matcher.result() if self._matcher else None
+        bits = mask.view(np.uint32)
+        if self._budget == 0:
+            bits[:] = 0
+            bits[self._reasoning_end // 32] = 1 << self._reasoning_end % 32
+        elif self._matcher:  # a reply that ended now would have escaped its grammar
+            for token in self._stop_token_ids:
+                bits[token // 32] &= ~np.uint32(1 << token % 32)
+        return None
+
+
+class Guides:
+    """Makes guides. Their grammars compile on another thread while the prompts are prefilled."""
+
+    def __init__(self, compiler: GrammarCompiler | None) -> None:
+        self._compiler = compiler
+        self._worker = ThreadPoolExecutor(1, "grammar")
+        if compiler:
+            self._worker.submit(lambda: compiler.tokenizer)
+
+    def __call__(self, guidance: Guidance, stop_token_ids: Sequence[int]) -> Guide:
+        matcher = None
+        if self._compiler and guidance.grammar is not None:
+            matcher = self._worker.submit(self._compiler.matcher, guidance.grammar)
+        return Guide(guidance, stop_token_ids, matcher)
+
+
+@functools.cache
+def _executor() -> LLExecutor:
+    return LLExecutor(4)
+
+
+def next_token_masks(guides: Sequence[Guide], vocab_size: int) -> Masks:
+    """A matcher that has outrun llguidance's limits allows nothing, which fails its request."""
+    masks = np.full((len(guides), -(-vocab_size // 32)), -1, np.int32)
+    matchers = [(matcher, row) for row, guide in enumerate(guides) if (matcher := guide.restrict(masks[row]))]
+    if matchers:
+        fill_next_token_bitmask_par(_executor(), matchers, masks)
+        masks[[row for matcher, row in matchers if matcher.is_error()]] = 0
+    return masks

@@ -1,0 +1,160 @@
+"""Image files in the forms that people send, and the sources that they may come from."""
+
+import base64
+import contextlib
+import http.server
+import io
+import json
+import random
+import tempfile
+import threading
+import time
+import unittest
+from pathlib import Path
+from unittest import mock
+
+import msgspec
+import PIL.Image
+
+from benchmark.slice_config import PUBLISHED
+from sgl_engram.configs.vision import VisionConfig
+from sgl_engram.multimodal import canvas, sources
+from sgl_engram.multimodal.canvas import canvas_size, fitted_size, prepare_image
+from sgl_engram.multimodal.errors import ImageError
+from sgl_engram.multimodal.sources import ImageSources
+from testkit.registry import register_cpu_ci
+
+register_cpu_ci(est_time=4, suite="base-a-test-cpu")
+
+REAL = msgspec.convert(json.loads(PUBLISHED.read_text())["vision_config"], VisionConfig)
+
+
+def saved(mode, colour, kind, **options):
+    file = io.BytesIO()
+    PIL.Image.new(mode, (20, 20), colour).save(file, kind, **options)
+    return file.getvalue()
+
+
+RED = saved("RGB", "red", "PNG")
+
+
+class TestCanvas(unittest.TestCase):
+    def test_published_sizes(self):
+        cases = [
+            ((100, 100), (546, 546), (546, 546), 184),
+            ((640, 480), (644, 490), (644, 483), 206),
+            ((1920, 1080), (1708, 966), (1708, 961), 968),
+            ((10, 20000), (42, 21462), (11, 21462), 1024),
+        ]
+        for size, expected, fitted, tokens in cases:
+            self.assertEqual(canvas_size(*size, REAL), expected)
+            self.assertEqual((fitted_size(*size, expected), REAL.span_length(*expected)), (fitted, tokens))
+
+    def test_any_size_gets_whole_patches_within_the_budget(self):
+        draw = random.Random(0)
+        for _ in range(5000):
+            size = canvas_size(int(2 ** draw.uniform(0, 16)), int(2 ** draw.uniform(0, 16)), REAL)
+            self.assertTrue(all(side > 0 and side % 14 == 0 for side in size))
+            self.assertLessEqual(REAL.span_length(*size), 1024)
+
+    def test_formats_and_modes(self):
+        cases = [
+            (saved("L", 200, "PNG"), (200, 200, 200)),
+            (saved("I;16", 200 * 257, "PNG"), (200, 200, 200)),
+            (saved("LA", (200, 255), "PNG"), (200, 200, 200)),
+            (saved("RGBA", (0, 0, 255, 255), "PNG"), (0, 0, 255)),
+            (saved("P", (255, 0, 0), "GIF"), (255, 0, 0)),
+            (saved("CMYK", (255, 0, 0, 0), "JPEG"), (0, 255, 255)),
+            (saved("RGB", (0, 255, 0), "WEBP", lossless=True), (0, 255, 0)),
+        ]
+        for data, colour in cases:
+            self.assertEqual(tuple(prepare_image(data, REAL).pixels[:3]), colour)
+
+    def test_what_is_not_an_image(self):
+        for data, message in [(b"", "PNG, JPEG"), (saved("RGB", "red", "BMP"), "PNG, JPEG"), (RED[:50], "damaged")]:
+            with self.assertRaisesRegex(ImageError, message):
+                prepare_image(data, REAL)
+        with mock.patch.object(canvas, "MAX_PIXELS", 399), self.assertRaisesRegex(ImageError, "399 pixels"):
+            prepare_image(RED, REAL)
+
+
+@contextlib.contextmanager
+def mock_host():
+    """Yields its host:port, and the paths that it has been asked for."""
+    asked = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            route, _, target = self.path.partition("?")
+            self.send_response({"/red": 200, "/drip": 200, "/to": 302}.get(route, 404))
+            self.send_header("Location", target or self.path)
+            self.end_headers()
+            with contextlib.suppress(OSError):
+                for piece in [b"x"] * 100 if route == "/drip" else [RED]:
+                    self.wfile.write(piece)
+                    time.sleep(0.02 * (route == "/drip"))
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield f"127.0.0.1:{server.server_port}", asked
+        finally:
+            server.shutdown()
+
+
+class TestSources(unittest.TestCase):
+    def assert_refused(self, allowed, source, message):
+        with self.assertRaisesRegex(ImageError, message):
+            allowed.read(source)
+
+    def test_inline_forms(self):
+        wrapped = base64.encodebytes(RED).decode().replace("\n", "\r\n")
+        bare = base64.urlsafe_b64encode(RED).decode().rstrip("=")
+        for source in (f"data:image/png;base64,{wrapped}", f" DATA:image/PNG;BASE64,{bare}\n", bare):
+            self.assertEqual(ImageSources().read(source), RED)
+        jpeg = saved("RGB", "red", "JPEG")
+        self.assertEqual(ImageSources().read(base64.b64encode(jpeg).decode()), jpeg)
+        self.assert_refused(ImageSources(), "cat.png", "neither valid base64")
+
+    def test_urls_need_their_host_allowed_at_every_redirect(self):
+        with mock_host() as (first, asked), mock_host() as (second, asked_second):
+            self.assert_refused(ImageSources(), f"http://{first}/red", "--allowed-media-domains")
+            self.assert_refused(ImageSources(frozenset({"127.0.0.1"})), f"http://{first}/red", "not allowed")
+            self.assertEqual(asked, [])
+            allowed = ImageSources(frozenset({first}))
+            self.assertEqual(allowed.read(f"HTTP://{first}/to?/red"), RED)
+            self.assert_refused(allowed, f"http://{first}/to?http://{second}/red", "not allowed")
+            self.assert_refused(allowed, f"http://{first}@{second}/red", "not allowed")
+            self.assertEqual(asked_second, [])
+
+    def test_fetches_are_limited(self):
+        with mock_host() as (host, _):
+            allowed = ImageSources(frozenset({host}))
+            self.assert_refused(allowed, f"http://{host}/gone", "status 404")
+            self.assert_refused(allowed, f"http://{host}/to", "redirects more than")
+            with mock.patch.object(sources, "MAX_BYTES", 10):
+                self.assert_refused(allowed, f"http://{host}/red", "at most")
+            with mock.patch.object(sources, "FETCH_SECONDS", 0.2):
+                self.assert_refused(allowed, f"http://{host}/drip", "took over 0.2 s")
+
+    def test_paths_stay_inside_the_allowed_folder(self):
+        root = Path(self.enterContext(tempfile.TemporaryDirectory())).resolve()
+        (folder := root / "open").mkdir()
+        for file in (folder / "a b.png", root / "secret.png"):
+            file.write_bytes(RED)
+        (folder / "link.png").symlink_to(root / "secret.png")
+        self.assert_refused(ImageSources(), str(folder / "a b.png"), "local paths are off")
+        allowed = ImageSources(folder=folder)
+        self.assertEqual(
+            [allowed.read(str(folder / "a b.png")), allowed.read((folder / "a b.png").as_uri())], [RED] * 2
+        )
+        for name in ("../secret.png", "link.png", "missing.png", "", "a\0"):
+            self.assert_refused(allowed, f"{folder}/{name}", "not that of a readable file")
+
+
+if __name__ == "__main__":
+    unittest.main()
