@@ -7,7 +7,7 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 may_name_a_model() {
     for flag in "$@"; do
         case $flag in
-            --mod* | --config* | -h | --help) return 0 ;; # any prefix of --model-path is accepted
+            --mod* | -h | --help) return 0 ;; # any prefix of --model-path is accepted
         esac
     done
     return 1

@@ -88,7 +88,7 @@ class TestScripts(unittest.TestCase):
         call = self.calls("scripts/serve.sh", "--port", "1")[-1]
         self.assertRegex(call, "launch_server --model-path .*/test/fixtures/v41-tiny/checkpoint .*--port 1$")
         self.assertIn("weights are random", self.result.stderr)
-        for flags in ("--model-path x", "--model x", "--model-path=x", "--config x.yaml"):
+        for flags in ("--model-path x", "--model x", "--model-path=x"):
             calls = self.calls("scripts/serve.sh", *flags.split())
             self.assertEqual((calls, self.result.stderr), ([f"python -m sgl_engram.launch_server {flags}"], ""))
 
