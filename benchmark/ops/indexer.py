@@ -78,7 +78,7 @@ def _prefill(ops: Ops, count: int, length: int) -> Iterator[Timing]:
     scores_peer, picks_peer = PREFILL_PEERS[count, length]
     scores, pairs = batch.score(ops, 0, length), count * (length - (count - 1) / 2)
     us = graph_us(lambda turn: batch.score(ops, turn, length), calls=3)
-    floor = pairs * 2 * HEADS * DIM / FP8_FLOP_PER_US
+    floor = pairs * 2 * HEADS * DIM / FP8_FLOP_PER_US  # the rate of a large library product, which this can pass
     yield Timing(f"index_scores, {label}", count, us, floor, "DeepGEMM" if scores_peer else "", scores_peer)
     us = graph_us(lambda _: ops.pick_entries(scores, batch.rows, 1, TOP_K, None), calls=3)
     floor = (pairs * 2 + count * TOP_K * 4) / READ_BYTES_PER_US

@@ -1,7 +1,6 @@
-"""The indexer's scores and picks on Hopper."""
+"""The indexer's scores and picks on Hopper. Pages and counts outside the CUDA kernels' limits go to Triton."""
 
 import torch
-import triton
 from torch import Tensor
 
 from sgl_kernel_ext.hopper.build import load
@@ -15,10 +14,6 @@ _MOST_COLUMNS = 1 << 21
 _MOST_ENTRIES = 1024
 _MOST_BLOCKS = 2048
 _LEAST_SHARED = 16384  # rows with no more columns are not worth a cluster
-
-SCORE_DEFINES: dict[str, int] = {}
-PICK_DEFINES: dict[str, int] = {}
-TUNE: dict[str, int] = {}
 
 
 def _multiprocessors(tensor: Tensor) -> int:
@@ -35,14 +30,14 @@ def index_scores(
     per_page = keys.pool.shape[1]
     if per_page < _BLOCK or per_page.bit_count() != 1:
         return portable.index_scores(queries, weights, rows, keys, columns, candidates)
-    scores = queries.new_empty(len(rows), triton.cdiv(columns, 2 * _BLOCK) * 2 * _BLOCK)
-    load("index_scores.cu", **SCORE_DEFINES).launch(
+    scores = portable.empty_scores(queries, columns)
+    load("index_scores.cu").launch(
         "index_scores",
         *(queries.contiguous(), weights, weights.stride(0), rows.positions, rows.slots, rows.before, rows.after),
         *(keys.pool, per_page, keys.page_table, keys.page_table.stride(0), keys.ratio, *_blocks_and_stride(candidates)),
-        *(scores, scores.stride(0), len(rows), columns, TUNE.get("resident", 3) * _multiprocessors(queries)),
+        *(scores, scores.stride(0), len(rows), columns, _multiprocessors(queries)),
     )
-    return scores[:, :columns]
+    return scores
 
 
 def _can_pick(scores: Tensor) -> bool:
@@ -52,8 +47,8 @@ def _can_pick(scores: Tensor) -> bool:
 def _pick(scores: Tensor, rows: Rows, ratio: int, count: int, candidates: Candidates | None, as_blocks: bool) -> Tensor:
     picks = scores.new_empty(len(rows), count, dtype=torch.int32)
     spare = _multiprocessors(scores) // len(rows) if scores.shape[1] > _LEAST_SHARED else 1
-    cluster = TUNE.get("cluster") or next(size for size in (8, 4, 2, 1) if size <= max(spare, 1))
-    load("index_picks.cu", **PICK_DEFINES).launch(
+    cluster = next(size for size in (8, 4, 2, 1) if size <= max(spare, 1))
+    load("index_picks.cu").launch(
         "index_picks",
         *(scores, scores.stride(0), rows.positions, ratio, *_blocks_and_stride(candidates)),
         *(picks, len(rows), scores.shape[1], count, as_blocks, cluster),

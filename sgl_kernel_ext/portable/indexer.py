@@ -87,7 +87,15 @@ def _load_keys(records: tl.tensor, seen: tl.tensor, DIM: tl.constexpr, PADDED: t
 
 
 @triton.jit(
-    do_not_specialize=["weights_stride", "table_stride", "blocks_stride", "columns", "ratio", "per_page"],
+    do_not_specialize=[
+        "weights_stride",
+        "table_stride",
+        "blocks_stride",
+        "scores_stride",
+        "columns",
+        "ratio",
+        "per_page",
+    ],
     do_not_specialize_on_alignment=["weights", "positions", "slots", "blocks"],
 )
 def _index_scores(
@@ -102,6 +110,7 @@ def _index_scores(
     weights_stride: tl.tensor,
     table_stride: tl.tensor,
     blocks_stride: tl.tensor,
+    scores_stride: tl.tensor,
     columns: tl.tensor,
     ratio: tl.tensor,
     per_page: tl.tensor,
@@ -130,22 +139,27 @@ def _index_scores(
             places = tl.load(pages + entries // per_page, own < seen, other=0).to(tl.int64) * per_page
             keys = _load_keys(pool + (places + entries % per_page) * (DIM // 32 * 17), own < seen, DIM, PADDED_DIM)
             dots = tl.dot(keys, query.to(tl.float32))  # TF32 holds Q4I values exactly
-            tl.store(
-                scores + row * columns + own, to_bf16(tl.sum(tl.maximum(dots, 0.0) * weight[None, :], 1)), own < seen
-            )
+            summed = tl.sum(tl.maximum(dots, 0.0) * weight[None, :], 1)
+            tl.store(scores + row * scores_stride + own, to_bf16(summed), own < seen)
             start += tl.num_programs(1) * TILE
+
+
+def empty_scores(queries: Tensor, columns: int) -> Tensor:
+    """[rows, columns], with rows that start at multiples of 32 bytes so that kernels can move them in vectors."""
+    return queries.new_empty(len(queries), triton.cdiv(columns, 16) * 16)[:, :columns]
 
 
 def index_scores(
     queries: Tensor, weights: Tensor, rows: Rows, keys: Paged, columns: int, candidates: Candidates | None
 ) -> Tensor:
     count, heads, dim = queries.shape
-    scores = queries.new_empty(count, columns)
+    scores = empty_scores(queries, columns)
     blocks, size = (candidates.blocks, candidates.size) if candidates else (rows.positions, 0)
     grid = (count, min(triton.cdiv(columns, _SCORE_TILE), triton.cdiv(_SCORE_PROGRAMS, count)))
     _index_scores[grid](
         *(queries.contiguous(), weights, rows.positions, rows.slots, keys.pool, keys.page_table, blocks, scores),
-        *(weights.stride(0), keys.page_table.stride(0), blocks.stride(0), columns, keys.ratio, keys.pool.shape[1]),
+        *(weights.stride(0), keys.page_table.stride(0), blocks.stride(0), scores.stride(0)),
+        *(columns, keys.ratio, keys.pool.shape[1]),
         HEADS=heads,
         DIM=dim,
         PADDED_HEADS=max(16, triton.next_power_of_2(heads)),

@@ -5,6 +5,8 @@ the vocabulary first draw with no filter. The best of their draws stands if it p
 it, and chunks draw again as they come to lead. Each rejection halves the remaining probability on average.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -24,6 +26,7 @@ _NO_TOKEN = tl.constexpr(sampling.NO_TOKEN)
 _GOLDEN = tl.constexpr(sampling.GOLDEN % 2**64)
 _MIX_1 = tl.constexpr(sampling.MIX_1 % 2**64)
 _MIX_2 = tl.constexpr(sampling.MIX_2 % 2**64)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _INFINITY = tl.constexpr(float("inf"))
 
 
@@ -40,23 +43,27 @@ def _noise_key(seed: tl.tensor, position: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _waits(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    """Exponential variates, whose negated logarithms are the Gumbel noise."""
-    bits = (_mix(key + (tokens + 1).to(tl.uint32).to(tl.uint64) * _GOLDEN) >> 32).to(tl.uint32)
-    uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    rest = 1.0 - uniform
-    return tl.where(rest == 1.0, uniform, tl.log(rest) * (uniform / (rest - 1.0)))  # the ratio undoes rest's rounding
+def _rate(temperature: tl.tensor) -> tl.tensor:
+    """What turns a difference of logits into one of log2 probabilities. It is neither 0 nor infinite."""
+    return _LOG2_E / tl.minimum(tl.maximum(temperature, 1e-37), 1e37)
 
 
 @triton.jit
 def _draw(
-    logits: tl.tensor, start: tl.tensor, peak: tl.tensor, temperature: tl.tensor, key: tl.tensor
+    logits: tl.tensor, start: tl.tensor, peak: tl.tensor, rate: tl.tensor, key: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The noisy best of a chunk's logits: its token, and its noisy score relative to the chunk's peak."""
+    """The noisy best of a chunk's logits: its token, and its noisy log2 probability relative to the chunk's peak.
+
+    The Gumbel noise is -log(-log1p(-uniform)). Its outer logarithm keeps order, so only the winner's is taken.
+    """
     tokens = start + tl.arange(0, logits.shape[0])
-    odds = tl.exp((logits - peak) / temperature) / _waits(key, tokens)
-    best = tl.max(odds)
-    return tl.min(tl.where(odds == best, tokens, 2**31 - 1)), tl.log(best)
+    bits = (_mix(key + (tokens + 1).to(tl.uint32).to(tl.uint64) * _GOLDEN) >> 32).to(tl.uint32)
+    uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    rest = tl.minimum(1.0 - uniform, 1 - 2.0**-24)
+    # log1p(-uniform) is log(rest) * uniform / (1 - rest), in which the rounding of `rest` cancels.
+    odds = tl.exp2((logits - peak) * rate) * (rest - 1.0) / (tl.log2(rest) * uniform)
+    best, place = tl.max(odds, 0, return_indices=True)
+    return start + place, tl.log2(best)
 
 
 @triton.jit(do_not_specialize_on_alignment=["temperatures", "seeds", "positions"])
@@ -81,7 +88,7 @@ def _draw_chunks(
     if (temperature == 0) | (tl.abs(peak) == _INFINITY):
         token, score = tl.min(tl.where(values == peak, tokens, VOCABULARY - 1)), 0.0
     else:
-        token, score = _draw(values, start, peak, temperature, key)
+        token, score = _draw(values, start, peak, _rate(temperature), key)
     own = results + (row * tl.num_programs(1) + tl.program_id(1)) * 3
     tl.store(own, peak)
     tl.store(own + 1, token.to(tl.float32, bitcast=True))
@@ -93,7 +100,7 @@ def _passes(
     logits: tl.tensor,
     logit: tl.tensor,
     peak: tl.tensor,
-    temperature: tl.tensor,
+    rate: tl.tensor,
     top_k: tl.tensor,
     top_p: tl.tensor,
     VOCABULARY: tl.constexpr,
@@ -108,7 +115,7 @@ def _passes(
             for part in tl.static_range(0, TILE, TILE // 8):
                 tokens = start + part + tl.arange(0, TILE // 8)
                 values = tl.load(logits + tokens, tokens < VOCABULARY, other=-_INFINITY)
-                weight = tl.exp((values - peak) / temperature)
+                weight = tl.exp2((values - peak) * rate)
                 counts += (values > logit).to(tl.int32)
                 above += tl.where(values > logit, weight, 0.0)
                 weights += weight
@@ -117,11 +124,22 @@ def _passes(
 
 
 @triton.jit
-def _allowed(
-    logits: tl.tensor, floor: tl.tensor, peak: tl.tensor, temperature: tl.tensor, least: tl.tensor
-) -> tl.tensor:
-    """Which logits are above the floor and pass min_p, whose logarithm is `least`."""
-    return (logits > floor) & ~((logits - peak) / temperature < least)
+def _allowed(logits: tl.tensor, floor: tl.tensor, peak: tl.tensor, rate: tl.tensor, least: tl.tensor) -> tl.tensor:
+    """Which logits are above the floor and pass min_p, whose log2 is `least`."""
+    return (logits > floor) & ~((logits - peak) * rate < least)
+
+
+@triton.jit
+def _leader(
+    lead: tl.tensor,
+    token: tl.tensor,
+    peak: tl.tensor,
+    other_lead: tl.tensor,
+    other_token: tl.tensor,
+    other_peak: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    stays = (lead > other_lead) | ((lead == other_lead) & (token < other_token))
+    return tl.where(stays, lead, other_lead), tl.where(stays, token, other_token), tl.where(stays, peak, other_peak)
 
 
 @triton.jit(do_not_specialize_on_alignment=["temperatures", "top_ks", "top_ps", "min_ps", "seeds", "positions"])
@@ -148,7 +166,8 @@ def _settle(
     peaks = tl.load(results, chunks < count, other=-_INFINITY)
     tokens = tl.load(results + 1, chunks < count, other=0.0).to(tl.int32, bitcast=True)
     scores = tl.load(results + 2, chunks < count, other=0.0)
-    temperature, least = tl.load(temperatures + row), tl.log(tl.minimum(tl.load(min_ps + row), 1.0))
+    temperature = tl.load(temperatures + row)
+    rate, least = _rate(temperature), tl.log2(tl.minimum(tl.load(min_ps + row), 1.0))
     top_k, top_p = tl.load(top_ks + row), tl.load(top_ps + row)
     key, peak = _noise_key(tl.load(seeds + row), tl.load(positions + row)), tl.max(peaks)
 
@@ -159,20 +178,17 @@ def _settle(
         beaten = tl.sum((peaks[None, :] > peaks[:, None]).to(tl.int32), 1) >= top_k
         floor = tl.max(tl.where(beaten, peaks, -_INFINITY))
     while drawing:
-        leads = tl.where(
-            _allowed(peaks, floor, peak, temperature, least), (peaks - peak) / temperature + scores, -_INFINITY
-        )
-        token = tl.min(tl.where(leads == tl.max(leads), tokens, VOCABULARY - 1))
-        logit = tl.load(logits + token)
-        if _allowed(logit, floor, peak, temperature, least):
-            drawing = not _passes(logits, logit, peak, temperature, top_k, top_p, VOCABULARY, TILE)
+        leads = tl.where(_allowed(peaks, floor, peak, rate, least), (peaks - peak) * rate + scores, -_INFINITY)
+        _, token, own_peak = tl.reduce((leads, tokens, peaks), 0, _leader)
+        start = token // CHUNK * CHUNK
+        members = start + tl.arange(0, CHUNK)
+        logit, values = tl.load(logits + token), tl.load(logits + members, members < VOCABULARY, other=-_INFINITY)
+        if _allowed(logit, floor, peak, rate, least):
+            drawing = not _passes(logits, logit, peak, rate, top_k, top_p, VOCABULARY, TILE)
             floor = logit
         else:
-            start = token // CHUNK * CHUNK
-            members = start + tl.arange(0, CHUNK)
-            values = tl.load(logits + members, members < VOCABULARY, other=-_INFINITY)
-            values = tl.where(_allowed(values, floor, peak, temperature, least), values, -_INFINITY)
-            token, score = _draw(values, start, tl.max(values), temperature, key)
+            values = tl.where(_allowed(values, floor, peak, rate, least), values, -_INFINITY)
+            token, score = _draw(values, start, own_peak, rate, key)
             tokens = tl.where(chunks == start // CHUNK, token, tokens)
             scores = tl.where(chunks == start // CHUNK, score, scores)
     tl.store(out + row, token)

@@ -10,19 +10,12 @@
 #include "pipeline.cuh"
 #include "warp.cuh"
 
-#ifndef THREADS
-#define THREADS 512
-#endif
-#ifndef RESIDENT
-#define RESIDENT 2
-#endif
-#ifndef LOADS
-#define LOADS 4
-#endif
-
-constexpr int WARPS = THREADS / 32;
+constexpr int THREADS = 256, WARPS = THREADS / 32, RESIDENT = 4;
+constexpr int LOADS = 4;  // that a thread has in flight
 constexpr int CAPACITY = 8192, MOST_PICKS = 2048;
 constexpr int VECTOR = 8, VECTOR_SHIFT = 3;  // columns in one load, which is also a candidate block
+constexpr uint32_t BOTH = 0x10001;  // copies a key into both halves of a word
+constexpr uint32_t NEWEST = 0xFFFE;  // a key above any score's, with room for one more
 constexpr int WHOLE_ROW_SHIFT = 30;
 constexpr int LEAST_SHARED = 2 * CAPACITY;  // a cluster shares the reading of rows with more columns than this
 
@@ -36,7 +29,7 @@ struct Problem {
 
 struct Shared {
   alignas(16) uint16_t keys[CAPACITY];
-  alignas(16) int bins[2][256];
+  alignas(16) int bins[2][256 + 4];  // the keys that are out of the race share one more bin
   int starts[2][MOST_PICKS];  // the chosen spans' first columns, for this level and the next
   int warp_counts[WARPS];
 };
@@ -90,7 +83,7 @@ __device__ __forceinline__ uint32_t vector_keys(const uint4* scores, const int* 
     uint32_t keys = to_keys(__hmax2_nan(__lows2bfloat162(best[0], best[1]), __highs2bfloat162(best[0], best[1])));
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      if (seen[i] <= VECTOR) keys = seen[i] > 0 ? keys | 0xFFFFu << 16 * i : keys & ~(0xFFFFu << 16 * i);
+      if (seen[i] <= VECTOR) keys = (keys & ~(0xFFFFu << 16 * i)) | (seen[i] > 0 ? NEWEST << 16 * i : 0);
     return keys;
   } else {
     uint32_t best[2];
@@ -104,7 +97,8 @@ __device__ __forceinline__ uint32_t vector_keys(const uint4* scores, const int* 
 }
 
 // Loads the eight scores at this offset into the level, and returns how many columns are seen from there on.
-__device__ __forceinline__ int load_scores(const __nv_bfloat16* row, int seen, const Level& level, int offset, uint4& scores) {
+__device__ __forceinline__ int load_scores(const __nv_bfloat16* row, int seen, const Level& level, int offset,
+                                           uint4& scores) {
   const int column = offset < level.columns ? level.column(offset) : seen;
   scores = column < seen ? *reinterpret_cast<const uint4*>(row + column) : uint4{};
   return seen - column;
@@ -128,6 +122,7 @@ template <bool BLOCKS>
 __device__ __forceinline__ void gather_maxima(const __nv_bfloat16* row, int seen, const Level& level, uint16_t* keys,
                                               int rank, int ranks) {
   const int stride = ranks * THREADS * VECTOR, lanes = (1 << level.part_shift) / VECTOR;
+  const int padded = (level.parts() + VECTOR - 1) & -VECTOR;  // keys are read eight at a time
   for (int base = rank * THREADS * VECTOR; base < level.columns; base += LOADS * stride) {
     const int first = base + threadIdx.x * VECTOR;
     uint4 scores[LOADS];
@@ -143,7 +138,7 @@ __device__ __forceinline__ void gather_maxima(const __nv_bfloat16* row, int seen
       for (uint32_t& pair : pairs) pair = __vmaxu2(pair, __shfl_xor_sync(ALL_LANES, pair, lane));
 #pragma unroll
     for (int i = 0; i < LOADS; ++i)
-      if (first + i * stride < level.columns && (threadIdx.x & (lanes - 1)) == 0)
+      if ((first + i * stride) >> level.part_shift < padded && (threadIdx.x & (lanes - 1)) == 0)
         keys[(first + i * stride) >> level.part_shift] = pairs[i / 2] >> i % 2 * 16;
   }
 }
@@ -164,52 +159,69 @@ __device__ __forceinline__ int find_bin(const int* bins, int& wanted) {
   return 255 - lane * 8 - found % 8;
 }
 
+// Two bits for each of eight keys, in order: 2 above the cut, 1 at it and 0 below.
+__device__ __forceinline__ uint32_t compare(const uint32_t* pairs, uint32_t cut) {
+  const uint32_t below = (cut - 1) * BOTH, above = (cut + 1) * BOTH;
+  uint32_t marks = 0 - below * 0x1111;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) marks += __vminu2(__vmaxu2(pairs[i], below), above) << 4 * i;
+  return (marks | marks >> 14) & 0xFFFF;
+}
+
 // Writes the indices of the `count` best of the level's keys to `chosen`, ascending. A thread has OWN adjacent keys.
 template <int OWN>
 __device__ __forceinline__ void choose(Shared& shared, int parts, int count, int* chosen) {
+  constexpr int WORDS = OWN / 16;
+  constexpr uint32_t BETTER = 0xAAAAAAAA;
   const int first = threadIdx.x * OWN;
   const bool busy = threadIdx.x / 32 * 32 * OWN < parts;
-  uint32_t keys[OWN] = {}, better = 0, equal = 0;
+  alignas(16) uint32_t pairs[OWN / 2] = {}, marks[WORDS] = {};
   int wanted = count, high = 0, before = 0;
   if (busy) {
 #pragma unroll
-    for (int i = 0; i < OWN; i += VECTOR) {
-      const uint4 vector = *reinterpret_cast<const uint4*>(shared.keys + first + i);
-      const uint32_t words[4] = {vector.x, vector.y, vector.z, vector.w};
+    for (int i = 0; i < OWN; i += VECTOR)
+      if (first + i < parts)
+        *reinterpret_cast<uint4*>(pairs + i / 2) = *reinterpret_cast<uint4*>(shared.keys + first + i);
 #pragma unroll
-      for (int j = 0; j < VECTOR; ++j) keys[i + j] = j % 2 ? words[j / 2] >> 16 : words[j / 2] & 0xFFFF;
-    }
-    if (first + OWN > parts)
-#pragma unroll
-      for (int i = 0; i < OWN; ++i) keys[i] = first + i < parts ? keys[i] : 0;
-#pragma unroll
-    for (int i = 0; i < OWN; ++i) atomicAdd(&shared.bins[0][keys[i] >> 8], 1);
+    for (int i = 0; i < OWN; ++i) atomicAdd(&shared.bins[0][permute(pairs[i / 2], 0, i % 2 ? 0x4443 : 0x4441)], 1);
   }
   __syncthreads();
   if (busy) {
     high = find_bin(shared.bins[0], wanted) << 8;
 #pragma unroll
-    for (int i = 0; i < OWN; ++i)
-      if ((keys[i] ^ high) < 256) atomicAdd(&shared.bins[1][keys[i] ^ high], 1);
+    for (const uint32_t pair : pairs) {
+      const uint32_t offsets = __vminu2(pair ^ high * BOTH, 256 * BOTH) * sizeof(int);
+      atomicAdd(reinterpret_cast<int*>(reinterpret_cast<char*>(shared.bins[1]) + (offsets & 0xFFFF)), 1);
+      atomicAdd(reinterpret_cast<int*>(reinterpret_cast<char*>(shared.bins[1]) + (offsets >> 16)), 1);
+    }
   }
   __syncthreads();
   if (busy) {
     const uint32_t cut = high | find_bin(shared.bins[1], wanted);
+    int counts = 0;
 #pragma unroll
-    for (int i = 0; i < OWN; ++i) {
-      if (keys[i] > cut) better |= 1u << i;
-      if (keys[i] == cut) equal |= 1u << i;
-    }
-    const int counts = __popc(better) << 16 | __popc(equal), through = running_sum(counts);
+    for (int i = 0; i < OWN; i += VECTOR) marks[i / 16] |= compare(pairs + i / 2, cut) << 2 * (i % 16);
+#pragma unroll
+    for (const uint32_t word : marks) counts += __popc(word & BETTER) << 16 | __popc(word & ~BETTER);
+    const int through = running_sum(counts);
     if (threadIdx.x % 32 == 31) shared.warp_counts[threadIdx.x / 32] = through;
     before = through - counts;
   }
   __syncthreads();
   if (busy) {
-    before += __reduce_add_sync(ALL_LANES, threadIdx.x % 32 < threadIdx.x / 32 ? shared.warp_counts[threadIdx.x % 32] : 0);
-    for (int ties = before & 0xFFFF; equal && ties < wanted; ++ties, equal &= equal - 1) better |= equal & -equal;
+    const int lane = threadIdx.x % 32;
+    before += __reduce_add_sync(ALL_LANES, lane < threadIdx.x / 32 ? shared.warp_counts[lane] : 0);
+    int ties = wanted - (before & 0xFFFF);
     chosen += (before >> 16) + min(before & 0xFFFF, wanted);
-    for (; better; better &= better - 1) *chosen++ = first + __ffs(better) - 1;
+#pragma unroll
+    for (int word = 0; word < WORDS; ++word) {
+#pragma unroll 1
+      for (uint32_t tied = marks[word] & ~BETTER; tied && ties > 0; tied &= tied - 1, --ties)
+        marks[word] += tied & -tied;
+#pragma unroll
+      for (int i = 0; i < 16; ++i)
+        if (marks[word] & 2u << 2 * i) *chosen++ = first + 16 * word + i;
+    }
   }
 }
 
@@ -225,9 +237,10 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) pick(const __grid_constant_
   const int64_t row = gridDim.x - 1 - blockIdx.x;  // a prompt's longest rows start first
   release_successor();
   clear_bins(shared);
-  if (ranks > 1) sync_cluster();
+  if (ranks > 1) sync_cluster();  // a block must have started before others write to it
   await_predecessors();
 
+  // Candidates are all blocks until there are too many, and then end in the newest, which may be partly seen.
   const int visible = (p.positions[row] + 1) / p.ratio;
   const int* blocks = p.candidates && visible > p.columns ? p.candidates + row * p.candidates_stride : nullptr;
   const int seen = blocks ? p.columns - (-visible & (VECTOR - 1)) : min(visible, p.columns);
@@ -249,10 +262,11 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) pick(const __grid_constant_
     uint16_t* keys = split ? cooperative_groups::this_cluster().map_shared_rank(shared.keys, 0) : shared.keys;
     if (!BLOCKS && level.part_shift == 0) gather_columns(scores, seen, level, shared.keys);
     else gather_maxima<BLOCKS>(scores, seen, level, keys, rank, split ? ranks : 1);
-    split ? sync_cluster() : __syncthreads();
+    if (split) sync_cluster();
+    else __syncthreads();
     if (rank > 0) return;
     int* chosen = shared.starts[depth % 2];
-    if (THREADS < 1024 && level.parts() <= CAPACITY / 2) choose<(THREADS < 1024 ? CAPACITY / 2 / THREADS : 8)>(shared, level.parts(), p.count, chosen);
+    if (level.parts() <= CAPACITY / 2) choose<CAPACITY / 2 / THREADS>(shared, level.parts(), p.count, chosen);
     else choose<CAPACITY / THREADS>(shared, level.parts(), p.count, chosen);
     __syncthreads();
     const bool last = level.part_shift == FINAL_SHIFT;
@@ -272,6 +286,8 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) pick(const __grid_constant_
 extern "C" int index_picks(const __nv_bfloat16* scores, int64_t scores_stride, const int* positions, int64_t ratio,
                            const int* candidates, int64_t candidates_stride, int* picks, int64_t rows, int64_t columns,
                            int64_t count, int64_t as_blocks, int64_t ranks, cudaStream_t stream) {
-  const Problem p{scores, positions, candidates, picks, scores_stride, candidates_stride, int(columns), int(ratio), int(count)};
-  return launch(as_blocks ? pick<true> : pick<false>, {dim3(rows, ranks), dim3(THREADS), 0, dim3(1, ranks)}, stream, p);
+  const Problem p{scores, positions, candidates, picks, scores_stride, candidates_stride,
+                  int(columns), int(ratio), int(count)};
+  const LaunchShape shape{dim3(rows, ranks), dim3(THREADS), 0, dim3(1, ranks)};
+  return launch(as_blocks ? pick<true> : pick<false>, shape, stream, p);
 }

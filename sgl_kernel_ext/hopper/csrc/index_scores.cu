@@ -1,34 +1,30 @@
 // Indexer scores for 32 heads of 128, on the FP8 tensor cores.
 //
-// A Q4I vector is e2m1 codes times powers of two, which e4m3 holds exactly under one scale per vector, unless a block
-// lies 2^14 below the largest. Keys are decoded straight into the registers of the product's A operand, and queries
-// are its B operand. Adjacent rows of one sequence form a run, which decodes each key once. Every block takes an equal
-// share of all runs' tiles, so the work follows what the rows see, however uneven they are.
+// A Q4I vector is e2m1 codes times powers of two, which e4m3 holds under one scale per vector. Keys are scaled to at
+// most 24 and queries to below 16, so that a dot fits float16; that is exact for blocks down to 2^-9 of their vector's
+// largest, and smaller ones are rounded. Dots and sums over heads are float16, which is finer than the reference's
+// bfloat16 and, with half the registers and additions of float32, takes a quarter less time in prefill.
+//
+// Keys are decoded straight into the registers of the product's A operand, and queries are its B operand. Adjacent rows
+// of one sequence form a run, which decodes each key once. Every block takes an equal share of all runs' tiles, so the
+// work follows what the rows see, however uneven they are.
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
 #include "launch.cuh"
 #include "warp.cuh"
 #include "wgmma.cuh"
 
-#ifndef LONE_STAGES
-#define LONE_STAGES 4
-#endif
-#ifndef SETUP_TILES
-#define SETUP_TILES 2
-#endif
-#ifndef RUN_ROWS
-#define RUN_ROWS 16
-#endif
-
 constexpr int THREADS = 128, WARPS = THREADS / 32;
-constexpr int HEADS = 32, DIM = 128, RECORD_BYTES = 68;
-constexpr int TILE = 128;                                  // columns scored at once, 32 by each warp
-constexpr int PIECE = 8, PIECE_BYTES = PIECE * RECORD_BYTES;  // entries that are adjacent in the pool: a candidate block
-constexpr int STAGE_BYTES = TILE * RECORD_BYTES;
-constexpr int GROUP_ROWS = 4;                              // rows in one product
-constexpr int QUERY_BYTES = HEADS * DIM;
-constexpr int GAPS = 20;                                   // a block this far below its key's largest is all zeros
+constexpr int RESIDENT = 3;  // blocks on a multiprocessor: one multiplies while the others decode or sum
+constexpr int HEADS = 32, DIM = 128, QUERY_BYTES = HEADS * DIM, RECORD_BYTES = 68;
+constexpr int TILE = 128, STAGE_BYTES = TILE * RECORD_BYTES;  // columns scored at once, 32 by each warp
+constexpr int PIECE = 8, PIECE_BYTES = PIECE * RECORD_BYTES;  // entries that lie together: a candidate block
+constexpr int RUN_ROWS = 16, GROUP_ROWS = 4;                  // the most rows in a run, and in one product
+constexpr int LONE_STAGES = 3;                                // a lone row is bound by memory, so it fetches ahead
+constexpr int SETUP_TILES = 2;                                // what loading a run's queries costs
+constexpr int GAPS = 16;                                      // a block this far below its key's largest is all zeros
 
 struct Problem {
   const __nv_bfloat16 *queries, *weights;
@@ -37,6 +33,17 @@ struct Problem {
   __nv_bfloat16* scores;
   int64_t weights_stride, table_stride, candidates_stride, scores_stride;
   int rows, columns, ratio, page_shift;  // a page has 2^page_shift pieces
+};
+
+// A row's head weights, first as they come and then divided by `scale`, so that sums over heads fit float16.
+struct alignas(16) Weights {
+  union {
+    float raw[HEADS];
+    __half scaled[HEADS];
+  };
+  float scale;
+
+  __device__ const __half2* pairs() const { return reinterpret_cast<const __half2*>(scaled); }
 };
 
 struct Shared {
@@ -48,8 +55,8 @@ struct Shared {
       uint8_t queries[RUN_ROWS * QUERY_BYTES], stage[STAGE_BYTES];
     } run;
   };
-  float4 weights[RUN_ROWS / GROUP_ROWS][HEADS / 4][GROUP_ROWS];
-  uint2 magnitudes[GAPS];  // the e4m3 codes of the eight e2m1 magnitudes, times 2^(6 - gap)
+  Weights weights[RUN_ROWS];
+  uint2 magnitudes[GAPS];  // the e4m3 codes of the eight e2m1 magnitudes, times 2^(2 - gap)
   int warp_costs[WARPS], first_row, first_offset;
 };
 
@@ -76,16 +83,27 @@ struct Run {
   }
 };
 
-// As `wgmma_e4m3`, with `a` in registers.
-#define DEFINE_KEY_PRODUCT(N, VALUES, A_REST)                                                                     \
-  __device__ __forceinline__ void key_product(float (&d)[VALUES], uint32_t (&a)[4], uint64_t b, int add) {        \
-    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\nwgmma.mma_async.sync.aligned.m64n" #N                  \
-                 "k32.f32.e4m3.e4m3 {" WGMMA_NAMES_##VALUES "}, {%0, " A_REST "}, %1, p, 1, 1;\n}"                \
-                 : "+r"(a[0]), "+l"(b), "+r"(add), WGMMA_VALUES_##VALUES(d, 0)                                    \
-                 : "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                              \
+// As `wgmma_e4m3`, with `a` in registers and pairs of float16 as the result.
+#define KEY_DOTS_4(d, i) "+r"(d[i]), "+r"(d[i + 1]), "+r"(d[i + 2]), "+r"(d[i + 3])
+#define KEY_DOTS_8(d, i) KEY_DOTS_4(d, i), KEY_DOTS_4(d, i + 4)
+#define KEY_DOTS_32(d, i) KEY_DOTS_8(d, i), KEY_DOTS_8(d, i + 8), KEY_DOTS_8(d, i + 16), KEY_DOTS_8(d, i + 24)
+#define DEFINE_KEY_PRODUCT(N, PAIRS, A_REST)                                                                 \
+  __device__ __forceinline__ void key_product(uint32_t (&d)[PAIRS], uint32_t (&a)[4], uint64_t b, int add) { \
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\nwgmma.mma_async.sync.aligned.m64n" #N             \
+                 "k32.f16.e4m3.e4m3 {" WGMMA_NAMES_##PAIRS "}, {%0, " A_REST "}, %1, p, 1, 1;\n}"            \
+                 : "+r"(a[0]), "+l"(b), "+r"(add), KEY_DOTS_##PAIRS(d, 0)                                    \
+                 : "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                         \
   }
-DEFINE_KEY_PRODUCT(32, 16, "%19, %20, %21")
-DEFINE_KEY_PRODUCT(128, 64, "%67, %68, %69")
+DEFINE_KEY_PRODUCT(32, 8, "%11, %12, %13")
+DEFINE_KEY_PRODUCT(128, 32, "%35, %36, %37")
+
+// As `wgmma_wait`.
+template <int PENDING, int PAIRS>
+__device__ __forceinline__ void await_dots(uint32_t (&dots)[PAIRS]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+#pragma unroll
+  for (uint32_t& pair : dots) asm volatile("" : "+r"(pair)::"memory");
+}
 
 __device__ __forceinline__ uint32_t encode_e4m3(float a, float b, float c, float d) {
   return __nv_cvt_float2_to_fp8x2({a, b}, __NV_SATFINITE, __NV_E4M3) |
@@ -103,13 +121,14 @@ struct QueryBlock {
   __nv_bfloat16 weight;
 
   __device__ __forceinline__ void load(const Problem& p, int64_t row) {
+    const uint4* own = reinterpret_cast<const uint4*>(p.queries + row * HEADS * DIM) + threadIdx.x * 4;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) vectors[i] = reinterpret_cast<const uint4*>(p.queries + row * HEADS * DIM)[threadIdx.x * 4 + i];
+    for (int i = 0; i < 4; ++i) vectors[i] = own[i];
     weight = p.weights[row * p.weights_stride + threadIdx.x / 4];
   }
 
   // Writes the head as a line of a B operand, in the order in which keys are decoded. Returns its weight, which
-  // carries the head's scale, the keys' 2^-6 and the op's 2^-6.
+  // carries the head's scale, the keys' 2^-2 and the op's 2^-6.
   __device__ __forceinline__ float store(uint8_t* operand, int line) const {
     __nv_bfloat162 peaks = __habs2(pairs[0]);
 #pragma unroll
@@ -117,14 +136,14 @@ struct QueryBlock {
     int exponent = max(__bfloat16_as_ushort(__hmax(peaks.x, peaks.y)) >> 7, 32);
     exponent = max(exponent, __shfl_xor_sync(ALL_LANES, exponent, 1));
     exponent = max(exponent, __shfl_xor_sync(ALL_LANES, exponent, 2));
-    const float scale = power_of_two(254 + 8 - exponent);
+    const float scale = power_of_two(254 + 3 - exponent);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float2 a = __bfloat1622float2(pairs[2 * i]), b = __bfloat1622float2(pairs[2 * i + 1]);
       *reinterpret_cast<uint32_t*>(operand + swizzled(line, 16 * i + threadIdx.x % 4 * 4)) =
           encode_e4m3(a.x * scale, a.y * scale, b.x * scale, b.y * scale);
     }
-    return __bfloat162float(weight) * power_of_two(exponent - 8 - 12);
+    return __bfloat162float(weight) * power_of_two(exponent - 3 - 2 - 6);
   }
 };
 
@@ -155,10 +174,12 @@ struct Keys {
     }
   }
 
-  template <int N>
-  __device__ __forceinline__ void multiply(float (&dots)[N], int product, uint64_t queries) {
+  template <int PAIRS>
+  __device__ __forceinline__ void multiply(uint32_t (&dots)[PAIRS], int product, uint64_t queries) {
+    wgmma_begin();
 #pragma unroll
     for (int step = 0; step < 4; ++step) key_product(dots, codes[product][step], queries + 2 * step, step > 0);
+    wgmma_commit();
   }
 };
 
@@ -209,12 +230,36 @@ struct KeyStream {
   }
 };
 
-__device__ __forceinline__ float add_heads(float sum, float dot_a, float dot_b, float weight_a, float weight_b) {
-  return fmaf(fmaxf(dot_b, 0.0f), weight_b, fmaf(fmaxf(dot_a, 0.0f), weight_a, sum));
+// Scales the rows' weights to below 2^-4, and makes them and the queries visible.
+__device__ __forceinline__ void publish_rows(Weights* weights, int rows) {
+  publish_shared();
+  __syncthreads();
+  for (int row = threadIdx.x / 32; row < rows; row += WARPS) {
+    const float weight = weights[row].raw[threadIdx.x % 32];
+    const int exponent = max(__reduce_max_sync(ALL_LANES, __float_as_uint(fabsf(weight)) >> 23), 1);
+    __syncwarp();
+    weights[row].scaled[threadIdx.x % 32] = __float2half(weight * power_of_two(254 - 5 - exponent));
+    weights[row].scale = power_of_two(exponent + 5);
+  }
+  __syncthreads();
+}
+
+// The weighted sums of four pairs of heads, whose dots and weights are this many pairs apart.
+__device__ __forceinline__ __half2 sum_heads(const uint32_t* dots, int dots_step, const __half2* weights,
+                                             int weights_step) {
+  __half2 sum = {};
+#pragma unroll
+  for (int j = 0; j < 4; ++j)
+    sum = __hfma2(__hmax2(reinterpret_cast<const __half2&>(dots[j * dots_step]), {}), weights[j * weights_step], sum);
+  return sum;
+}
+
+__device__ __forceinline__ float finish(__half2 sums, float key_scale, float row_scale) {
+  return (__low2float(sums) + __high2float(sums)) * key_scale * row_scale;
 }
 
 // Adds a pair across two lanes: the lane with `bit` set gets the sum of `upper`, and the other that of `lower`.
-__device__ __forceinline__ float add_across(float lower, float upper, int bit) {
+__device__ __forceinline__ __half2 add_across(__half2 lower, __half2 upper, int bit) {
   const bool set = threadIdx.x & bit;
   return (set ? upper : lower) + __shfl_xor_sync(ALL_LANES, set ? lower : upper, bit);
 }
@@ -224,95 +269,90 @@ __device__ __forceinline__ void score_lone(const Problem& p, const Run& run, int
   QueryBlock query;
   query.load(p, run.row);
   KeyStream<LONE_STAGES> stream(p, run, shared.lone.stages, first, end);
-  reinterpret_cast<float*>(shared.weights)[threadIdx.x / 4] = query.store(shared.lone.query, threadIdx.x / 4);
-  publish_shared();
-  __syncthreads();
-  float2 weights[4];
+  shared.weights[0].raw[threadIdx.x / 4] = query.store(shared.lone.query, threadIdx.x / 4);
+  publish_rows(shared.weights, 1);
+  __half2 weights[4];
 #pragma unroll
-  for (int j = 0; j < 4; ++j) weights[j] = reinterpret_cast<float2*>(shared.weights)[4 * j + threadIdx.x % 4];
-  const int own = Keys::column(threadIdx.x % 2 * 2 + threadIdx.x % 4 / 2);
+  for (int j = 0; j < 4; ++j) weights[j] = shared.weights[0].pairs()[4 * j + threadIdx.x % 4];
+  const float row_scale = shared.weights[0].scale;
+  const bool odd = threadIdx.x & 1, upper = threadIdx.x & 2;
+  const int own = Keys::column(2 * odd + upper);
   __nv_bfloat16* scores = p.scores + run.row * p.scores_stride;
 
   for (int tile = first; tile < end; ++tile) {
     Keys keys;
     stream.take(tile, keys, shared.magnitudes);
-    float dots[2][16], sums[4] = {};
-    wgmma_begin();
+    uint32_t dots[2][8];
+    __half2 sums[4];
     keys.multiply(dots[0], 0, tile_descriptor(shared.lone.query));
     keys.multiply(dots[1], 1, tile_descriptor(shared.lone.query));
-    wgmma_commit();
-    wgmma_wait(dots[0]);
-    wgmma_wait(dots[1]);
+    await_dots<0>(dots[0]);
+    await_dots<0>(dots[1]);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float* heads = dots[i / 2] + i % 2 * 2;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) sums[i] = add_heads(sums[i], heads[4 * j], heads[4 * j + 1], weights[j].x, weights[j].y);
-      sums[i] = __fmul_rn(sums[i], keys.scales[i]);
-    }
-    const float score = add_across(add_across(sums[0], sums[2], 1), add_across(sums[1], sums[3], 1), 2);
-    if (tile * TILE + own < run.seen) scores[tile * TILE + own] = __float2bfloat16(score);
+    for (int i = 0; i < 4; ++i) sums[i] = sum_heads(dots[i / 2] + i % 2, 2, weights, 1);
+    const __half2 sum = add_across(add_across(sums[0], sums[2], 1), add_across(sums[1], sums[3], 1), 2);
+    const float key_scale = odd ? (upper ? keys.scales[3] : keys.scales[2]) : (upper ? keys.scales[1] : keys.scales[0]);
+    if (tile * TILE + own < run.seen) scores[tile * TILE + own] = __float2bfloat16(finish(sum, key_scale, row_scale));
   }
 }
 
 // A group's 128 lines are ordered so that lane % 4 picks the row, whose heads then all land in one thread.
 __device__ __forceinline__ void store_queries(const Problem& p, const Run& run, Shared& shared) {
   const int head = threadIdx.x / 4;
-  for (int group = 0; group < run.groups; ++group) {
+  for (int first = 0; first < run.rows; first += GROUP_ROWS) {
     QueryBlock queries[GROUP_ROWS];
 #pragma unroll
-    for (int i = 0; i < GROUP_ROWS; ++i) queries[i].load(p, run.row + min(group * GROUP_ROWS + i, run.rows - 1));
+    for (int i = 0; i < GROUP_ROWS; ++i) queries[i].load(p, run.row + min(first + i, run.rows - 1));
 #pragma unroll
     for (int i = 0; i < GROUP_ROWS; ++i)
-      (&shared.weights[group][head / 4][i].x)[head % 4] =
-          queries[i].store(shared.run.queries + group * GROUP_ROWS * QUERY_BYTES, head / 2 * 8 + 2 * i + head % 2);
+      shared.weights[first + i].raw[head] =
+          queries[i].store(shared.run.queries + first * QUERY_BYTES, head / 2 * 8 + 2 * i + head % 2);
   }
-  publish_shared();
-  __syncthreads();
+  publish_rows(shared.weights, run.rows);
 }
 
-// Several rows. Heads are summed in the order of `score_lone`, so both give the same bits.
+// One row's scores for the two keys of a product, as bfloat16. Heads are summed in the order of `score_lone`, so a
+// row gets the same bits in any company.
+__device__ __forceinline__ uint32_t score_pair(const uint32_t (&dots)[32], const Weights& row,
+                                               const float* key_scales) {
+  float scores[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    __half2 sums[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) sums[j] = sum_heads(dots + 2 * j + i, 8, row.pairs() + j, 4);
+    scores[i] = finish((sums[0] + sums[1]) + (sums[2] + sums[3]), key_scales[i], row.scale);
+  }
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(scores[0], scores[1]);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
 __device__ __forceinline__ void score_run(const Problem& p, const Run& run, int first, int end, Shared& shared) {
   if (threadIdx.x < run.rows) prefetch_to_l2(p.queries + int64_t(run.row + threadIdx.x) * HEADS * DIM, 2 * QUERY_BYTES);
   KeyStream<1> stream(p, run, shared.run.stage, first, end);
   store_queries(p, run, shared);
-  const uint32_t unturn = __funnelshift_l(0x76543210, 0x76543210, threadIdx.x / 4 * 8);
+  const uint32_t unturn = __funnelshift_l(0x76543210, 0x76543210, threadIdx.x / 4 * 8);  // undoes `Keys::column`
 
   for (int tile = first; tile < end; ++tile) {
     Keys keys;
     stream.take(tile, keys, shared.magnitudes);
-    const int column = tile * TILE + threadIdx.x / 4 * 4;
-    __nv_bfloat16* scores = p.scores + (run.row + threadIdx.x % 4) * p.scores_stride + column;
-    const int own_rows = column < run.seen ? run.rows - threadIdx.x % 4 : 0;
+    const int column = tile * TILE + threadIdx.x / 4 * 4, own_row = threadIdx.x % 4;
+    __nv_bfloat16* scores = p.scores + (run.row + own_row) * p.scores_stride + column;
+    const int own_rows = column < run.seen ? run.rows - own_row : 0;
+    uint64_t queries = tile_descriptor(shared.run.queries);
 #pragma unroll 1
-    for (int group = 0; group < run.groups; ++group, scores += GROUP_ROWS * p.scores_stride) {
-      float4 weights[HEADS / 4];
-      uint32_t pairs[2];
-#pragma unroll
-      for (int product = 0; product < 2; ++product) {
-        float dots[64], totals[2];
-        wgmma_begin();
-        keys.multiply(dots, product, tile_descriptor(shared.run.queries) + group * (GROUP_ROWS * QUERY_BYTES / 16));
-        wgmma_commit();
-        if (product == 0)
-#pragma unroll
-          for (int j = 0; j < HEADS / 4; ++j) weights[j] = shared.weights[group][j][threadIdx.x % 4];
-        wgmma_wait(dots);
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          float sums[4] = {};
-#pragma unroll
-          for (int j = 0; j < HEADS / 2; ++j) {
-            const float4& w = weights[j / 2];
-            sums[j % 4] = add_heads(sums[j % 4], dots[4 * j + 2 * i], dots[4 * j + 2 * i + 1], j % 2 ? w.z : w.x, j % 2 ? w.w : w.y);
-          }
-          totals[i] = ((sums[0] + sums[1]) + (sums[2] + sums[3])) * keys.scales[2 * product + i];
-        }
-        const __nv_bfloat162 pair = __floats2bfloat162_rn(totals[0], totals[1]);
-        pairs[product] = reinterpret_cast<const uint32_t&>(pair);
-      }
-      if (group * GROUP_ROWS < own_rows)
-        *reinterpret_cast<uint2*>(scores) = {permute(pairs[0], pairs[1], unturn), permute(pairs[0], pairs[1], unturn >> 16)};
+    for (int row = 0; row < run.rows; row += GROUP_ROWS) {
+      uint32_t dots[2][32];
+      keys.multiply(dots[0], 0, queries);
+      keys.multiply(dots[1], 1, queries);
+      const Weights weights = shared.weights[row + own_row];
+      await_dots<1>(dots[0]);
+      const uint32_t low = score_pair(dots[0], weights, keys.scales);
+      await_dots<0>(dots[1]);
+      const uint32_t high = score_pair(dots[1], weights, keys.scales + 2);
+      if (row < own_rows)
+        *reinterpret_cast<uint2*>(scores) = {permute(low, high, unturn), permute(low, high, unturn >> 16)};
+      scores += GROUP_ROWS * p.scores_stride, queries += GROUP_ROWS * QUERY_BYTES / 16;
     }
   }
 }
@@ -344,13 +384,14 @@ struct Share {
   }
 };
 
-__global__ void __launch_bounds__(THREADS, 3) score(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(THREADS, RESIDENT) score(const __grid_constant__ Problem p) {
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   release_successor();
   if (threadIdx.x < GAPS) {
-    const float one = power_of_two(127 + 6 - threadIdx.x);
-    shared.magnitudes[threadIdx.x] = {encode_e4m3(0, one / 2, one, 1.5f * one), encode_e4m3(2 * one, 3 * one, 4 * one, 6 * one)};
+    const float one = power_of_two(127 + 2 - threadIdx.x);
+    shared.magnitudes[threadIdx.x] = {encode_e4m3(0, one / 2, one, 1.5f * one),
+                                      encode_e4m3(2 * one, 3 * one, 4 * one, 6 * one)};
   }
   await_predecessors();
 
@@ -358,7 +399,8 @@ __global__ void __launch_bounds__(THREADS, 3) score(const __grid_constant__ Prob
     const Run run(p, share.row);
     const int first = run.tiles_within(share.begin - share.offset), end = run.tiles_within(share.end - share.offset);
     if (run.cost > 0 && first < end) {
-      run.rows == 1 ? score_lone(p, run, first, end, shared) : score_run(p, run, first, end, shared);
+      if (run.rows == 1) score_lone(p, run, first, end, shared);
+      else score_run(p, run, first, end, shared);
       __syncthreads();
     }
     share.row += run.rows, share.offset += run.cost;
@@ -369,9 +411,10 @@ extern "C" int index_scores(const __nv_bfloat16* queries, const __nv_bfloat16* w
                             const int* positions, const int* slots, const int* before, const int* after,
                             const uint8_t* pool, int64_t per_page, const int* page_table, int64_t table_stride,
                             int64_t ratio, const int* candidates, int64_t candidates_stride, __nv_bfloat16* scores,
-                            int64_t scores_stride, int64_t rows, int64_t columns, int64_t blocks, cudaStream_t stream) {
+                            int64_t scores_stride, int64_t rows, int64_t columns, int64_t multiprocessors,
+                            cudaStream_t stream) {
   const Problem p{queries, weights, positions, slots, before, after, page_table, candidates, pool, scores,
                   weights_stride, table_stride, candidates_stride, scores_stride,
                   int(rows), int(columns), int(ratio), __builtin_ctzll(per_page / PIECE)};
-  return launch(score, {dim3(blocks), dim3(THREADS), sizeof(Shared)}, stream, p);
+  return launch(score, {dim3(RESIDENT * multiprocessors), dim3(THREADS), sizeof(Shared)}, stream, p);
 }

@@ -11,13 +11,13 @@ from sgl_kernel_ext.portable import indexer as portable
 from sgl_kernel_ext.reference import indexer as reference
 from sgl_kernel_ext.reference.indexer import Candidates, seen_columns
 from sgl_kernel_ext.rows import Paged, Rows
+from testkit.op_cases import ON_GPU, ON_HOPPER
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
 register_cpu_ci(est_time=15, suite="base-a-test-cpu")
 register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")
 
-on_gpu = unittest.skipUnless(DEVICE == "cuda", "needs a GPU")
-on_hopper = unittest.skipUnless(DEVICE == "cuda" and torch.cuda.get_device_capability() == (9, 0), "needs a Hopper GPU")
+on_gpu = unittest.skipUnless(ON_GPU, "needs a GPU")
 
 
 def make_rows(sequences):
@@ -31,9 +31,9 @@ def make_rows(sequences):
 
 
 def uneven_vectors(*shape):
-    """Vectors of many sizes, whose blocks differ by up to 2^8."""
+    """Vectors of many sizes, whose blocks differ by up to 2^20."""
     blocks = torch.randn(*shape[:-1], shape[-1] // 32, 32, device=DEVICE)
-    blocks *= 2.0 ** torch.randint(-8, 1, (*blocks.shape[:-1], 1), device=DEVICE)
+    blocks *= 0.5 ** (torch.rand_like(blocks[..., :1]) ** 3 * 20).round()
     return (blocks.flatten(-2) * 2.0 ** torch.randint(-1, 2, (*shape[:-1], 1), device=DEVICE)).bfloat16()
 
 
@@ -64,7 +64,7 @@ def make_scores(kind, rows, columns):
     kinds = {
         "normal": lambda: scores,
         "negative": lambda: -scores.abs(),
-        "ties": lambda: scores.round(),
+        "ties": scores.round,
         "rising": lambda: ramp + scores / 100,
         "specials": lambda: specials[torch.randint(len(specials), scores.shape, device=DEVICE)],
         "few finite": lambda: scores.where(scores > 3.5, -torch.inf),
@@ -144,6 +144,25 @@ class Checks:
         self.check_scores([(0, 300)], Shape(per_page=32, ratio=2), blocks=(8, 5))
 
     @on_gpu
+    def test_scores_of_extreme_values(self):
+        """Equal components give the largest dots and sums that vectors of a given scale can."""
+        sequences = [(40, 1), (40, 5)]
+        rows, keys = make_rows(sequences), make_keys(sequences, 128, 64, 1)
+        ones = torch.ones(6, 32, 128, dtype=torch.bfloat16, device=DEVICE)
+        for query, key, weight in [
+            (6, 6, 1.99),
+            (6 * 2**40, 6 * 2**30, -3),
+            (2**-30, 2**-40, 1e-3),
+            (0, 1, 1),
+            (1, 0, 1),
+            (1, 1, 0),
+        ]:
+            keys.pool[:] = Q4I.pack(ones[0, 0] * key)
+            args = (ones * query, ones[..., 0] * weight, rows, keys, 45, None)
+            actual, expected = self.kernels.index_scores(*args), reference.index_scores(*args)
+            torch.testing.assert_close(actual[:, :41], expected[:, :41], rtol=2**-7, atol=0)
+
+    @on_gpu
     def test_entries(self):
         self.check_entries([(0, 2), (510, 4), (4094, 3), (8190, 3), (16_383, 2), (65_530, 8)], 65_544, 512)
         self.check_entries([(300, 1), (131_072, 1), (300_003, 1), ((1 << 20) - 2, 2)], 1 << 20, 512)
@@ -191,9 +210,9 @@ class Checks:
 
 class PortableTest(Checks, unittest.TestCase):
     def test_queries(self):
-        shapes = [(8, 64, 32), (6, 96, 16)] + [(32, 128, 64)] * (DEVICE == "cuda")
+        shapes = [(8, 64, 32), (6, 96, 16)] + [(32, 128, 64)] * (ON_GPU)
         for heads, dim, turned in shapes:
-            rows = make_rows([(0, 2), (40, 500 if DEVICE == "cuda" else 2)])[1:]
+            rows = make_rows([(0, 2), (40, 500 if ON_GPU else 2)])[1:]
             angles = torch.rand(600, turned // 2, device=DEVICE) * 7
             rope = torch.stack([angles.cos(), angles.sin()], -1)
             q = uneven_vectors(len(rows), heads + 1, dim)[:, 1:]
@@ -211,7 +230,7 @@ class PortableTest(Checks, unittest.TestCase):
         self.check_blocks([(0, 1), (54, 2), (201, 1)], 101, 3, 9, ratio=2)
 
 
-@on_hopper
+@unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
 class HopperTest(Checks, unittest.TestCase):
     kernels = hopper
 

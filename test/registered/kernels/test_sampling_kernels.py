@@ -8,12 +8,13 @@ import torch
 from sgl_kernel_ext.portable.sampling import sample
 from sgl_kernel_ext.reference import sampling as reference
 from sgl_kernel_ext.reference.sampling import NO_TOKEN, Draws
+from testkit.op_cases import ON_GPU
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
 register_cpu_ci(est_time=10, suite="base-a-test-cpu")
 register_cuda_ci(est_time=20, stage="base-b", runner_config="1-gpu-small")
 
-VOCABULARY, REPEATS = (129_280, 20) if DEVICE == "cuda" else (2500, 1)
+VOCABULARY, REPEATS = (129_280, 20) if ON_GPU else (2500, 1)
 
 # temperature, top_k, top_p, min_p
 SETTINGS = [
@@ -72,7 +73,7 @@ class SampleTest(unittest.TestCase):
         self.assertEqual((sample(logits, draws) == NO_TOKEN).tolist(), [True, True, True, False] * 2)
         self.check(logits, draws)
 
-    @unittest.skipUnless(DEVICE == "cuda", "needs a GPU")
+    @unittest.skipUnless(ON_GPU, "needs a GPU")
     def test_a_graph_follows_its_inputs(self):
         draws = dataclasses.replace(make_draws([(1.0, 0, 1.0, 0.01)] * len(self.logits)), filtered=False)
         sample(self.logits, draws)
