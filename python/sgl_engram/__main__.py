@@ -4,8 +4,9 @@ import argparse
 import sys
 
 from sgl_engram import __version__, launch_server
+from sgl_engram.entrypoints import terminal_chat
 
-COMMANDS = {"serve": launch_server.main}
+COMMANDS = {"serve": launch_server.main, "chat": terminal_chat.main}
 
 
 def main() -> None:

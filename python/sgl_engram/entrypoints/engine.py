@@ -6,27 +6,16 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import closing
 from typing import Any, Literal, Self, TypeVar
 
-import msgspec
-
 from sgl_engram.configs.flags import from_keywords
+from sgl_engram.entrypoints.engine_calls import Call, ChatCall, GenerateCall
 from sgl_engram.entrypoints.engine_thread import EngineThread
 from sgl_engram.entrypoints.logs import configure_logging
 from sgl_engram.managers.front.generation import Generation
 from sgl_engram.managers.front.replies import Json
-from sgl_engram.managers.front.requests import (
-    UNSUPPORTED_INPUTS,
-    AbortRequest,
-    GenerateRequest,
-    PauseRequest,
-    Prompt,
-    checked,
-    parse_generate,
-)
+from sgl_engram.managers.front.requests import AbortRequest, PauseRequest, checked
 from sgl_engram.managers.tokenizer_manager import TokenizerManager
 
 T = TypeVar("T")
-
-GENERATE_FIELDS = {*Prompt.__struct_fields__, *UNSUPPORTED_INPUTS, "stream"} - {"text"}
 
 
 class Engine:
@@ -46,20 +35,21 @@ class Engine:
 
         With `stream=True` it returns an iterator of events. Closing or dropping that aborts the request.
         """
-        request = _parse(prompt, sampling_params, fields)
-        if request.stream:
-            return self._events(self._wait(lambda manager: _Stream.open(manager, request, self._thread)))
-        return self._wait(lambda manager: _whole(manager, request))
+        return self._answer(GenerateCall(prompt, sampling_params, fields))
 
     async def async_generate(
         self, prompt: str | list[str] | None = None, sampling_params: Any = None, **fields: Any
     ) -> Any:
         """As `generate`, but a stream is an async iterator. Cancelling the call aborts the request."""
-        request = _parse(prompt, sampling_params, fields)
-        if request.stream:
-            stream = self._thread.call(lambda manager: _Stream.open(manager, request, self._thread))
-            return self._async_events(await asyncio.wrap_future(stream))
-        return await asyncio.wrap_future(self._thread.call(lambda manager: _whole(manager, request)))
+        return await self._async_answer(GenerateCall(prompt, sampling_params, fields))
+
+    def chat(self, messages: list[Any], **fields: Any) -> Any:
+        """Takes the fields of /v1/chat/completions, and returns its reply or, with `stream=True`, its chunks."""
+        return self._answer(ChatCall(messages, fields, self.server_args))
+
+    async def async_chat(self, messages: list[Any], **fields: Any) -> Any:
+        """As `chat`, but a stream is an async iterator. Cancelling the call aborts the request."""
+        return await self._async_answer(await asyncio.to_thread(ChatCall, messages, fields, self.server_args))
 
     def abort_request(self, rid: str | None = None, abort_all: bool = False) -> None:
         """Ends the requests whose rid starts with `rid`. They return what they have."""
@@ -90,6 +80,17 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
+    def _answer(self, call: Call) -> Any:
+        if call.stream:
+            return self._events(self._wait(lambda manager: _Stream.open(manager, call, self._thread)))
+        return self._wait(lambda manager: _whole(manager, call))
+
+    async def _async_answer(self, call: Call) -> Any:
+        if call.stream:
+            stream = self._thread.call(lambda manager: _Stream.open(manager, call, self._thread))
+            return self._async_events(await asyncio.wrap_future(stream))
+        return await asyncio.wrap_future(self._thread.call(lambda manager: _whole(manager, call)))
+
     def _wait(self, function: Callable[[TokenizerManager], Awaitable[T]]) -> T:
         future = self._thread.call(function)
         try:
@@ -117,10 +118,9 @@ class _Stream:
         self._finalizer = weakref.finalize(self, thread.post, generation.close)
 
     @classmethod
-    async def open(cls, manager: TokenizerManager, request: GenerateRequest, thread: EngineThread) -> Self:
-        generation = await manager.submit(request.prompts)
-        events = manager.replies(generation, request.batched).events(manager.args.incremental_streaming_output)
-        return cls(events, generation, thread)
+    async def open(cls, manager: TokenizerManager, call: Call, thread: EngineThread) -> Self:
+        generation = await call.submit(manager)
+        return cls(call.events(manager, generation), generation, thread)
 
     async def read(self, _: TokenizerManager) -> list[Json]:
         return await anext(self._events, [])
@@ -129,19 +129,6 @@ class _Stream:
         self._finalizer()
 
 
-async def _whole(manager: TokenizerManager, request: GenerateRequest) -> Json | list[Json]:
-    with await manager.submit(request.prompts) as generation:
-        return await manager.replies(generation, request.batched).whole()
-
-
-def _parse(prompt: Any, sampling_params: Any, fields: dict[str, Any]) -> GenerateRequest:
-    if unknown := sorted(fields.keys() - GENERATE_FIELDS):
-        raise TypeError(f"generate() got an unexpected keyword argument {unknown[0]!r}")
-    body = {"text": prompt, "sampling_params": sampling_params, **fields}
-    return parse_generate(msgspec.to_builtins(body, str_keys=True, enc_hook=_to_list))
-
-
-def _to_list(value: Any) -> Any:
-    if not hasattr(value, "tolist"):  # which arrays, tensors and numpy's scalars have
-        raise TypeError(f"A request cannot hold a {type(value).__name__}.")
-    return value.tolist()
+async def _whole(manager: TokenizerManager, call: Call) -> Json | list[Json]:
+    with await call.submit(manager) as generation:
+        return await call.whole(manager, generation)

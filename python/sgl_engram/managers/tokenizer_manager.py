@@ -4,13 +4,16 @@ import asyncio
 import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from sgl_engram import __version__
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.managers.front.chat_planner import ChatPlanner
+from sgl_engram.managers.front.chat_request import Chat
 from sgl_engram.managers.front.control import ControlCalls
 from sgl_engram.managers.front.errors import RequestError, ServerError
 from sgl_engram.managers.front.generation import Generation, raise_if_failed
@@ -34,7 +37,10 @@ from sgl_engram.protocol.messages import (
     ToScheduler,
 )
 
+T = TypeVar("T")
+
 DEFAULT_NEW_TOKENS = 128
+SLOW_LANE_THREADS = 8
 FLUSH_RETRY_SECONDS = 0.05
 ABORTED = Ending("abort", message="The request was aborted.")
 PROBE = Prompt("health", input_ids=[0], sampling_params=SamplingOptions(max_new_tokens=1, sampling_seed=0))
@@ -55,10 +61,13 @@ class TokenizerManager:
         self.config = config
         self.tokenizer = tokenizer
         self.planner = Planner(args, config, tokenizer, ready.max_total_tokens)
+        self.chat_planner = ChatPlanner(self.planner)
         self.closed: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # its result is the reason
         self._ready = ready
         self._send = send
         self._controls = ControlCalls(send)
+        # Images and grammars can take seconds, so they have threads of their own, and no plain prompt waits for them.
+        self._slow_lane = ThreadPoolExecutor(SLOW_LANE_THREADS, "sgl-engram-slow")
         self._ids = itertools.count()
         self._live: dict[int, tuple[Sample, Generation]] = {}  # what the scheduler is working on
         self._preparing: dict[int, list[str]] = {}  # for each request not yet sent, the rid prefixes aborted meanwhile
@@ -70,15 +79,17 @@ class TokenizerManager:
     async def submit(self, prompts: Sequence[Prompt], default_new_tokens: int = DEFAULT_NEW_TOKENS) -> Generation:
         """Sends all the prompts or, if any is refused, none. Use the result in a `with` block."""
         count = sum(prompt.sampling_params.n for prompt in prompts)
-        self._check_room(count)
-        ticket = next(self._ids)
-        aborted = self._preparing[ticket] = []
-        try:
-            plans = await asyncio.to_thread(self.planner.plan, prompts, default_new_tokens)
-        finally:
-            del self._preparing[ticket]
-        self._check_room(count)
-        return self._start(plans, tuple(aborted))
+        is_slow = any(prompt.image_data or prompt.sampling_params.is_constrained for prompt in prompts)
+        return await self._submit(lambda: self.planner.plan(prompts, default_new_tokens), count, is_slow)
+
+    async def submit_chat(self, chat: Chat) -> Generation:
+        """Like `submit`. Read the result with a `ChatStream`."""
+        options = chat.prompt.sampling_params
+        is_slow = chat.conversation.has_images or options.is_constrained or not chat.rules.are_free
+        return await self._submit(lambda: [self.chat_planner.plan(chat)], options.n, is_slow)
+
+    async def count_tokens(self, chat: Chat) -> int:
+        return await self._off_loop(lambda: self.chat_planner.count_tokens(chat), chat.conversation.has_images)
 
     def replies(self, generation: Generation, batched: bool) -> GenerateReplies:
         return GenerateReplies(generation, batched, self.tokenizer, self.args.weight_version)
@@ -129,7 +140,7 @@ class TokenizerManager:
             "weight_version": self.args.weight_version,
             "model_type": self.config.model_type,
             "architectures": list(self.config.architectures),
-            "has_image_understanding": False,
+            "has_image_understanding": self.config.vision is not None,
         }
 
     async def server_info(self) -> dict[str, Any]:
@@ -174,6 +185,20 @@ class TokenizerManager:
         for _, generation in self._live.values():
             generation.fail(ServerError(reason))
         self._live.clear()
+
+    async def _submit(self, plan: Callable[[], list[Plan]], samples: int, is_slow: bool) -> Generation:
+        self._check_room(samples)
+        ticket = next(self._ids)
+        aborted = self._preparing[ticket] = []
+        try:
+            plans = await self._off_loop(plan, is_slow)
+        finally:
+            del self._preparing[ticket]
+        self._check_room(samples)
+        return self._start(plans, tuple(aborted))
+
+    async def _off_loop(self, work: Callable[[], T], is_slow: bool) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._slow_lane if is_slow else None, work)
 
     def _check_open(self) -> None:
         if self.closed.done():

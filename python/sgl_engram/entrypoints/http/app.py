@@ -12,9 +12,11 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.entrypoints.http import native, openai_completions
+from sgl_engram.entrypoints.dialects.anthropic_reply import anthropic_error
+from sgl_engram.entrypoints.dialects.writer import error_body
+from sgl_engram.entrypoints.http import chat, native, openai_completions
 from sgl_engram.entrypoints.http.access import Access, check_access
-from sgl_engram.entrypoints.http.exchange import Exchange, error_body, read_fields
+from sgl_engram.entrypoints.http.exchange import Exchange, read_fields
 from sgl_engram.managers.front.errors import ApiError
 from sgl_engram.managers.tokenizer_manager import TokenizerManager
 
@@ -25,6 +27,10 @@ ROUTES: list[tuple[str, str, Access, Handler]] = [
     ("/tokenize /v1/tokenize", "POST", Access.USER, native.tokenize),
     ("/detokenize /v1/detokenize", "POST", Access.USER, native.detokenize),
     ("/v1/completions", "POST", Access.USER, openai_completions.completions),
+    ("/v1/chat/completions", "POST", Access.USER, chat.chat_completions),
+    ("/v1/responses", "POST", Access.USER, chat.responses),
+    ("/v1/messages", "POST", Access.USER, chat.messages),
+    ("/v1/messages/count_tokens", "POST", Access.USER, chat.count_tokens),
     ("/v1/models", "GET", Access.USER, openai_completions.models),
     ("/model_info /get_model_info", "GET", Access.USER, native.model_info),
     ("/server_info /get_server_info", "GET", Access.USER, native.server_info),
@@ -87,4 +93,5 @@ async def _refuse(request: Request, error: Exception) -> Response:
         )
     else:
         message, status = "An internal error occurred. The server's log has the details.", 500
-    return JSONResponse(error_body(message, status), status, headers)
+    shape = anthropic_error if request.url.path.startswith("/v1/messages") else error_body
+    return JSONResponse(shape(message, status), status, headers)

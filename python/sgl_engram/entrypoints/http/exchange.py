@@ -1,6 +1,7 @@
 """One HTTP request and its response: JSON in, and JSON or server-sent events out."""
 
 import codecs
+import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
@@ -8,18 +9,13 @@ import orjson
 from starlette.requests import Request
 from starlette.types import Send
 
+from sgl_engram.entrypoints.dialects.writer import error_body
 from sgl_engram.managers.front.errors import ApiError, RequestError
 
 MAX_BODY_BYTES = 32 * 2**20
 
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
-
-
-def error_body(message: str, status: int) -> dict[str, Any]:
-    """Both SGLang's clients and OpenAI's can read this."""
-    kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return {"error": {"message": message, "type": kind, "code": status}}
+KEEP_ALIVE_SECONDS = 5
 
 
 async def read_fields(request: Request) -> dict[str, Any]:
@@ -55,14 +51,19 @@ class Exchange:
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send({"type": "http.response.body", "body": body})
 
-    async def stream(self, bursts: AsyncIterator[list[dict[str, Any]]]) -> None:
-        """Sends each burst of events in one write. While the client is not reading, `bursts` is not read either."""
+    async def stream(self, bursts: AsyncIterator[list[dict[str, Any]]], named: bool = False) -> None:
+        """Sends each burst of events in one write. While the client is not reading, `bursts` is not read either.
+
+        `named` events are labelled with their `type`, and no `[DONE]` follows them.
+        """
         await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        last = b"data: [DONE]\n\n"
+        last, written = b"" if named else b"data: [DONE]\n\n", time.monotonic()
         try:
             async for events in bursts:
-                body = b"".join(map(_event, events))
-                await self._send({"type": "http.response.body", "body": body, "more_body": True})
+                if events or time.monotonic() - written > KEEP_ALIVE_SECONDS:
+                    body = b"".join(map(_named_event if named else _event, events)) or b": working\n\n"
+                    await self._send({"type": "http.response.body", "body": body, "more_body": True})
+                    written = time.monotonic()
         except ApiError as error:
             last = _event(error_body(str(error), error.status)) + last
         await self._send({"type": "http.response.body", "body": last})
@@ -70,3 +71,7 @@ class Exchange:
 
 def _event(content: dict[str, Any]) -> bytes:
     return b"data: %b\n\n" % orjson.dumps(content)
+
+
+def _named_event(content: dict[str, Any]) -> bytes:
+    return b"event: %b\n%b" % (content["type"].encode(), _event(content))

@@ -7,15 +7,16 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from sgl_engram.entrypoints.dialects.chat_completions_request import read_chat_completion
 from sgl_engram.entrypoints.http.exchange import Exchange
 from sgl_engram.managers.front.errors import RequestError, ServerError
+from sgl_engram.managers.front.replies import Json
 from sgl_engram.managers.front.requests import (
     MAX_PROMPTS,
     AbortRequest,
     PauseRequest,
     checked,
     parse_generate,
-    refuse_unsupported,
 )
 from sgl_engram.managers.tokenizer_manager import TokenizerManager
 
@@ -43,15 +44,27 @@ async def generate(manager: TokenizerManager, exchange: Exchange) -> None:
 
 
 async def tokenize(manager: TokenizerManager, exchange: Exchange) -> None:
-    refuse_unsupported(exchange.fields, ["messages"])
-    request = checked(exchange.fields, TokenizeRequest)
+    work = _tokenize_texts if exchange.fields.get("messages") is None else _tokenize_chat
+    reply = await asyncio.to_thread(work, manager, exchange.fields)
+    await exchange.reply(reply | {"max_model_len": manager.config.context_len})
+
+
+def _tokenize_texts(manager: TokenizerManager, fields: Json) -> Json:
+    request = checked(fields, TokenizeRequest)
     tokenizer = manager.planner.tokenizer_for("Tokenizing")
     single = isinstance(request.prompt, str)
     texts = [request.prompt] if isinstance(request.prompt, str) else request.prompt
-    tokens = await asyncio.to_thread(lambda: [tokenizer.encode(text, request.add_special_tokens) for text in texts])
+    tokens = [tokenizer.encode(text, request.add_special_tokens) for text in texts]
     counts = [len(ids) for ids in tokens]
-    reply = {"tokens": tokens[0], "count": counts[0]} if single else {"tokens": tokens, "count": counts}
-    await exchange.reply(reply | {"max_model_len": manager.config.context_len})
+    return {"tokens": tokens[0], "count": counts[0]} if single else {"tokens": tokens, "count": counts}
+
+
+def _tokenize_chat(manager: TokenizerManager, fields: Json) -> Json:
+    if fields.get("prompt") is not None:
+        raise RequestError("Give either `prompt` or `messages`, not both.")
+    chat, _ = read_chat_completion(fields, manager.args)
+    tokens = manager.chat_planner.render(chat).input_ids
+    return {"tokens": tokens, "count": len(tokens)}
 
 
 async def detokenize(manager: TokenizerManager, exchange: Exchange) -> None:

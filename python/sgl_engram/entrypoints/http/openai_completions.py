@@ -7,6 +7,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from sgl_engram.entrypoints.dialects.fields import SHARED_FIELDS, Format, StreamOptions, answer_format, sampling_options
+from sgl_engram.entrypoints.dialects.writer import completion_usage, routing_extension
 from sgl_engram.entrypoints.http.exchange import Exchange
 from sgl_engram.managers.front.errors import RequestError
 from sgl_engram.managers.front.generation import Generation, raise_if_failed
@@ -15,8 +17,6 @@ from sgl_engram.managers.front.requests import (
     UNSUPPORTED_INPUTS,
     Count,
     Prompt,
-    SamplingOptions,
-    Seed,
     TopLogprobs,
     checked,
     parse_generate,
@@ -28,14 +28,6 @@ from sgl_engram.managers.tokenizer_manager import TokenizerManager
 from sgl_engram.protocol.messages import TokenLogprobs
 
 DEFAULT_NEW_TOKENS = 16
-# Fields that mean what they do in /generate.
-SHARED_FIELDS = ("rid", "priority", "cache_salt", "extra_key", "return_routed_experts", "routed_experts_start_len")
-RENAMED_SAMPLING = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
-
-
-class StreamOptions(Struct):
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
 
 
 class CompletionRequest(Struct):
@@ -43,8 +35,7 @@ class CompletionRequest(Struct):
 
     prompt: str | list[Any]
     max_tokens: Count | None = None
-    min_tokens: Count | None = None
-    seed: Seed | None = None
+    response_format: Format | None = None
     logprobs: TopLogprobs | None = None
     best_of: int | None = None
     echo: bool = False
@@ -74,15 +65,12 @@ async def completions(manager: TokenizerManager, exchange: Exchange) -> None:
 
 
 def _prompts(request: CompletionRequest, fields: Json) -> list[Prompt]:
-    refuse_unsupported(fields, (*UNSUPPORTED_INPUTS, "suffix"))
-    if fields.get("response_format") not in (None, {"type": "text"}):
-        raise RequestError("`response_format` is not supported by this server.")
-    sampling = {name: fields.get(name) for name in SamplingOptions.__struct_fields__}
-    sampling |= {ours: fields[theirs] for theirs, ours in RENAMED_SAMPLING.items() if fields.get(theirs) is not None}
+    refuse_unsupported(fields, (*UNSUPPORTED_INPUTS, "image_data", "suffix"))
+    answer = answer_format("response_format", request.response_format)
     is_text = isinstance(request.prompt, str) or any(isinstance(first, str) for first in request.prompt[:1])
     body = {name: fields.get(name) for name in SHARED_FIELDS} | {
         "text" if is_text else "input_ids": request.prompt,
-        "sampling_params": checked(sampling, SamplingOptions),
+        "sampling_params": sampling_options(fields, answer, max_new_tokens=request.max_tokens),
         "return_logprob": request.logprobs is not None,
         "top_logprobs_num": request.logprobs,
         "logprob_start_len": 0 if request.echo else -1,
@@ -114,13 +102,17 @@ class CompletionReplies:
             for sample in samples:
                 raise_if_failed(sample)
         choices = [choice.read() for choice in self._choices]
-        return self._head | {"choices": choices, "usage": self._usage(self._generation.samples)} | self._extension()
+        return (
+            self._head
+            | {"choices": choices, "usage": self._usage(self._generation.samples)}
+            | routing_extension(self._generation.samples[0])
+        )
 
     async def chunks(self) -> AsyncIterator[list[Json]]:
         options = self._request.stream_options or StreamOptions()
         async for samples in self._generation:
             yield [self._chunk(sample, bool(options.continuous_usage_stats)) for sample in samples]
-        if extension := self._extension():
+        if extension := routing_extension(self._generation.samples[0]):
             yield [self._head | {"choices": []} | extension]
         if options.include_usage:
             yield [self._head | {"choices": [], "usage": self._usage(self._generation.samples)}]
@@ -131,18 +123,7 @@ class CompletionReplies:
         return self._head | {"choices": [self._choices[sample.index].read()], "usage": usage}
 
     def _usage(self, samples: Sequence[Sample]) -> Json:
-        """A prompt counts once, however many samples it has."""
-        firsts = {id(sample.plan): sample for sample in reversed(samples)}.values()
-        prompt = sum(len(sample.plan.input_ids) for sample in firsts)
-        completion = sum(sample.completion_tokens for sample in samples)
-        usage: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-        if self._report_cache:
-            usage["prompt_tokens_details"] = {"cached_tokens": sum(sample.cached_tokens for sample in firsts)}
-        return usage
-
-    def _extension(self) -> Json:
-        routed_experts = self._generation.samples[0].routed_experts()
-        return {} if routed_experts is None else {"sglext": {"routed_experts": routed_experts}}
+        return completion_usage(samples, self._report_cache)
 
 
 class Choice:
@@ -191,10 +172,11 @@ class Choice:
         tokens += delta.token_ids
         scores += delta.logprobs
         offsets += self._offsets(delta.token_ids, self._speller)
+        name = self._tokenizer.token_name
         return {
-            "tokens": list(map(self._name, tokens)),
+            "tokens": list(map(name, tokens)),
             "token_logprobs": [score and score.logprob for score in scores],
-            "top_logprobs": [s and dict(zip(map(self._name, s.top_ids), s.top_logprobs)) for s in scores],
+            "top_logprobs": [s and dict(zip(map(name, s.top_ids), s.top_logprobs)) for s in scores],
             "text_offset": offsets,
         }
 
@@ -204,12 +186,3 @@ class Choice:
             offsets.append(self._characters)
             self._characters += len(speller.step(token))
         return offsets
-
-    def _name(self, token: int) -> str:
-        """Tokens that are not whole characters are named by their bytes, so that they differ as keys."""
-        assert self._tokenizer
-        spelling = self._tokenizer.token_bytes(token)
-        try:
-            return spelling.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)

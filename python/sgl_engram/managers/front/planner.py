@@ -1,19 +1,26 @@
 """Checking prompts against the model and its pools, and deciding exactly what the scheduler is asked."""
 
 import random
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
 import msgspec
 
+from sgl_engram.chat.conversation import ChatError
+from sgl_engram.chat.registry import load_template
+from sgl_engram.chat.template import ChatTemplate, ReplyParser
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.grammar.compiler import GrammarCompiler
 from sgl_engram.managers.front.errors import RequestError
+from sgl_engram.managers.front.grammars import Grammars
+from sgl_engram.managers.front.images import PromptImages, check_pixels
 from sgl_engram.managers.front.requests import MAX_STOP_REGEXES, Prompt, SamplingOptions, in_prompt
 from sgl_engram.managers.front.stops import Stop, StopRegex, StopString
 from sgl_engram.managers.front.tokenizer import Tokenizer
-from sgl_engram.protocol.messages import Generate, LogprobParams, SamplingParams
+from sgl_engram.protocol.messages import Generate, Guidance, Image, LogprobParams, SamplingParams
 
 # Of one request, over all its samples.
 MAX_PROMPT_TOKENS = 2**24
@@ -34,6 +41,11 @@ class Plan:
     routing_row_bytes: int
     cache_salt: str
     stops: Sequence[Stop]
+    images: list[Image]
+    guidance: Guidance | None
+    reasoning_end: int | None  # if the reply begins as reasoning: the token that ends it
+    dp_rank: int | None
+    new_parser: Callable[[], ReplyParser] | None = None  # a chat has one
 
     def message(self, message_id: int, sample_index: int) -> Generate:
         sampling = msgspec.structs.replace(self.sampling, sample_index=sample_index)
@@ -45,6 +57,9 @@ class Plan:
             self.routing_start,
             self.cache_salt,
             self.prompt.priority,
+            self.images,
+            self.guidance,
+            self.dp_rank,
         )
 
     @property
@@ -65,18 +80,30 @@ class Planner:
         self._pool_tokens = pool_tokens
         self._id_list = list[Annotated[int, msgspec.Meta(ge=0, lt=config.vocab_size)]]
         self._seeds = random.Random(args.random_seed)
+        self.images = PromptImages(args, config)
+        file = config.tokenizer_file
+        self._grammars = Grammars(GrammarCompiler(file, config.vocab_size, config.eos_token_ids)) if file else None
+        self._template: ChatTemplate | None = None
+        self._no_template = ""  # why not
+        try:
+            self._template = load_template(args, config, tokenizer) if tokenizer else None
+        except ChatError as error:
+            self._no_template = str(error)
 
     def plan(self, prompts: Sequence[Prompt], default_new_tokens: int) -> list[Plan]:
         plans: list[Plan] = []
         regexes: dict[str, StopRegex] = {}
-        tokens = entries = 0
+        tokens = entries = pixels = 0
+        began = time.monotonic()
         for index, prompt in enumerate(prompts):
             try:
-                plans.append(self._plan(prompt, default_new_tokens, regexes))
+                plans.append(self._plan(prompt, default_new_tokens, regexes, began))
             except RequestError as error:
                 raise in_prompt(error, index, len(prompts)) from None
             tokens += prompt.sampling_params.n * len(plans[-1].input_ids)
             entries += prompt.sampling_params.n * plans[-1].logprob_entries
+            pixels += prompt.sampling_params.n * sum(len(image.pixels) for image in plans[-1].images)
+            check_pixels(pixels)
             if tokens > MAX_PROMPT_TOKENS:
                 raise RequestError(f"The samples of one request may have {MAX_PROMPT_TOKENS} prompt tokens in all.")
             if entries > MAX_LOGPROB_ENTRIES:
@@ -88,6 +115,17 @@ class Planner:
             raise RequestError(f"{purpose} needs a tokenizer, and this server runs without one. Use token ids.")
         return self._tokenizer
 
+    def template_for(self, purpose: str) -> ChatTemplate:
+        self.tokenizer_for(purpose)
+        if self._template is None:
+            raise RequestError(self._no_template)
+        return self._template
+
+    def grammars_for(self, purpose: str) -> Grammars:
+        self.tokenizer_for(purpose)
+        assert self._grammars
+        return self._grammars
+
     def check_ids(self, name: str, tokens: list[int]) -> None:
         size = self._config.vocab_size
         try:
@@ -96,12 +134,15 @@ class Planner:
             stray = next(token for token in tokens if not 0 <= token < size)
             raise RequestError(f"{name} has the token id {stray}, but ids run from 0 to {size - 1}.") from None
 
-    def _plan(self, prompt: Prompt, default_new_tokens: int, regexes: dict[str, StopRegex]) -> Plan:
+    def _plan(self, prompt: Prompt, default_new_tokens: int, regexes: dict[str, StopRegex], began: float) -> Plan:
         ids = prompt.input_ids if prompt.text is None else self._encode(prompt.text)
         if not ids:
             raise RequestError("The prompt is empty.")
         self.check_ids("The prompt", ids)
-        options = prompt.sampling_params
+        options, template = prompt.sampling_params, self._template
+        reasoning_end = template.reasoning_end if template and ids[-1] == template.reasoning_start else None
+        grammar = self.grammars_for("A grammar").for_options(options) if options.is_constrained else None
+        ids, images = self.images.place(ids, prompt.image_data, prompt.cache_salt, began)
         return Plan(
             prompt=prompt,
             input_ids=ids,
@@ -111,7 +152,17 @@ class Planner:
             routing_row_bytes=4 * self._config.num_layers * self._config.experts_per_token,
             cache_salt=ascii((prompt.cache_salt, prompt.extra_key)) if prompt.cache_salt or prompt.extra_key else "",
             stops=self._stops(options, regexes),
+            images=images,
+            guidance=None if grammar is None else Guidance(grammar, reasoning_end),
+            reasoning_end=reasoning_end,
+            dp_rank=self._dp_rank(prompt),
         )
+
+    def _dp_rank(self, prompt: Prompt) -> int | None:
+        rank = prompt.data_parallel_rank if prompt.routed_dp_rank is None else prompt.routed_dp_rank
+        if rank is not None and rank >= (size := self._args.attn_dp_size):
+            raise RequestError(f"`routed_dp_rank` is {rank}, but this server's ranks run from 0 to {size - 1}.")
+        return rank
 
     def _encode(self, text: str) -> list[int]:
         tokenizer, limit = self.tokenizer_for("A text prompt"), self._config.context_len

@@ -44,13 +44,16 @@ class GenerateReplies:
         if not self._batched:
             raise_if_failed(sample)
         delta = sample.read()
+        return {"text": delta.text, "output_ids": delta.token_ids, "meta_info": self.meta_info(sample, delta, is_first)}
+
+    def meta_info(self, sample: Sample, delta: Delta, is_first: bool) -> Json:
         meta_info: Json = {
             "id": sample.rid,
             "finish_reason": _finish_reason(sample),
             "prompt_tokens": len(sample.plan.input_ids),
             "completion_tokens": sample.completion_tokens,
             "cached_tokens": sample.cached_tokens,
-            "reasoning_tokens": 0,
+            "reasoning_tokens": sample.reasoning_tokens,
             "weight_version": self._weight_version,
             "num_retractions": sample.retractions,
         }
@@ -60,7 +63,7 @@ class GenerateReplies:
             meta_info["e2e_latency"] = sample.latency
             if (routed_experts := sample.routed_experts()) is not None:
                 meta_info["routed_experts"] = routed_experts
-        return {"text": delta.text, "output_ids": delta.token_ids, "meta_info": meta_info}
+        return meta_info
 
     def _logprobs(self, sample: Sample, delta: Delta, is_first: bool) -> Json:
         prompt = sample.plan.prompt

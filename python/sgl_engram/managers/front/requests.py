@@ -29,7 +29,6 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 # Unknown fields are ignored, since routers add their own. These are known, and ignoring them would change the answer.
 UNSUPPORTED_INPUTS = (
-    "image_data",
     "video_data",
     "audio_data",
     "input_embeds",
@@ -38,7 +37,6 @@ UNSUPPORTED_INPUTS = (
     "custom_logit_processor",
     "return_hidden_states",
 )
-UNSUPPORTED_SAMPLING = ("json_schema", "regex", "ebnf", "structural_tag")
 
 S = TypeVar("S", bound=Struct)
 
@@ -63,10 +61,36 @@ class SamplingOptions(Struct, frozen=True, forbid_unknown_fields=True):
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True  # as in SGLang, it means nothing to a tokenizer.json
-    json_schema: Any = None
-    regex: Any = None
-    ebnf: Any = None
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
     structural_tag: Any = None
+
+    def __post_init__(self) -> None:
+        if self.structural_tag:
+            raise ValueError("`structural_tag` is not supported by this server.")
+        if (self.json_schema not in (None, "")) + bool(self.regex) + bool(self.ebnf) > 1:
+            raise ValueError("Give only one of a JSON schema, `regex` and `ebnf`.")
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.json_schema not in (None, "") or bool(self.regex or self.ebnf)
+
+    def schema(self) -> dict[str, Any] | None:
+        if not isinstance(self.json_schema, str):
+            return self.json_schema
+        try:
+            text = self.json_schema.removeprefix("\ufeff")
+            return msgspec.json.decode(text, type=dict[str, Any]) if text else None
+        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+            raise RequestError(f"`json_schema` is not a JSON object: {error}") from None
+
+
+class ImageInput(Struct, frozen=True):
+    """Without a `url`, it is the image uploaded earlier under `uuid`."""
+
+    url: str | None = None
+    uuid: Label | None = None
 
 
 class Prompt(Struct, frozen=True):
@@ -75,6 +99,7 @@ class Prompt(Struct, frozen=True):
     rid: Label
     text: str | None = None
     input_ids: list[int] = []
+    image_data: list[str | ImageInput] = []  # one for each placeholder
     sampling_params: SamplingOptions = SamplingOptions()
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
     cache_salt: Label = ""
@@ -86,6 +111,8 @@ class Prompt(Struct, frozen=True):
     return_text_in_logprobs: bool = False
     return_routed_experts: bool = False
     routed_experts_start_len: Count = 0
+    routed_dp_rank: Count | None = None
+    data_parallel_rank: Count | None = None  # the older name of `routed_dp_rank`
 
 
 class GenerateRequest(Struct, frozen=True):
@@ -132,6 +159,8 @@ def parse_generate(fields: Mapping[str, Any]) -> GenerateRequest:
     """Reads the body of a /generate request."""
     refuse_unsupported(fields, UNSUPPORTED_INPUTS)
     given = {name: fields[name] for name in Prompt.__struct_fields__ if fields.get(name) is not None}
+    if given.get("image_data") in ("", []):
+        del given["image_data"]
     if ("text" in given) == ("input_ids" in given):
         raise RequestError("Give exactly one of `text` and `input_ids`.")
     source = "text" if "text" in given else "input_ids"
@@ -140,10 +169,20 @@ def parse_generate(fields: Mapping[str, Any]) -> GenerateRequest:
     prompts = []
     for index, row in enumerate(rows):
         try:
-            prompts.append(_parse_prompt(row))
+            prompts.append(parse_prompt(row))
         except RequestError as error:
             raise in_prompt(error, index, len(rows)) from None
     return GenerateRequest(prompts, is_batch or prompts[0].sampling_params.n > 1, checked(fields, _Streaming).stream)
+
+
+def parse_prompt(row: dict[str, Any]) -> Prompt:
+    if isinstance(row.get("sampling_params"), dict):
+        row["sampling_params"] = _without_nulls(row["sampling_params"])
+    if row.get("rid") in (None, ""):
+        row["rid"] = uuid.uuid4().hex
+    if not isinstance(images := row.get("image_data"), list | None):
+        row["image_data"] = [images]
+    return checked(row, Prompt)
 
 
 def in_prompt(error: RequestError, index: int, prompts: int) -> RequestError:
@@ -173,13 +212,3 @@ def _split_batch(given: dict[str, Any], size: int) -> list[dict[str, Any]]:
         if len(column) != size:
             raise RequestError(f"`{name}` has {len(column)} entries, but the batch has {size} prompts.")
     return [given | {name: column[index] for name, column in columns.items()} for index in range(size)]
-
-
-def _parse_prompt(row: dict[str, Any]) -> Prompt:
-    if isinstance(row.get("sampling_params"), dict):
-        row["sampling_params"] = _without_nulls(row["sampling_params"])
-    if row.get("rid") in (None, ""):
-        row["rid"] = uuid.uuid4().hex
-    prompt = checked(row, Prompt)
-    refuse_unsupported(msgspec.structs.asdict(prompt.sampling_params), UNSUPPORTED_SAMPLING)
-    return prompt

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
+from sgl_engram.chat.conversation import ReplyPart
 from sgl_engram.managers.front.planner import Plan
 from sgl_engram.managers.front.stops import StopScanner
 from sgl_engram.managers.front.tokenizer import Detokenizer, Tokenizer
@@ -23,14 +24,14 @@ class Ending:
 class Delta:
     """What a sample gained between two reads. The first delta has all the prompt's logprobs."""
 
-    pieces: list[str] = field(default_factory=list)
+    pieces: list[ReplyPart] = field(default_factory=list)  # only a chat has any but text
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
 
     @property
     def text(self) -> str:
-        return "".join(self.pieces)
+        return "".join([piece for piece in self.pieces if isinstance(piece, str)])
 
 
 class Sample:
@@ -40,7 +41,8 @@ class Sample:
         self.plan = plan
         self.rid = rid
         self.index = index  # among all the samples of the request
-        self.completion_tokens = self.cached_tokens = self.retractions = 0
+        self.completion_tokens = self.reasoning_tokens = self.cached_tokens = self.retractions = 0
+        self.text_end = 0  # how many tokens it took to give a chat's text so far
         self.ending: Ending | None = None
         self.latency = 0.0  # set at the end
         self._began = time.monotonic()
@@ -49,6 +51,12 @@ class Sample:
         self._options = plan.prompt.sampling_params
         self._detokenizer = Detokenizer(tokenizer, self._options.skip_special_tokens) if tokenizer else None
         self._scanner = StopScanner(plan.stops, self._options.no_stop_trim) if plan.stops else None
+        self._parser = plan.new_parser() if plan.new_parser else None
+        self._is_reasoning = plan.reasoning_end is not None
+
+    @property
+    def dropped_calls(self) -> int:
+        return self._parser.dropped_calls if self._parser else 0
 
     def absorb(self, output: Output) -> None:
         self.cached_tokens = max(self.cached_tokens, output.cached_tokens)
@@ -64,10 +72,12 @@ class Sample:
             self.end(Ending(finish.reason, message=finish.message, status=500 if finish.reason == "error" else None))
 
     def end(self, ending: Ending) -> None:
-        if self._scanner:
-            self._unread.pieces.append(self._scanner.flush())
+        rest = ""
         if self._detokenizer and not isinstance(ending.matched, str):
-            self._unread.pieces.append(self._detokenizer.flush())
+            rest = self._detokenizer.flush()
+        if self._parser and not isinstance(ending.matched, str) and not ending.status:
+            ending, rest = self._release_parts(self._parser.finish(rest)) or ending, ""
+        self._unread.pieces.append(self._scanner.flush() + rest if self._scanner else rest)
         self.ending, self.latency = ending, time.monotonic() - self._began
 
     def read(self) -> Delta:
@@ -84,12 +94,26 @@ class Sample:
     def _append(self, token: int) -> Ending | None:
         self.completion_tokens += 1
         self._unread.token_ids.append(token)
+        if self._is_reasoning:
+            self.reasoning_tokens += 1
+            self._is_reasoning = token != self.plan.reasoning_end
         is_stop = token in self.plan.sampling.stop_token_ids
         if self._detokenizer and (not is_stop or self._options.no_stop_trim):
             piece = self._detokenizer.step(token)
-            if ending := self._release(piece):
+            if ending := self._release_parts(self._parser.feed(token, piece)) if self._parser else self._release(piece):
                 return ending
         return Ending("stop", token) if is_stop else None
+
+    def _release_parts(self, parts: list[ReplyPart]) -> Ending | None:
+        """Stops are looked for in the text alone: one in the reasoning or in a call would ruin the reply."""
+        for part in parts:
+            if not isinstance(part, str):
+                self._unread.pieces += [self._scanner.flush(), part] if self._scanner else [part]
+                continue
+            self.text_end = self.completion_tokens
+            if ending := self._release(part):
+                return ending
+        return None
 
     def _release(self, piece: str) -> Ending | None:
         if self._scanner is None or self.completion_tokens < self._options.min_new_tokens:

@@ -94,4 +94,5 @@ class StopScanner:
 
     def flush(self) -> str:
         """The text that was held back in case a stop followed."""
-        return self._text[self._released :]
+        held, self._text, self._released = self._text[self._released :], "", 0
+        return held

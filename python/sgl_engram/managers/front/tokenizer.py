@@ -35,6 +35,8 @@ class Tokenizer:
         self.longest_token = max(map(len, self._model.get_vocab()))  # no token covers more characters
         self._special = {token for token, added in self._model.get_added_tokens_decoder().items() if added.special}
         self._bytes: dict[int, bytes] = {}
+        self._plain = tokenizers.Tokenizer(self._model.model)  # it shares the vocabulary, less the added tokens
+        self._plain.normalizer, self._plain.pre_tokenizer = self._model.normalizer, self._model.pre_tokenizer
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -43,6 +45,14 @@ class Tokenizer:
             raise RequestError(f"The text has a lone surrogate at position {error.start}.") from None
         # Only the batch calls release the interpreter's lock.
         return list(self._model.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def encode_plain(self, texts: list[str]) -> list[list[int]]:
+        """Encodes each text without the added tokens, so that spelling one does not make one."""
+        return [encoding.ids for encoding in self._plain.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def token_id(self, spelling: str) -> int | None:
+        token: int | None = self._model.token_to_id(spelling)
+        return token
 
     def decode(self, tokens: Iterable[int], skip_special_tokens: bool) -> str:
         return b"".join(self.token_bytes(token, skip_special_tokens) for token in tokens).decode(errors="replace")
@@ -57,6 +67,14 @@ class Tokenizer:
             except KeyError:  # added tokens are plain text
                 self._bytes[token] = spelling.encode()
         return self._bytes[token]
+
+    def token_name(self, token: int) -> str:
+        """Tokens that are not whole characters are named by their bytes, so that they differ as keys."""
+        spelling = self.token_bytes(token)
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
 
 class Detokenizer:

@@ -1,0 +1,79 @@
+"""A conversation and the parts of a reply, in no protocol's and no model's terms."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Role = Literal["system", "developer", "user", "assistant", "tool", "latest_reminder"]
+Schema = dict[str, Any]
+
+
+class ChatError(ValueError):
+    """The model's template cannot express a conversation. The message is meant for the client."""
+
+
+@dataclass(frozen=True)
+class ImagePart:
+    """An image that has not been read yet. Without a `source`, it is the one uploaded earlier under `uuid`."""
+
+    source: str | None
+    uuid: str | None = None
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON; in a reply, always a whole object
+
+
+ReplyPart = Reasoning | str | ToolCall  # a string is the answer's text
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    parts: tuple[str | ImagePart, ...] = ()
+    reasoning: str = ""  # of an assistant, like `calls`
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""  # of a tool: the call that it answers
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Schema
+    strict: bool = False  # whether calls must match `parameters`
+
+
+@dataclass(frozen=True)
+class CallRules:
+    """Which tools a reply may call, and how often."""
+
+    tools: tuple[Tool, ...] = ()
+    required: bool = False
+    parallel: bool = True
+
+    @property
+    def are_free(self) -> bool:
+        """Whether they can be kept without a grammar."""
+        return not self.tools or (self.parallel and not self.required and not any(tool.strict for tool in self.tools))
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    thinking: bool = False
+    effort: str | int = "high"  # a name, or 1 to 100
+    answer_format: Schema | Literal["json_object"] | None = None
+    continues: bool = False  # whether the last message, an assistant's, is left open
+
+    @property
+    def has_images(self) -> bool:
+        return any(isinstance(part, ImagePart) for message in self.messages for part in message.parts)

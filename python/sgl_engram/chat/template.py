@@ -1,0 +1,54 @@
+"""What the server needs of a model family in order to chat with it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from sgl_engram.chat.conversation import CallRules, Conversation, ImagePart, ReplyPart, Schema
+
+
+class Vocabulary(Protocol):
+    def token_id(self, spelling: str) -> int | None: ...
+
+    def encode_plain(self, texts: list[str]) -> list[list[int]]:
+        """Encodes each text without the added tokens, so that spelling one does not make one."""
+
+
+@dataclass(frozen=True)
+class Rendering:
+    input_ids: list[int]  # with one placeholder for each image
+    images: list[ImagePart]  # those that the template kept, in the order of their placeholders
+    reasoning: bool  # whether the reply begins as reasoning
+
+
+@dataclass(frozen=True)
+class ReplyStyle:
+    reasoning: bool = False  # whether the reply begins as reasoning
+    separate_reasoning: bool = True  # if not, the reasoning and its end marker are part of the text
+    calls: bool = False  # whether the prompt offered tools
+    verbatim: bool = False  # keep the newlines around the text, as a grammar or an open turn needs
+
+
+class ReplyParser(Protocol):
+    """Reads one reply. It sees single tokens, so its result cannot depend on how they were grouped on the way."""
+
+    dropped_calls: int
+
+    def feed(self, token: int, text: str) -> list[ReplyPart]:
+        """The parts that `token` completes. `text` is what it adds to the decoded reply."""
+
+    def finish(self, text: str) -> list[ReplyPart]:
+        """The parts that were held back. `text` is what the decoder still had."""
+
+
+class ChatTemplate(Protocol):
+    """Any thread may use one. Its methods raise `ChatError` for what the model cannot express."""
+
+    reasoning_start: int
+    reasoning_end: int
+
+    def render(self, conversation: Conversation) -> Rendering: ...
+
+    def call_grammar(self, rules: CallRules, answer: Schema | None) -> str:
+        """A Lark grammar for what follows the reasoning: calls by `rules` or, failing that, JSON by `answer`."""
+
+    def parser(self, style: ReplyStyle) -> ReplyParser: ...

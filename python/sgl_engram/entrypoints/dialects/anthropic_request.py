@@ -1,0 +1,160 @@
+"""Reading a request of Anthropic's Messages."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from sgl_engram.chat.conversation import Conversation, ImagePart, Message, Schema, Tool
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.entrypoints.dialects.fields import (
+    Format,
+    ToolChoice,
+    Tools,
+    Turns,
+    answer_format,
+    call_rules,
+    chat_prompt,
+    image_part,
+    needed,
+    one_of,
+    past_call,
+    sampling_options,
+    single,
+)
+from sgl_engram.entrypoints.dialects.thinking import read_thinking
+from sgl_engram.managers.front.chat_request import Chat
+from sgl_engram.managers.front.replies import Json
+from sgl_engram.managers.front.requests import MAX_STOPS, Count, Label, Stop, checked, refuse_unsupported
+
+UNSUPPORTED = ("mcp_servers", "container", "logprobs", "top_logprobs")
+
+
+class Source(Struct):
+    type: str
+    data: str | None = None
+    url: str | None = None
+
+
+class Block(Struct):
+    type: str
+    text: str | None = None
+    source: Source | None = None
+    uuid: Label | None = None
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: dict[str, Any] | None = None
+    tool_use_id: str | None = None
+    content: "str | list[Block] | None" = None
+
+
+class Turn(Struct):
+    role: str
+    content: str | list[Block] | None = None
+
+
+class ToolEntry(Struct):
+    name: str
+    type: str | None = None
+    description: str | None = None
+    input_schema: Schema | None = None
+    strict: bool | None = None
+
+
+class Choice(Struct, frozen=True):
+    type: str = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class OutputConfig(Struct, frozen=True):
+    format: Format | None = None
+
+
+class MessagesRequest(Struct):
+    messages: Turns[Turn] = []
+    system: str | list[Block] = ""
+    max_tokens: Count | None = None
+    stop_sequences: Annotated[list[Stop], Meta(max_length=MAX_STOPS)] | None = None
+    tools: Tools[ToolEntry] = []
+    tool_choice: Choice = Choice()
+    output_config: OutputConfig = OutputConfig()
+    output_format: Format | None = None
+    stream: bool = False
+
+
+def read_messages(fields: Json, args: ServerArgs) -> tuple[Chat, MessagesRequest]:
+    refuse_unsupported(fields, UNSUPPORTED)
+    request = checked(fields, MessagesRequest)
+    messages = [message for at, turn in enumerate(request.messages) for message in _messages(f"messages[{at}]", turn)]
+    if request.system and messages:
+        messages.insert(0, Message("system", _parts("system", request.system)))
+    rules = call_rules([_tool(f"tools[{at}]", tool) for at, tool in enumerate(request.tools)], _choice(request))
+    thinking = read_thinking(fields, args)
+    answer = answer_format("output_config.format", request.output_config.format or request.output_format)
+    options = sampling_options(fields, answer, max_new_tokens=request.max_tokens, stop=request.stop_sequences)
+    continues = bool(messages) and messages[-1].role == "assistant"
+    conversation = Conversation(tuple(messages), rules.tools, thinking.on, thinking.effort, answer, continues)
+    return Chat(conversation, rules, chat_prompt(fields, "msg_", single(options)), thinking.budget), request
+
+
+def _messages(name: str, turn: Turn) -> Iterator[Message]:
+    role = one_of(f"{name}.role", turn.role, ("user", "assistant", "system"))
+    blocks = turn.content if isinstance(turn.content, list) else [Block("text", turn.content or "")]
+    named = [(f"{name}.content[{at}]", block) for at, block in enumerate(blocks)]
+    if role == "assistant":
+        yield _assistant(named)
+        return
+    # The template sorts the results that follow a call, so they go first.
+    parts = []
+    for place, block in named:
+        if one_of(f"{place}.type", block.type, ("text", "image", "tool_result")) == "tool_result":
+            call_id = needed(f"{place}.tool_use_id", block.tool_use_id)
+            yield Message("tool", _parts(f"{place}.content", block.content or ""), call_id=call_id)
+        else:
+            parts.append(_part(place, block))
+    if parts or not blocks:
+        yield Message("user" if role == "user" else "system", tuple(parts))
+
+
+def _assistant(blocks: list[tuple[str, Block]]) -> Message:
+    texts, thoughts, calls = [], [], []
+    for name, block in blocks:
+        match one_of(f"{name}.type", block.type, ("text", "thinking", "tool_use")):
+            case "text":
+                texts.append(needed(f"{name}.text", block.text))
+            case "thinking":
+                thoughts.append(block.thinking or "")
+            case _:
+                calls.append(past_call(needed(f"{name}.id", block.id), needed(f"{name}.name", block.name), block.input))
+    return Message("assistant", tuple(texts), "\n\n".join(thoughts), tuple(calls))
+
+
+def _parts(name: str, content: str | list[Block]) -> tuple[str | ImagePart, ...]:
+    if isinstance(content, str):
+        return (content,)
+    return tuple(_part(f"{name}[{at}]", block) for at, block in enumerate(content))
+
+
+def _part(name: str, block: Block) -> str | ImagePart:
+    if one_of(f"{name}.type", block.type, ("text", "image")) == "text":
+        return needed(f"{name}.text", block.text)
+    source = block.source or Source("url")
+    if one_of(f"{name}.source.type", source.type, ("base64", "url")) == "url":
+        return image_part(name, source.url, block.uuid)
+    # The bytes say what format they are in.
+    return image_part(name, source.data and f"data:image/png;base64,{source.data}", block.uuid)
+
+
+def _tool(name: str, entry: ToolEntry) -> Tool:
+    one_of(f"{name}.type", entry.type or "custom", ("custom",))
+    return Tool(entry.name, entry.description or "", entry.input_schema or {}, bool(entry.strict))
+
+
+def _choice(request: MessagesRequest) -> ToolChoice:
+    choice = request.tool_choice
+    kind = one_of("tool_choice.type", choice.type, ("auto", "none", "any", "tool"))
+    if kind == "tool":
+        return ToolChoice(name=needed("tool_choice.name", choice.name))
+    return ToolChoice("required" if kind == "any" else kind, parallel=not choice.disable_parallel_tool_use)

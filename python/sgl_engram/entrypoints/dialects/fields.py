@@ -1,0 +1,158 @@
+"""Request fields that several protocols share."""
+
+import json
+import re
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from msgspec import Meta, Struct
+
+from sgl_engram.chat.conversation import CallRules, ImagePart, Schema, Tool, ToolCall
+from sgl_engram.managers.front.errors import RequestError
+from sgl_engram.managers.front.requests import (
+    UNSUPPORTED_INPUTS,
+    Count,
+    Label,
+    Prompt,
+    SamplingOptions,
+    Seed,
+    checked,
+    parse_prompt,
+    refuse_unsupported,
+)
+
+T = TypeVar("T")
+Word = TypeVar("Word", bound=str)
+
+Turns = Annotated[list[T], Meta(max_length=65536)]
+Tools = Annotated[list[T], Meta(max_length=1024)]
+AnswerFormat = Schema | Literal["json_object"] | None
+
+# Fields that mean what they do in /generate.
+SHARED_FIELDS = (
+    "rid",
+    "priority",
+    "cache_salt",
+    "extra_key",
+    "return_routed_experts",
+    "routed_experts_start_len",
+    "routed_dp_rank",
+    "data_parallel_rank",
+)
+MODES = ("auto", "none", "required")
+TOOL_NAME = re.compile(r'[^"<>\s]{1,256}')
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class NamedSchema(Struct):
+    schema: Schema | None = None
+
+
+class Format(Struct):
+    """Chat Completions wraps the schema in `json_schema`, and the other protocols do not."""
+
+    type: str
+    json_schema: NamedSchema | None = None
+    schema: Schema | None = None
+
+
+class _RenamedSampling(Struct):
+    min_tokens: Count | None = None
+    seed: Seed | None = None
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: str = "auto"
+    name: str | None = None
+    parallel: bool = True
+
+    @classmethod
+    def from_mode(cls, mode: str, parallel: bool) -> Self:
+        return cls(one_of("tool_choice", mode, MODES), parallel=parallel)
+
+
+def one_of(name: str, value: str, choices: Sequence[Word]) -> Word:
+    """`value`, in any letter case, must be one of `choices`."""
+    for choice in choices:
+        if value.lower() == choice:
+            return choice
+    raise RequestError(f"`{name}` cannot be {value[:100]!r}: this server takes {', '.join(choices)}.")
+
+
+def needed(name: str, value: T | None) -> T:
+    if value is None:
+        raise RequestError(f"`{name}` is missing.")
+    return value
+
+
+def answer_format(name: str, wanted: Format | None) -> AnswerFormat:
+    kind = one_of(f"{name}.type", wanted.type, ("text", "json_object", "json_schema")) if wanted else "text"
+    if wanted and kind == "json_schema":
+        return needed(f"{name}.schema", wanted.json_schema.schema if wanted.json_schema else wanted.schema)
+    return "json_object" if kind == "json_object" else None
+
+
+def sampling_options(fields: Mapping[str, Any], answer: AnswerFormat, **overrides: Any) -> SamplingOptions:
+    """From the names of `sampling_params` at the top level, and what a protocol calls otherwise."""
+    renamed = checked(fields, _RenamedSampling)
+    overrides |= {"min_new_tokens": renamed.min_tokens, "sampling_seed": renamed.seed}
+    sampling = {name: fields.get(name) for name in SamplingOptions.__struct_fields__}
+    if answer is not None:
+        if sampling["json_schema"] is not None:
+            raise RequestError("Give either `json_schema` or a response format, not both.")
+        sampling["json_schema"] = {"type": "object"} if answer == "json_object" else answer
+    return checked(sampling | {name: value for name, value in overrides.items() if value is not None}, SamplingOptions)
+
+
+def chat_prompt(fields: Mapping[str, Any], rid_prefix: str, options: SamplingOptions, **extras: Any) -> Prompt:
+    refuse_unsupported(fields, (*UNSUPPORTED_INPUTS, "image_data"))
+    shared = {name: fields.get(name) for name in (*SHARED_FIELDS, "input_ids")}
+    rid = shared["rid"] or rid_prefix + uuid.uuid4().hex
+    prompt = parse_prompt(shared | extras | {"rid": rid, "sampling_params": options})
+    if options.n > 1 and prompt.return_routed_experts:
+        raise RequestError("A reply has room for the routed experts of one choice only. Use /generate for more.")
+    return prompt
+
+
+def single(options: SamplingOptions) -> SamplingOptions:
+    if options.n > 1:
+        raise RequestError("This protocol has room for one reply, so `n` must be 1.")
+    return options
+
+
+def image_part(name: str, source: str | None, upload: Label | None) -> ImagePart:
+    if not source and not upload:
+        raise RequestError(f"`{name}` has neither an image nor a `uuid`.")
+    return ImagePart(source or None, upload or None)
+
+
+def past_call(call_id: str, name: str, arguments: Any) -> ToolCall:
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
+    return ToolCall(call_id, name, text if text.strip() else "{}")
+
+
+def call_rules(tools: Sequence[Tool], choice: ToolChoice) -> CallRules:
+    """Its tools are also the ones that the prompt shows."""
+    names: set[str] = set()
+    for tool in tools:
+        if not TOOL_NAME.fullmatch(tool.name):
+            raise RequestError(
+                f"A tool cannot be named {tool.name[:100]!r}: use up to 256 characters, and no spaces, quotes or <>."
+            )
+        if tool.name in names:
+            raise RequestError(f"Two tools are named {tool.name}.")
+        names.add(tool.name)
+    if choice.name is not None:
+        if choice.name not in names:
+            raise RequestError(f"`tool_choice` names {choice.name[:100]!r}, which is not among the `tools`.")
+        return CallRules(tuple(tool for tool in tools if tool.name == choice.name), required=True, parallel=False)
+    if choice.mode == "required" and not tools:
+        raise RequestError("`tool_choice` demands a call, but there are no `tools`.")
+    return CallRules(() if choice.mode == "none" else tuple(tools), choice.mode == "required", choice.parallel)

@@ -1,0 +1,161 @@
+"""Writing a reply of OpenAI's Responses."""
+
+import itertools
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sgl_engram.chat.conversation import Reasoning, ReplyPart, ToolCall
+from sgl_engram.entrypoints.dialects.writer import dropped_calls_extension, error_body, logprob_entry, routing_extension
+from sgl_engram.managers.front.chat_stream import Update
+from sgl_engram.managers.front.errors import ApiError
+from sgl_engram.managers.front.replies import Json
+from sgl_engram.managers.front.sample import Sample
+from sgl_engram.managers.tokenizer_manager import TokenizerManager
+
+# The settings that a response repeats, with their defaults.
+ECHOED: Json = {
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "reasoning": None,
+    "temperature": 1.0,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+    "top_logprobs": 0,
+    "top_p": 1.0,
+}
+
+
+@dataclass
+class Prose:
+    """An output item that is still growing: the reasoning or the answer."""
+
+    is_reasoning: bool
+    id: str
+    pieces: list[str] = field(default_factory=list)
+    logprobs: list[Json] = field(default_factory=list)
+
+    @property
+    def kind(self) -> str:
+        return "reasoning_text" if self.is_reasoning else "output_text"
+
+    def part(self) -> Json:
+        extras = {} if self.is_reasoning else {"annotations": [], "logprobs": list(self.logprobs)}
+        return {"type": self.kind, "text": "".join(self.pieces)} | extras
+
+    def item(self, status: str) -> Json:
+        head = {"type": "reasoning", "summary": []} if self.is_reasoning else {"type": "message", "role": "assistant"}
+        return head | {"id": self.id, "status": status, "content": [self.part()] if self.pieces else []}
+
+
+class ResponsesWriter:
+    def __init__(self, manager: TokenizerManager, fields: Json, sample: Sample) -> None:
+        self._sample = sample
+        self._tokenizer = manager.planner.tokenizer_for("Chat")
+        self._report_cache = manager.args.enable_cache_report
+        self._head = {name: default if fields.get(name) is None else fields[name] for name, default in ECHOED.items()}
+        self._head |= {"id": sample.rid, "object": "response", "created_at": int(time.time())}
+        self._head |= {"model": manager.args.model_name, "store": False, "truncation": "disabled"}
+        self._numbers = itertools.count()
+        self._output: list[Json] = []  # the finished items
+        self._prose: Prose | None = None
+        self._logprobs: list[Json] = []  # of every token so far
+
+    def whole(self, updates: Sequence[Update]) -> Json:
+        (update,) = updates
+        response: Json = self.events(update)[-1]["response"]
+        return response
+
+    def events(self, update: Update) -> list[Json]:
+        events = []
+        if update.is_first:
+            events += [self._about_response(stage, "in_progress") for stage in ("created", "in_progress")]
+        scored = zip(update.delta.token_ids, update.delta.logprobs)
+        self._logprobs += (logprob_entry(self._tokenizer, *pair) for pair in scored)
+        for part in update.parts:
+            events += self._add(part)
+        if update.finish:
+            events += self._finish(cut=update.finish in ("length", "abort"), by_length=update.finish == "length")
+        return events
+
+    def failure(self, error: ApiError) -> list[Json]:
+        """Some clients look for the first of these, and some for the second."""
+        cause = {"code": "invalid_prompt" if error.status < 500 else "server_error", "message": str(error)}
+        event = {"type": "error", "sequence_number": next(self._numbers), "param": None} | cause
+        return [event | error_body(str(error), error.status), self._about_response("failed", "failed", error=cause)]
+
+    def _add(self, part: ReplyPart) -> list[Json]:
+        if isinstance(part, ToolCall):
+            return self._close_prose("completed") + self._add_call(part)
+        events, is_reasoning = [], isinstance(part, Reasoning)
+        if self._prose is None or self._prose.is_reasoning != is_reasoning:
+            events += self._close_prose("completed")
+            self._prose = Prose(is_reasoning, ("rs_" if is_reasoning else "msg_") + uuid.uuid4().hex)
+            events.append(self._about_item("output_item.added", item=self._prose.item("in_progress")))
+            events.append(self._about_prose(self._prose, "content_part.added", part=self._prose.part()))
+        prose, text = self._prose, part.text if isinstance(part, Reasoning) else part
+        prose.pieces.append(text)
+        delta = self._about_prose(prose, f"{prose.kind}.delta", delta=text)
+        if not is_reasoning:
+            start = self._sample.reasoning_tokens + len(prose.logprobs)
+            delta["logprobs"] = self._logprobs[start : self._sample.text_end]
+            prose.logprobs += delta["logprobs"]
+        return [*events, delta]
+
+    def _add_call(self, call: ToolCall) -> list[Json]:
+        key = "fc_" + uuid.uuid4().hex
+        item = {"type": "function_call", "id": key, "call_id": call.id, "name": call.name}
+        return [
+            self._about_item("output_item.added", item=item | {"arguments": "", "status": "in_progress"}),
+            self._about_item("function_call_arguments.delta", item_id=key, delta=call.arguments),
+            self._about_item("function_call_arguments.done", item_id=key, name=call.name, arguments=call.arguments),
+            self._close_item(item | {"arguments": call.arguments, "status": "completed"}),
+        ]
+
+    def _close_prose(self, status: str) -> list[Json]:
+        prose, self._prose = self._prose, None
+        if prose is None:
+            return []
+        part = prose.part()
+        logprobs = {} if prose.is_reasoning else {"logprobs": prose.logprobs}
+        return [
+            self._about_prose(prose, f"{prose.kind}.done", text=part["text"], **logprobs),
+            self._about_prose(prose, "content_part.done", part=part),
+            self._close_item(prose.item(status)),
+        ]
+
+    def _close_item(self, item: Json) -> Json:
+        event = self._about_item("output_item.done", item=item)
+        self._output.append(item)
+        return event
+
+    def _finish(self, cut: bool, by_length: bool) -> list[Json]:
+        sample, status = self._sample, "incomplete" if cut else "completed"
+        usage = {
+            "input_tokens": len(sample.plan.input_ids),
+            "input_tokens_details": {"cached_tokens": sample.cached_tokens if self._report_cache else 0},
+            "output_tokens": sample.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": sample.reasoning_tokens},
+            "total_tokens": len(sample.plan.input_ids) + sample.completion_tokens,
+        }
+        fields = routing_extension(sample) | dropped_calls_extension(sample) | {"usage": usage}
+        if by_length:
+            fields["incomplete_details"] = {"reason": "max_output_tokens"}
+        return [*self._close_prose(status), self._about_response(status, status, **fields)]
+
+    def _event(self, kind: str, **fields: object) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+    def _about_response(self, kind: str, status: str, **fields: object) -> Json:
+        blank = dict.fromkeys(("error", "incomplete_details", "usage"))
+        return self._event(kind, response=self._head | blank | {"status": status, "output": [*self._output], **fields})
+
+    def _about_item(self, kind: str, **fields: object) -> Json:
+        return self._event(kind, output_index=len(self._output), **fields)
+
+    def _about_prose(self, prose: Prose, kind: str, **fields: object) -> Json:
+        return self._about_item(kind, item_id=prose.id, content_index=0, **fields)

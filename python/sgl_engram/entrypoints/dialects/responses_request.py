@@ -1,0 +1,149 @@
+"""Reading a request of OpenAI's Responses."""
+
+import dataclasses
+from typing import Any
+
+from msgspec import Struct
+
+from sgl_engram.chat.conversation import Conversation, ImagePart, Message, Role, Schema, Tool
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.entrypoints.dialects.fields import (
+    Format,
+    ToolChoice,
+    Tools,
+    Turns,
+    answer_format,
+    call_rules,
+    chat_prompt,
+    image_part,
+    needed,
+    one_of,
+    past_call,
+    sampling_options,
+    single,
+)
+from sgl_engram.entrypoints.dialects.thinking import read_thinking
+from sgl_engram.managers.front.chat_request import Chat
+from sgl_engram.managers.front.replies import Json
+from sgl_engram.managers.front.requests import Count, Label, TopLogprobs, checked, refuse_unsupported
+
+# All of these need a server that stores things.
+UNSUPPORTED = ("previous_response_id", "conversation", "background", "prompt")
+ROLES: tuple[Role, ...] = ("user", "assistant", "system", "developer")
+TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
+
+
+class Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    image_url: str | None = None
+    uuid: Label | None = None
+
+
+class Item(Struct):
+    type: str | None = None
+    role: str | None = None
+    content: str | list[Part] | None = None
+    summary: list[Part] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | dict[str, Any] | None = None
+    output: str | list[Part] | None = None
+
+
+class ToolEntry(Struct):
+    """A tool or a named choice."""
+
+    type: str
+    name: str | None = None
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+
+
+class TextOptions(Struct, frozen=True):
+    format: Format | None = None
+
+
+class ResponsesRequest(Struct):
+    input: str | Turns[Item] = []
+    instructions: str = ""
+    tools: Tools[ToolEntry] = []
+    tool_choice: str | ToolEntry = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    max_output_tokens: Count | None = None
+    top_logprobs: TopLogprobs = 0
+    include: list[str] = []
+    stream: bool = False
+
+
+def read_response(fields: Json, args: ServerArgs) -> tuple[Chat, ResponsesRequest]:
+    refuse_unsupported(fields, UNSUPPORTED)
+    request = checked(fields, ResponsesRequest)
+    messages = [Message("system", (request.instructions,))] if request.instructions else []
+    items = [Item(role="user", content=request.input)] if isinstance(request.input, str) else request.input
+    for at, item in enumerate(items):
+        _append(messages, _message(f"input[{at}]", item))
+    rules = call_rules([_tool(f"tools[{at}]", tool) for at, tool in enumerate(request.tools)], _choice(request))
+    thinking, answer = read_thinking(fields, args), answer_format("text.format", request.text.format)
+    prompt = chat_prompt(
+        fields,
+        "resp_",
+        single(sampling_options(fields, answer, max_new_tokens=request.max_output_tokens)),
+        return_logprob=request.top_logprobs > 0 or "message.output_text.logprobs" in request.include,
+        top_logprobs_num=request.top_logprobs,
+    )
+    conversation = Conversation(tuple(messages), rules.tools, thinking.on, thinking.effort, answer)
+    return Chat(conversation, rules, prompt, thinking.budget), request
+
+
+def _append(messages: list[Message], new: Message) -> None:
+    """One turn of the assistant comes as several items: its reasoning, its text and each of its calls."""
+    if new.role == "assistant" and messages and (last := messages[-1]).role == "assistant":
+        reasoning = "\n\n".join(filter(None, (last.reasoning, new.reasoning)))
+        parts, calls = last.parts + new.parts, last.calls + new.calls
+        messages[-1] = dataclasses.replace(last, parts=parts, reasoning=reasoning, calls=calls)
+    else:
+        messages.append(new)
+
+
+def _message(name: str, item: Item) -> Message:
+    kinds = ("message", "reasoning", "function_call", "function_call_output")
+    match one_of(f"{name}.type", item.type or "message", kinds):
+        case "message":
+            role = one_of(f"{name}.role", needed(f"{name}.role", item.role), ROLES)
+            return Message(role, _parts(f"{name}.content", item.content))
+        case "reasoning":
+            parts = _parts(f"{name}.content", item.content) or _parts(f"{name}.summary", item.summary)
+            return Message("assistant", reasoning="\n\n".join(part for part in parts if isinstance(part, str)))
+        case "function_call":
+            call = past_call(needed(f"{name}.call_id", item.call_id), needed(f"{name}.name", item.name), item.arguments)
+            return Message("assistant", calls=(call,))
+        case _:
+            call_id = needed(f"{name}.call_id", item.call_id)
+            return Message("tool", _parts(f"{name}.output", item.output), call_id=call_id)
+
+
+def _parts(name: str, content: str | list[Part] | None) -> tuple[str | ImagePart, ...]:
+    if isinstance(content, list):
+        return tuple(_part(f"{name}[{at}]", part) for at, part in enumerate(content))
+    return (content,) if content else ()
+
+
+def _part(name: str, part: Part) -> str | ImagePart:
+    if one_of(f"{name}.type", part.type, ("input_image", *TEXT_PARTS)) == "input_image":
+        return image_part(name, part.image_url, part.uuid)
+    return needed(f"{name}.text", part.refusal or part.text)
+
+
+def _tool(name: str, entry: ToolEntry) -> Tool:
+    one_of(f"{name}.type", entry.type, ("function",))
+    return Tool(needed(f"{name}.name", entry.name), entry.description or "", entry.parameters or {}, bool(entry.strict))
+
+
+def _choice(request: ResponsesRequest) -> ToolChoice:
+    if isinstance(request.tool_choice, ToolEntry):
+        return ToolChoice(name=_tool("tool_choice", request.tool_choice).name)
+    return ToolChoice.from_mode(request.tool_choice, request.parallel_tool_calls)

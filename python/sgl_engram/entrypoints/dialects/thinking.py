@@ -1,0 +1,84 @@
+"""Whether and how hard to think. Every protocol takes every spelling, since clients mix them."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+from msgspec import Meta, Struct
+
+from sgl_engram.configs.reasoning_effort import parse_effort
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.entrypoints.dialects.fields import one_of
+from sgl_engram.managers.front.errors import RequestError
+from sgl_engram.managers.front.requests import checked
+
+T = TypeVar("T")
+
+Budget = Annotated[int, Meta(ge=0, lt=2**31)] | None
+Effort = str | int | float | None
+
+
+class Thinking(NamedTuple):
+    on: bool
+    effort: str | int
+    budget: int | None
+
+
+class _TemplateOptions(Struct, frozen=True, forbid_unknown_fields=True):
+    thinking: bool | None = None
+    enable_thinking: bool | None = None
+    reasoning_effort: Effort = None
+    thinking_budget: Budget = None
+
+
+class _Switch(Struct):
+    type: str
+    budget_tokens: Budget = None
+
+
+class _EffortHolder(Struct, frozen=True):
+    effort: Effort = None
+
+
+class _Fields(Struct):
+    chat_template_kwargs: _TemplateOptions = _TemplateOptions()
+    thinking: _Switch | None = None
+    reasoning_effort: Effort = None
+    reasoning: _EffortHolder = _EffortHolder()
+    output_config: _EffortHolder = _EffortHolder()
+    thinking_budget: Budget = None
+    thinking_token_budget: Budget = None
+    max_thinking_tokens: Budget = None
+
+
+THINKING_FIELDS = _Fields.__struct_fields__
+
+
+def read_thinking(fields: Mapping[str, Any], args: ServerArgs) -> Thinking:
+    given = checked(fields, _Fields)
+    options, switch = given.chat_template_kwargs, given.thinking
+    asked = _first(options.reasoning_effort, given.reasoning_effort, given.reasoning.effort, given.output_config.effort)
+    try:
+        effort = None if asked is None else parse_effort(asked)
+    except ValueError as error:
+        raise RequestError(f"The reasoning effort cannot be {str(asked)[:100]!r}: {error}.") from None
+    on = _first(
+        options.thinking,
+        options.enable_thinking,
+        one_of("thinking.type", switch.type, ("enabled", "adaptive", "disabled")) != "disabled" if switch else None,
+        None if effort is None else effort != "none",
+        args.default_thinking,
+    )
+    budget = _first(
+        options.thinking_budget,
+        switch.budget_tokens if switch else None,
+        given.thinking_budget,
+        given.thinking_token_budget,
+        given.max_thinking_tokens,
+    )
+    if effort is None or effort == "none":
+        effort = parse_effort(args.default_reasoning_effort)
+    return Thinking(bool(on), effort, budget)
+
+
+def _first(*values: T | None) -> T | None:
+    return next((value for value in values if value is not None), None)

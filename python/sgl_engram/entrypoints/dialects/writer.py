@@ -1,0 +1,66 @@
+"""What a protocol implements in order to answer, and the reply fields that several share."""
+
+from collections.abc import AsyncIterator, Sequence
+from typing import Protocol
+
+from sgl_engram.managers.front.chat_stream import ChatStream, Update
+from sgl_engram.managers.front.errors import ApiError
+from sgl_engram.managers.front.replies import Json
+from sgl_engram.managers.front.sample import Sample
+from sgl_engram.managers.front.tokenizer import Tokenizer
+from sgl_engram.protocol.messages import TokenLogprobs
+
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
+
+
+class Writer(Protocol):
+    """Formats one reply, either whole or as events."""
+
+    def whole(self, updates: Sequence[Update]) -> Json: ...
+
+    def events(self, update: Update) -> list[Json]: ...
+
+    def failure(self, error: ApiError) -> list[Json]:
+        """The events that end a stream which has failed."""
+
+
+async def bursts(stream: ChatStream, writer: Writer) -> AsyncIterator[list[Json]]:
+    """Yields the events that are ready together, and raises no `ApiError`. A burst is empty while a call is written."""
+    try:
+        async for updates in stream.updates():
+            yield [event for update in updates for event in writer.events(update)]
+    except ApiError as error:
+        yield writer.failure(error)
+
+
+def error_body(message: str, status: int) -> Json:
+    """Both SGLang's clients and OpenAI's can read this."""
+    kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return {"error": {"message": message, "type": kind, "code": status}}
+
+
+def completion_usage(samples: Sequence[Sample], report_cache: bool) -> Json:
+    """A prompt counts once, however many samples it has."""
+    firsts = {id(sample.plan): sample for sample in reversed(samples)}.values()
+    prompt = sum(len(sample.plan.input_ids) for sample in firsts)
+    completion = sum(sample.completion_tokens for sample in samples)
+    usage: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    if report_cache:
+        usage["prompt_tokens_details"] = {"cached_tokens": sum(sample.cached_tokens for sample in firsts)}
+    return usage
+
+
+def routing_extension(sample: Sample) -> Json:
+    routed_experts = sample.routed_experts()
+    return {} if routed_experts is None else {"sglext": {"routed_experts": routed_experts}}
+
+
+def dropped_calls_extension(sample: Sample) -> Json:
+    return {"dropped_tool_calls": sample.dropped_calls} if sample.ending and sample.dropped_calls else {}
+
+
+def logprob_entry(tokenizer: Tokenizer, token: int, scores: TokenLogprobs) -> Json:
+    def entry(token: int, logprob: float) -> Json:
+        return {"token": tokenizer.token_name(token), "bytes": list(tokenizer.token_bytes(token)), "logprob": logprob}
+
+    return entry(token, scores.logprob) | {"top_logprobs": list(map(entry, scores.top_ids, scores.top_logprobs))}

@@ -1,0 +1,80 @@
+"""The two kinds of request that `Engine` takes, read from Python values as their routes read them from JSON."""
+
+import io
+import os
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+import msgspec
+
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.entrypoints.dialects import chat_completions_request
+from sgl_engram.entrypoints.dialects.chat_completions_reply import ChatCompletionWriter
+from sgl_engram.managers.front.chat_stream import ChatStream
+from sgl_engram.managers.front.generation import Generation
+from sgl_engram.managers.front.replies import Json
+from sgl_engram.managers.front.requests import UNSUPPORTED_INPUTS, Prompt, parse_generate
+from sgl_engram.managers.tokenizer_manager import TokenizerManager
+
+GENERATE_FIELDS = {*Prompt.__struct_fields__, *UNSUPPORTED_INPUTS, "stream"} - {"text"}
+
+
+class GenerateCall:
+    def __init__(self, prompt: Any, sampling_params: Any, fields: Json) -> None:
+        _refuse_unknown("generate", fields, GENERATE_FIELDS)
+        self._request = parse_generate(_as_json({"text": prompt, "sampling_params": sampling_params, **fields}))
+        self.stream = self._request.stream
+
+    async def submit(self, manager: TokenizerManager) -> Generation:
+        return await manager.submit(self._request.prompts)
+
+    async def whole(self, manager: TokenizerManager, generation: Generation) -> Json | list[Json]:
+        return await manager.replies(generation, self._request.batched).whole()
+
+    def events(self, manager: TokenizerManager, generation: Generation) -> AsyncIterator[list[Json]]:
+        return manager.replies(generation, self._request.batched).events(manager.args.incremental_streaming_output)
+
+
+class ChatCall:
+    def __init__(self, messages: Any, fields: Json, args: ServerArgs) -> None:
+        _refuse_unknown("chat", fields, chat_completions_request.FIELDS)
+        body = _as_json({"messages": messages, **fields})
+        self._chat, self._request = chat_completions_request.read_chat_completion(body, args)
+        self.stream = self._request.stream
+
+    async def submit(self, manager: TokenizerManager) -> Generation:
+        return await manager.submit_chat(self._chat)
+
+    async def whole(self, manager: TokenizerManager, generation: Generation) -> Json:
+        return ChatCompletionWriter(manager, self._request, generation).whole(await ChatStream(generation).whole())
+
+    async def events(self, manager: TokenizerManager, generation: Generation) -> AsyncIterator[list[Json]]:
+        writer = ChatCompletionWriter(manager, self._request, generation)
+        async for updates in ChatStream(generation).updates():
+            if chunks := [chunk for update in updates for chunk in writer.events(update)]:
+                yield chunks
+
+
+Call = GenerateCall | ChatCall
+
+
+def _refuse_unknown(method: str, fields: Json, known: Iterable[str]) -> None:
+    if unknown := sorted(fields.keys() - known):
+        raise TypeError(f"{method}() got an unexpected keyword argument {unknown[0]!r}")
+
+
+def _as_json(body: Json) -> Json:
+    """Bytes become base64, which is how an image travels."""
+    converted: Json = msgspec.to_builtins(body, str_keys=True, enc_hook=_plain)
+    return converted
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # an array, a tensor or one of numpy's scalars
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "getbands"):  # one of Pillow's images
+        value.convert("RGB").save(file := io.BytesIO(), "PNG", compress_level=0)
+        return file.getvalue()
+    raise TypeError(f"A request cannot hold a {type(value).__name__}.")

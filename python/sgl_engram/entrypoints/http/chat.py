@@ -1,0 +1,48 @@
+"""The routes of the three chat protocols. A long conversation is slow to read, so that is done off the event loop."""
+
+import asyncio
+
+from sgl_engram.entrypoints.dialects.anthropic_reply import MessagesWriter
+from sgl_engram.entrypoints.dialects.anthropic_request import read_messages
+from sgl_engram.entrypoints.dialects.chat_completions_reply import ChatCompletionWriter
+from sgl_engram.entrypoints.dialects.chat_completions_request import read_chat_completion
+from sgl_engram.entrypoints.dialects.responses_reply import ResponsesWriter
+from sgl_engram.entrypoints.dialects.responses_request import read_response
+from sgl_engram.entrypoints.dialects.writer import Writer, bursts
+from sgl_engram.entrypoints.http.exchange import Exchange
+from sgl_engram.managers.front.chat_stream import ChatStream
+from sgl_engram.managers.front.generation import Generation
+from sgl_engram.managers.tokenizer_manager import TokenizerManager
+
+
+async def chat_completions(manager: TokenizerManager, exchange: Exchange) -> None:
+    chat, request = await asyncio.to_thread(read_chat_completion, exchange.fields, manager.args)
+    with await manager.submit_chat(chat) as generation:
+        writer = ChatCompletionWriter(manager, request, generation)
+        await _answer(exchange, generation, writer, request.stream, named=False)
+
+
+async def responses(manager: TokenizerManager, exchange: Exchange) -> None:
+    chat, request = await asyncio.to_thread(read_response, exchange.fields, manager.args)
+    with await manager.submit_chat(chat) as generation:
+        writer = ResponsesWriter(manager, exchange.fields, generation.samples[0])
+        await _answer(exchange, generation, writer, request.stream, named=True)
+
+
+async def messages(manager: TokenizerManager, exchange: Exchange) -> None:
+    chat, request = await asyncio.to_thread(read_messages, exchange.fields, manager.args)
+    with await manager.submit_chat(chat) as generation:
+        await _answer(exchange, generation, MessagesWriter(manager), request.stream, named=True)
+
+
+async def count_tokens(manager: TokenizerManager, exchange: Exchange) -> None:
+    chat, _ = await asyncio.to_thread(read_messages, exchange.fields, manager.args)
+    await exchange.reply({"input_tokens": await manager.count_tokens(chat)})
+
+
+async def _answer(exchange: Exchange, generation: Generation, writer: Writer, streamed: bool, named: bool) -> None:
+    stream = ChatStream(generation)
+    if streamed:
+        await exchange.stream(bursts(stream, writer), named)
+    else:
+        await exchange.reply(writer.whole(await stream.whole()))

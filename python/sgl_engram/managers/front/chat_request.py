@@ -1,0 +1,35 @@
+"""A chat request in no protocol's terms, with the checks that hold for all of them."""
+
+from dataclasses import dataclass
+
+from sgl_engram.chat.conversation import CallRules, Conversation
+from sgl_engram.managers.front.errors import RequestError
+from sgl_engram.managers.front.requests import Prompt
+
+
+@dataclass(frozen=True)
+class Chat:
+    conversation: Conversation
+    rules: CallRules
+    prompt: Prompt  # the sampling and the extras; if it has `input_ids`, they stand in for the rendered ones
+    reasoning_budget: int | None = None
+    separate_reasoning: bool = True
+
+    def __post_init__(self) -> None:
+        messages = self.conversation.messages
+        if not messages and not self.prompt.input_ids:
+            raise RequestError("The conversation has no messages.")
+        if self.conversation.continues and (not messages or messages[-1].role != "assistant"):
+            raise RequestError("Only an assistant's message can be continued, and the last message is not one.")
+        if messages and messages[-1].calls:
+            raise RequestError("The last message has tool calls, and no results follow.")
+        unanswered: list[str] = []
+        for message in messages:
+            if message.role == "assistant":
+                unanswered = [call.id for call in message.calls]
+            elif message.role == "tool":
+                if message.call_id not in unanswered:
+                    raise RequestError(
+                        f"The tool result for {message.call_id!r} answers no open call of the assistant's last turn."
+                    )
+                unanswered.remove(message.call_id)

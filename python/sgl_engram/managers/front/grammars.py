@@ -1,0 +1,35 @@
+"""Checking a request's grammar, so that the scheduler gets only ones that compile."""
+
+import functools
+import json
+
+from sgl_engram.grammar.compiler import GrammarCompiler, GrammarError
+from sgl_engram.managers.front.errors import RequestError
+from sgl_engram.managers.front.requests import SamplingOptions
+
+REMEMBERED = 32  # a batch, or an agent's next turn, brings the same grammar again
+
+
+class Grammars:
+    """Its methods are slow, and may run on any thread. They return what `Guidance.grammar` holds."""
+
+    def __init__(self, compiler: GrammarCompiler) -> None:
+        self._check = functools.lru_cache(REMEMBERED)(compiler.check)
+
+    def for_options(self, options: SamplingOptions) -> str:
+        try:
+            if options.regex:
+                return self._check("regex", options.regex)
+            if options.ebnf:
+                return self._check("ebnf", options.ebnf)
+            return self._check("json_schema", json.dumps(options.schema()))
+        except GrammarError as error:
+            raise RequestError(str(error)) from None
+        except RecursionError:
+            raise RequestError("The json_schema is nested too deeply.") from None
+
+    def for_calls(self, lark: str) -> str:
+        try:
+            return self._check("lark", lark)
+        except GrammarError as error:
+            raise RequestError(f"The schemas of the tools cannot be enforced. {error}") from None
