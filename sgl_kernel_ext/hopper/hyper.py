@@ -17,19 +17,18 @@ class _MixTiling(NamedTuple):
     ROW_WARPS: int
     DEPTH_WARPS: int
     SPLITS: int
-    HINT: int = 128
+    BUFFERS: int
 
 
-_FEW_ROWS = 256
-_FEW = _MixTiling(1, 1, 8, 80)
-_MANY = _MixTiling(2, 4, 2, 8)
-_BLOCKS = 4
+_FEW_ROWS = 512
+_MANY = _MixTiling(TILES=4, ROW_WARPS=1, DEPTH_WARPS=4, SPLITS=4, BUFFERS=4)
 _PARTIAL_PITCH = 32
 
 
 def hyper_mix(streams: Tensor, weights: HyperWeights) -> Tensor:
     rows, _, width = streams.shape
-    tiling = _FEW if rows <= _FEW_ROWS else _MANY
+    few = _MixTiling(TILES=1, ROW_WARPS=1, DEPTH_WARPS=8, SPLITS=width // 64, BUFFERS=0)
+    tiling = few if rows <= _FEW_ROWS else _MANY
     partials = streams.new_empty(rows, tiling.SPLITS, _PARTIAL_PITCH, dtype=torch.float32)
     mix = partials.new_empty(rows, len(weights.fn))
     tensors = (streams.contiguous(), weights.fn, weights.base, weights.scale, partials, mix)
@@ -42,9 +41,11 @@ def hyper_step(streams: Tensor, output: Tensor, mix: Tensor, norm: Tensor, eps: 
     rows, _, width = streams.shape
     written, read = streams.new_empty(streams.shape), output.new_empty(output.shape)
     tensors = (streams.contiguous(), output.contiguous(), mix.contiguous(), norm, written, read)
-    load("hyper_step.cu", WIDTH=width, BLOCKS=_BLOCKS).launch("hyper_step", *tensors, rows, float(eps))
+    load("hyper_step.cu", WIDTH=width).launch("hyper_step", *tensors, rows, float(eps))
     return written, read
 
 
 def kernels(shapes: Shapes) -> Kernels:
-    return {}
+    if shapes.streams != 4 or shapes.hidden not in range(2048, 8192 + 1, 1024):
+        return {}
+    return {"hyper_mix": hyper_mix, "hyper_step": hyper_step}

@@ -1,4 +1,4 @@
-"""Making and storing cache records. Every program serves one row."""
+"""Making and storing cache records."""
 
 import torch
 import triton
@@ -11,6 +11,8 @@ from sgl_kernel_ext.portable.formats import pack_nibbles, quantize_q4c, quantize
 from sgl_kernel_ext.portable.launch import await_predecessors, chained
 from sgl_kernel_ext.portable.norm import normalize, row_options
 from sgl_kernel_ext.rows import Paged, Recent, Rows
+
+_RECENT_ROWS = 4  # per program: copying one row is too little work to pay for starting it
 
 
 @triton.jit
@@ -50,12 +52,23 @@ def window_records(kv: Tensor, norm: Tensor, eps: float, rope: Tensor, rows: Row
     count, width = kv.shape
     records = kv.new_empty(count, Q8.record_bytes(width), dtype=torch.uint8)
     _window_records[(count,)](
-        kv, kv.stride(0), norm, eps, rope, rows.positions, records, 2 * rope.shape[1], **row_options(width), **chained()
+        kv,
+        kv.stride(0),
+        norm,
+        eps,
+        rope,
+        rows.positions,
+        records,
+        2 * rope.shape[1],
+        **row_options(width, per_warp=128),
+        **chained(),
     )
     return records
 
 
-@triton.jit(do_not_specialize_on_alignment=["fresh", "ring", "positions", "slots", "after"])
+@triton.jit(
+    do_not_specialize=["count"], do_not_specialize_on_alignment=["fresh", "ring", "positions", "slots", "after"]
+)
 def _store_recent(
     fresh: tl.tensor,
     fresh_stride: int,
@@ -64,24 +77,27 @@ def _store_recent(
     positions: tl.tensor,
     slots: tl.tensor,
     after: tl.tensor,
+    count: int,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    columns = tl.arange(0, triton.next_power_of_2(WIDTH))
     await_predecessors(CHAINED)
-    place = tl.load(slots + row).to(tl.int64) * slot_stride + tl.load(positions + row) % SIZE * WIDTH
-    kept = tl.load(after + row) < SIZE
-    record = tl.load(fresh + row * fresh_stride + columns, columns < WIDTH)
-    tl.store(ring + place + columns, record, kept & (columns < WIDTH))
+    places = tl.load(slots + rows, rows < count).to(tl.int64) * slot_stride
+    places += tl.load(positions + rows, rows < count) % SIZE * WIDTH
+    kept = tl.load(after + rows, rows < count, other=SIZE) < SIZE
+    records = tl.load(fresh + rows[:, None] * fresh_stride + columns, (rows < count)[:, None] & (columns < WIDTH))
+    tl.store(ring + places[:, None] + columns, records, kept[:, None] & (columns < WIDTH))
 
 
 def store_recent(recent: Recent, rows: Rows) -> None:
-    fresh, ring = recent.fresh, recent.ring
+    records = (recent.fresh, recent.fresh.stride(0), recent.ring, recent.ring.stride(0))
     fields = (rows.positions, rows.slots, rows.after)
-    _store_recent[(len(rows),)](
-        fresh, fresh.stride(0), ring, ring.stride(0), *fields, ring.shape[1], **row_options(ring.shape[2]), **chained()
+    _store_recent[(triton.cdiv(len(rows), _RECENT_ROWS),)](
+        *records, *fields, len(rows), *recent.ring.shape[1:], _RECENT_ROWS, **chained()
     )
 
 
@@ -189,7 +205,7 @@ def _store(
     fields = (rows.positions, rows.slots, rows.write_from)
     pages = (paged.pool, paged.page_table, paged.page_table.stride(0))
     sizes = (paged.pool.shape[1], paged.ratio, 2 * rope.shape[1], form.block)
-    options = row_options(x.shape[1])
+    options = row_options(x.shape[1], per_warp=128)
     _store_entries[(len(x),)](x, x.stride(0), norm, eps, rope, *fields, *pages, *sizes, **options, **chained())
 
 

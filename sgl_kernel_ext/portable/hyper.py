@@ -12,9 +12,9 @@ from sgl_kernel_ext.portable.narrow import Tiling, partial_products, sum_partial
 from sgl_kernel_ext.portable.norm import normalize, row_options
 from sgl_kernel_ext.reference.hyper import HyperWeights
 
-_FEW_ROWS = 256
+_FEW_ROWS = 512
 _FEW = Tiling(rows=16, outputs=32, depth=128, splits=160, stages=1)
-_MANY = Tiling(rows=128, outputs=32, depth=64, splits=8)
+_MANY = Tiling(rows=128, outputs=32, depth=64, splits=8, warps=8, stages=4)
 
 
 @triton.jit
@@ -99,10 +99,10 @@ def _step(
         weight = tl.load(norm + columns, inside)
     await_predecessors(CHAINED)
     # Everything is loaded before the first store, past which the compiler would move no load.
-    old = ()
+    old: tl.tuple = ()
     for i in tl.static_range(COPIES):
         old += (tl.load(streams + places + i * WIDTH, inside, other=0.0),)
-    shares = ()
+    shares: tl.tuple = ()
     for i in tl.static_range((2 + COPIES) * COPIES if output is not None else COPIES):
         shares += (tl.load(mix + i),)
     if output is not None:
@@ -132,7 +132,7 @@ def _launch_step(
 ) -> None:
     rows, copies, width = streams.shape
     tensors = (streams.contiguous(), output, mix.contiguous(), norm, eps, written, read)
-    _step[(rows,)](*tensors, copies, **row_options(width), **chained())
+    _step[(rows,)](*tensors, copies, **row_options(width, per_warp=1024), **chained())
 
 
 def hyper_write(streams: Tensor, output: Tensor, mix: Tensor) -> Tensor:

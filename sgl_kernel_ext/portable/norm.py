@@ -9,8 +9,8 @@ from sgl_kernel_ext.portable.formats import to_bf16
 from sgl_kernel_ext.portable.launch import await_predecessors, chained
 
 
-def row_options(width: int, per_warp: int = 512) -> dict[str, int]:
-    """Launch options for a kernel whose programs each hold a whole row of `WIDTH` values, padded to `BLOCK`."""
+def row_options(width: int, per_warp: int) -> dict[str, int]:
+    """Launch options for a kernel whose programs each hold a row of `WIDTH` values, padded to `BLOCK`."""
     block = triton.next_power_of_2(width)
     return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // per_warp, 1), 16)}
 
@@ -42,7 +42,7 @@ def _rms_norm(
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     out = x.new_empty(x.shape)
-    _rms_norm[(len(x),)](x, x.stride(0), weight, eps, out, **row_options(x.shape[1]), **chained())
+    _rms_norm[(len(x),)](x, x.stride(0), weight, eps, out, **row_options(x.shape[1], per_warp=1024), **chained())
     return out
 
 

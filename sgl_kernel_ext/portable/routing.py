@@ -11,9 +11,11 @@ from sgl_kernel_ext.portable.launch import await_predecessors, chained
 from sgl_kernel_ext.portable.narrow import Tiling, partial_products, sum_partials
 from sgl_kernel_ext.reference.moe import Router
 
-_FEW_ROWS = 512
-_FEW = Tiling(rows=16, outputs=16, depth=512, splits=16, stages=1)
-_MANY = Tiling(rows=128, outputs=128, depth=64, splits=2, warps=8, stages=4)
+_FEW_ROWS = 256
+_FEW = Tiling(rows=16, outputs=32, depth=512, splits=16, warps=4, stages=1)
+_MANY_NARROW = Tiling(rows=64, outputs=64, depth=128, splits=2, warps=4, stages=3)
+_MANY = Tiling(rows=128, outputs=128, depth=64, splits=2, warps=8, stages=3)
+_CHOOSERS = 4096  # more programs would take longer to start than to run
 _ELEMENTS = 1024  # of an elementwise kernel's program
 _TAKEN = tl.constexpr(-(2**31))
 
@@ -25,7 +27,19 @@ def _softplus(x: tl.tensor) -> tl.tensor:
     return tl.maximum(x, 0.0) + tl.where(small < 1.0 / 32.0, series, tl.log(1.0 + small))
 
 
-@triton.jit(do_not_specialize_on_alignment=["in_image"])
+@triton.jit
+def _greatest(values: tl.tensor, real: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """A mask of exactly COUNT of the real values, the first among equals."""
+    # Integers that are ordered like the floats give NaN a rank too.
+    bits, places = values.to(tl.int32, bitcast=True), tl.arange(0, values.shape[0])
+    keys = tl.where(real, tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), _TAKEN + 1), _TAKEN)
+    for _ in tl.static_range(COUNT):
+        best = tl.min(tl.where(keys == tl.max(keys), places, values.shape[0]))
+        keys = tl.where(places == best, _TAKEN, keys)
+    return real & (keys == _TAKEN)
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["in_image"])
 def _choose(
     partials: tl.tensor,
     bias: tl.tensor,
@@ -34,6 +48,7 @@ def _choose(
     scale: float,
     chosen: tl.tensor,
     weights: tl.tensor,
+    count: int,
     SPLITS: tl.constexpr,
     PITCH: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -45,37 +60,24 @@ def _choose(
     real = experts < EXPERTS
     for_text, for_images = tl.load(bias + experts, real), tl.load(image_bias + experts, real)
     await_predecessors(CHAINED)
-    biases = tl.where(tl.load(in_image + row), for_images, for_text)
-    scores = tl.sqrt(_softplus(sum_partials(partials, row, SPLITS, PITCH, BLOCK)))
-    # Integers that are ordered like the floats give NaN a rank too.
-    bits = (scores + biases).to(tl.int32, bitcast=True)
-    keys = tl.where(real, tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), _TAKEN + 1), _TAKEN)
-    for _ in tl.static_range(TOP_K):
-        best = tl.min(tl.where(keys == tl.max(keys), experts, BLOCK))
-        keys = tl.where(experts == best, _TAKEN, keys)
-    taken = real & (keys == _TAKEN)
-    places = row * TOP_K + tl.cumsum(taken.to(tl.int32), 0) - 1
-    tl.store(chosen + places, experts, taken)
-    tl.store(weights + places, scale * scores / (tl.sum(tl.where(taken, scores, 0.0)) + 1e-20), taken)
+    while row < count:
+        biases = tl.where(tl.load(in_image + row), for_images, for_text)
+        scores = tl.sqrt(_softplus(sum_partials(partials, row, SPLITS, PITCH, BLOCK)))
+        taken = _greatest(scores + biases, real, TOP_K)
+        places = row * TOP_K + tl.cumsum(taken.to(tl.int32), 0) - 1
+        tl.store(chosen + places, experts, taken)
+        tl.store(weights + places, scale * scores / (tl.sum(tl.where(taken, scores, 0.0)) + 1e-20), taken)
+        row += tl.num_programs(0)
 
 
 def route(x: Tensor, router: Router, in_image: Tensor) -> tuple[Tensor, Tensor]:
-    partials = partial_products(x, router.gate, _FEW if len(x) <= _FEW_ROWS else _MANY)
+    many = _MANY_NARROW if len(router.gate) <= _MANY_NARROW.outputs else _MANY
+    partials = partial_products(x, router.gate, _FEW if len(x) <= _FEW_ROWS else many)
     chosen = x.new_empty(len(x), router.top_k, dtype=torch.int32)
     weights = x.new_empty(len(x), router.top_k, dtype=torch.float32)
-    sizes = (*partials.shape[1:], len(router.gate), router.top_k)
-    _choose[(len(x),)](
-        partials,
-        router.bias,
-        router.image_bias,
-        in_image,
-        router.scale,
-        chosen,
-        weights,
-        *sizes,
-        num_warps=1,
-        **chained(),
-    )
+    inputs = (partials, router.bias, router.image_bias, in_image, float(router.scale))
+    sizes = (*partials.shape, len(router.gate), router.top_k)
+    _choose[(min(len(x), _CHOOSERS),)](*inputs, chosen, weights, *sizes, num_warps=1, **chained())
     return chosen, weights
 
 

@@ -1,93 +1,71 @@
 // The mix of four streams of WIDTH values, in two launches: partial products, then their sum and Sinkhorn.
 //
-// The product is bound by reading the streams, which go from global memory straight into tensor-core fragments.
-// A sum does not care for the order of its inputs, so each lane takes eight adjacent ones: one 16-byte load.
-#include <cuda_bf16.h>
+// A sum does not care for the order of its inputs, so each lane of a tensor-core product takes eight adjacent ones.
+#include <cuda_pipeline.h>
 
+#include "attention_mma.cuh"
 #include "launch.cuh"
+#include "warp.cuh"
 
 constexpr int COPIES = 4;
 constexpr int INPUTS = COPIES * WIDTH;
 constexpr int OUTPUTS = (2 + COPIES) * COPIES;
 constexpr int PITCH = 32;  // of a row's partial sums: the outputs, then the sum of squares
-constexpr int STEP = 32;   // the inputs that a warp takes at a time
 constexpr int PARTS = 3;   // bfloat16 values that add up to a float32 exactly
 constexpr int COLUMN_TILES = OUTPUTS / 8;
 
-// A block is ROW_WARPS x DEPTH_WARPS warps, each with TILES tiles of 16 rows, and takes 1 / SPLITS of the inputs.
+// A block is ROW_WARPS x DEPTH_WARPS warps, and takes 1 / SPLITS of the inputs in steps.
+// In a step, a warp multiplies TILES tiles of 16 rows by 32 inputs.
 constexpr int WARP_ROWS = 16 * TILES;
 constexpr int BLOCK_ROWS = ROW_WARPS * WARP_ROWS;
 constexpr int THREADS = 32 * ROW_WARPS * DEPTH_WARPS;
-constexpr int STRIDE = DEPTH_WARPS * STEP;
-constexpr int STEPS = INPUTS / (SPLITS * STRIDE);
-static_assert(STEPS * SPLITS * STRIDE == INPUTS);
+constexpr int STEP = 32 * DEPTH_WARPS;
+constexpr int STEPS = INPUTS / (SPLITS * STEP);
+static_assert(STEPS * SPLITS * STEP == INPUTS);
 
-__device__ __forceinline__ float low_half(uint32_t pair) { return __uint_as_float(pair << 16); }
-__device__ __forceinline__ float high_half(uint32_t pair) { return __uint_as_float(pair & 0xFFFF0000u); }
+// A lane has the inputs 8 * octet and on, of every eighth row from `row` and every eighth output from `output`.
+struct Place {
+  int warp = threadIdx.x / 32, member = threadIdx.x % 4, output = threadIdx.x % 32 / 4;
+  int depth = warp % DEPTH_WARPS, octet = 4 * depth + member, row = warp / DEPTH_WARPS * WARP_ROWS + output;
+};
 
 struct Weights {
-  uint32_t pairs[COLUMN_TILES][PARTS][4];
+  uint32_t pairs[PARTS][4];
 
-  __device__ __forceinline__ void load(const float* fn) {
+  Weights() = default;
+  __device__ __forceinline__ Weights(float4 first, float4 second) {
+    float2 rest[4] = {{first.x, first.y}, {first.z, first.w}, {second.x, second.y}, {second.z, second.w}};
 #pragma unroll
-    for (int tile = 0; tile < COLUMN_TILES; ++tile) {
-      const float4* source = reinterpret_cast<const float4*>(fn + tile * 8 * INPUTS);
-      const float4 first = __ldg(source), second = __ldg(source + 1);
-      float2 rest[4] = {{first.x, first.y}, {first.z, first.w}, {second.x, second.y}, {second.z, second.w}};
+    for (int part = 0; part < PARTS; ++part) {
 #pragma unroll
-      for (int part = 0; part < PARTS; ++part) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const uint32_t pair = __byte_perm(__float_as_uint(rest[i].x), __float_as_uint(rest[i].y), 0x7632);
-          pairs[tile][part][i] = pair;
-          rest[i].x -= high_half(__float_as_uint(rest[i].x));
-          rest[i].y -= high_half(__float_as_uint(rest[i].y));
-        }
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t low = __float_as_uint(rest[i].x), high = __float_as_uint(rest[i].y);
+        pairs[part][i] = __byte_perm(low, high, 0x7632);
+        rest[i].x -= unpack_bf16(low).y;
+        rest[i].y -= unpack_bf16(high).y;
       }
     }
   }
 };
 
-struct Values {
-  uint32_t pairs[2 * TILES][4];  // of every eighth row
-
-  __device__ __forceinline__ void load(const __nv_bfloat16* const (&rows)[2 * TILES], int offset) {
-#pragma unroll
-    for (int i = 0; i < 2 * TILES; ++i) {
-#if HINT == 256
-      asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-#else
-      asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-#endif
-                   : "=r"(pairs[i][0]), "=r"(pairs[i][1]), "=r"(pairs[i][2]), "=r"(pairs[i][3])
-                   : "l"(rows[i] + offset));
-    }
-  }
-};
-
-__device__ __forceinline__ void multiply(float (&sums)[4], const uint32_t* upper, const uint32_t* lower,
-                                         const uint32_t* weights) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(weights[0]), "r"(weights[1]));
-}
-
 struct Sums {
+  using ByWarp = float2[DEPTH_WARPS][BLOCK_ROWS][OUTPUTS / 2 + 1];
+
   float products[TILES][COLUMN_TILES][4] = {};
   float squares[2 * TILES] = {};
 
-  __device__ __forceinline__ void add(const Values& values, const Weights& weights) {
+  __device__ __forceinline__ void add(const uint4 (&values)[2 * TILES], const Weights (&weights)[COLUMN_TILES]) {
 #pragma unroll
     for (int rows = 0; rows < TILES; ++rows) {
-      const uint32_t *upper = values.pairs[2 * rows], *lower = values.pairs[2 * rows + 1];
+      const uint4 upper = values[2 * rows], lower = values[2 * rows + 1];
 #pragma unroll
       for (int tile = 0; tile < COLUMN_TILES; ++tile) {
         float sums[4] = {};  // tensor cores truncate their sums, so those are kept short
 #pragma unroll
         for (int part = PARTS - 1; part >= 0; --part) {
-          multiply(sums, upper, lower, weights.pairs[tile][part]);
-          multiply(sums, upper + 2, lower + 2, weights.pairs[tile][part] + 2);
+          const uint32_t* pairs = weights[tile].pairs[part];
+          mma_bf16(sums, {upper.x, lower.x, upper.y, lower.y}, pairs[0], pairs[1]);
+          mma_bf16(sums, {upper.z, lower.z, upper.w, lower.w}, pairs[2], pairs[3]);
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) products[rows][tile][i] += sums[i];
@@ -95,66 +73,137 @@ struct Sums {
     }
 #pragma unroll
     for (int row = 0; row < 2 * TILES; ++row) {
+      const uint32_t pairs[] = {values[row].x, values[row].y, values[row].z, values[row].w};
 #pragma unroll
-      for (const uint32_t pair : values.pairs[row]) {
-        squares[row] = fmaf(low_half(pair), low_half(pair), fmaf(high_half(pair), high_half(pair), squares[row]));
+      for (const uint32_t pair : pairs) {
+        const float2 x = unpack_bf16(pair);
+        squares[row] = fmaf(x.x, x.x, fmaf(x.y, x.y, squares[row]));
       }
+    }
+  }
+
+  // Adds up the block's warps, and stores the first `rows` rows.
+  __device__ __forceinline__ void store(const Place& place, ByWarp& by_warp, float2* partials, int rows) const {
+#pragma unroll
+    for (int i = 0; i < 2 * TILES; ++i) {
+      float2* row = by_warp[place.depth][place.row + 8 * i];
+#pragma unroll
+      for (int tile = 0; tile < COLUMN_TILES; ++tile) {
+        const float* pair = products[i / 2][tile] + i % 2 * 2;
+        row[4 * tile + place.member] = {pair[0], pair[1]};
+      }
+      float total = squares[i] + __shfl_xor_sync(ALL_LANES, squares[i], 1);
+      total += __shfl_xor_sync(ALL_LANES, total, 2);
+      if (place.member == 0) row[OUTPUTS / 2] = {total, 0.0f};
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int row = threadIdx.x / (PITCH / 2); row < rows; row += THREADS / (PITCH / 2)) {
+      const int pair = threadIdx.x % (PITCH / 2);
+      float2 total = {};
+#pragma unroll
+      for (int depth = 0; depth < DEPTH_WARPS; ++depth) {
+        const float2 part = by_warp[depth][row][min(pair, OUTPUTS / 2)];
+        total = {total.x + part.x, total.y + part.y};
+      }
+      partials[row * (SPLITS * PITCH / 2) + pair] = total;
     }
   }
 };
 
-__global__ void __launch_bounds__(THREADS, 512 / THREADS)
-    partial_products(const __nv_bfloat16* streams, const float* fn, float* partials, int64_t rows) {
-  __shared__ float2 by_warp[DEPTH_WARPS][BLOCK_ROWS][OUTPUTS / 2 + 1];
-  const int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
-  const int depth = warp % DEPTH_WARPS, own_row = warp / DEPTH_WARPS * WARP_ROWS + group;
-  const int input = blockIdx.x * STEPS * STRIDE + depth * STEP + member * 8;
-  const int64_t first_row = int64_t(blockIdx.y) * BLOCK_ROWS;
-  const __nv_bfloat16* sources[2 * TILES];
-#pragma unroll
-  for (int i = 0; i < 2 * TILES; ++i) sources[i] = streams + min(first_row + own_row + 8 * i, rows - 1) * INPUTS + input;
-  fn += group * INPUTS + input;
+#if BUFFERS == 0
+// Few rows take one step, straight from global memory, with the weights ready before the streams are.
+static_assert(STEPS == 1);
+using Shared = Sums::ByWarp;
 
-  release_successor();
-  Weights weights;
-  weights.load(fn);
-  await_predecessors();
-  Values next;
-  next.load(sources, 0);
-  Sums sums;
-#pragma unroll 1
-  for (int step = 1; step < STEPS; ++step) {
-    const Values values = next;
-    next.load(sources, step * STRIDE);
-    sums.add(values, weights);
-    weights.load(fn + step * STRIDE);
+__device__ __forceinline__ void multiply(const Place& place, const uint4* streams, const float4* fn, int rows, Shared&,
+                                         Sums& sums) {
+  Weights weights[COLUMN_TILES];
+#pragma unroll
+  for (int tile = 0; tile < COLUMN_TILES; ++tile) {
+    const float4* source = fn + (8 * tile + place.output) * (INPUTS / 4) + 2 * place.octet;
+    weights[tile] = Weights(source[0], source[1]);
   }
-  sums.add(next, weights);
-
+  await_predecessors();
+  uint4 values[2 * TILES];
 #pragma unroll
-  for (int i = 0; i < 2 * TILES; ++i) {
-    float2* row = by_warp[depth][own_row + 8 * i];
+  for (int i = 0; i < 2 * TILES; ++i) values[i] = streams[min(place.row + 8 * i, rows - 1) * (INPUTS / 8) + place.octet];
+  sums.add(values, weights);
+}
+#else
+// Many rows are bound by reading the streams, so BUFFERS - 1 steps are always on their way into shared memory.
+template <typename Chunk, int ROWS, int CHUNKS, int FLIP>
+struct Tile {
+  Chunk chunks[ROWS][CHUNKS];
+
+  // Neighbouring rows are read together, and FLIP sends them to different banks.
+  __device__ __forceinline__ Chunk& at(int row, int chunk) { return chunks[row][chunk ^ (row % 2 * FLIP)]; }
+
+  __device__ __forceinline__ void fetch(const Chunk* source, int step, int rows) {
+    constexpr int PASS = THREADS / CHUNKS, ROW_STRIDE = INPUTS / STEP * CHUNKS;
+    static_assert(THREADS % (2 * CHUNKS) == 0 && ROWS % PASS == 0);
+    const int row = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
+    Chunk* target = &at(row, chunk);
+    source += row * ROW_STRIDE + step * CHUNKS + chunk;
+#pragma unroll
+    for (int down = 0; down < ROWS; down += PASS) {
+      if (down < rows - row) __pipeline_memcpy_async(target + down * CHUNKS, source + down * ROW_STRIDE, sizeof(Chunk));
+    }
+  }
+};
+
+struct Stage {
+  Tile<uint4, BLOCK_ROWS, STEP / 8, 4> values;
+  Tile<float4, OUTPUTS, STEP / 4, 1> weights;
+};
+using Shared = Stage[BUFFERS];
+
+__device__ __forceinline__ void multiply(const Place& place, const uint4* streams, const float4* fn, int rows,
+                                         Shared& stages, Sums& sums) {
+  const auto fetch = [&](int step) {
+    if (step < STEPS) {
+      stages[step % BUFFERS].values.fetch(streams, step, rows);
+      stages[step % BUFFERS].weights.fetch(fn, step, OUTPUTS);
+    }
+    __pipeline_commit();
+  };
+  await_predecessors();
+#pragma unroll 1
+  for (int step = 0; step < BUFFERS - 1; ++step) fetch(step);
+#pragma unroll 1
+  for (int step = 0; step < STEPS; ++step) {
+    __pipeline_wait_prior(BUFFERS - 2);
+    __syncthreads();
+    fetch(step + BUFFERS - 1);
+    Stage& stage = stages[step % BUFFERS];
+    Weights weights[COLUMN_TILES];
 #pragma unroll
     for (int tile = 0; tile < COLUMN_TILES; ++tile) {
-      const float* products = sums.products[i / 2][tile] + i % 2 * 2;
-      row[4 * tile + member] = {products[0], products[1]};
+      const int output = 8 * tile + place.output;
+      weights[tile] = Weights(stage.weights.at(output, 2 * place.octet), stage.weights.at(output, 2 * place.octet + 1));
     }
-    float squares = sums.squares[i] + __shfl_xor_sync(~0u, sums.squares[i], 1);
-    squares += __shfl_xor_sync(~0u, squares, 2);
-    if (member == 0) row[OUTPUTS / 2] = {squares, 0.0f};
+    uint4 values[2 * TILES];
+#pragma unroll
+    for (int i = 0; i < 2 * TILES; ++i) values[i] = stage.values.at(place.row + 8 * i, place.octet);
+    sums.add(values, weights);
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < BLOCK_ROWS * PITCH / 2; i += THREADS) {
-    const int row = i / (PITCH / 2), pair = i % (PITCH / 2);
-    if (first_row + row >= rows) break;
-    float2 total = {};
-#pragma unroll
-    for (int from = 0; from < DEPTH_WARPS; ++from) {
-      const float2 part = by_warp[from][row][min(pair, OUTPUTS / 2)];
-      total = {total.x + part.x, total.y + part.y};
-    }
-    reinterpret_cast<float2*>(partials + ((first_row + row) * SPLITS + blockIdx.x) * PITCH)[pair] = total;
-  }
+}
+#endif
+
+__global__ void __launch_bounds__(THREADS, 1)
+    partial_products(const uint4* streams, const float4* fn, float2* partials, int64_t all_rows) {
+  static_assert(sizeof(Sums::ByWarp) <= sizeof(Shared));
+  extern __shared__ __align__(128) uint8_t memory[];
+  release_successor();
+  const int64_t first_row = int64_t(blockIdx.y) * BLOCK_ROWS;
+  const int rows = min(all_rows - first_row, int64_t(BLOCK_ROWS)), first_input = blockIdx.x * STEPS * STEP;
+  const Place place;
+  Sums sums;
+  multiply(place, streams + (first_row * INPUTS + first_input) / 8, fn + first_input / 4, rows,
+           *reinterpret_cast<Shared*>(memory), sums);
+  sums.store(place, *reinterpret_cast<Sums::ByWarp*>(memory),
+             partials + (first_row * SPLITS + blockIdx.x) * (PITCH / 2), rows);
 }
 
 __device__ __forceinline__ float reciprocal(float x) {
@@ -198,22 +247,21 @@ __device__ __forceinline__ void balance(const float (&matrix)[COPIES][COPIES], i
 // Eight lanes share a row, four values each: read weights, write weights, the matrix's rows, the sum of squares.
 // With many splits, GROUPS such eights share the summing.
 constexpr int GROUPS = SPLITS > 16 ? 4 : 1;
-constexpr int FINISH_THREADS = 128;
+constexpr int FINISH_THREADS = 128 / GROUPS;
 constexpr int FINISH_ROWS = FINISH_THREADS / (8 * GROUPS);
 static_assert(SPLITS % GROUPS == 0);
 
-__global__ void __launch_bounds__(FINISH_THREADS)
+__global__ void __launch_bounds__(FINISH_THREADS, 1)
     finish(const float4* partials, const float* base, const float* scale, float4* mix, int64_t rows, int iterations,
            float eps, float norm_eps) {
   const int quad = threadIdx.x % 8, group = threadIdx.x / 8 % GROUPS;
   const int64_t row = int64_t(blockIdx.x) * FINISH_ROWS + threadIdx.x / (8 * GROUPS);
   release_successor();
-  const float own_scale = __ldg(scale + min(quad, 2));
+  const float own_scale = scale[min(quad, 2)];
   float own[COPIES];
 #pragma unroll
-  for (int j = 0; j < COPIES; ++j) own[j] = __ldg(base + min(quad, 1 + COPIES) * COPIES + j);
+  for (int j = 0; j < COPIES; ++j) own[j] = base[min(quad, 1 + COPIES) * COPIES + j];
   await_predecessors();
-  if (!__any_sync(~0u, row < rows)) return;
 
   float4 parts[SPLITS / GROUPS];
 #pragma unroll
@@ -226,9 +274,9 @@ __global__ void __launch_bounds__(FINISH_THREADS)
 #pragma unroll
   for (int distance = 8; distance < 8 * GROUPS; distance *= 2) {
 #pragma unroll
-    for (float& value : raw) value += __shfl_xor_sync(~0u, value, distance);
+    for (float& value : raw) value += __shfl_xor_sync(ALL_LANES, value, distance);
   }
-  const float factor = own_scale * rsqrtf(__shfl_sync(~0u, raw[0], OUTPUTS / 4, 8) * (1.0f / INPUTS) + norm_eps);
+  const float factor = own_scale * rsqrtf(__shfl_sync(ALL_LANES, raw[0], OUTPUTS / 4, 8) * (1.0f / INPUTS) + norm_eps);
   float gates[COPIES], peak = -INFINITY, mass = 0.0f;
 #pragma unroll
   for (int j = 0; j < COPIES; ++j) {
@@ -243,7 +291,7 @@ __global__ void __launch_bounds__(FINISH_THREADS)
   for (int j = 0; j < COPIES; ++j) {
     own[j] = own[j] * reciprocal(mass) + eps;
 #pragma unroll
-    for (int i = 0; i < COPIES; ++i) matrix[i][j] = __shfl_sync(~0u, own[j], 2 + i, 8);
+    for (int i = 0; i < COPIES; ++i) matrix[i][j] = __shfl_sync(ALL_LANES, own[j], 2 + i, 8);
   }
   balance(matrix, iterations, eps, quad - 2, own);
 #pragma unroll
@@ -252,11 +300,10 @@ __global__ void __launch_bounds__(FINISH_THREADS)
 }
 
 // `partials` is scratch: float32 [rows, SPLITS, PITCH].
-extern "C" int hyper_mix(const __nv_bfloat16* streams, const float* fn, const float* base, const float* scale,
-                         float* partials, float4* mix, int64_t rows, int64_t iterations, float eps, float norm_eps,
-                         cudaStream_t stream) {
-  const dim3 grid(SPLITS, (rows + BLOCK_ROWS - 1) / BLOCK_ROWS);
-  if (const int status = launch(partial_products, {grid, THREADS}, stream, streams, fn, partials, rows)) return status;
+extern "C" int hyper_mix(const uint4* streams, const float4* fn, const float* base, const float* scale, float2* partials,
+                         float4* mix, int64_t rows, int64_t iterations, float eps, float norm_eps, cudaStream_t stream) {
+  const LaunchShape shape{dim3(SPLITS, (rows + BLOCK_ROWS - 1) / BLOCK_ROWS), THREADS, sizeof(Shared)};
+  if (const int status = launch(partial_products, shape, stream, streams, fn, partials, rows)) return status;
   return launch(finish, {dim3((rows + FINISH_ROWS - 1) / FINISH_ROWS), FINISH_THREADS}, stream,
                 reinterpret_cast<const float4*>(partials), base, scale, mix, rows, iterations, eps, norm_eps);
 }

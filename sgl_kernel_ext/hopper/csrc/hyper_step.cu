@@ -4,14 +4,16 @@
 #include <cuda_bf16.h>
 
 #include "launch.cuh"
-#define BOUNDED_WAITS
 #include "pipeline.cuh"
+#include "warp.cuh"
 
 constexpr int COPIES = 4;
+constexpr int MIX = (2 + COPIES) * COPIES;
 constexpr int VECTORS = WIDTH / 8;
-constexpr int THREADS = VECTORS / BLOCKS;
+constexpr int THREADS = 128;
+constexpr int BLOCKS = VECTORS / THREADS;
 constexpr int WARPS = VECTORS / 32;  // of the whole row
-static_assert(THREADS % 32 == 0 && THREADS * BLOCKS * 8 == WIDTH);
+static_assert(THREADS * BLOCKS * 8 == WIDTH && BLOCKS >= 2 && BLOCKS <= 8);
 
 struct alignas(16) Vector {
   __nv_bfloat162 pairs[4];
@@ -39,28 +41,21 @@ struct RowSum {
   alignas(16) float shares[WARPS];
 
   __device__ __forceinline__ void prepare() {
-#if BLOCKS > 1
     if (threadIdx.x == 0) {
       arrived.init(1);
       arrived.arrive_expecting(sizeof(shares));
       publish_barriers();
     }
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-#endif
   }
 
   __device__ __forceinline__ float of(float value) {
 #pragma unroll
-    for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
+    for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
     const int lane = threadIdx.x % 32, warp = (blockIdx.x % BLOCKS * THREADS + threadIdx.x) / 32;
-#if BLOCKS > 1
     asm volatile("barrier.cluster.wait;" ::: "memory");
     if (lane < BLOCKS) send_to_peer(shares + warp, value, arrived, lane);
     arrived.wait(0);
-#else
-    if (lane == 0) shares[warp] = value;
-    __syncthreads();
-#endif
     float total = 0.0f;
 #pragma unroll
     for (const float share : shares) total += share;
@@ -68,8 +63,8 @@ struct RowSum {
   }
 };
 
-__global__ void __launch_bounds__(THREADS)
-    step(const uint4* streams, const uint4* output, const float4* mix, const uint4* norm, uint4* written, uint4* read,
+__global__ void __launch_bounds__(THREADS, 8)
+    step(const uint4* streams, const uint4* output, const float* mix, const uint4* norm, uint4* written, uint4* read,
          float eps) {
   __shared__ RowSum squares;
   const int64_t row = blockIdx.x / BLOCKS;
@@ -83,25 +78,24 @@ __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int i = 0; i < COPIES; ++i) old[i] = Vector::load(streams + (row * COPIES + i) * VECTORS + column);
   const Vector result = Vector::load(output + row * VECTORS + column);
-  const float* shares = reinterpret_cast<const float*>(mix + row * (2 + COPIES));
-  const float own_share = shares[min(threadIdx.x % 32, (2 + COPIES) * COPIES - 1)];
+  const float own_share = mix[row * MIX + min(threadIdx.x % 32, MIX - 1)];  // the lanes pass them round
 
   float values[8] = {};
 #pragma unroll
   for (int j = 0; j < COPIES; ++j) {
     float sums[8];
-    const float write = __shfl_sync(~0u, own_share, COPIES + j);
+    const float write = __shfl_sync(ALL_LANES, own_share, COPIES + j);
 #pragma unroll
     for (int k = 0; k < 8; ++k) sums[k] = write * result[k];
 #pragma unroll
     for (int i = 0; i < COPIES; ++i) {
-      const float carry = __shfl_sync(~0u, own_share, (2 + i) * COPIES + j);
+      const float carry = __shfl_sync(ALL_LANES, own_share, (2 + i) * COPIES + j);
 #pragma unroll
       for (int k = 0; k < 8; ++k) sums[k] += carry * old[i][k];
     }
     const Vector stream = Vector::nearest(sums);
     stream.store(written + (row * COPIES + j) * VECTORS + column);
-    const float share = __shfl_sync(~0u, own_share, j);
+    const float share = __shfl_sync(ALL_LANES, own_share, j);
 #pragma unroll
     for (int k = 0; k < 8; ++k) values[k] += share * stream[k];
   }
@@ -115,7 +109,7 @@ __global__ void __launch_bounds__(THREADS)
   Vector::nearest(values).store(read + row * VECTORS + column);
 }
 
-extern "C" int hyper_step(const uint4* streams, const uint4* output, const float4* mix, const uint4* norm,
+extern "C" int hyper_step(const uint4* streams, const uint4* output, const float* mix, const uint4* norm,
                           uint4* written, uint4* read, int64_t rows, float eps, cudaStream_t stream) {
   return launch(step, {dim3(rows * BLOCKS), THREADS, 0, BLOCKS}, stream, streams, output, mix, norm, written, read, eps);
 }

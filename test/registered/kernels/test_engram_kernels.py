@@ -84,7 +84,7 @@ class TestEngramKernels(unittest.TestCase):
         self.assertTrue(engram.engram_gather(*args).equal(Ops.engram_gather(*args)))
 
     def test_gate(self):
-        for rows, width in [(4, 128), (3, 160), *[(1, 5120), (300, 5120)] * ON_GPU]:
+        for rows, width in [(4, 128), (3, 160), (1, 1056), *[(1, 5120), (300, 5120)] * ON_GPU]:
             with self.subTest(rows=rows, width=width):
                 streams, in_image = randn(rows, 4, width, scale=3), (torch.arange(rows + 1, device=DEVICE) % 3 == 0)[1:]
                 args = strided(randn(rows, 5 * width)), randn(4, width), randn(4, width), in_image, EPS

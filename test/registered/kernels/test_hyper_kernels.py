@@ -47,7 +47,7 @@ class TestRmsNorm(unittest.TestCase):
 
 class TestPortable(unittest.TestCase):
     ops = Ops(hyper.KERNELS)
-    shapes = SMALL + [(300, 192), *REAL] * ON_GPU
+    shapes = SMALL + [(600, 192), *REAL] * ON_GPU
 
     def cases(self):
         for rows, width in self.shapes:
@@ -94,7 +94,7 @@ class TestPortable(unittest.TestCase):
 @unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
 class TestHopper(TestPortable):
     ops = Ops({**hyper.KERNELS, "hyper_mix": hopper.hyper_mix, "hyper_step": hopper.hyper_step})
-    shapes = REAL
+    shapes = [(3, 2048), (600, 2048), (5, 8192), *REAL]
 
 
 if __name__ == "__main__":
