@@ -22,7 +22,7 @@ from benchmark.slice_config import write_config
 from sgl_engram.batch.schedule_batch import ScheduleBatch
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.model_executor.decode_graphs import decode_buckets
+from sgl_engram.model_executor.forwarder import decode_buckets
 from sgl_engram.model_executor.model_runner import ModelRunner
 from sgl_engram.model_executor.prefill_graphs import prefill_buckets
 from sgl_engram.model_executor.startup import start_runner

@@ -60,7 +60,8 @@ def decodes(runner: ModelRunner, vocab_size: int, size: int, context: int) -> It
     spans, device = list(_spans(runner, vocab_size, size, context, "off")), runner.pools.device
     slots = torch.tensor([span.run.lease.slot for span in spans], device=device)
     tokens = torch.randint(vocab_size, (size,), dtype=torch.int32, device=device)
-    runner.cursors.advance(slots, torch.full_like(tokens, context), tokens)
+    runner.sampler.seat(spans)
+    runner.forwarder.cursors.advance(slots, torch.full_like(tokens, context), tokens)
     for end in range(context + 1, context + _MOST_STEPS):
         yield ScheduleBatch(ForwardMode.DECODE, [Span(span.req, span.run, end - 1, end) for span in spans])
 

@@ -1,13 +1,18 @@
 """CUDA graphs that may be broken by eager calls."""
 
+import bisect
+import contextlib
+import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 import torch
+from torch import Tensor
 
 Live = TypeVar("Live")
 T = TypeVar("T")
+Results = tuple[Tensor | None, ...]
 
 
 class BreakableGraph(Generic[Live]):
@@ -16,10 +21,10 @@ class BreakableGraph(Generic[Live]):
     Graphs that share a memory `pool` overwrite each other's intermediate tensors, so they must not run at once.
     """
 
-    def __init__(self, pool: tuple[int, int]) -> None:
-        self._pool = pool
+    def __init__(self, pool: tuple[int, int], example: Live) -> None:
+        self._pool, self._example = pool, example
         self._segments: list[torch.cuda.CUDAGraph] = []
-        self._breaks: list[Callable[[Live], None]] = []
+        self._breaks: list[tuple[Callable[[Live], Results], Results]] = []
 
     def capture(self, work: Callable[[], T]) -> T:
         """Record `work` without running it. The current stream must not be the default one."""
@@ -29,16 +34,20 @@ class BreakableGraph(Generic[Live]):
         finally:
             self._end()
 
-    def eager(self, call: Callable[[Live], None]) -> None:
-        """During capture: have each replay make `call` at this point. It must write into tensors that exist now."""
+    def eager(self, call: Callable[[Live], Results]) -> Results:
+        """During capture: have each replay make `call` at this point, and copy its results to those returned here."""
         self._end()
-        self._breaks.append(call)
+        places = call(self._example)
+        self._breaks.append((call, places))
         self._begin()
+        return places
 
     def replay(self, live: Live) -> None:
         self._segments[0].replay()
-        for call, segment in zip(self._breaks, self._segments[1:], strict=True):
-            call(live)
+        for (call, places), segment in zip(self._breaks, self._segments[1:], strict=True):
+            for place, result in zip(places, call(live), strict=True):
+                if place is not None and result is not None and place is not result:
+                    place.copy_(result)
             segment.replay()
 
     def _begin(self) -> None:
@@ -49,3 +58,32 @@ class BreakableGraph(Generic[Live]):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             self._segments[-1].capture_end()
+
+
+class Buckets(Generic[T]):
+    """`work(size)` as a graph for each of some ascending sizes. It must take its inputs from fixed buffers."""
+
+    def __init__(self, work: Callable[[int], T], sizes: Sequence[int], pool: tuple[int, int]) -> None:
+        self.sizes = sizes
+        self._graphs: dict[int, tuple[BreakableGraph[None], T]] = {}
+        for size in reversed(sizes):  # the largest first, so that the others fit in its memory
+            work(size)  # compiles its kernels
+            graph = BreakableGraph(pool, None)
+            self._graphs[size] = graph, graph.capture(functools.partial(work, size))
+
+    def __call__(self, count: int) -> T:
+        """Replay the smallest that holds `count`. The result is only good until the pool's next replay."""
+        graph, result = self._graphs[self.sizes[bisect.bisect_left(self.sizes, count)]]
+        graph.replay(None)
+        return result
+
+
+@contextlib.contextmanager
+def capturing() -> Iterator[None]:
+    """Graphs cannot be captured on the default stream."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        yield
+    stream.synchronize()
+    torch.cuda.empty_cache()

@@ -56,6 +56,7 @@ class Ops:
     store_compressed = staticmethod(cache.store_compressed)
     store_index_keys = staticmethod(cache.store_index_keys)
     attend = staticmethod(attention.attend)
+    attend_block = staticmethod(attention.attend_block)
 
     index_queries = staticmethod(indexer.index_queries)
     index_scores = staticmethod(indexer.index_scores)

@@ -1,9 +1,11 @@
 """Attention over a sliding window and picked compressed entries."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sgl_kernel_ext.formats import Q4C, Q8
 from sgl_kernel_ext.reference.norm import rotate
@@ -35,13 +37,31 @@ def attend(
     for start in range(0, len(q), tile):
         part = slice(start, start + tile)
         entries, seen = _entries(rows, part, recent, window, picked)
-        entries = entries.where(seen[..., None], 0)  # selected, not multiplied: unseen records may hold NaN
-        logits = (q[part].float() @ entries.mT * q.shape[2] ** -0.5).where(seen[:, None], -torch.inf)
-        peak = logits.amax(-1, keepdim=True)
-        weights = (logits - peak).exp()
-        total = weights.sum(-1, keepdim=True) + (sink[:, None] - peak).exp()
-        out[part] = weights.to(q.dtype).float() @ entries / total
+        out[part] = _softmax_sum(q[part], sink, entries, seen)
     return rotate(out, rope, rows.positions, inverse=True)
+
+
+def attend_block(q: Tensor, sink: Tensor, rope: Tensor, rows: Rows, recent: Recent, window: int, block: int) -> Tensor:
+    """Like `attend`, for sequences of `block` rows each, with no causal mask and no picks.
+
+    Every row sees all of its sequence's fresh records, and the `window` positions before the first of them.
+    """
+    first = rows[::block]
+    positions = first.positions[:, None] - torch.arange(window, 0, -1, device=q.device)
+    context = recent.ring[first.slots[:, None], positions % recent.ring.shape[1]]
+    entries = Q8.unpack(torch.cat([context, recent.fresh.unflatten(0, (-1, block))], 1))
+    queries = rotate(q, rope, rows.positions).view(len(first), -1, q.shape[2])
+    out = _softmax_sum(queries, sink.repeat(block), entries, pad(positions >= 0, (0, block), value=True))
+    return rotate(out.view(q.shape), rope, rows.positions, inverse=True)
+
+
+def _softmax_sum(q: Tensor, sink: Tensor, entries: Tensor, seen: Tensor) -> Tensor:
+    entries = entries.where(seen[..., None], 0)  # selected, not multiplied: unseen records may hold NaN
+    logits = (q.float() @ entries.mT / math.sqrt(q.shape[2])).where(seen[:, None], -torch.inf)
+    peak = logits.amax(-1, keepdim=True)
+    weights = (logits - peak).exp()
+    total = weights.sum(-1, keepdim=True) + (sink[:, None] - peak).exp()
+    return (weights.to(q.dtype).float() @ entries / total).to(q.dtype)
 
 
 def _entries(rows: Rows, part: slice, recent: Recent, window: int, picked: Picked | None) -> tuple[Tensor, Tensor]:

@@ -21,11 +21,13 @@ SOURCES = (1, 2)
 NAN_TOKEN = VOCABULARY  # a row that is fed this has no finite logits
 
 _RECORD = Record(1, "float32")
-SPEC = StateSpec(
-    tuple(PagedPool(str(layer), 1, _RECORD) for layer in SOURCES),
-    (Ring("windows", LAYERS, WINDOW, _RECORD, spans_pages=True),),
-    Cone(LAYERS, WINDOW, SOURCES[-1]),
-)
+
+
+def state(drafts):
+    pools = tuple(PagedPool(str(layer), 1, _RECORD) for layer in SOURCES)
+    return StateSpec(
+        pools, (Ring("windows", LAYERS, WINDOW, _RECORD, True, 1 + drafts),), Cone(LAYERS, WINDOW, SOURCES[-1])
+    )
 
 
 def digest(*values):
@@ -80,17 +82,29 @@ class HashRunner:
 
     def launch(self, batch, _catch_up):
         self.launched.append(batch)
-        if batch.mode is ForwardMode.DECODE:
-            slots = [span.run.lease.slot for span in batch.spans]
-            ids = [self._cursors[slot][1] for slot in slots]
-            stages = [(None, [(self._cursors[slot][0], slot, 0, 0, 0, 0) for slot in slots])] * (LAYERS + 1)
-        else:
-            tensors = ForwardBatch.extend(batch, VOCABULARY + 1, torch.device("cpu"))
-            self.ngram.begin_forward(tensors)
-            ids = tensors.input_ids.tolist()
-            stages = [(stage.kept, stage.rows.table.T.tolist()) for stage in tensors.stages]
-        states = self._forward(ids, stages)
+        if batch.mode is not ForwardMode.EXTEND:
+            return Done(batch.spans, [self._generate(span) for span in batch.spans])
+        tensors = ForwardBatch.extend(batch, VOCABULARY + 1, torch.device("cpu"))
+        self.ngram.begin_forward(tensors)
+        states = self._forward(tensors.input_ids.tolist(), [(s.kept, s.rows.table.T.tolist()) for s in tensors.stages])
         return Done(batch.spans, [self._result(batch, span, states) for span in batch.spans])
+
+    def _generate(self, span):
+        """Feeds the span's rows one by one. Once a draft has been wrong, they still write but no longer count."""
+        slot, tokens, routing = span.run.lease.slot, [], []
+        start, token = self._cursors[slot]
+        right = 1 + int(digest(start, token, len(self.launched))) % (span.end - span.start)
+        for position in range(start, start + span.end - span.start):
+            assert position < span.end
+            state = self._forward([token], [(None, [(position, slot, 0, 0, 0, 0)])] * (LAYERS + 1))[slot, position]
+            token = int(state[-1]) % VOCABULARY
+            if len(tokens) < right:
+                tokens.append(token)
+                routing.append(routed(state))
+                self._cursors[slot], history = (position + 1, token), self.history[slot].clone()
+            token = (token + (len(tokens) == right)) % VOCABULARY
+        self.history[slot] = history
+        return SpanResult(tokens, [], [], np.array(routing, np.int16) if span.routed else None)
 
     def _forward(self, ids, stages):
         """(slot, position) -> the values that left each layer, for the rows that reached the last."""
@@ -137,4 +151,6 @@ class HashRunner:
         routing = (
             np.array([routed(states[slot, position]) for position in span.routed], np.int16) if span.routed else None
         )
-        return SpanResult(token, None, scores, routing, finite=token is None or NAN_TOKEN not in span.req.tokens)
+        return SpanResult(
+            [token] * (token is not None), [], scores, routing, finite=token is None or NAN_TOKEN not in span.req.tokens
+        )

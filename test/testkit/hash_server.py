@@ -9,19 +9,23 @@ from sgl_engram.mem_cache.memory import Memory
 from sgl_engram.mem_cache.routing_pool import RoutingPool
 from sgl_engram.mem_cache.state_pools import PoolSizes, StatePools
 from sgl_engram.protocol.messages import Control, Generate, LogprobParams, SamplingParams
+from sgl_engram.speculative.policy import VerifyPolicy
 from testkit import hash_model
 from testkit.in_process import Replies
 
 
 class HashServer:
-    def __init__(self, page_size=4, pages=64, slots=4, windows=4, chunk=64, **flags):
-        pools = StatePools(hash_model.SPEC, PoolSizes(page_size, pages, slots, windows, 1000), torch.device("cpu"))
+    def __init__(self, page_size=4, pages=64, slots=4, windows=4, chunk=64, drafts=0, **flags):
+        pools = StatePools(
+            hash_model.state(drafts), PoolSizes(page_size, pages, slots, windows, 1000), torch.device("cpu")
+        )
         args = ServerArgs(model_path="hashes", **flags)
         routing = RoutingPool(pages, page_size, hash_model.LAYERS, 1)
         self.memory = Memory(pools, routing, caching=not args.disable_radix_cache)
         self.runner, self.replies = hash_model.HashRunner(pools), Replies()
+        policy = VerifyPolicy(drafts, 3, None) if drafts else None
         self.scheduler = Scheduler(
-            args, hash_model.SPEC.cone, chunk, self.memory, self.runner, Guides(None), self.replies
+            args, pools.spec.cone, chunk, self.memory, self.runner, Guides(None), policy, self.replies
         )
 
     def submit(self, prompt, max_new_tokens, stop=(), prompt_start=None, routing_start=None, salt="", priority=0):

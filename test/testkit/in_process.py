@@ -7,7 +7,7 @@ import torch
 
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.managers.scheduler_process import build_scheduler
+from sgl_engram.managers.assembly import Assembly
 from sgl_engram.model_executor.startup import start_runner
 from sgl_engram.protocol.messages import Finish, Generate, LogprobParams, Outputs, SamplingParams
 from testkit.fixtures import TINY_CHECKPOINT
@@ -22,6 +22,7 @@ class Reply:
     cached_tokens: int = 0
     retractions: int = 0
     finish: Finish | None = None
+    steps: list = field(default_factory=list)  # how many tokens each step gave
 
     def routing_rows(self, *shape):
         return np.frombuffer(self.routing, np.int32).reshape(-1, *shape)
@@ -45,6 +46,7 @@ class Replies(dict):
             reply.tokens += output.token_ids
             reply.logprobs += [row.logprob for row in output.logprobs]
             reply.prompt_logprobs += [row.logprob for row in output.prompt_logprobs]
+            reply.steps += [len(output.token_ids)] * bool(output.token_ids)
             reply.routing += output.routing
             reply.cached_tokens, reply.retractions, reply.finish = (
                 output.cached_tokens,
@@ -60,8 +62,8 @@ class InProcess:
         self.config = ModelConfig.load(self.args)
         self.runner, self.plan = start_runner(self.args, self.config, wrap_ops)
         self.replies = Replies()
-        pools = self.runner.pools
-        self.scheduler = build_scheduler(self.args, self.config, self.plan.chunk, pools, self.runner, self.replies)
+        self.assembly = Assembly(self.args, self.config, self.plan.chunk, self.runner)
+        self.scheduler = self.assembly.scheduler(self.replies)
         self._sent = 0
 
     def submit(self, ids, max_new_tokens, prompt_start=None, routing_start=None, images=(), guidance=None, **sampling):

@@ -29,9 +29,9 @@ class ForwardBatch:
     input_ids: Tensor  # int32 [rows]
     in_image: Tensor  # bool [rows]
     stages: list[StageRows]  # ends before the first stage that has no row
-    slots: Tensor  # int32 [spans]
+    slots: Tensor  # int32 [spans], on extend
     engram_history: Tensor | None
-    ends: list[int]  # for each span, one past the index of its last row among the last stage's rows
+    ends: list[int]  # on extend, for each span, one past the index of its last row among the last stage's rows
 
     @classmethod
     def extend(cls, batch: ScheduleBatch, vocab_size: int, device: torch.device) -> Self:
@@ -66,9 +66,13 @@ class ForwardBatch:
         """One row a slot, from tensors alone, so that a graph can build it too."""
         zeros = torch.zeros_like(slots)
         rows = Rows(torch.stack([positions, slots, zeros, zeros, zeros, zeros]))
-        each = StageRows(rows, None, longest, len(rows))
-        ends = list(range(1, len(slots) + 1))
-        return cls(ForwardMode.DECODE, input_ids, zeros.bool(), [each] * stages, slots, None, ends)
+        return cls.uniform(ForwardMode.DECODE, rows, input_ids, stages, longest)
+
+    @classmethod
+    def uniform(cls, mode: ForwardMode, rows: Rows, input_ids: Tensor, stages: int, longest: int) -> Self:
+        """Generated tokens, all of which run every stage."""
+        each = [StageRows(rows, None, longest, len(rows))] * stages
+        return cls(mode, input_ids, torch.zeros_like(input_ids, dtype=torch.bool), each, rows.slots, None, [])
 
     def in_step_with(self, common: list[int], padding_slot: int) -> Self:
         """Runs as many stages as the other groups do, which have up to `common` rows in each, if need be on padding."""

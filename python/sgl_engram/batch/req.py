@@ -19,7 +19,7 @@ class Run:
     plan: RowPlan
     prefill_end: int
     routed_from: int | None  # the page edge from which its routing is captured
-    launched: int  # rows below this position are cached, or have gone to the runner
+    launched: int  # rows from this position on have not gone to the runner, or were rejected drafts
     confirmed: int  # rows below this position are cached, or their results are back
 
     @property
@@ -42,6 +42,8 @@ class Req:
         self.cached_tokens: int | None = None  # settled by the first admission
         self.retractions = 0
         self.overtaken = 0
+        self.verifies = self.verified_tokens = 0
+        self.survival: list[float] | None = None  # of its latest drafts
 
         # The first rows whose results are still owed. They outlast a retraction, so nothing is reported twice.
         self.score_from = self.logprobs.prompt_start if self.logprobs else None

@@ -18,7 +18,7 @@ class ForwardMode(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """The rows of one request in a step."""
+    """The rows of one request in a step. Past its prefill, these are upper bounds until its results are in."""
 
     req: Req
     run: Run
@@ -44,6 +44,7 @@ class ScheduleBatch:
     spans: list[Span]
     engram_history: Tensor | None = None  # on extend, int32 [spans, ngram - 1]: the ids before each span
     chunked_req: Req | None = None  # the request whose prefill this step leaves unfinished
+    drafts: int = 0  # on verify: how many, over all spans
 
     def draws(self, span: Span) -> bool:
         """Whether the span's last row gives its request a token."""
@@ -51,9 +52,16 @@ class ScheduleBatch:
 
 
 @dataclass(frozen=True, slots=True)
+class Drafted:
+    survival: list[float]  # for each draft, the estimated chance that it and those before it are right
+    verified: int  # how many of them were tried
+
+
+@dataclass(frozen=True, slots=True)
 class SpanResult:
-    token: int | None  # None unless the span draws
-    logprobs: TokenLogprobs | None  # of that token
+    tokens: list[int]  # one if the span draws, and one more for each accepted draft
+    logprobs: list[TokenLogprobs]  # of those tokens, if they are reported
     prompt_logprobs: list[TokenLogprobs]  # one for each scored position
-    routing: Routing | None  # one row for each routed position
+    routing: Routing | None  # of the span's last rows that count, at least of those routed
     finite: bool = True  # False if logits were not, which voids the rest
+    drafted: Drafted | None = None

@@ -12,7 +12,7 @@ Count = Annotated[int, Meta(gt=0)]
 Index = Annotated[int, Meta(ge=0)]
 Width = Annotated[int, Meta(gt=0, multiple_of=32)]  # a whole number of scale blocks
 
-WINDOWS, GROUPS = "windows", "groups"  # the names of the rings
+WINDOWS, GROUPS, DRAFT_CONTEXT = "windows", "groups", "draft context"  # the names of the rings
 
 
 def kv_pool(layer: int) -> str:
@@ -78,7 +78,17 @@ class DeepseekV41Config(Struct, frozen=True, kw_only=True):
     engram_compressed_vocab_size: Index = 0
     engram_pad_token_id: Index = 0
 
-    vision: VisionConfig | None = None  # `vision_config`, which the file keeps beside `text_config`
+    num_nextn_predict_layers: Index = 0
+    dspark_block_size: Index = 0
+    dspark_noise_token_id: Index = 0
+    dspark_target_layer_ids: tuple[Index, ...] = ()
+    dspark_markov_rank: Index = 0
+    dspark_n_routed_experts: Index = 0
+    dspark_num_experts_per_tok: Index = 0
+
+    # Which optional parts are served. These are not in `text_config`.
+    vision: VisionConfig | None = None
+    drafts: Index = 0  # the most in a step; 0 leaves the draft stages out
 
     # Fields for which only the published value is implemented.
     num_key_value_heads: Literal[1] = 1
@@ -103,11 +113,21 @@ class DeepseekV41Config(Struct, frozen=True, kw_only=True):
         _require(self.num_experts_per_tok <= self.n_routed_experts, "num_experts_per_tok exceeds n_routed_experts")
         _require(self.qk_rope_head_dim <= min(self.head_dim, self.index_head_dim), "qk_rope_head_dim exceeds a head")
         self._check_sources()
+        if self.drafts:
+            self._check_draft()
         if self.engram_layer_ids:
             _require(self.engram_max_ngram_size >= 2, "engram_max_ngram_size must be at least 2")
             sizes = (self.engram_n_heads, self.engram_head_dim, self.engram_compressed_vocab_size)
             _require(all(sizes), "Engram needs engram_n_heads, engram_head_dim and engram_compressed_vocab_size")
             _require(self.engram_pad_token_id < self.vocab_size, "engram_pad_token_id is outside the vocabulary")
+
+    def _check_draft(self) -> None:
+        block, targets = self.dspark_block_size, self.dspark_target_layer_ids
+        _require(bool(self.num_nextn_predict_layers and self.dspark_markov_rank), "the model has no DSpark stages")
+        _require(self.drafts <= block, f"--speculative-dspark-block-size exceeds dspark_block_size, {block}")
+        _require(bool(targets) and max(targets) < self.num_hidden_layers, "dspark_target_layer_ids are not layers")
+        _require(self.dspark_noise_token_id < self.vocab_size, "dspark_noise_token_id is outside the vocabulary")
+        _require(0 < self.dspark_num_experts_per_tok <= self.dspark_n_routed_experts, "the draft has too few experts")
 
     def _check_sources(self) -> None:
         ratios = self.compress_ratios
@@ -133,6 +153,7 @@ class DeepseekV41Config(Struct, frozen=True, kw_only=True):
             or self.o_groups * self.o_lora_rank % (32 * heads)
             or self.vocab_size % heads
             or self.n_routed_experts % layout.ep_size
+            or (self.drafts and self.dspark_n_routed_experts % layout.ep_size)
             or inner % (32 * layout.tp_size)
         )
 
@@ -155,12 +176,15 @@ class DeepseekV41Config(Struct, frozen=True, kw_only=True):
             pools.append(PagedPool(index_pool(layer), ratio, record(self.index_head_dim, bits=4, block=32)))
         window = record(self.head_dim, bits=8, block=32)
         group = Record(2 * self.head_dim, "float32")
-        rings = (
-            Ring(WINDOWS, self.num_hidden_layers, self.sliding_window, window, spans_pages=True),
-            Ring(GROUPS, len(self.pooling_layers), max(self.compress_ratios), group, spans_pages=False),
-        )
+        reach, step_rows, stages = self.sliding_window, 1 + self.drafts, self.num_nextn_predict_layers
+        rings = [
+            Ring(WINDOWS, self.num_hidden_layers, reach, window, True, step_rows),
+            Ring(GROUPS, len(self.pooling_layers), max(self.compress_ratios), group, False, step_rows),
+        ]
+        if self.drafts:  # a draft reads a whole window that ends before its own position
+            rings.append(Ring(DRAFT_CONTEXT, stages, reach + 1, window, True, step_rows))
         cone = Cone(self.num_hidden_layers, self.sliding_window, max(self.kv_source_layer_ids, default=0))
-        return StateSpec(tuple(pools), rings, cone)
+        return StateSpec(tuple(pools), tuple(rings), cone)
 
 
 def _require(holds: bool, message: str) -> None:

@@ -48,7 +48,9 @@ class ModelConfig:
         try:
             present = {key: value for key, value in msgspec.convert(text, dict[str, Any]).items() if value is not None}
             vision = None if args.language_only else raw.get("vision_config")
-            family = msgspec.convert(present | {"vision": vision}, known[0], strict=False)
+            drafts = args.speculative_dspark_block_size or present.get("dspark_block_size") or 1
+            served = {"vision": vision, "drafts": 0 if args.speculative_algorithm == "none" else drafts}
+            family = msgspec.convert(present | served, known[0], strict=False)
             image_token_id = msgspec.convert(raw.get("image_token_id"), int if vision else int | None)
             eos = msgspec.convert(raw.get("eos_token_id", present.get("eos_token_id")), int | list[int] | None)
         except msgspec.ValidationError as error:
@@ -88,6 +90,11 @@ class ModelConfig:
     def vision(self) -> VisionConfig | None:
         """None if images are not served."""
         return self.family.vision
+
+    @property
+    def drafts(self) -> int:
+        """The most in a step; 0 without speculation."""
+        return self.family.drafts
 
     @property
     def use_engram(self) -> bool:

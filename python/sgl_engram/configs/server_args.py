@@ -81,6 +81,11 @@ class ServerArgs:
     reasoning_parser: Literal["auto", "deepseek-v41"] = _flag("auto", "Replies are always parsed, in the model's way.")
     tool_call_parser: Literal["auto", "deepseekv41"] = _flag("auto", "As --reasoning-parser.")
 
+    # Speculation
+    speculative_algorithm: Literal["none", "dspark"] = _flag("none", "dspark drafts with the checkpoint's own stages.")
+    speculative_dspark_block_size: Positive | None = _flag(None, "Most drafts in a step. By default, the model's.")
+    speculative_verify: Literal["adaptive", "static"] = _flag("adaptive", "Verify the drafts that pay, or all of them.")
+
     # The API
     host: Text = _flag("127.0.0.1", "The address to listen on.")
     port: Annotated[int, Meta(ge=0, le=65535)] = _flag(30000, "The port to listen on; 0 takes a free one.")
@@ -115,6 +120,10 @@ class ServerArgs:
             raise StartupError(f"--page-size must be a power of two up to {PAGE_SIZES[-1]}, not {self.page_size}.")
         if self.chunked_prefill_size < 1 and self.chunked_prefill_size != -1:
             raise StartupError(f"--chunked-prefill-size must be positive or -1, not {self.chunked_prefill_size}.")
+        if self.speculative_algorithm == "none" and self.speculative_dspark_block_size:
+            raise StartupError("--speculative-dspark-block-size needs --speculative-algorithm DSPARK.")
+        if self.speculative_algorithm != "none" and self.attn_dp_size > 1:
+            raise StartupError("--speculative-algorithm cannot be combined with --attn-dp-size.")
         self._check_ranks()
         parse_placement(self.engram_config)
 

@@ -38,8 +38,6 @@ LACKING_FLAGS: Lacking = {
     "pp_size": ("pipeline parallelism", ("1",)),
     "kv_cache_dtype": ("choosing the KV cache's format", ("auto",)),
     "quantization": ("requantising a checkpoint", ()),
-    "speculative_algorithm": ("speculative decoding", ("none",)),
-    "speculative_dspark_block_size": ("speculative decoding", ()),
     "disaggregation_mode": ("prefill/decode disaggregation", ("null",)),
     "disaggregation_bootstrap_port": ("prefill/decode disaggregation", ()),
     "disaggregation_transfer_backend": ("prefill/decode disaggregation", ()),

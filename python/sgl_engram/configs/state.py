@@ -3,10 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-# The most rows that a request adds in one step after its prompt. A ring has room for two such steps, since the
-# scheduler runs one ahead of the results.
-STEP_ROWS = 1
-
 
 @dataclass(frozen=True)
 class Record:
@@ -36,10 +32,11 @@ class Ring:
     reach: int
     record: Record
     spans_pages: bool  # whether rows read across a page edge, so that resuming at one needs the records before it
+    step_rows: int = 1  # the most rows that a request adds in one step after its prompt
 
     def size(self, page_size: int) -> int:
-        """Enough that the records before the last page edge are still there when a result arrives."""
-        return self.reach + 2 * STEP_ROWS + (page_size if self.spans_pages else 0)
+        """Enough that the records before the last page edge are still there when a result arrives, two steps on."""
+        return self.reach + 2 * self.step_rows + (page_size if self.spans_pages else 0)
 
 
 @dataclass(frozen=True)

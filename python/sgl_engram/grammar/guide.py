@@ -1,7 +1,8 @@
 """Following a sample's tokens to say which may come next."""
 
+import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -35,6 +36,18 @@ class Guide:
             self._reasoning_end = None
         elif self._budget is not None:
             self._budget -= 1
+
+    def along(self, tokens: Sequence[int]) -> Iterator["Guide"]:
+        """This guide, then a copy of it after each of `tokens`."""
+        guide = self
+        yield guide
+        for token in tokens:
+            guide = copy.copy(guide)
+            if matcher := guide._matcher:
+                guide._matcher = Future()
+                guide._matcher.set_result(matcher.result().deep_copy())
+            guide.accept(token)
+            yield guide
 
     def restrict(self, mask: Masks) -> LLMatcher | None:
         """Clear bits of one row that allows everything, or return the matcher that has to fill it."""

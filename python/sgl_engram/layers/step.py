@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from sgl_engram.batch.schedule_batch import ForwardMode
 from sgl_engram.mem_cache.state_pools import StatePools
+from sgl_kernel_ext.graphs import Results
 from sgl_kernel_ext.rows import Rows
 from sgl_kernel_ext.streams import Lanes
 
-WithLongest = Callable[[Callable[[int], None]], None]
+WithLongest = Callable[[Callable[[int], Results]], Results]
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,6 @@ class Step:
     common_rows: int  # the most rows that any data-parallel group has in this stage
     pools: StatePools
     lanes: Lanes
-    # Calls its argument with a bound on the rows' contexts that holds whenever the work runs. The call may be made
-    # later and more than once, so it has to write into tensors that already exist.
+    # Calls its argument with a bound on the rows' contexts that holds whenever the work runs. It may do so again on
+    # each replay of a graph, so the results' shapes must not depend on the bound.
     with_longest: WithLongest

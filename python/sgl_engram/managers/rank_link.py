@@ -86,8 +86,8 @@ class _Groups:
                 answers[message.id].append(message)
         merged: list[ToFront] = [Outputs(outputs)] if outputs else []
         for number, replies in answers.items():
-            *counts, paused = map(sum, zip(*(msgspec.structs.astuple(reply.load) for reply in replies), strict=True))
-            load = msgspec.convert(dict(zip(Load.__struct_fields__, [*counts, bool(paused)], strict=True)), Load)
+            totals = {name: sum(getattr(reply.load, name) for reply in replies) for name in Load.__struct_fields__}
+            load = msgspec.convert(totals | {"paused": replies[0].load.paused}, Load)
             merged.append(ControlReply(number, load, next((reply.error for reply in replies if reply.error), None)))
         return merged
 

@@ -1,21 +1,23 @@
 """The scheduler: a state machine over integers that stays one step ahead of the device."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable
 from typing import Protocol, assert_never
 
 from sgl_engram.batch.req import Req
-from sgl_engram.batch.schedule_batch import ScheduleBatch, Span, SpanResult
+from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span, SpanResult
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.state import Cone
 from sgl_engram.grammar.guide import Guides
 from sgl_engram.managers.scheduling.batcher import Batcher
 from sgl_engram.managers.scheduling.planner import Planner
-from sgl_engram.managers.scheduling.results import NOT_FINITE, absorb, ending
+from sgl_engram.managers.scheduling.results import NOT_FINITE, absorb, ending, settle
 from sgl_engram.mem_cache.memory import Memory
 from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
 from sgl_engram.protocol import messages
 from sgl_engram.protocol.messages import Command, Finish, Load, Output, Outputs, ToFront, ToScheduler
+from sgl_engram.speculative.policy import VerifyPolicy
 
 
 class Pending(Protocol):
@@ -45,18 +47,20 @@ class Scheduler:
         memory: Memory,
         runner: Runner,
         guides: Guides,
+        verify_policy: VerifyPolicy | None,
         send: Callable[[ToFront], None],
     ) -> None:
         self._memory, self._runner, self._guides, self._send = memory, runner, guides, send
         self._overlap, self._decode_interval = not args.disable_overlap_schedule, args.prefill_decode_interval
         planner = Planner(cone, args.decoder_replay, memory)
         self._batcher = Batcher(memory, planner, chunk, longest_prefix_first=args.schedule_policy == "lpm")
+        self._verify_policy = verify_policy
         self._reqs: dict[int, Req] = {}
         self._arrivals = itertools.count()
         self._in_flight: Pending | None = None
         self._decodes_owed = 0
         self._paused = False
-        self._steps = self._retractions = 0
+        self._totals: Counter[str] = Counter()
 
     @property
     def busy(self) -> bool:
@@ -83,7 +87,7 @@ class Scheduler:
         batch = self._runner.ngram.prepare_for_forward(batch, self._batcher.chunked_req)
         launched = self._runner.launch(batch, self._collect) if batch else None
         if launched:
-            self._steps += 1
+            self._totals["steps"] += 1
         else:
             self._runner.idle()
         self._collect()
@@ -101,8 +105,10 @@ class Scheduler:
             num_used_tokens=(memory.sizes.pages - memory.available_pages) * memory.page_size,
             num_cached_tokens=memory.cache.evictable * memory.page_size,
             num_stored_windows=len(memory.windows),
-            num_retractions=self._retractions,
-            num_steps=self._steps,
+            num_retractions=self._totals["retractions"],
+            num_steps=self._totals["steps"],
+            num_verifies=self._totals["verifies"],
+            num_verified_tokens=self._totals["verified tokens"],
             paused=self._paused,
         )
 
@@ -116,33 +122,41 @@ class Scheduler:
         return batch or self._next_decode()
 
     def _next_decode(self) -> ScheduleBatch | None:
-        batcher = self._batcher
-        if not batcher.decode_fits():
+        batcher, policy = self._batcher, self._verify_policy
+        if policy and (drafts := policy.drafts(batcher.decodable())) and batcher.decode_fits(policy.block + 1):
+            spans = batcher.next_decode(policy.block + 1)
+            room = sum(span.end - span.start - 1 for span in spans)
+            return ScheduleBatch(ForwardMode.VERIFY if room else ForwardMode.DECODE, spans, drafts=min(drafts, room))
+        if not batcher.decode_fits(1):
             self._collect()  # it may free pages, and a request cannot be retracted with rows in flight
-            while not batcher.decode_fits():
+            while not batcher.decode_fits(1):
                 self._retract(max(batcher.running, key=lambda req: req.arrival))  # so the oldest always advances
-        return batcher.next_decode()
+        spans = batcher.next_decode(1)
+        return ScheduleBatch(ForwardMode.DECODE, spans) if spans else None
 
     def _collect(self) -> None:
         pending, self._in_flight = self._in_flight, None
         if pending is None:
             return
-        outputs: list[Output] = []
-        for span, result in zip(pending.spans, pending.wait(), strict=True):
-            if span.req.run is not span.run:  # it ended while this step was in flight
-                continue
-            if not result.finite:
-                outputs.append(ending(span.req, NOT_FINITE))
-                self._drop(span.req, keep=False)
-                continue
-            output = absorb(span, result, self._memory.routing)
-            self._batcher.confirm(span)
-            if output:
-                outputs.append(output)
-                if output.finish:
-                    self._drop(span.req)
-        if outputs:
+        # A request may have ended while this step was in flight.
+        results = [pair for pair in zip(pending.spans, pending.wait(), strict=True) if pair[0].req.run is pair[0].run]
+        drafts = [(span.req, result.drafted, len(result.tokens) - 1) for span, result in results if result.drafted]
+        if drafts and self._verify_policy:
+            self._verify_policy.observe(drafts)
+            self._totals.update({"verifies": len(drafts), "verified tokens": sum(1 + right for *_, right in drafts)})
+        if outputs := [output for span, result in results if (output := self._take(span, result))]:
             self._send(Outputs(outputs))
+
+    def _take(self, span: Span, result: SpanResult) -> Output | None:
+        if not result.finite:
+            self._drop(span.req, keep=False)
+            return ending(span.req, NOT_FINITE)
+        span, result = settle(span, result)
+        output = absorb(span, result, self._memory.routing)
+        self._batcher.confirm(span)
+        if output and output.finish:
+            self._drop(span.req)
+        return output
 
     def _drop(self, req: Req, keep: bool = True) -> None:
         del self._reqs[req.id]
@@ -150,7 +164,7 @@ class Scheduler:
 
     def _retract(self, req: Req) -> None:
         self._batcher.retract(req)
-        self._retractions += 1
+        self._totals["retractions"] += 1
 
     def _obey(self, command: Command) -> str | None:
         """Returns why the command failed, if it did."""

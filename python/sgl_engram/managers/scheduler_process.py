@@ -2,26 +2,23 @@
 
 import gc
 import logging
-from collections.abc import Callable
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.ranks import Meeting
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.grammar.compiler import GrammarCompiler
-from sgl_engram.grammar.guide import Guides
+from sgl_engram.managers.assembly import Assembly
 from sgl_engram.managers.rank_link import RankLink
-from sgl_engram.managers.scheduler import Runner, Scheduler
-from sgl_engram.mem_cache.memory import Memory
-from sgl_engram.mem_cache.routing_pool import RoutingPool
+from sgl_engram.managers.scheduler import Scheduler
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.startup import phase, start_runner
 from sgl_engram.protocol.channel import SchedulerChannel
-from sgl_engram.protocol.messages import Failed, Generate, LogprobParams, Ready, SamplingParams, ToFront
+from sgl_engram.protocol.messages import Failed, Generate, LogprobParams, Ready, SamplingParams
 from sgl_kernel_ext.selection import implementations
 
 logger = logging.getLogger(__name__)
 
+_WARM_UP_TOKENS = 3
 _WARM_UP_ROWS = (1, 40, 300, 1100, 4200)  # one prompt for each range of row counts that kernels tell apart
 
 
@@ -29,12 +26,12 @@ def serve(args: ServerArgs, channel: SchedulerChannel, meeting: Meeting) -> None
     try:
         config = ModelConfig.load(args)
         runner, plan = start_runner(args, config, meeting=meeting)
-        pools, sizes = runner.pools, plan.sizes
+        pools, sizes, assembly = runner.pools, plan.sizes, Assembly(args, config, plan.chunk, runner)
         if pools.device.type == "cuda":
             with phase("Warming up"):
-                _warm_up(build_scheduler(args, config, plan.chunk, pools, runner, lambda _: None), config, pools)
+                _warm_up(assembly.scheduler(lambda _: None), config, pools)
         link = RankLink(channel, runner.parallel)
-        scheduler = build_scheduler(args, config, plan.chunk, pools, runner, link.send)
+        scheduler = assembly.scheduler(link.send)
         runner.parallel.host.barrier()
         channel.send(Ready(pools.device.type, sizes.pages * sizes.page_size, sizes.slots, implementations(runner.ops)))
         run(scheduler, link)
@@ -43,23 +40,6 @@ def serve(args: ServerArgs, channel: SchedulerChannel, meeting: Meeting) -> None
             logger.exception("The scheduler failed.")
         channel.send(Failed(str(error) if isinstance(error, StartupError) else f"{type(error).__name__}: {error}"))
         raise SystemExit(1) from None
-
-
-def build_scheduler(
-    args: ServerArgs,
-    config: ModelConfig,
-    chunk: int,
-    pools: StatePools,
-    runner: Runner,
-    send: Callable[[ToFront], None],
-) -> Scheduler:
-    """A scheduler that takes all of `pools` to be free."""
-    routing = None
-    if args.enable_return_routed_experts:
-        routing = RoutingPool(pools.sizes.pages, args.page_size, config.num_layers, config.experts_per_token)
-    memory = Memory(pools, routing, caching=not args.disable_radix_cache)
-    compiler = config.tokenizer_file and GrammarCompiler(config.tokenizer_file, config.vocab_size, config.eos_token_ids)
-    return Scheduler(args, pools.spec.cone, chunk, memory, runner, Guides(compiler), send)
 
 
 def run(scheduler: Scheduler, link: RankLink) -> None:
@@ -72,10 +52,10 @@ def run(scheduler: Scheduler, link: RankLink) -> None:
 
 def _warm_up(scheduler: Scheduler, config: ModelConfig, pools: StatePools) -> None:
     """Run a few requests, so that no user's request waits for a kernel to compile."""
-    room = pools.sizes.longest_sequence - 2
+    room = pools.sizes.longest_sequence - _WARM_UP_TOKENS
     for index, rows in enumerate(_WARM_UP_ROWS):
         ids = [(index + 7 * position) % config.vocab_size for position in range(min(rows, room))]
-        sampling = SamplingParams(2, top_p=0.9 if index % 2 else 1, frequency_penalty=0.1)
+        sampling = SamplingParams(_WARM_UP_TOKENS, top_p=0.9 if index % 2 else 1, frequency_penalty=0.1)
         if ids:
             scheduler.handle(Generate(index, ids, sampling, LogprobParams(max(len(ids) - 3, 0), top=1)))
         while scheduler.busy:

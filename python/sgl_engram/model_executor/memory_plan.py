@@ -16,6 +16,7 @@ from sgl_engram.model_executor.image_encodings import CACHED_IMAGE_ROWS
 from sgl_engram.models.registry import FAMILIES
 
 SCORED_ROWS_AT_ONCE = 256  # prompt rows whose logits exist together
+MOST_SPECULATING = 64  # a larger batch fills the device without drafts
 
 _DEFAULT_SLOTS = {"cuda": 256, "cpu": 32}
 _LOGIT_COPIES = 4  # that sampling or scoring holds at once
@@ -80,7 +81,12 @@ def plan_memory(
     chunk = min(args.chunked_prefill_size if args.chunked_prefill_size > 0 else longest, slots * longest)
     chunk = max(chunk // args.attn_dp_size, 1)  # the experts see every group's rows at once
     activations = family.scratch_bytes(config.family, max(chunk, slots) * args.attn_dp_size, longest, dtype.itemsize)
-    logits = _LOGIT_COPIES * max(slots, SCORED_ROWS_AT_ONCE) * config.vocab_size * 4
+    logits = (
+        _LOGIT_COPIES
+        * max(slots, SCORED_ROWS_AT_ONCE, min(slots, MOST_SPECULATING) * (1 + config.drafts))
+        * config.vocab_size
+        * 4
+    )
     scratch = int(_FRAGMENTATION * (activations + logits)) + _RUNTIME_BYTES[device]
     per_slot = spec.slot_bytes(page_size) + 4 * (config.vocab_size + -(-longest // page_size))
     uses = {"weights": weight_bytes + family.table_bytes(config.family, longest), "requests": (slots + 1) * per_slot}

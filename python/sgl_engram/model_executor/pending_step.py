@@ -1,38 +1,81 @@
 """A step's results on their way to the host."""
 
+import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from sgl_engram.batch.schedule_batch import Span, SpanResult
+from sgl_engram.batch.schedule_batch import Drafted, Span, SpanResult
+from sgl_engram.protocol.messages import TokenLogprobs
+from sgl_engram.sampling.block import Block
 from sgl_engram.sampling.logprobs import Scores
+from sgl_kernel_ext.transfer import download, mark, upload
+
+
+class Drawn:
+    """A block's tokens [spans, width], and their logprobs for the spans that report them."""
+
+    def __init__(self, block: Block, logits: Tensor, tokens: Tensor) -> None:
+        self._spans, self._tokens = block.spans, download(tokens)
+        asked = {row: params for row, span in enumerate(block.spans) if (params := span.req.logprobs)}
+        self._scores = None
+        if asked:
+            rows = upload(list(asked), torch.int64, tokens.device)
+            each = [params for params in asked.values() for _ in range(tokens.shape[1])]
+            self._scores = Scores(logits[rows].flatten(0, 1), tokens[rows].flatten(), each)
+
+    def read(self) -> dict[int, tuple[list[int], list[TokenLogprobs]]]:
+        """By request id."""
+        scores = iter(self._scores.read() if self._scores else [])
+        return {
+            span.req.id: (tokens, [next(scores) for _ in tokens] if span.req.logprobs else [])
+            for span, tokens in zip(self._spans, self._tokens.tolist(), strict=True)
+        }
+
+
+def fetch_routing(routing: Tensor | None, rows: dict[int, slice]) -> dict[int, Tensor]:
+    if routing is None or not rows:
+        return {}
+    host = download(routing.short())
+    return {number: host[own] for number, own in rows.items()}
+
+
+@dataclass(frozen=True)
+class Verified:
+    kept: Tensor  # [spans]: how many of each span's rows and tokens count
+    tried: Tensor  # [spans]: how many rows it had
+    survival: Tensor  # [spans, drafts]
 
 
 @dataclass(frozen=True)
 class PendingStep:
-    """Every tensor here is a host copy that is filled by the time `done` has passed."""
+    """Every tensor here is a host copy, made before this object, that is filled once `wait` returns."""
 
     spans: list[Span]
-    drawing: list[int]  # indices into `spans`, as are the other keys
-    tokens: Tensor | None
-    reporting: list[int]  # the drawing spans that report logprobs
-    logprobs: Scores | None
-    prompt_logprobs: dict[int, list[Scores]]
-    routing: dict[int, Tensor]
-    done: torch.cuda.Event | None
+    drawn: Drawn | None
+    routing: dict[int, Tensor]  # by request id, as is the next
+    prompt_logprobs: dict[int, list[Scores]] = field(default_factory=dict)
+    verified: Verified | None = None
+    _arrival: Callable[[], None] = field(default_factory=mark)
 
     def wait(self) -> list[SpanResult]:
-        if self.done:
-            self.done.synchronize()
-        tokens = dict(zip(self.drawing, [] if self.tokens is None else self.tokens.tolist(), strict=True))
-        logprobs = dict(zip(self.reporting, self.logprobs.read() if self.logprobs else [], strict=True))
+        self._arrival()
+        drawn = self.drawn.read() if self.drawn else {}
         results = []
-        for index in range(len(self.spans)):
-            token, routing = tokens.get(index), self.routing.get(index)
-            scored = [row for scores in self.prompt_logprobs.get(index, ()) for row in scores.read()]
-            finite = (token is None or token >= 0) and all(math.isfinite(row.logprob) for row in scored)
-            rows = None if routing is None else routing.numpy()
-            results.append(SpanResult(token, logprobs.get(index), scored, rows, finite))
+        for span, (kept, drafted) in zip(self.spans, self._verdicts(), strict=False):
+            number = span.req.id
+            tokens, logprobs = drawn.get(number, ([], []))
+            scored = [row for scores in self.prompt_logprobs.get(number, ()) for row in scores.read()]
+            finite = min(tokens[:kept], default=0) >= 0 and all(math.isfinite(row.logprob) for row in scored)
+            routing = self.routing[number].numpy()[:kept] if number in self.routing else None
+            results.append(SpanResult(tokens[:kept], logprobs[:kept], scored, routing, finite, drafted))
         return results
+
+    def _verdicts(self) -> Iterable[tuple[int | None, Drafted | None]]:
+        if self.verified is None:
+            return itertools.repeat((None, None))
+        columns = (column.tolist() for column in (self.verified.kept, self.verified.tried, self.verified.survival))
+        return ((kept, Drafted(survival, tried - 1)) for kept, tried, survival in zip(*columns, strict=True))

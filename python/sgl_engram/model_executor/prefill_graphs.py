@@ -15,7 +15,7 @@ from sgl_engram.batch.forward_batch import StageRows, padding_rows
 from sgl_engram.batch.schedule_batch import ForwardMode
 from sgl_engram.layers.step import Step
 from sgl_engram.mem_cache.state_pools import StatePools
-from sgl_engram.model_executor.forward import map_carry, run_directly
+from sgl_engram.model_executor.stages import map_carry, run_directly
 from sgl_engram.models.base import Carry, Model, Stage, Tokens
 from sgl_kernel_ext.graphs import BreakableGraph
 from sgl_kernel_ext.rows import Rows
@@ -44,7 +44,7 @@ class PrefillGraphs:
             for index, stage in enumerate(model.stages):
                 # Running it compiles its kernels, and makes the buffers for its results outside the graphs' memory.
                 following = self._settle(self._run_eagerly(index, carry, StageRows(self._rows[size], None, 1, size)))
-                graph = BreakableGraph[int](pool)
+                graph = BreakableGraph(pool, example=1)
                 graph.capture(functools.partial(self._record, stage, carry, self._rows[size], graph))
                 self._graphs[index, size], carry = (graph, following), following
 

@@ -14,7 +14,7 @@ from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.distributed.joining import join, pick_device
 from sgl_engram.layers.engram.vocabulary import load_token_map
 from sgl_engram.mem_cache.state_pools import StatePools
-from sgl_engram.model_executor.decode_graphs import decode_buckets
+from sgl_engram.model_executor.forwarder import decode_buckets
 from sgl_engram.model_executor.memory_plan import MemoryPlan, measure_supply, plan_memory
 from sgl_engram.model_executor.model_runner import ModelRunner
 from sgl_engram.model_executor.prefill_graphs import prefill_buckets

@@ -39,6 +39,19 @@ class ModelOptions:
     round_wo_a_input: bool
 
 
+class Draft(Protocol):
+    @property
+    def rows(self) -> int:
+        """How many rows it runs for each sequence, from the anchor's position on."""
+
+    def __call__(self, anchors: Tensor, step: Step, draw: Callable[[Tensor, int], Tensor]) -> tuple[Tensor, Tensor]:
+        """Guess the tokens after `anchors` [sequences], which are drawn but not yet fed. It changes no state.
+
+        `draw(logits, i)` picks each sequence's guess i. Returns the guesses, int32 [sequences, drafts], and for each
+        the logit of its being right if those before it are.
+        """
+
+
 class Model(Protocol):
     @property
     def stages(self) -> Sequence[Stage]:
@@ -50,6 +63,9 @@ class Model(Protocol):
     @property
     def vision(self) -> Callable[[Tensor], Tensor] | None:
         """A canvas, uint8 [height, width, 3] -> the embeddings of its span, [rows, hidden]."""
+
+    @property
+    def draft(self) -> Draft | None: ...
 
     def embed(self, ids: Tensor) -> Tensor:
         """int32 [rows] -> [rows, hidden]. Rows in images, whose ids are past the vocabulary, hold anything."""

@@ -142,6 +142,8 @@ class Output(Struct, omit_defaults=True):
     routing: bytes = b""  # the next rows of int32 [rows, layers, experts per token], from `routing_start` on
     cached_tokens: int = 0
     retractions: int = 0
+    verifies: int = 0  # how many steps so far have verified drafts for it
+    verified_tokens: int = 0  # how many tokens those steps gave
     finish: Finish | None = None
 
 
@@ -160,6 +162,8 @@ class Load(Struct, frozen=True):
     num_retractions: int
     num_steps: int
     paused: bool
+    num_verifies: int = 0  # counting each request of a step
+    num_verified_tokens: int = 0
 
 
 class ControlReply(Struct, frozen=True, tag=True):

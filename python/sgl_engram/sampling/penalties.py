@@ -1,17 +1,21 @@
 """Changes to logits that a request asks for: penalties, bias, and holding back its stop tokens."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from sgl_engram.batch.schedule_batch import Span
 from sgl_engram.protocol.messages import SamplingParams
+from sgl_engram.sampling.block import Block
+from sgl_kernel_ext.rows import NEVER
 from sgl_kernel_ext.transfer import upload
 
 
-def _penalised(params: SamplingParams) -> bool:
-    return (params.repetition_penalty, params.frequency_penalty, params.presence_penalty) != (1, 0, 0)
+def _sizes(params: SamplingParams) -> tuple[float, float, float]:
+    return params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+
+
+def _penalised(block: Block) -> list[int]:
+    return [row for row, span in enumerate(block.spans) if _sizes(span.req.sampling) != (1, 0, 0)]
 
 
 class Penalties:
@@ -21,39 +25,53 @@ class Penalties:
         self._device = device
         self._counts = torch.empty(slots, vocab_size, dtype=torch.int32, device=device)
 
-    def apply(self, logits: Tensor, spans: Sequence[Span]) -> Tensor:
-        """logits [spans, vocabulary] -> the ones to draw from. The input is left as it is."""
-        if rows := [row for row, span in enumerate(spans) if _penalised(span.req.sampling)]:
+    def seat(self, span: Span) -> None:
+        if _sizes(span.req.sampling) != (1, 0, 0):
+            output = upload(span.req.tokens[span.req.prompt_len :], torch.int32, self._device)
+            self._counts[span.run.lease.slot].zero_().index_add_(0, output, torch.ones_like(output))
+
+    def apply(self, logits: Tensor, block: Block) -> Tensor:
+        """logits [spans, width, vocabulary] -> the ones to draw from. The input is left as it is."""
+        if rows := _penalised(block):
+            logits = self._penalise(logits, block, rows)
+        reqs = list(enumerate(span.req for span in block.spans))
+        bias = [(row, token, NEVER, amount) for row, req in reqs for token, amount in req.sampling.logit_bias.items()]
+        held = [
+            (row, token, until, -torch.inf)
+            for row, req in reqs
+            if len(req.tokens) < (until := req.prompt_len + req.sampling.min_new_tokens)
+            for token in req.sampling.stop_token_ids
+        ]
+        return self._add(self._add(logits, block, bias), block, held)
+
+    def count(self, tokens: Tensor, kept: Tensor | None, block: Block) -> None:
+        """Note the first `kept` [spans] of tokens [spans, width], or else all of them."""
+        if rows := _penalised(block):
             index = upload(rows, torch.int64, self._device)
-            logits = logits.index_copy(0, index, self._penalise(logits[index], [spans[row] for row in rows]))
-        if changes := [(row, *change) for row, span in enumerate(spans) for change in _additions(span).items()]:
-            *where, amounts = zip(*changes, strict=True)
-            index = upload(where, torch.int64, self._device)
-            added = logits[index[0], index[1]] + upload(amounts, torch.float32, self._device)
-            logits = logits.index_put((index[0], index[1]), added)
+            places = block.slots[index, None].long() * self._counts.shape[1] + tokens[index].clamp_min(0)
+            ranks = torch.arange(tokens.shape[1], device=self._device)
+            counted = torch.ones_like(places) if kept is None else ranks < kept[index, None]
+            self._counts.view(-1).index_add_(0, places.flatten(), counted.flatten().int())
+
+    def _penalise(self, logits: Tensor, block: Block, rows: list[int]) -> Tensor:
+        index = upload(rows, torch.int64, self._device)
+        own = logits[index]
+        added = torch.zeros_like(own)
+        added[:, 0] = self._counts[block.slots[index]]
+        added[:, 1:].scatter_(2, block.drafts[index, :, None].long(), 1)
+        counts = added.cumsum_(1)
+        sizes = upload([_sizes(block.spans[row].req.sampling) for row in rows], torch.float32, self._device)
+        repetition, frequency, presence = sizes.T[..., None, None]
+        repeated = torch.where(own > 0, own / repetition, own * repetition)
+        return logits.index_copy(0, index, torch.where(counts > 0, repeated - frequency * counts - presence, own))
+
+    def _add(self, logits: Tensor, block: Block, changes: list[tuple[int, int, int, float]]) -> Tensor:
+        """Each change is a row, a token, the position before which it applies, and an amount."""
+        if not changes:
+            return logits
+        *places, amounts = zip(*changes, strict=True)
+        rows, tokens, until = upload(places, torch.int64, self._device)
+        added = upload(amounts, torch.float32, self._device)[:, None].where(block.positions[rows] < until[:, None], 0)
+        logits = logits.clone()
+        logits[rows, :, tokens] += added
         return logits
-
-    def count(self, tokens: Tensor, spans: Sequence[Span]) -> None:
-        """Note the token that each span drew."""
-        if pairs := [(row, span.run.lease.slot) for row, span in enumerate(spans) if _penalised(span.req.sampling)]:
-            rows, slots = upload(pairs, torch.int64, self._device).T
-            self._counts[slots, tokens[rows]] += 1
-
-    def _penalise(self, logits: Tensor, spans: Sequence[Span]) -> Tensor:
-        for span in spans:
-            if span.end == span.run.prefill_end:  # the first draw in this slot
-                output = upload(span.req.tokens[span.req.prompt_len : span.end], torch.int32, self._device)
-                self._counts[span.run.lease.slot].zero_().index_add_(0, output, torch.ones_like(output))
-        counts = self._counts[upload([span.run.lease.slot for span in spans], torch.int64, self._device)]
-        each = [span.req.sampling for span in spans]
-        sizes = [(params.repetition_penalty, params.frequency_penalty, params.presence_penalty) for params in each]
-        repetition, frequency, presence = upload(sizes, torch.float32, self._device).T[..., None]
-        repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
-        return torch.where(counts > 0, repeated - frequency * counts - presence, logits)
-
-
-def _additions(span: Span) -> dict[int, float]:
-    params = span.req.sampling
-    if span.end - span.req.prompt_len < params.min_new_tokens:
-        return params.logit_bias | dict.fromkeys(params.stop_token_ids, -torch.inf)
-    return params.logit_bias

@@ -1,14 +1,14 @@
-"""Drawing each request's next token."""
+"""Drawing each request's next tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from sgl_engram.batch.schedule_batch import Span
 from sgl_engram.grammar.guide import next_token_masks
 from sgl_engram.protocol.messages import SamplingParams
+from sgl_engram.sampling.block import Block
 from sgl_engram.sampling.penalties import Penalties
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.reference.sampling import Draws
@@ -16,39 +16,56 @@ from sgl_kernel_ext.transfer import upload
 
 _SAMPLE_STRIDE = 0x2545F4914F6CDD1D  # odd, and so large that the samples of neighbouring seeds share no noise
 
+# Waits for the step before, so that guides are up to date, and returns each span's drafts.
+CatchUp = Callable[[], Sequence[Sequence[int]]]
+
 
 class Sampler:
+    """Keeps each slot's settings on the device, where a graph can read them too."""
+
     def __init__(self, slots: int, vocab_size: int, ops: Ops, device: torch.device) -> None:
         self._ops, self._device, self._vocab_size = ops, device, vocab_size
-        self._penalties = Penalties(slots, vocab_size, device)
+        self.penalties = Penalties(slots, vocab_size, device)
+        self._shapes = torch.zeros(3, slots + 1, device=device)  # temperature, top_p, min_p
+        self._top_k = torch.zeros(slots + 1, dtype=torch.int32, device=device)
+        self._seeds = torch.zeros(slots + 1, dtype=torch.int64, device=device)
 
-    def __call__(self, logits: Tensor, spans: Sequence[Span], positions: Tensor) -> Tensor:
-        """logits [spans, vocabulary] -> int32 [spans]: the tokens at `positions`, negative where none can be drawn."""
+    def seat(self, spans: Sequence[Span]) -> None:
+        """Before the first draw in these spans' slots."""
         each = [span.req.sampling for span in spans]
-        shapes = np.array([(params.temperature, params.top_p, params.min_p) for params in each]).T.copy()
-        temperatures, top_p, min_p = upload(shapes, torch.float32, self._device)
-        draws = Draws(
-            temperatures,
-            upload([min(params.top_k, self._vocab_size) for params in each], torch.int32, self._device),
-            top_p,
-            min_p,
-            upload([_noise_seed(params) for params in each], torch.int64, self._device),
-            positions,
-            filtered=any(params.temperature and (params.top_k or params.top_p < 1) for params in each),
-        )
-        tokens = self._ops.sample(self._masked(self._penalties.apply(logits, spans), spans), draws)
-        self._penalties.count(tokens, spans)
-        return tokens
+        whole = [[span.run.lease.slot for span in spans], [p.top_k for p in each], list(map(_noise_seed, each))]
+        slots, top_k, seeds = upload(whole, torch.int64, self._device)
+        self._top_k[slots], self._seeds[slots] = top_k.clamp_max(self._vocab_size).int(), seeds
+        self._shapes[:, slots] = upload(
+            [(p.temperature, p.top_p, p.min_p) for p in each], torch.float32, self._device
+        ).T
+        for span in spans:
+            self.penalties.seat(span)
 
-    def _masked(self, logits: Tensor, spans: Sequence[Span]) -> Tensor:
-        guides = {row: span.req.guide for row, span in enumerate(spans) if span.req.guide and span.req.guided}
-        if not guides:
-            return logits
-        masks = upload(next_token_masks(list(guides.values()), self._vocab_size), torch.int32, self._device)
+    def draws(self, slots: Tensor, positions: Tensor, filtered: bool) -> Draws:
+        temperatures, top_p, min_p = self._shapes.index_select(1, slots)
+        top_k, seeds = self._top_k.index_select(0, slots), self._seeds.index_select(0, slots)
+        return Draws(temperatures, top_k, top_p, min_p, seeds, positions, filtered)
+
+    def __call__(self, logits: Tensor, block: Block, catch_up: CatchUp) -> Tensor:
+        """logits [spans, width, vocabulary] -> int32 [spans, width], negative where no token can be drawn."""
+        each, width = [span.req.sampling for span in block.spans], logits.shape[1]
+        filtered = any(params.temperature and (params.top_k or params.top_p < 1) for params in each)
+        draws = self.draws(block.slots[:, None].expand(-1, width).flatten(), block.positions.flatten(), filtered)
+        logits = self.penalties.apply(logits, block)
+        if guides := {row: span.req.guide for row, span in enumerate(block.spans) if span.req.guided}:
+            drafts = catch_up()
+            ahead = [step for row, guide in guides.items() if guide for step in guide.along(drafts[row])]
+            logits = self._mask(
+                logits, list(guides), upload(next_token_masks(ahead, self._vocab_size), torch.int32, self._device)
+            )
+        return self._ops.sample(logits.flatten(0, 1), draws).view(-1, width)
+
+    def _mask(self, logits: Tensor, rows: list[int], masks: Tensor) -> Tensor:
         bits = masks[..., None] >> torch.arange(32, dtype=torch.int32, device=self._device)
-        rows = upload(list(guides), torch.int64, self._device)
-        allowed = (bits & 1).flatten(1)[:, : self._vocab_size].bool()
-        return logits.index_copy(0, rows, logits[rows].where(allowed, -torch.inf))
+        allowed = (bits & 1).view(len(rows), logits.shape[1], -1)[..., : self._vocab_size].bool()
+        index = upload(rows, torch.int64, self._device)
+        return logits.index_copy(0, index, logits[index].where(allowed, -torch.inf))
 
 
 def _noise_seed(params: SamplingParams) -> int:

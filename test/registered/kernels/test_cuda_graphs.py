@@ -7,8 +7,8 @@ from unittest import mock
 import torch
 
 from sgl_engram.batch.schedule_batch import ForwardMode
-from sgl_engram.model_executor.forward import run_directly
-from sgl_engram.model_executor.model_runner import ModelRunner
+from sgl_engram.model_executor.forwarder import Forwarder
+from sgl_engram.model_executor.stages import run_directly
 from sgl_kernel_ext.graphs import BreakableGraph
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.streams import Lanes
@@ -49,7 +49,7 @@ def second_turn(start, prompt, **flags):
     server = start(wrap_ops=picks, decoder_replay="off", chunked_prefill_size=1024, **flags)
     server.poison_free_memory()
     eager = run_directly(server.runner.model, server.runner.pools, ForwardMode.EXTEND, Lanes())
-    with mock.patch.object(server.runner, "_run_extend", eager):  # the same prefix, bit for bit
+    with mock.patch.object(server.runner.forwarder, "_run_stage", eager):  # the same prefix, bit for bit
         server.generate(prompt[: -SUFFIX + 1], 1)
     reply = server.submit(prompt, 12)
     server.scheduler.step()
@@ -79,9 +79,9 @@ class TestCudaGraphs(unittest.TestCase):
         eager_prefill, eager_decode, _ = second_turn(InProcess, self.prompt, disable_cuda_graph=True)
         with mock.patch.object(BreakableGraph, "eager", lambda graph, call: call(1)):
             self.assertNotEqual(second_turn(InProcess, self.prompt)[0], eager_prefill)
-        decode = ModelRunner._decode
+        decode = Forwarder._decode_whole
         with mock.patch.object(
-            ModelRunner, "_decode", lambda runner, slots, longest, lanes: decode(runner, slots, 1, lanes)
+            Forwarder, "_decode_whole", lambda self, size, longest, lanes: decode(self, size, 1, lanes)
         ):
             prefill, decoded, _ = second_turn(InProcess, self.prompt)
         self.assertEqual(prefill, eager_prefill)

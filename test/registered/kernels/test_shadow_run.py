@@ -21,7 +21,10 @@ register_cuda_ci(est_time=120, stage="base-b", runner_config="1-gpu-small")
 class TestKernelsInAForward(unittest.TestCase):
     def assert_passes(self, shadow):
         self.assertEqual(shadow.failures(), [])
-        self.assertEqual({op for op, _ in shadow.tallies}, {op for op in OP_NAMES if not op.startswith("prepare_")})
+        self.assertEqual(
+            {op for op, _ in shadow.tallies},
+            {op for op in OP_NAMES if not op.startswith("prepare_")} - {"attend_block"},
+        )
 
     def test_tiny(self):
         shadow = Shadow()

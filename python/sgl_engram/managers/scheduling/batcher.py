@@ -30,15 +30,16 @@ class Batcher:
         """The requests that are owed a token beyond those in flight."""
         return [req for req, run in self.running.items() if run.prefill_end <= run.launched < req.max_len - 1]
 
-    def decode_fits(self) -> bool:
-        return sum(map(self._needs_page, self.decodable())) <= self._memory.available_pages
+    def decode_fits(self, rows: int) -> bool:
+        return sum(self._pages_lacking(req, rows) for req in self.decodable()) <= self._memory.available_pages
 
-    def next_decode(self) -> ScheduleBatch | None:
-        """The caller has checked `decode_fits`."""
+    def next_decode(self, rows: int) -> list[Span]:
+        """Up to `rows` for each request. The caller has checked `decode_fits`."""
         reqs = self.decodable()
-        for req in filter(self._needs_page, reqs):
-            self._memory.add_page(self.running[req].lease)
-        return ScheduleBatch(ForwardMode.DECODE, [self._launch(req, 1) for req in reqs]) if reqs else None
+        for req in reqs:
+            for _ in range(self._pages_lacking(req, rows)):
+                self._memory.add_page(self.running[req].lease)
+        return [self._launch(req, min(rows, req.max_len - 1 - self.running[req].launched)) for req in reqs]
 
     def confirm(self, span: Span) -> None:
         """Note that a span's results are back and sound."""
@@ -101,9 +102,9 @@ class Batcher:
             for other in self._unpublished
         )
 
-    def _needs_page(self, req: Req) -> bool:
+    def _pages_lacking(self, req: Req, rows: int) -> int:
         run = self.running[req]
-        return run.launched == len(run.lease.pages) * self._memory.page_size
+        return max(self._memory.pages_for(min(run.launched + rows, req.max_len - 1)) - len(run.lease.pages), 0)
 
     def _launch(self, req: Req, rows: int) -> Span:
         run = self.running[req]

@@ -24,15 +24,16 @@ class Planner:
         first_result = min([last, *lacking])
         if self._replay == "off":
             first_result = min(first_result, cached)
+        latest = min(cached, first_result)  # at which a stored window can be resumed
         if memory.windows.capacity:  # the windows at the last page edge will be stored, so they must be whole
-            first_result = min(first_result, last // memory.page_size * memory.page_size)
+            first_result = min(first_result, last // memory.page_size * memory.page_size - 1)
         # The cut follows the prompt alone, so that a retraction does not move it.
         bounded = self._replay == "bounded"
         decoder_floor = max(req.prompt_len - cone.window, 0) if bounded and not req.keep_all else 0
         plan = RowPlan.covering(cone, first_result, cached, decoder_floor)
 
-        # Where replay is bounded, a stored window's decoder layers may be another prompt's approximation.
-        latest = min(cached, plan.floors[1 + cone.last_source] if bounded else first_result)
+        if bounded:  # a stored window's decoder layers may be another prompt's approximation
+            latest = min(latest, plan.floors[1 + cone.last_source])
         start = memory.load_window(lease, plan.floors[0], latest) or plan.floors[0]
         return Run(lease, plan, len(req.tokens), routed_from, launched=start, confirmed=cached)
 

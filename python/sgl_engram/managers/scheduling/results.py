@@ -1,5 +1,8 @@
 """Turning a span's results into what its request is told."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 
 from sgl_engram.batch.req import Req
@@ -11,43 +14,69 @@ NOT_FINITE = Finish("error", "The model's logits were not finite, or left no tok
 
 
 def ending(req: Req, finish: Finish) -> Output:
-    return Output(req.id, cached_tokens=req.cached_tokens or 0, retractions=req.retractions, finish=finish)
+    return _output(req, finish=finish)
+
+
+def settle(span: Span, result: SpanResult) -> tuple[Span, SpanResult]:
+    """A generating span's true rows, which end where one-by-one decoding would stop, and their results alone."""
+    req, run = span.req, span.run
+    if span.start < run.prefill_end:
+        return span, result
+    stops = (index for index, token in enumerate(result.tokens, 1) if token in req.sampling.stop_token_ids)
+    count = next(stops, len(result.tokens))
+    if count < len(result.tokens):
+        routing = None if result.routing is None else result.routing[:count]
+        result = replace(result, tokens=result.tokens[:count], logprobs=result.logprobs[:count], routing=routing)
+    run.launched -= span.end - span.start - count
+    return Span(req, run, len(req.tokens) - 1, len(req.tokens) - 1 + count), result
 
 
 def absorb(span: Span, result: SpanResult, routing: RoutingPool | None) -> Output | None:
-    """Advance the request by a sound result. None if there is nothing to tell."""
-    req = span.req
+    """Advance the request by a sound, settled result. None if there is nothing to tell."""
+    req, tokens = span.req, result.tokens
     if result.prompt_logprobs:
         req.score_from = span.scored.stop
     rows = _new_routing(span, result, routing) if routing and req.route_from is not None else b""
-    if result.token is not None:
-        req.tokens.append(result.token)
-        if req.guide:
-            req.guide.accept(result.token)
+    req.tokens.extend(tokens)
+    if req.guide:
+        for token in tokens:
+            req.guide.accept(token)
+    if result.drafted:
+        req.verifies += 1
+        req.verified_tokens += len(tokens)
     finish = None
-    if result.token in req.sampling.stop_token_ids:
+    if tokens and tokens[-1] in req.sampling.stop_token_ids:
         finish = Finish("stop")
     elif span.end >= span.run.prefill_end and len(req.tokens) == req.max_len:
         finish = Finish("length")
-    if result.token is None and not (result.prompt_logprobs or rows or finish):
+    if not (tokens or result.prompt_logprobs or rows or finish):
         return None
+    return _output(
+        req,
+        token_ids=tokens,
+        logprobs=result.logprobs,
+        prompt_logprobs=result.prompt_logprobs,
+        routing=rows,
+        finish=finish,
+    )
+
+
+def _output(req: Req, **news: Any) -> Output:
     return Output(
         req.id,
-        [] if result.token is None else [result.token],
-        [result.logprobs] if result.logprobs else [],
-        result.prompt_logprobs,
-        rows,
-        req.cached_tokens or 0,
-        req.retractions,
-        finish,
+        cached_tokens=req.cached_tokens or 0,
+        retractions=req.retractions,
+        verifies=req.verifies,
+        verified_tokens=req.verified_tokens,
+        **news,
     )
 
 
 def _new_routing(span: Span, result: SpanResult, routing: RoutingPool) -> bytes:
     """The rows not yet reported, cached ones included. Rows run again after a retraction are not reported again."""
     req, pages = span.req, span.run.lease.pages
-    if result.routing is not None:
-        routing.write(pages, span.routed.start, result.routing)
+    if result.routing is not None and span.routed:
+        routing.write(pages, span.routed.start, result.routing[-len(span.routed) :])
     end = min(span.end, req.max_len - 1)  # a sequence's last token is never routed
     if req.route_from is None or req.route_from >= end:
         return b""

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from sgl_engram.configs.deepseek_v41 import WINDOWS, DeepseekV41Config, kv_pool
+from sgl_engram.configs.deepseek_v41 import DRAFT_CONTEXT, WINDOWS, DeepseekV41Config, kv_pool
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
 from sgl_engram.models.deepseek_v41.indexer import Indexer, Selection
@@ -16,7 +16,7 @@ class Attention:
     ) -> None:
         self._ops, self._config, self._layer, self._rope = weights.ops, config, layer, rope
         self._round_output = round_output
-        self._pool = kv_pool(config.kv_source(layer)) if config.compress_ratios[layer] else None
+        self._pool = kv_pool(config.kv_source(layer)) if any(config.compress_ratios[layer : layer + 1]) else None
         heads, dim, groups = config.num_attention_heads, config.head_dim, config.o_groups
         self._wq_a_wkv = weights.fp8({"wq_a": config.q_lora_rank, "wkv": dim}, config.hidden_size)
         self._q_norm, self._kv_norm = weights.norm("q_norm", config.q_lora_rank), weights.norm("kv_norm", dim)
@@ -40,13 +40,29 @@ class Attention:
         if picking:
             selection = picking()
 
-        recent = Recent(fresh, step.pools.rings[WINDOWS][self._layer])
-        picked = (
-            Picked(step.pools.paged[self._pool], selection.picks)
-            if self._pool and selection.picks is not None
-            else None
-        )
-        attended = ops.attend(q, self._sink, self._rope, rows, recent, config.sliding_window, picked)
-        ops.store_recent(recent, rows)
+        attended = self._attend(q, fresh, selection.picks, step)
         low_rank_out = ops.grouped_linear(attended.view(len(x), self._groups, -1), self._wo_a, self._round_output)
         return self._group.sum(ops.linear(low_rank_out, self._wo_b)), selection
+
+    def _attend(self, q: Tensor, fresh: Tensor, picks: Tensor | None, step: Step) -> Tensor:
+        recent = Recent(fresh, step.pools.rings[WINDOWS][self._layer])
+        picked = Picked(step.pools.paged[self._pool], picks) if self._pool and picks is not None else None
+        attended = self._ops.attend(q, self._sink, self._rope, step.rows, recent, self._config.sliding_window, picked)
+        self._ops.store_recent(recent, step.rows)
+        return attended
+
+
+class DraftAttention(Attention):
+    """Draft stages are numbered after the layers. Their windows come from the backbone; their own rows are not kept."""
+
+    def store_context(self, kv: Tensor, step: Step) -> None:
+        """kv [rows, head_dim] is this stage's projection of the backbone's features."""
+        fresh = self._ops.window_records(kv, self._kv_norm, self._config.rms_norm_eps, self._rope, step.rows)
+        self._ops.store_recent(self._recent(fresh, step), step.rows)
+
+    def _attend(self, q: Tensor, fresh: Tensor, _picks: Tensor | None, step: Step) -> Tensor:
+        window, block = self._config.sliding_window, self._config.dspark_block_size
+        return self._ops.attend_block(q, self._sink, self._rope, step.rows, self._recent(fresh, step), window, block)
+
+    def _recent(self, fresh: Tensor, step: Step) -> Recent:
+        return Recent(fresh, step.pools.rings[DRAFT_CONTEXT][self._layer - self._config.num_hidden_layers])

@@ -1,5 +1,6 @@
 """An index source's indexer, which picks the compressed entries that its layer and the next few attend to."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ SCORES_AT_ONCE = 1 << 28  # rows are scored in tiles, so that scratch memory doe
 
 class Selection(NamedTuple):
     picks: Tensor | None  # int32 [rows, index_topk]
-    blocks: Tensor | None  # int32 [rows, candidate_topk_blocks]; written only if some context exceeds that many blocks
+    blocks: Tensor | None  # int32 [rows, candidate_topk_blocks]; holds anything unless a context has more blocks
 
 
 class Indexer:
@@ -29,44 +30,34 @@ class Indexer:
 
     def __call__(self, x: Tensor, low_rank_q: Tensor, blocks: Tensor | None, step: Step) -> Selection:
         """Pick for x [rows, hidden], within an earlier layer's candidate `blocks` if there are any."""
-        ops, config, rows, keys = self._ops, self._config, step.rows, step.pools.paged[self._pool]
-        q = ops.linear(low_rank_q, self._wq_b).unflatten(1, (config.index_n_heads, -1))
+        ops, rows, keys = self._ops, step.rows, step.pools.paged[self._pool]
+        q = ops.linear(low_rank_q, self._wq_b).unflatten(1, (self._config.index_n_heads, -1))
         queries, weights = ops.index_queries(q, self._rope, rows), ops.dense(x, self._weights_proj, False)
-        picks = x.new_empty(len(x), config.index_topk, dtype=torch.int32)
-        if self._names_candidates:
-            blocks = picks.new_empty(len(x), config.candidate_topk_blocks)
+        return Selection(*step.with_longest(functools.partial(self._select, queries, weights, rows, keys, blocks)))
 
-        def pick(longest: int) -> None:
-            self._pick(queries, weights, rows, keys, longest // keys.ratio, picks, blocks)
-
-        step.with_longest(pick)
-        return Selection(picks, blocks)
-
-    def _pick(
-        self,
-        queries: Tensor,
-        weights: Tensor,
-        rows: Rows,
-        keys: Paged,
-        entries: int,
-        picks: Tensor,
-        blocks: Tensor | None,
-    ) -> None:
-        """Fill `picks`, and `blocks` if this layer names them, given that no row sees more than `entries`."""
-        ops, config = self._ops, self._config
+    def _select(
+        self, queries: Tensor, weights: Tensor, rows: Rows, keys: Paged, blocks: Tensor | None, longest: int
+    ) -> Selection:
+        ops, config, entries = self._ops, self._config, longest // keys.ratio
         size, count = config.candidate_block_size, config.candidate_topk_blocks
+        narrowing = entries > size * count  # otherwise every block is a candidate
+        within = blocks if narrowing else None
+        if self._names_candidates:
+            blocks = rows.table.new_empty(len(rows), count)
         if entries <= config.index_topk:  # everything is picked, whatever it scores
-            every = torch.arange(config.index_topk, dtype=torch.int32, device=picks.device)
-            picks.copy_(every.where(every < keys.visible(rows)[:, None], -1))
-            return
-        if entries <= size * count:  # every block is a candidate
-            blocks = None
-        within = None if self._names_candidates else blocks
+            every = torch.arange(config.index_topk, dtype=torch.int32, device=queries.device)
+            return Selection(every.where(every < keys.visible(rows)[:, None], -1), blocks)
+
         columns = entries if within is None else size * count
-        tile = max(1, SCORES_AT_ONCE // columns)
+        tile, picks, named = max(1, SCORES_AT_ONCE // columns), [], []
         for part in (slice(start, start + tile) for start in range(0, len(rows), tile)):
             candidates = None if within is None else Candidates(within[part], size)
             scores = ops.index_scores(queries[part], weights[part], rows[part], keys, columns, candidates)
-            picks[part] = ops.pick_entries(scores, rows[part], keys.ratio, config.index_topk, candidates)
-            if blocks is not None and self._names_candidates:
-                blocks[part] = ops.pick_blocks(scores, rows[part], keys.ratio, size, count)
+            picks.append(ops.pick_entries(scores, rows[part], keys.ratio, config.index_topk, candidates))
+            if self._names_candidates and narrowing:
+                named.append(ops.pick_blocks(scores, rows[part], keys.ratio, size, count))
+        return Selection(_joined(picks), _joined(named) if named else blocks)
+
+
+def _joined(tiles: list[Tensor]) -> Tensor:
+    return tiles[0] if len(tiles) == 1 else torch.cat(tiles)

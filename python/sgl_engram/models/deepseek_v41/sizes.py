@@ -7,7 +7,7 @@ from sgl_kernel_ext.ops import Shapes
 
 
 def unused_prefixes(config: DeepseekV41Config) -> tuple[str, ...]:
-    return ("mtp.",) if config.vision else ("mtp.", "vision.", "aligner.", "image_")
+    return (*(() if config.drafts else ["mtp."]), *(() if config.vision else ["vision.", "aligner.", "image_"]))
 
 
 def kernel_shapes(config: DeepseekV41Config, page_size: int, layout: RankLayout) -> Shapes:
@@ -24,6 +24,9 @@ def kernel_shapes(config: DeepseekV41Config, page_size: int, layout: RankLayout)
     ]
     if config.engram_layer_ids:
         matrices.append(((config.hc_mult + 1) * hidden, _recalled_width(config)))
+    if config.drafts:
+        matrices.append((hidden, len(config.dspark_target_layer_ids) * hidden))
+        matrices.append((config.num_nextn_predict_layers * config.head_dim, hidden))
     return Shapes(
         hidden=hidden,
         streams=config.hc_mult,

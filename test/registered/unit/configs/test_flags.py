@@ -49,6 +49,16 @@ class FlagsTest(unittest.TestCase):
         )
         self.assertEqual(args, expected)
 
+    def test_chat_defaults_come_from_flags_or_sglangs_variables(self):
+        os.environ.update(SGLANG_DEFAULT_THINKING="True", SGLANG_DSV41_REASONING_EFFORT="30")
+        with self.assertNoLogs():
+            args = parse("--reasoning-parser deepseek-v41 --tool-call-parser auto")
+        self.assertEqual((args.default_thinking, args.default_reasoning_effort), (True, "30"))
+        self.assertEqual(parse("--default-reasoning-effort max").default_reasoning_effort, "max")
+        for line in ("--default-reasoning-effort 101", "--default-reasoning-effort none", "--tool-call-parser qwen"):
+            with self.assertRaisesRegex(StartupError, line.split()[0]):
+                parse(line)
+
     def test_sglangs_replay_switches(self):
         for line, replay in {
             "--enable-decoder-swa-bounded-replay": "bounded",

@@ -26,6 +26,7 @@ class Schedule:
             slots=draw.choice([1, 2, 5]),
             windows=draw.choice([0, 1, 6]),
             chunk=draw.choice([1, 3, 8, 64, 64]),
+            drafts=draw.choice([0, 0, 1, 4]),
             decoder_replay=self.replay,
             disable_overlap_schedule=draw.random() < 0.25,
             disable_radix_cache=draw.random() < 0.1,

@@ -82,7 +82,7 @@ class TestRows(unittest.TestCase):
             )
 
     def test_a_stored_window_spares_the_rows_before_it(self):
-        decoder = [510, 541, 572, 603, 634, 665]  # back from the last page edge, 696, whose window is stored in turn
+        decoder = [509, 540, 571, 602, 633, 664]  # back from the row before the last page edge, whose window is stored
         for hit in (256, 384, 640):
             self.assertEqual(self.first_rows(*start(), hit), [hit] * 6 + [max(hit, row) for row in decoder])
 
