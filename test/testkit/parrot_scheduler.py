@@ -2,10 +2,11 @@
 
 A request's `priority` is how many tokens it gets in a step. A word in its `cache_salt` changes its course after two
 steps: "stall" (it gets no more), "fail" (it ends in an error) or "crash" (the scheduler gives up). The variable
-PARROT_START makes the start "hang", "fail" or "vanish".
+PARROT_START makes the start "hang", "fail" or "vanish". A salt such as "say 5 6 1" gives it those ids to repeat.
 """
 
 import os
+import re
 import time
 from array import array
 
@@ -35,6 +36,8 @@ class Parrot:
         self.request = request
         self.row_width = row_width
         self.count = self.steps = 0
+        script = re.search(r"say((?: \d+)+)", request.cache_salt)
+        self.words = list(map(int, script[1].split())) if script else request.input_ids
         self.routed = request.routing_start
 
     def step(self):
@@ -45,7 +48,7 @@ class Parrot:
             output.prompt_logprobs = [scores(position, request.logprobs) for position in positions]
         self.steps += 1
         for _ in range(min(max(request.priority, 1), sampling.max_new_tokens - self.count)):
-            output.token_ids.append(prompt[(self.count + sampling.sample_index) % len(prompt)])
+            output.token_ids.append(self.words[(self.count + sampling.sample_index) % len(self.words)])
             if request.logprobs:
                 output.logprobs.append(scores(len(prompt) + self.count, request.logprobs))
             self.count += 1

@@ -10,5 +10,5 @@ from sgl_engram.configs.server_args import ServerArgs
 def load_template(args: ServerArgs, config: ModelConfig, vocabulary: Vocabulary) -> ChatTemplate:
     """Raises `ChatError` if the model has none."""
     if "DeepseekV41ForCausalLM" in config.architectures:
-        return DeepseekV41Template(vocabulary, args.developer_role)
+        return DeepseekV41Template(vocabulary, config.image_token_id, args.developer_role)
     raise ChatError(f"{', '.join(config.architectures)} has no chat template.")

@@ -46,7 +46,8 @@ class ChatTemplate(Protocol):
     reasoning_start: int
     reasoning_end: int
 
-    def render(self, conversation: Conversation) -> Rendering: ...
+    def render(self, conversation: Conversation, max_characters: int) -> Rendering:
+        """A prompt of more than `max_characters` is refused before the slow work of encoding it."""
 
     def call_grammar(self, rules: CallRules, answer: Schema | None) -> str:
         """A Lark grammar for what follows the reasoning: calls by `rules` or, failing that, JSON by `answer`."""

@@ -144,6 +144,10 @@ class TokenizerManager:
         }
 
     async def server_info(self) -> dict[str, Any]:
+        load = await self.load()
+        state = msgspec.structs.asdict(load)
+        if load.num_verifies:
+            state["avg_spec_accept_length"] = load.num_verified_tokens / load.num_verifies
         return self.args.public() | {
             "tokenizer_path": self.args.tokenizer_path or self.args.model_path,
             "served_model_name": self.args.model_name,
@@ -154,7 +158,7 @@ class TokenizerManager:
             "max_total_num_tokens": self._ready.max_total_tokens,
             "chosen_kernels": dict(self._ready.kernels),
             "version": __version__,
-            "internal_states": [msgspec.structs.asdict(await self.load())],
+            "internal_states": [state],
         }
 
     def on_outputs(self, outputs: Iterable[Output]) -> None:

@@ -15,18 +15,20 @@ from sgl_engram.chat.template import Rendering, ReplyStyle, Vocabulary
 if TYPE_CHECKING:
     import deepseek_recipe
 
-IMAGE = "<｜deepseek_image｜>"
 EFFORTS = {"minimal": 50, "low": 50, "medium": 75, "high": 75, "xhigh": 75, "max": 100}
 
 
 class DeepseekV41Template:
-    def __init__(self, vocabulary: Vocabulary, developer_role: Literal["system", "user"]) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, image_token: int | None, developer_role: Literal["system", "user"]
+    ) -> None:
         self._vocabulary = vocabulary
+        self._image_token = image_token
         self._developer_role = developer_role
         self._markers = Markers(*map(self._control_id, ("<think>", "</think>", DSML)))
         self.reasoning_start, self.reasoning_end = self._markers.think, self._markers.end_think
 
-    def render(self, conversation: Conversation) -> Rendering:
+    def render(self, conversation: Conversation, max_characters: int) -> Rendering:
         messages = self._without_developer(conversation)
         images: list[ImagePart] = []
         # The library takes the first spellings of the image token in a text for its images. No client can spell this.
@@ -36,15 +38,17 @@ class DeepseekV41Template:
         except (UnicodeEncodeError, OverflowError, RecursionError) as error:
             raise ChatError(f"The conversation cannot be rendered: {error}.") from None
         prompt, ranges = rendered.prompt, rendered.special_ranges
+        if (length := len(prompt) - len(mark) * len(images)) > max_characters:
+            raise ChatError(f"The conversation's {length} characters cannot fit the context.")
         edges = [0, *(edge for span in ranges for edge in span), len(prompt)]
         pieces = [prompt[start:end] for start, end in itertools.pairwise(edges)]
-        texts, controls = pieces[::2], [IMAGE if spelling == mark else spelling for spelling in pieces[1::2]]
+        texts, controls = pieces[::2], pieces[1::2]
         if conversation.thinking:  # the effort is the first number after the system token
             effort = conversation.effort
             texts[2] = re.sub(r"\d+", str(EFFORTS[effort] if isinstance(effort, str) else effort), texts[2], count=1)
         ids, *rest = self._vocabulary.encode_plain(texts)
         for control, text_ids in zip(controls, rest):
-            ids += [self._control_id(control), *text_ids]
+            ids += [self._placeholder() if control == mark else self._control_id(control), *text_ids]
         kept = [images[int(source.url or "")] for source in rendered.image_sources]
         return Rendering(ids, kept, reasoning=controls[-1] == "<think>")
 
@@ -61,6 +65,11 @@ class DeepseekV41Template:
         if (token := self._vocabulary.token_id(spelling)) is None:
             raise ChatError(f"Chat needs the token {spelling}, which this tokenizer lacks.")
         return token
+
+    def _placeholder(self) -> int:
+        if self._image_token is None:
+            raise ChatError("This model takes no images.")
+        return self._image_token
 
     def _without_developer(self, conversation: Conversation) -> list[Message]:
         messages = conversation.messages

@@ -134,7 +134,10 @@ def image_part(name: str, source: str | None, upload: Label | None) -> ImagePart
 
 
 def past_call(call_id: str, name: str, arguments: Any) -> ToolCall:
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
+    try:
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
+    except RecursionError:
+        raise RequestError("The arguments of a past call are nested too deeply.") from None
     return ToolCall(call_id, name, text if text.strip() else "{}")
 
 

@@ -6,10 +6,12 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import orjson
+
 from sgl_engram.chat.conversation import Reasoning, ReplyPart, ToolCall
 from sgl_engram.entrypoints.dialects.writer import dropped_calls_extension, error_body, logprob_entry, routing_extension
-from sgl_engram.managers.front.chat_stream import Update
-from sgl_engram.managers.front.errors import ApiError
+from sgl_engram.managers.front.chat_stream import FinishReason, Update
+from sgl_engram.managers.front.errors import ApiError, RequestError
 from sgl_engram.managers.front.replies import Json
 from sgl_engram.managers.front.sample import Sample
 from sgl_engram.managers.tokenizer_manager import TokenizerManager
@@ -57,7 +59,7 @@ class ResponsesWriter:
         self._sample = sample
         self._tokenizer = manager.planner.tokenizer_for("Chat")
         self._report_cache = manager.args.enable_cache_report
-        self._head = {name: default if fields.get(name) is None else fields[name] for name, default in ECHOED.items()}
+        self._head = ECHOED | {name: _echo(name, fields[name]) for name in ECHOED if fields.get(name) is not None}
         self._head |= {"id": sample.rid, "object": "response", "created_at": int(time.time())}
         self._head |= {"model": manager.args.model_name, "store": False, "truncation": "disabled"}
         self._numbers = itertools.count()
@@ -79,7 +81,7 @@ class ResponsesWriter:
         for part in update.parts:
             events += self._add(part)
         if update.finish:
-            events += self._finish(cut=update.finish in ("length", "abort"), by_length=update.finish == "length")
+            events += self._finish(update.finish)
         return events
 
     def failure(self, error: ApiError) -> list[Json]:
@@ -133,17 +135,18 @@ class ResponsesWriter:
         self._output.append(item)
         return event
 
-    def _finish(self, cut: bool, by_length: bool) -> list[Json]:
-        sample, status = self._sample, "incomplete" if cut else "completed"
+    def _finish(self, reason: FinishReason) -> list[Json]:
+        sample, status = self._sample, "incomplete" if reason in ("length", "abort") else "completed"
+        cached = sample.cached_tokens if self._report_cache else 0
         usage = {
             "input_tokens": len(sample.plan.input_ids),
-            "input_tokens_details": {"cached_tokens": sample.cached_tokens if self._report_cache else 0},
+            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
             "output_tokens": sample.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": sample.reasoning_tokens},
             "total_tokens": len(sample.plan.input_ids) + sample.completion_tokens,
         }
         fields = routing_extension(sample) | dropped_calls_extension(sample) | {"usage": usage}
-        if by_length:
+        if reason == "length":
             fields["incomplete_details"] = {"reason": "max_output_tokens"}
         return [*self._close_prose(status), self._about_response(status, status, **fields)]
 
@@ -159,3 +162,11 @@ class ResponsesWriter:
 
     def _about_prose(self, prose: Prose, kind: str, **fields: object) -> Json:
         return self._about_item(kind, item_id=prose.id, content_index=0, **fields)
+
+
+def _echo(name: str, value: object) -> orjson.Fragment:
+    """Encoded once and at the start, since the encoder takes less nesting than the decoder."""
+    try:
+        return orjson.Fragment(orjson.dumps(value))
+    except orjson.JSONEncodeError:
+        raise RequestError(f"`{name}` is nested too deeply.") from None

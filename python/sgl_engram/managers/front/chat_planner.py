@@ -27,11 +27,12 @@ class ChatPlanner:
     def render(self, chat: Chat) -> Rendering:
         """Reads no image."""
         template, conversation = self._planner.template_for("Chat"), chat.conversation
+        limit = self._planner.max_characters
         try:
             if ids := chat.prompt.input_ids:
-                images = template.render(conversation).images if conversation.has_images else []
+                images = template.render(conversation, limit).images if conversation.has_images else []
                 return Rendering(ids, images, reasoning=ids[-1] == template.reasoning_start)
-            return template.render(conversation)
+            return template.render(conversation, limit)
         except ChatError as error:
             raise RequestError(str(error)) from None
 

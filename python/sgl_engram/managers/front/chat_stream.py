@@ -54,7 +54,7 @@ class ChatStream:
 
 def _joined(pieces: list[ReplyPart]) -> list[ReplyPart]:
     parts: list[ReplyPart] = []
-    for kind, run in itertools.groupby(filter(None, pieces), type):
+    for kind, run in itertools.groupby(pieces, type):
         if kind is ToolCall:
             parts += run
         else:

@@ -80,6 +80,7 @@ class Planner:
         self._pool_tokens = pool_tokens
         self._id_list = list[Annotated[int, msgspec.Meta(ge=0, lt=config.vocab_size)]]
         self._seeds = random.Random(args.random_seed)
+        self.max_characters = config.context_len * tokenizer.longest_token if tokenizer else 0  # no more can fit
         self.images = PromptImages(args, config)
         file = config.tokenizer_file
         self._grammars = Grammars(GrammarCompiler(file, config.vocab_size, config.eos_token_ids)) if file else None
@@ -166,7 +167,7 @@ class Planner:
 
     def _encode(self, text: str) -> list[int]:
         tokenizer, limit = self.tokenizer_for("A text prompt"), self._config.context_len
-        if len(text) > limit * tokenizer.longest_token:
+        if len(text) > self.max_characters:
             raise RequestError(f"The prompt's {len(text)} characters cannot fit a context of {limit} tokens.")
         return tokenizer.encode(text)
 

@@ -57,6 +57,9 @@ class GenerateReplies:
             "weight_version": self._weight_version,
             "num_retractions": sample.retractions,
         }
+        if sample.verifies:
+            meta_info["spec_verify_ct"] = sample.verifies
+            meta_info["spec_accept_length"] = sample.verified_tokens / sample.verifies
         if sample.plan.logprobs:
             meta_info |= self._logprobs(sample, delta, is_first)
         if sample.ending:

@@ -146,6 +146,8 @@ def checked(fields: Mapping[str, Any], kind: type[S]) -> S:
         return msgspec.convert(_without_nulls(fields), kind, str_keys=True)
     except msgspec.ValidationError as error:
         raise RequestError(str(error).replace("`$.", "`")) from None
+    except RecursionError:
+        raise RequestError("The request is nested too deeply.") from None
 
 
 def refuse_unsupported(fields: Mapping[str, Any], names: Iterable[str]) -> None:

@@ -42,7 +42,8 @@ class Sample:
         self.rid = rid
         self.index = index  # among all the samples of the request
         self.completion_tokens = self.reasoning_tokens = self.cached_tokens = self.retractions = 0
-        self.text_end = 0  # how many tokens it took to give a chat's text so far
+        self.verifies = self.verified_tokens = 0
+        self.text_end = 0  # how many tokens it took to give the text so far
         self.ending: Ending | None = None
         self.latency = 0.0  # set at the end
         self._began = time.monotonic()
@@ -61,6 +62,8 @@ class Sample:
     def absorb(self, output: Output) -> None:
         self.cached_tokens = max(self.cached_tokens, output.cached_tokens)
         self.retractions = max(self.retractions, output.retractions)
+        self.verifies = max(self.verifies, output.verifies)
+        self.verified_tokens = max(self.verified_tokens, output.verified_tokens)
         self._routing += output.routing
         self._unread.prompt_logprobs += output.prompt_logprobs
         for offset, token in enumerate(output.token_ids):
@@ -77,7 +80,7 @@ class Sample:
             rest = self._detokenizer.flush()
         if self._parser and not isinstance(ending.matched, str) and not ending.status:
             ending, rest = self._release_parts(self._parser.finish(rest)) or ending, ""
-        self._unread.pieces.append(self._scanner.flush() + rest if self._scanner else rest)
+        self._say(self._scanner.flush() + rest if self._scanner else rest)
         self.ending, self.latency = ending, time.monotonic() - self._began
 
     def read(self) -> Delta:
@@ -108,19 +111,23 @@ class Sample:
         """Stops are looked for in the text alone: one in the reasoning or in a call would ruin the reply."""
         for part in parts:
             if not isinstance(part, str):
-                self._unread.pieces += [self._scanner.flush(), part] if self._scanner else [part]
-                continue
-            self.text_end = self.completion_tokens
-            if ending := self._release(part):
+                self._say(self._scanner.flush() if self._scanner else "")
+                self._unread.pieces.append(part)
+            elif ending := self._release(part):
                 return ending
         return None
 
     def _release(self, piece: str) -> Ending | None:
         if self._scanner is None or self.completion_tokens < self._options.min_new_tokens:
-            self._unread.pieces.append(piece)
+            self._say(piece)
             return None
         try:
-            self._unread.pieces.append(self._scanner.feed(piece))
+            self._say(self._scanner.feed(piece))
         except TimeoutError:
             return Ending("error", message="`stop_regex` takes too long to match.", status=400)
         return None if self._scanner.matched is None else Ending("stop", self._scanner.matched)
+
+    def _say(self, text: str) -> None:
+        if text:
+            self._unread.pieces.append(text)
+            self.text_end = self.completion_tokens

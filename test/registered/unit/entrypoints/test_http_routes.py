@@ -83,7 +83,7 @@ class RoutesTest(unittest.TestCase):
             ("POST", "/abort_request", {"rid": ""}, 400, "abort_all"),
             ("POST", "/pause_generation", {"mode": "nap"}, 400, "nap"),
             ("GET", "/flush_cache?timeout=soon", None, 400, "timeout"),
-            ("POST", "/tokenize", {"messages": [{"role": "user"}]}, 400, "messages"),
+            ("POST", "/tokenize", {"messages": [{"role": "bard"}]}, 400, "messages"),
             ("POST", "/detokenize", {"tokens": [1, [2]]}, 400, "mixture"),
             ("POST", "/detokenize", {"tokens": [9999]}, 400, "9999"),
         ):

@@ -78,8 +78,9 @@ class CompletionsTest(unittest.TestCase):
             "suffix": "x",
             "best_of": 3,
             "logprobs": True,
-            "regex": "a",
-            "response_format": {"type": "json_object"},
+            "regex": 1,
+            "image_data": "x",
+            "response_format": "json_object",
         }.items():
             with self.subTest(name), self.assertRaisesRegex(openai.BadRequestError, f"`{name}`"):
                 self.create(extra_body={name: value})

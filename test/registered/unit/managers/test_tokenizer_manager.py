@@ -5,6 +5,7 @@ import base64
 import random
 import unittest
 from array import array
+from unittest import mock
 
 import tokenizers
 
@@ -14,7 +15,7 @@ from sgl_engram.managers.front.errors import RequestError, ServerError
 from sgl_engram.managers.front.requests import Prompt, SamplingOptions, parse_generate
 from sgl_engram.managers.front.tokenizer import Tokenizer
 from sgl_engram.managers.tokenizer_manager import TokenizerManager
-from sgl_engram.protocol.messages import Cancel, Finish, Generate, LogprobParams, Output, Ready, SamplingParams
+from sgl_engram.protocol.messages import Cancel, Finish, Generate, Load, LogprobParams, Output, Ready, SamplingParams
 from testkit.fixtures import TINY_CHECKPOINT
 from testkit.parrot_scheduler import Parrot
 from testkit.registry import register_cpu_ci
@@ -82,6 +83,25 @@ class RequestsTest(ManagerCase):
             )
             self.assertEqual(message, Generate(message.id, [5, 6], params, LogprobParams(0, 3, (8,)), 1, "", -4))
 
+    async def test_either_name_chooses_the_data_parallel_rank(self):
+        self.start(tp_size=2, attn_dp_size=2)
+        await self.submit({"input_ids": [[5], [6], [7]], "routed_dp_rank": [1, 0, None]})
+        self.assertEqual([message.dp_rank for message in self.sent], [1, 0, None])
+        await self.submit({"input_ids": [5], "data_parallel_rank": 1})
+        self.assertEqual(self.sent[0].dp_rank, 1)
+
+    async def test_speculation_is_reported(self):
+        replies = await self.submit(sampling())
+        key = self.sent[0].id
+        self.manager.on_outputs(
+            [Output(key, [5] * 6, verifies=2, verified_tokens=5), Output(key, finish=Finish("length"))]
+        )
+        meta_info = (await replies.whole())["meta_info"]
+        self.assertEqual((meta_info["spec_verify_ct"], meta_info["spec_accept_length"]), (2, 2.5))
+        load = Load(**dict.fromkeys(Load.__struct_fields__, 0) | {"num_verifies": 4, "num_verified_tokens": 6})
+        with mock.patch.object(self.manager, "load", mock.AsyncMock(return_value=load)):
+            self.assertEqual((await self.manager.server_info())["internal_states"][0]["avg_spec_accept_length"], 1.5)
+
     async def test_nulls_and_unknown_fields_change_nothing(self):
         await self.submit(sampling(sampling_seed=1))
         (plain,) = self.sent
@@ -128,7 +148,8 @@ class RequestsTest(ManagerCase):
             ({"input_ids": [5] * 16000, "sampling_params": {"max_new_tokens": 385}}, "16000.*385.*16385.*16384"),
             ({"input_ids": [5] * 16384}, "context holds only 16384"),
             ({"input_ids": [[5] * 16000] * 2, "sampling_params": {"n": 1000}}, "prompt tokens in all"),
-            (ids | {"image_data": "x"}, "image_data"),
+            (ids | {"video_data": "x"}, "video_data"),
+            (ids | {"routed_dp_rank": 1}, "routed_dp_rank"),
             (ids | {"stream": "yes"}, "stream"),
             (ids | {"priority": 2**63}, "priority"),
             (scored | {"logprob_start_len": 3}, "logprob_start_len"),
@@ -149,8 +170,12 @@ class RequestsTest(ManagerCase):
             (sampling(stop=""), "stop"),
             (sampling(stop_regex="("), "stop_regex"),
             ({"input_ids": [[5]] * 17, "sampling_params": [{"stop_regex": str(k)} for k in range(17)]}, "16 different"),
-            (sampling(json_schema="{}"), "json_schema"),
-            (sampling(json_schema={}), "json_schema"),
+            (sampling(json_schema="{"), "json_schema"),
+            (sampling(json_schema={"type": "knot"}), "json_schema"),
+            (sampling(regex="("), "regex"),
+            (sampling(ebnf="root ::= missing"), "ebnf"),
+            (sampling(regex="a", json_schema={}), "only one"),
+            (sampling(structural_tag="{}"), "structural_tag"),
         ):
             await self.assert_refused(body, cause)
 
