@@ -1,4 +1,4 @@
-"""Attention straight from the packed records. Every program serves some heads of one row, a tile of entries at a time."""
+"""Attention straight from the packed records. A program serves some heads of one row, a tile of entries at a time."""
 
 import torch
 import triton

@@ -1,0 +1,70 @@
+"""Attention straight from the packed records, for heads of 512 features of which 64 rotate."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sgl_kernel_ext.hopper.build import load
+from sgl_kernel_ext.ops import Kernels, Shapes
+from sgl_kernel_ext.reference.attention import Picked
+from sgl_kernel_ext.rows import Recent, Rows
+
+_MAX_WINDOW = 192
+_MAX_PICKS = 512
+_TILE = 64
+_STREAM_HEADS = 64
+_SPLIT_HEADS = 16
+
+
+class _Plan(NamedTuple):
+    cluster: int  # the blocks that share a row's tiles
+    heads: int  # of a cluster; `_STREAM_HEADS` selects the streaming kernel
+
+
+def _plan(rows: int, heads: int, tiles: int, processors: int) -> _Plan:
+    """Share a row among the most blocks for which all rows still run at once."""
+    clusters = rows * -(-heads // _SPLIT_HEADS)
+    for size in (10, 5, 4, 3, 2):
+        if size <= tiles and clusters * size <= 1.5 * processors:
+            return _Plan(size, _SPLIT_HEADS)
+    if heads != _STREAM_HEADS:
+        return _Plan(1, _SPLIT_HEADS)
+    return _Plan(2 if 2 * rows <= processors and tiles > 4 else 1, _STREAM_HEADS)
+
+
+def attend(
+    q: Tensor, sink: Tensor, rope: Tensor, rows: Rows, recent: Recent, window: int, picked: Picked | None
+) -> Tensor:
+    count, heads, _ = q.shape
+    out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
+    paged: tuple[Tensor | int | None, ...] = (None, 0, 0, None, 0, 0, None, 0, 0)
+    top_k = 0
+    if picked:
+        pool, table, top_k = picked.entries.pool, picked.entries.page_table, picked.picks.shape[1]
+        paged = (
+            pool,
+            *pool.shape[:2],
+            table,
+            table.stride(0),
+            table.shape[1],
+            picked.picks,
+            picked.picks.stride(0),
+            top_k,
+        )
+    processors = torch.cuda.get_device_properties(q.device).multi_processor_count
+    load("attention.cu", MAX_WINDOW=_MAX_WINDOW, MAX_PICKS=_MAX_PICKS).launch(
+        "attend",
+        *(q, q.stride(0), count, heads, sink, rope, len(rope), rows.table, rows.table.stride(0)),
+        *(recent.fresh, recent.fresh.stride(0), recent.ring, recent.ring.stride(0), *recent.ring.shape[:2], window),
+        *paged,
+        out,
+        *_plan(count, heads, -(-window // _TILE) + -(-top_k // _TILE), processors),
+        processors,
+    )
+    return out
+
+
+def kernels(shapes: Shapes) -> Kernels:
+    fits = shapes.window <= _MAX_WINDOW and shapes.index_topk <= _MAX_PICKS and shapes.page_size.bit_count() == 1
+    return {"attend": attend} if fits and (shapes.head_dim, shapes.rope_dim) == (512, 64) else {}

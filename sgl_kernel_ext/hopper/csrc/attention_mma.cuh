@@ -1,0 +1,78 @@
+// bfloat16 matrix products of a warp and of a warpgroup, with the loads and stores of their operands.
+#pragma once
+#include <cuda_bf16.h>
+
+#include "wgmma.cuh"
+
+__device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ __forceinline__ float2 unpack_bf16(uint32_t pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+}
+
+// Four 8x8 matrices. Lane l points at row l % 8 of matrix l / 8, and holds pair l % 4 of row l / 4 of each.
+__device__ __forceinline__ uint4 load_matrices(const void* row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return m;
+}
+
+__device__ __forceinline__ uint4 load_matrices_transposed(const void* row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return m;
+}
+
+__device__ __forceinline__ void store_matrices(void* row, uint4 m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), "r"(m.x),
+               "r"(m.y), "r"(m.z), "r"(m.w)
+               : "memory");
+}
+
+// d [16, 8] += a [16, 16] times b [16, 8].
+__device__ __forceinline__ void mma_bf16(float (&d)[4], uint4 a, uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+// d [64, 64] = a [64, 16] times the transpose of b [64, 16], plus d if `add`.
+__device__ __forceinline__ void wgmma_bf16(float (&d)[32], uint64_t a, uint64_t b, int add) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n"
+               "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" WGMMA_NAMES_32 "}, %0, %1, p, 1, 1, 0, 0;\n}"
+               : "+l"(a), "+l"(b), "+r"(add), WGMMA_VALUES_32(d, 0));
+}
+
+// The same with a in registers.
+__device__ __forceinline__ void wgmma_bf16(float (&d)[32], uint4 a, uint64_t b, int add) {
+  int unused = 0;  // keeps the accumulators' operand numbers
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n"
+               "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" WGMMA_NAMES_32
+               "}, {%35, %36, %37, %38}, %1, p, 1, 1, 0;\n}"
+               : "+r"(unused), "+l"(b), "+r"(add), WGMMA_VALUES_32(d, 0)
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w));
+}
+
+// Describes swizzled tiles side by side, `stride` bytes apart, whose columns run along the summed axis.
+__device__ __forceinline__ uint64_t transposed_descriptor(const void* tiles, int stride) {
+  return tile_descriptor(tiles) + (uint64_t(stride / 16 - 1) << 16);
+}
+
+// d [64, 128] += a [64, 16] times b [16, 128], which takes a transposed descriptor.
+__device__ __forceinline__ void wgmma_bf16_transposed(float* d, uint64_t a, uint64_t b) {
+  int add = 1;
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n"
+               "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" WGMMA_NAMES_64 "}, %0, %1, p, 1, 1, 0, 1;\n}"
+               : "+l"(a), "+l"(b), "+r"(add), WGMMA_VALUES_64(d, 0));
+}

@@ -1,0 +1,359 @@
+// Attention for many rows of 64 heads. Each block streams its rows' tiles through four warpgroups: one unpacks them,
+// one scores them against the queries, and two sum the weighted values, half of the features each.
+//
+// The tensor cores take turns: tile i is summed after tile i + 1 has been scored, while that one's softmax runs.
+// With BLOCKS = 2, a cluster has a single row, of which each block takes every other tile.
+#pragma once
+#include "attention_entries.cuh"
+
+namespace stream {
+
+constexpr int kHeads = 64;
+constexpr int kThreads = 512;
+constexpr int kSlots = 5;         // for half tiles: two tiles in use, and a start on the next
+constexpr int kRowsInFlight = 4;  // a row is located one ahead of its sums, and the other half's may be two behind
+using Slot = RingCursor<kSlots>;
+using Stage = RingCursor<2>;
+
+// What the scorers hand to the summers with a tile.
+struct Scores {
+  float decays[kHeads];    // for the sums so far, since a peak may have risen
+  float2 softmax[kHeads];  // peak and total, with a row's last tile
+  Barrier ready, turn[2], spent;
+};
+
+struct Shared {
+  union {
+    HalfTile slots[kSlots];
+    float4 inbox[33][128];  // the other block's sums and softmax, thread by thread
+  };
+  HalfTile queries;  // their first half; the second stays in registers, which spares bandwidth here
+  uint8_t weights[2][kPanelBytes];
+  RowEntries entries[kRowsInFlight];
+  Scores scores[2];
+  float sink[kHeads];
+  Barrier located[kRowsInFlight], unpacked[kSlots], freed[kSlots], vacant, delivered;
+};
+
+static_assert(sizeof(Shared) <= 227 * 1024);
+
+template <int BLOCKS>
+__device__ __forceinline__ int first_tile() { return BLOCKS == 1 ? 0 : blockIdx.y; }
+
+// The rows of this block.
+struct RowCursor {
+  unsigned turn = 0;
+
+  __device__ __forceinline__ int index() const { return blockIdx.x + turn * gridDim.x; }
+  __device__ __forceinline__ RowEntries& entries(Shared& s) const { return s.entries[turn % kRowsInFlight]; }
+  __device__ __forceinline__ Barrier& located(Shared& s) const { return s.located[turn % kRowsInFlight]; }
+};
+
+__device__ __forceinline__ void arrive_as_warp(Barrier& barrier) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) barrier.arrive();
+}
+
+// In a product's result, a thread holds this head and the one 8 further on.
+__device__ __forceinline__ unsigned own_head() { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4; }
+
+// The scorers publish the tiles to the tensor cores: here, that fence would wait for the loads in flight.
+template <int BLOCKS>
+__device__ __forceinline__ void unpack_rows(const Problem& p, Shared& s) {
+  Slot slot;
+  for (RowCursor row; row.index() < p.rows; ++row.turn) {
+    const RowEntries& entries = row.entries(s);
+    row.located(s).wait(row.turn / kRowsInFlight % 2);
+    int tile = first_tile<BLOCKS>();
+#pragma unroll 1
+    for (; tile < p.window_tiles; tile += BLOCKS) {
+#pragma unroll 1
+      for (int half = 0; half < 2; ++half, slot.advance()) {
+        Q8Piece pieces[4];
+        load_recent(pieces, entries, tile, half);
+        s.freed[slot.stage].wait(slot.parity ^ 1);
+        unpack(pieces, s.slots[slot.stage]);
+        arrive_as_warp(s.unpacked[slot.stage]);
+      }
+    }
+    const int tiles = entries.count_tiles(p);
+    if (tile >= tiles) continue;
+    Q4Piece pieces[2][4];
+    for (int half = 0; half < 2; ++half) load_picked(pieces[half], p, own_picks(p, entries, tile), half);
+#pragma unroll 1
+    for (; tile < tiles; tile += BLOCKS) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half, slot.advance()) {
+        s.freed[slot.stage].wait(slot.parity ^ 1);
+        unpack<0, 2>(pieces[half], s.slots[slot.stage]);
+        const uint4 next = own_picks(p, entries, min(tile + BLOCKS, tiles - 1));  // now that there are registers for it
+        unpack<2, 4>(pieces[half], s.slots[slot.stage]);
+        arrive_as_warp(s.unpacked[slot.stage]);
+        if (tile + BLOCKS < tiles) load_picked(pieces[half], p, next, half);
+      }
+    }
+  }
+}
+
+__device__ __forceinline__ void load_query_half(const Problem& p, int row, int half, uint4 (&pieces)[8][2]) {
+  const __nv_bfloat16* q = p.q + row * p.q_stride + own_head() * kHeadDim + half * kHalfDim + threadIdx.x % 4 * 8;
+#pragma unroll
+  for (int c = 0; c < 8; ++c) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) pieces[c][h] = __ldcg(reinterpret_cast<const uint4*>(q + h * 8 * kHeadDim + c * 32));
+  }
+}
+
+__device__ __forceinline__ void load_queries(const Problem& p, Shared& s, RowCursor row, uint4 (&operands)[4][4]) {
+  // Adding this zero keeps the compiler from holding the addresses below in registers from row to row.
+  const unsigned lane = threadIdx.x % 32 + (row.turn >> 31);
+  uint4 pieces[8][2];
+  load_query_half(p, row.index(), 0, pieces);
+  sync_threads(2, 128);
+#pragma unroll
+  for (int c = 0; c < 8; ++c) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      store_matrices(s.queries[lane / 8] + swizzled(own_head() / 16 * 16 + lane % 8, 16 * c) + h * 8 * 128, pieces[c][h]);
+    }
+  }
+  load_query_half(p, row.index(), 1, pieces);
+  sync_threads(2, 128);
+  row.located(s).wait(row.turn / kRowsInFlight % 2);
+  const float4* angles = row.entries(s).angles + lane % 4 * 2;
+  rotate(pieces[6], angles[0], angles[1], 1.0f);
+  rotate(pieces[7], angles[8], angles[9], 1.0f);
+#pragma unroll
+  for (int i = 0; i < 16; ++i) operands[i / 4][i % 4] = query_operand(pieces[i % 4 * 2], pieces[i % 4 * 2 + 1], i / 4);
+}
+
+__device__ __forceinline__ void multiply_keys(Shared& s, Slot& slot, const uint4 (&operands)[4][4], float (&logits)[32]) {
+  const uint64_t queries = tile_descriptor(s.queries);
+#pragma unroll
+  for (int half = 0; half < 2; ++half, slot.advance()) {
+    const uint64_t keys = tile_descriptor(s.slots[slot.stage]);
+    s.unpacked[slot.stage].wait(slot.parity);
+    publish_shared();  // KEYS
+    wgmma_begin();
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int offset = (i / 4 * kPanelBytes + i % 4 * 32) / 16;
+      if (half == 0) wgmma_bf16(logits, queries + offset, keys + offset, i > 0);
+      if (half == 1) wgmma_bf16(logits, operands[i / 4][i % 4], keys + offset, true);
+    }
+    wgmma_commit();
+  }
+}
+
+// One step of the running softmax for a thread's two heads. Turns logits into weights.
+__device__ __forceinline__ void weigh(float (&logits)[32], float (&peak)[2], float (&total)[2], int seen, Scores& scores) {
+  const int quad_lane = threadIdx.x % 4;
+  if (seen < kTile) {
+#pragma unroll
+    for (int i = 0; i < 32; ++i) logits[i] = i / 4 * 8 + i % 2 < seen - 2 * quad_lane ? logits[i] : -INFINITY;
+  }
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    float best = -INFINITY;
+#pragma unroll
+    for (int j = 0; j < 8; ++j) best = fmaxf(best, fmaxf(logits[4 * j + 2 * h], logits[4 * j + 2 * h + 1]));
+    best = fmaxf(best, __shfl_xor_sync(~0u, best, 1));
+    best = fmaxf(best, __shfl_xor_sync(~0u, best, 2));
+    const float risen = fmaxf(peak[h], best * kLogitScale), decay = power_of_two(peak[h] - risen);
+    peak[h] = risen;
+    total[h] *= decay;
+    if (quad_lane == 0) scores.decays[own_head() + 8 * h] = decay;
+  }
+#pragma unroll
+  for (int i = 0; i < 32; ++i) {
+    logits[i] = power_of_two(logits[i] * kLogitScale - peak[i / 2 % 2]);
+    total[i / 2 % 2] += logits[i];
+  }
+}
+
+__device__ __forceinline__ void store_weights(uint8_t* panel, const float (&weights)[32]) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    const float* w = weights + 8 * step;
+    store_matrices(panel + swizzled(own_head() / 16 * 16 + lane % 16, 32 * step + lane / 16 * 16),
+                   {pack_bf16(w[0], w[1]), pack_bf16(w[2], w[3]), pack_bf16(w[4], w[5]), pack_bf16(w[6], w[7])});
+  }
+}
+
+__device__ __forceinline__ void store_softmax(Scores& scores, const float (&peak)[2], float (&total)[2]) {
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    total[h] += __shfl_xor_sync(~0u, total[h], 1);
+    total[h] += __shfl_xor_sync(~0u, total[h], 2);
+    if (threadIdx.x % 4 == 0) scores.softmax[own_head() + 8 * h] = {peak[h], total[h]};
+  }
+}
+
+template <int BLOCKS>
+__device__ __forceinline__ void score_rows(const Problem& p, Shared& s) {
+  Slot slot;
+  Stage at;
+  for (RowCursor row; row.index() < p.rows; ++row.turn) {
+    uint4 operands[4][4];
+    load_queries(p, s, row, operands);
+    float peak[2] = {kNoPeak, kNoPeak}, total[2] = {};
+    const int tiles = row.entries(s).count_tiles(p);
+#pragma unroll 1
+    for (int tile = first_tile<BLOCKS>(); tile < tiles; tile += BLOCKS, at.advance()) {
+      Scores& scores = s.scores[at.stage];
+      float logits[32];
+      multiply_keys(s, slot, operands, logits);
+      if (tile >= BLOCKS) arrive_as_warp(s.scores[at.stage ^ 1].turn[0]);
+      const int seen = row.entries(s).seen(tile);
+      scores.spent.wait(at.parity ^ 1);
+      wgmma_wait(logits);
+      weigh(logits, peak, total, seen, scores);
+      store_weights(s.weights[at.stage], logits);
+      if (tile + BLOCKS >= tiles) store_softmax(scores, peak, total);
+      publish_shared();
+      arrive_as_warp(scores.ready);
+    }
+    arrive_as_warp(s.scores[at.stage ^ 1].turn[0]);
+  }
+}
+
+__device__ __forceinline__ void store_result(const Problem& p, Shared& s, RowCursor row, int half, const float (&sums)[128], const float2 (&softmax)[2]) {
+  float factor[2];
+  for (int h = 0; h < 2; ++h) factor[h] = normaliser(softmax[h].x, softmax[h].y, s.sink[own_head() + 8 * h]);
+  const int feature = threadIdx.x % 4 * 8;
+  __nv_bfloat16* out = p.out + (int64_t(row.index()) * kHeads + own_head()) * kHeadDim + half * kHalfDim + feature;
+  const float4* angles = row.entries(s).angles + feature / 4;
+#pragma unroll
+  for (int c = 0; c < 8; ++c) {
+    uint4 piece[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const float f = factor[h], *v = sums + 4 * c + 2 * h;
+      piece[h] = {pack_bf16(v[0] * f, v[1] * f), pack_bf16(v[32] * f, v[33] * f), pack_bf16(v[64] * f, v[65] * f),
+                  pack_bf16(v[96] * f, v[97] * f)};
+    }
+    if (c >= 6 && half == 1) rotate(piece, angles[8 * (c - 6)], angles[8 * (c - 6) + 1], -1.0f);
+#pragma unroll
+    for (int h = 0; h < 2; ++h) *reinterpret_cast<uint4*>(out + h * 8 * kHeadDim + c * 32) = piece[h];
+  }
+}
+
+// Each block of a pair finishes one half of the features, and sends its sums for the other.
+__device__ __forceinline__ void send_sums(Shared& s, const float (&sums)[128], const float2 (&softmax)[2]) {
+  const unsigned thread = threadIdx.x % 128, peer = blockIdx.y ^ 1;
+  s.vacant.wait(0);
+#pragma unroll
+  for (int i = 0; i < 32; ++i) {
+    send_to_peer(&s.inbox[i][thread], {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]}, s.delivered, peer);
+  }
+  send_to_peer(&s.inbox[32][thread], {softmax[0].x, softmax[0].y, softmax[1].x, softmax[1].y}, s.delivered, peer);
+}
+
+__device__ __forceinline__ void merge_sums(Shared& s, float (&sums)[128], float2 (&softmax)[2]) {
+  const unsigned thread = threadIdx.x % 128;
+  if (thread == 0) s.delivered.arrive_expecting(sizeof(s.inbox)), s.vacant.arrive_at(blockIdx.y ^ 1);
+  s.delivered.wait(0);
+  float own[2], other[2];
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    const float2 theirs = reinterpret_cast<const float2*>(&s.inbox[32][thread])[h];
+    const float peak = fmaxf(softmax[h].x, theirs.x);
+    own[h] = power_of_two(softmax[h].x - peak), other[h] = power_of_two(theirs.x - peak);
+    softmax[h] = {peak, own[h] * softmax[h].y + other[h] * theirs.y};
+  }
+#pragma unroll
+  for (int i = 0; i < 32; ++i) {
+    const float4 theirs = s.inbox[i][thread];
+    float* ours = sums + 4 * i;
+    ours[0] = own[0] * ours[0] + other[0] * theirs.x, ours[1] = own[0] * ours[1] + other[0] * theirs.y;
+    ours[2] = own[1] * ours[2] + other[1] * theirs.z, ours[3] = own[1] * ours[3] + other[1] * theirs.w;
+  }
+}
+
+__device__ __forceinline__ void locate_row(const Problem& p, Shared& s, RowCursor row) {
+  if (row.index() >= p.rows) return;
+  Indices<128> indices;
+  indices.load(p, row.index());
+  row.entries(s).locate(p, row.index(), indices);
+  arrive_as_warp(row.located(s));
+  if (row.turn > 0 && threadIdx.x % 128 == 0) {
+    prefetch_to_l2(p.q + row.index() * p.q_stride, kHeads * kHeadDim * sizeof(__nv_bfloat16));
+  }
+}
+
+__device__ __forceinline__ void multiply_values(const uint8_t* panel, const HalfTile& tile, float (&sums)[128]) {
+  const uint64_t weights = tile_descriptor(panel), values = transposed_descriptor(tile, kPanelBytes);
+  wgmma_begin();
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int step = i / 2, first = i % 2 * 2;
+    wgmma_bf16_transposed(sums + 32 * first, weights + 2 * step, values + (first * kPanelBytes + step * 16 * 128) / 16);
+  }
+  wgmma_commit();
+}
+
+template <int BLOCKS>
+__device__ __forceinline__ void sum_rows(const Problem& p, Shared& s, int half) {
+  int slot = half;
+  Stage at;
+  if (half == 0) locate_row(p, s, {0});
+  for (RowCursor row; row.index() < p.rows; ++row.turn) {
+    if (BLOCKS == 1 && half == 1) locate_row(p, s, {row.turn + 1});  // while the scorers are still loading this row's queries
+    row.located(s).wait(row.turn / kRowsInFlight % 2);
+    const int tiles = row.entries(s).count_tiles(p);
+    float sums[128] = {};
+    float2 softmax[2];
+#pragma unroll 1
+    for (int tile = first_tile<BLOCKS>(); tile < tiles; tile += BLOCKS, at.advance(), slot = (slot + 2) % kSlots) {
+      Scores& scores = s.scores[at.stage];
+      scores.ready.wait(at.parity);
+      const float decay[2] = {scores.decays[own_head()], scores.decays[own_head() + 8]};
+      if (tile >= BLOCKS && __any_sync(~0u, decay[0] < 1 || decay[1] < 1)) {
+#pragma unroll
+        for (int i = 0; i < 128; ++i) sums[i] *= decay[i / 2 % 2];
+      }
+      scores.turn[half].wait(at.parity);
+      multiply_values(s.weights[at.stage], s.slots[slot], sums);
+      if (half == 0) arrive_as_warp(scores.turn[1]);  // one after the other, so that a slot is free sooner
+      if (tile + BLOCKS >= tiles) softmax[0] = scores.softmax[own_head()], softmax[1] = scores.softmax[own_head() + 8];
+      wgmma_wait(sums);
+      arrive_as_warp(s.freed[slot]);
+      arrive_as_warp(scores.spent);
+    }
+    if (BLOCKS == 2) {
+      if (half != blockIdx.y) return send_sums(s, sums, softmax);
+      s.scores[at.stage ^ 1].spent.wait(at.parity ^ at.stage ^ 1);  // of the last tile
+      merge_sums(s, sums, softmax);
+    }
+    store_result(p, s, row, half, sums, softmax);
+  }
+}
+
+template <int BLOCKS>
+__global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Problem p) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  Shared& s = *reinterpret_cast<Shared*>(memory);
+  if (threadIdx.x == 0) {
+    for (Scores& scores : s.scores) scores.ready.init(4), scores.turn[0].init(4), scores.turn[1].init(4), scores.spent.init(8);
+    for (int i = 0; i < kSlots; ++i) s.unpacked[i].init(4), s.freed[i].init(4);
+    for (Barrier& located : s.located) located.init(4);
+    s.vacant.init(1), s.delivered.init(1);
+  }
+  release_successor();
+  if (threadIdx.x < kHeads) s.sink[threadIdx.x] = p.sink[threadIdx.x];
+  BLOCKS == 1 ? __syncthreads() : sync_cluster();
+  await_predecessors();
+  const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
+  if (group < 2) {
+    grow_registers<160>();
+    sum_rows<BLOCKS>(p, s, group);
+  } else if (group == 2) {
+    score_rows<BLOCKS>(p, s);
+  } else {
+    shrink_registers<64>();
+    unpack_rows<BLOCKS>(p, s);
+  }
+}
+
+}  // namespace stream

@@ -1,0 +1,201 @@
+"""The attention kernels against the reference, on caches whose unseen memory is poisoned."""
+
+import unittest
+from dataclasses import dataclass, replace
+
+from testkit.kernels import DEVICE, assert_as_exact_as_reference, relative_error
+
+import torch
+
+from sgl_kernel_ext.formats import Q4C, Q8
+from sgl_kernel_ext.hopper import attention as hopper
+from sgl_kernel_ext.ops import Shapes
+from sgl_kernel_ext.portable import attention as portable
+from sgl_kernel_ext.reference import attention as reference
+from sgl_kernel_ext.rows import Paged, Recent, Rows
+from testkit.registry import register_cpu_ci, register_cuda_ci
+
+register_cpu_ci(est_time=10, suite="base-a-test-cpu")
+register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")
+
+ON_HOPPER = DEVICE == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+
+
+@dataclass(frozen=True)
+class Layer:
+    heads: int = 64
+    width: int = 512
+    rope: int = 64
+    window: int = 128
+    ring: int = 204
+    top_k: int = 512
+    ratio: int = 2
+    per_page: int = 32
+    sharpness: float = 1.0  # the logits' spread
+
+
+TINY = Layer(heads=8, width=128, rope=32, window=32, ring=32, top_k=16, per_page=2)
+ODD = Layer(heads=6, width=96, rope=16, window=40, ring=47, top_k=36, ratio=1, per_page=3, sharpness=4.0)
+REAL = Layer()
+
+# A sequence's first position, its rows and its floor.
+SHORT = [(0, 3, 0), (70, 2, 0), (200, 2, 190)]
+MIXED = [(0, 140, 0), (1500, 150, 0), (1100, 6, 1090), (63, 1, 0), (700, 1, 0)]
+
+
+def decoding(count):
+    return [((1300 + 617 * i) % 1500, 1, 0) for i in range(count)]
+
+
+def make_rows(sequences):
+    fields = [
+        (first + i, len(sequences) - slot, i, count - 1 - i, floor, 0)
+        for slot, (first, count, floor) in enumerate(sequences)
+        for i in range(count)
+    ]
+    table = torch.tensor([fields[0], *fields], dtype=torch.int32, device=DEVICE).T.contiguous()
+    return Rows(table)[1:]  # as in a trimmed layer, the fields are strided and barely aligned
+
+
+def make_records(block_format, count, width):
+    """Neighbouring blocks differ in scale, some so far that their codes are subnormal."""
+    scales = 2 ** torch.randint(-3, 2, (count, width // 16), device=DEVICE).float()
+    scales[:, 1] *= 2.0**-9
+    return block_format.pack((torch.randn(count, width, device=DEVICE) * scales.repeat_interleave(16, 1)).bfloat16())
+
+
+def poisoned(*shape):
+    return torch.full(shape, 0xFF, dtype=torch.uint8, device=DEVICE)
+
+
+def make_recent(layer, sequences, rows):
+    ring = poisoned(len(sequences) + 1, layer.ring, Q8.record_bytes(layer.width))
+    for slot, (first, _, floor) in enumerate(sequences):
+        positions = torch.arange(max(floor, first - layer.window + 1), first, device=DEVICE)
+        ring[len(sequences) - slot, positions % layer.ring] = make_records(Q8, len(positions), layer.width)
+    return Recent(make_records(Q8, len(rows), layer.width), ring)
+
+
+def make_picked(layer, slots, rows):
+    visible = (rows.positions + 1) // layer.ratio
+    pages = max(int(visible.max()), layer.top_k) // layer.per_page + 1
+    table = torch.randperm(slots * pages, dtype=torch.int32, device=DEVICE).view(slots, pages)
+    paged = Paged(poisoned(slots * pages, layer.per_page, Q4C.record_bytes(layer.width)), table, layer.ratio)
+    entries = torch.arange(pages * layer.per_page, device=DEVICE)
+    scores = torch.rand(len(rows), len(entries), device=DEVICE) + (entries < visible[:, None])
+    picks = scores.topk(layer.top_k).indices.sort().values
+    picks = picks.where(picks < visible[:, None], -1).int()
+    used = torch.zeros(paged.pool.shape[:2], dtype=torch.bool, device=DEVICE)
+    used[paged.locate(rows.slots[:, None].expand_as(picks)[picks >= 0], picks[picks >= 0])] = True
+    paged.pool[used] = make_records(Q4C, int(used.sum()), layer.width)
+    return reference.Picked(paged, picks)
+
+
+def make_inputs(layer, sequences):
+    torch.manual_seed(len(sequences))
+    rows = make_rows(sequences)
+    q = (layer.sharpness * torch.randn(len(rows), layer.heads + 1, layer.width, device=DEVICE)).bfloat16()[:, 1:]
+    sink = 3 * torch.randn(layer.heads, device=DEVICE)
+    angles = 7 * torch.rand(int(rows.positions.max()) + 1, layer.rope // 2, device=DEVICE)
+    rope = torch.stack([angles.cos(), angles.sin()], -1)
+    picked = make_picked(layer, len(sequences) + 1, rows) if layer.top_k else None
+    return q, sink, rope, rows, make_recent(layer, sequences, rows), layer.window, picked
+
+
+def shapes_of(layer):
+    sizes = dict.fromkeys(Shapes.__dataclass_fields__, 0)
+    sizes.update(heads=layer.heads, head_dim=layer.width, rope_dim=layer.rope, window=layer.window)
+    return Shapes(**sizes | {"index_topk": layer.top_k or 512, "page_size": layer.per_page * layer.ratio})
+
+
+class AttentionCase(unittest.TestCase):
+    def kernel(self, layer):
+        raise NotImplementedError
+
+    def assert_right(self, actual, q, *others):
+        rounded, exact = reference.attend(q, *others), reference.attend(q.float(), *others)
+        assert_as_exact_as_reference(actual, rounded, exact)
+        # The whole's error would hide one head that misses an entry.
+        errors = (actual.float() - exact).norm(dim=-1) / exact.norm(dim=-1)
+        rounding = (rounded.float() - exact).norm(dim=-1) / exact.norm(dim=-1)
+        self.assertLess((errors - rounding).max().item(), 2**-8)
+        # Weights are rounded relative to the running peak, where the reference has the final one.
+        self.assertLess(relative_error(actual, rounded), 1.25 * relative_error(rounded, exact))
+
+    def check(self, layer, sequences):
+        with self.subTest(layer=layer, sequences=len(sequences)):
+            inputs = make_inputs(layer, sequences)
+            self.assert_right(self.kernel(layer)(*inputs), *inputs)
+
+    def check_padding(self, layer, sequences):
+        """A padding row full of NaN changes no other row."""
+        q, sink, rope, rows, recent, *others = inputs = make_inputs(layer, [(0, 1, 0), *sequences])
+        clean = self.kernel(layer)(*inputs)
+        q[0], recent.fresh[0] = torch.nan, 0xFF
+        self.assertTrue(torch.equal(self.kernel(layer)(q, sink, rope, rows, recent, *others)[1:], clean[1:]))
+
+    def check_replay(self, layer, sequences):
+        """A graph sees new inputs, also where a kernel that it overlaps has only just written them."""
+        q, *others = make_inputs(layer, sequences)
+        kernel = self.kernel(layer)
+        kernel(kernel(q, *others), *others)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            first = kernel(q, *others)
+            second = kernel(first, *others)
+        q.normal_()
+        graph.replay()
+        self.assert_right(first, q, *others)
+        self.assert_right(second, first, *others)
+
+
+class TestPortable(AttentionCase):
+    def kernel(self, layer):
+        return portable.attend
+
+    def test_small_shapes(self):
+        for layer in (TINY, ODD, replace(TINY, top_k=0)):
+            self.check(layer, SHORT)
+
+    @unittest.skipUnless(DEVICE == "cuda", "needs a GPU")
+    def test_long_sequences(self):
+        for layer in (TINY, ODD, REAL):
+            self.check(layer, MIXED)
+
+    @unittest.skipUnless(DEVICE == "cuda", "needs a GPU")
+    def test_padding_and_replay(self):
+        self.check_padding(TINY, SHORT)
+        self.check_replay(TINY, SHORT)
+
+
+@unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
+class TestHopper(AttentionCase):
+    def kernel(self, layer):
+        return hopper.kernels(shapes_of(layer))["attend"]
+
+    def test_every_way_to_share_out_rows(self):
+        for count in (1, 3, 8, 14, 24, 32, 64, 100):
+            self.check(REAL, decoding(count))
+            self.check(replace(REAL, top_k=0), decoding(count))
+
+    def test_layers(self):
+        for changes in (
+            {},
+            {"top_k": 0},
+            {"heads": 16, "ratio": 1, "per_page": 256},
+            {"heads": 8, "ring": 128, "per_page": 1},
+            {"heads": 22, "sharpness": 8.0},
+            {"window": 133, "sharpness": 8.0},
+            {"window": 20, "top_k": 0},
+        ):
+            for sequences in (SHORT, MIXED):
+                self.check(replace(REAL, **changes), sequences)
+
+    def test_padding_and_replay(self):
+        for sequences in (SHORT, decoding(60), MIXED):
+            self.check_padding(REAL, sequences)
+            self.check_replay(REAL, sequences)
+
+
+if __name__ == "__main__":
+    unittest.main()
