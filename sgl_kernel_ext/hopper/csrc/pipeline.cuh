@@ -18,6 +18,11 @@ __device__ __forceinline__ void sync_cluster() {
   asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" ::: "memory");
 }
 
+// The same without ordering memory, which is quicker. It suffices after `publish_barriers`.
+__device__ __forceinline__ void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+}
+
 // A barrier among some warps of a block. Id 0 is __syncthreads.
 __device__ __forceinline__ void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
@@ -125,3 +130,19 @@ __device__ __forceinline__ void send_to_peer(float* to, float value, Barrier& do
                "f"(value), "r"(peer_address(&done, rank))
                : "memory");
 }
+
+// Starts a copy of 4 or 16 bytes from global memory by this thread, for gathers too fine for bulk copies.
+template <int BYTES>
+__device__ __forceinline__ void start_copy(void* to, const void* from) {
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from));
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES));
+}
+
+// Makes one of the barrier's arrivals once this thread's started copies are in.
+__device__ __forceinline__ void arrive_after_copies(Barrier& done) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&done)) : "memory");
+}
+
+__device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

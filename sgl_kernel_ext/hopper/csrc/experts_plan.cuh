@@ -1,0 +1,90 @@
+// Sorts routes (a route is row * top_k + rank) into tiles of at most TILE_ROUTES routes that share an expert.
+#pragma once
+#include <cstdint>
+
+#include "warp.cuh"
+
+constexpr bool WIDE = TILE_ROUTES > 64;  // such tiles are bound by arithmetic, and narrow ones by memory
+constexpr int GRANULE = WIDE ? 16 : 8;   // a product's width is a multiple of this many routes
+
+struct alignas(16) Tile {
+  int expert;
+  int count;
+  int alone;  // the expert has no other tile
+  alignas(16) int routes[TILE_ROUTES];
+};
+
+struct Plan {
+  int tile_count;
+  Tile tiles[];
+};
+
+__host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+struct Routing {
+  const int* chosen;  // [routes]
+  int routes;
+  int top_k;
+  int experts;
+
+  __device__ __forceinline__ bool is_local(int expert) const { return unsigned(expert) < unsigned(experts); }
+
+  // The block calls visit(route, expert) for the local routes from `begin` up to `end`, with many loads in flight.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_route(int begin, int end, Visit visit) const {
+    constexpr int BATCH = 8;
+    for (int first = begin + threadIdx.x; first < end; first += BATCH * blockDim.x) {
+      int ids[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) ids[i] = first + i * blockDim.x < end ? chosen[first + i * blockDim.x] : -1;
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i)
+        if (is_local(ids[i])) visit(first + i * blockDim.x, ids[i]);
+    }
+  }
+};
+
+struct ExpertTally {
+  int count;
+  int next_place;  // among the expert's routes, for the next one that this block files
+  int first_tile;
+  int tile_size;
+};
+
+// One warp gives each expert its tiles. They are of even size, which keeps the blocks that share weights in step.
+__device__ __forceinline__ void lay_out_tiles(ExpertTally* tallies, int experts, Plan* plan, bool write) {
+  int tile_count = 0;
+  for (int expert = threadIdx.x; expert < ceil_div(experts, 32) * 32; expert += 32) {
+    const int count = expert < experts ? tallies[expert].count + tallies[expert].next_place : 0;
+    const int tiles = ceil_div(count, TILE_ROUTES), end = tile_count + running_sum(tiles), first = end - tiles;
+    tile_count = __shfl_sync(ALL_LANES, end, 31);
+    if (count == 0) continue;
+    const int size = tiles == 1 ? TILE_ROUTES : ceil_div(count, tiles * GRANULE) * GRANULE;
+    tallies[expert].first_tile = first, tallies[expert].tile_size = size;
+    for (int i = 0; write && i < tiles; ++i) {
+      Tile& tile = plan->tiles[first + i];
+      tile.expert = expert, tile.count = min(size, count - i * size), tile.alone = tiles == 1;
+    }
+  }
+  if (write) plan->tile_count = tile_count;
+}
+
+// Each of `blocks` blocks counts all routes and files its own share of them, so that none waits for another.
+// The order within an expert's share is arbitrary, and no result depends on it.
+__device__ __forceinline__ void make_plan(const Routing& routing, int block, int blocks, Plan* plan) {
+  extern __shared__ ExpertTally tallies[];
+  const int share = ceil_div(routing.routes, blocks), begin = block * share, end = min(begin + share, routing.routes);
+  for (int expert = threadIdx.x; expert < routing.experts; expert += blockDim.x) tallies[expert] = {};
+  __syncthreads();
+  routing.for_each_route(0, routing.routes, [&](int route, int expert) {
+    atomicAdd(route < begin ? &tallies[expert].next_place : &tallies[expert].count, 1);
+  });
+  __syncthreads();
+  if (threadIdx.x < 32) lay_out_tiles(tallies, routing.experts, plan, block == 0);
+  __syncthreads();
+  routing.for_each_route(begin, end, [&](int route, int expert) {
+    ExpertTally& tally = tallies[expert];
+    const unsigned place = atomicAdd(&tally.next_place, 1);
+    plan->tiles[tally.first_tile + place / tally.tile_size].routes[place % tally.tile_size] = route;
+  });
+}

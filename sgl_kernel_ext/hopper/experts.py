@@ -1,0 +1,63 @@
+"""The routed experts on the FP8 tensor cores, which apply no block scales.
+
+So each input row takes one scale, that of its largest Q8 block. Scales are powers of two, so the rounding is Q8's for
+every value that is at least 2^-13 of the row's peak, and a smaller one is off by less than 2^-17 of the peak.
+`expert_layout` does the like for weights.
+
+The tensor cores keep about 14 bits of a sum. That adds next to nothing to the error against float32, but it tips some
+activations to their other FP8 neighbour, which puts a result about 1% from the reference's. In return, a route's
+result has the same bits in any batch.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from sgl_kernel_ext.hopper.build import Library, load
+from sgl_kernel_ext.hopper.expert_layout import STEP, StripedExperts, prepare_experts
+from sgl_kernel_ext.ops import Kernels, Shapes
+
+_NARROW_TILE, _WIDE_TILE = 32, 176  # routes
+_MOST_NARROW_MEAN = 24  # routes per expert; above it, many experts would need a second narrow tile
+_LEAST_HIDDEN = 1024  # a smaller model would not repay the compiling
+_TILE_HEADER = 4  # integers before a tile's routes, and before the first tile
+
+
+def _libraries(hidden: int, inner: int) -> dict[int, Library]:
+    """By tile size. Both are built together, so that neither is compiled while serving."""
+    return {
+        size: load("experts.cu", HIDDEN=hidden, INNER=inner, TILE_ROUTES=size) for size in (_NARROW_TILE, _WIDE_TILE)
+    }
+
+
+@functools.cache
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def experts(
+    x: Tensor, chosen: Tensor, weights: Tensor, up: StripedExperts, down: StripedExperts, limit: float
+) -> Tensor:
+    (rows, hidden), top_k, routes = x.shape, chosen.shape[1], chosen.numel()
+    out = x.new_empty(rows, top_k, hidden)
+    if routes == 0:
+        return out
+    if x.data_ptr() % 16 or x.stride(0) % 8:
+        x = x.clone(memory_format=torch.contiguous_format)
+    count = len(up.codes)
+    tile = _NARROW_TILE if routes <= _MOST_NARROW_MEAN * count else _WIDE_TILE
+    tiles = min(routes, count + routes // tile)
+    plan = chosen.new_empty(_TILE_HEADER + tiles * (_TILE_HEADER + tile))
+    codes = x.new_empty(max(rows * up.codes.shape[1], routes * down.codes.shape[1]) * STEP, dtype=torch.uint8)
+    scales, inner = x.new_empty(routes, 2), x.new_empty(routes, down.inputs)
+    inputs = (x, x.stride(0), chosen.contiguous(), weights.contiguous())
+    matrices = (up.codes, up.scales, down.codes, down.scales)
+    sizes = (rows, top_k, count, tiles, _multiprocessors(x.device))
+    library = _libraries(hidden, down.inputs)[tile]
+    library.launch("experts", *inputs, *matrices, float(limit), *sizes, plan, codes, scales, inner, out)
+    return out
+
+
+def kernels(shapes: Shapes) -> Kernels:
+    return {"prepare_experts": prepare_experts, "experts": experts} if shapes.hidden >= _LEAST_HIDDEN else {}

@@ -1,0 +1,143 @@
+"""The routed experts' kernels and Hopper's weight layout, against the reference."""
+
+import unittest
+
+from testkit.kernels import DEVICE
+
+import torch
+
+from sgl_kernel_ext.formats import Q4I, decode_e8m0
+from sgl_kernel_ext.hopper import expert_layout
+from sgl_kernel_ext.hopper import experts as hopper
+from sgl_kernel_ext.ops import Ops
+from sgl_kernel_ext.portable import experts as portable
+from sgl_kernel_ext.shadow import Tally
+from sgl_kernel_ext.weights import Fp4Experts
+from testkit.op_cases import ON_GPU, ON_HOPPER, assert_rounds_like_reference, randn, replayed, strided
+from testkit.registry import register_cpu_ci, register_cuda_ci
+
+register_cpu_ci(est_time=15, suite="base-a-test-cpu")
+register_cuda_ci(est_time=150, stage="base-b", runner_config="1-gpu-small")
+
+LIMIT = 3.0  # low enough that both clamps bite
+
+
+def uneven(*shape, binades):
+    """Normal values of about unit size, whose blocks of 32 differ by up to this many binades."""
+    sizes = torch.randint(-binades, 1, (*shape[:-1], shape[-1] // 32), device=DEVICE).exp2()
+    return randn(*shape, dtype=torch.float32) * (sizes / sizes.square().mean().sqrt()).repeat_interleave(32, -1)
+
+
+def make_matrices(experts, outputs, inputs, binades=4):
+    parts = [Q4I.quantize(uneven(outputs, inputs, binades=binades) * 2 * inputs**-0.5) for _ in range(experts)]
+    return Fp4Experts(*map(torch.stack, zip(*parts, strict=True)))
+
+
+def make_routes(rows, hidden, experts, top_k):
+    """Inputs, choices and weights. Later experts are chosen more often, so tiles come in many sizes."""
+    scores = torch.rand(rows, experts, device=DEVICE) + torch.linspace(0, 0.6, experts, device=DEVICE)
+    chosen = scores.topk(top_k).indices.sort().values.int()
+    return strided(uneven(rows, hidden, binades=6).bfloat16()), chosen, torch.rand(rows, top_k, device=DEVICE)
+
+
+class Layer:
+    def __init__(self, ops, hidden, inner, experts):
+        self.ops = ops
+        self.stored = make_matrices(experts, 2 * inner, hidden), make_matrices(experts, hidden, inner)
+        self.prepared = [ops.prepare_experts(weight) for weight in self.stored]
+
+    def __call__(self, x, chosen, weights):
+        return replayed(self.ops.experts, x, chosen, weights, *self.prepared, LIMIT)
+
+    def results(self, x, chosen, weights):
+        """The kernel's, the reference's and that of float32."""
+        expected = (Ops.experts(inputs, chosen, weights, *self.stored, LIMIT) for inputs in (x, x.float()))
+        return self(x, chosen, weights), *expected
+
+
+class ExpertCases:
+    ops: Ops
+    odd: tuple[int, int]  # hidden and inner widths that fill no tile
+    cases: list[tuple[int, int, int, int, tuple[int, ...]]]  # hidden, inner, experts, top_k, row counts
+
+    def setUp(self):
+        torch.manual_seed(0)
+
+    def test_matches_reference(self):
+        for hidden, inner, experts, top_k, row_counts in self.cases:
+            layer = Layer(self.ops, hidden, inner, experts)
+            for rows in row_counts:
+                with self.subTest(hidden=hidden, inner=inner, experts=experts, rows=rows):
+                    self.assert_close(*layer.results(*make_routes(rows, hidden, experts, top_k)))
+
+    def test_absent_experts_give_zeros(self):
+        layer = Layer(self.ops, *self.odd, 3)
+        x, chosen, weights = make_routes(5, self.odd[0], 3, 2)
+        for absent in (torch.rand(chosen.shape, device=DEVICE) < 0.5, torch.ones_like(chosen, dtype=torch.bool)):
+            expected = layer(x, chosen, weights).masked_fill(absent[..., None], 0)
+            self.assertTrue(torch.equal(layer(x, chosen.masked_fill(absent, -1), weights), expected))
+
+    def test_bad_rows_harm_no_other(self):
+        layer = Layer(self.ops, *self.odd, 2)
+        x, chosen, weights = make_routes(6, self.odd[0], 2, 2)
+        clean = layer(x, chosen, weights)
+        x[0], x[2], weights[4] = torch.nan, torch.inf, torch.nan
+        self.assertTrue(torch.equal(layer(x, chosen, weights)[1::2], clean[1::2]))
+
+
+class TestPortable(ExpertCases, unittest.TestCase):
+    ops = Ops(portable.KERNELS)
+    assert_close = staticmethod(assert_rounds_like_reference)
+    odd = 96, 32
+    cases = [
+        (160, 96, 3, 2, (1, 20)),
+        (32, 32, 2, 1, (200,)),
+        *[(128, 128, 12, 3, (1, 700)), (5120, 2304, 8, 6, (1, 67, 1031))] * ON_GPU,
+    ]
+
+
+@unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
+class TestHopper(ExpertCases, unittest.TestCase):
+    ops = Ops({"prepare_experts": expert_layout.prepare_experts, "experts": hopper.experts})
+    odd = 1056, 288
+    cases = [(*odd, 384, 6, (1, 8, 300, 4000)), (*odd, 5, 3, (2, 30, 3000)), (5120, 2304, 12, 6, (1, 8, 33, 200, 1031))]
+
+    def assert_close(self, actual, reference, exact):
+        """The shadow run's rule, which allows for the short sums of FP8 tensor cores, and no route far off."""
+        tally = Tally()
+        tally.add(actual, reference, exact)
+        self.assertTrue(tally.passes, tally)
+        self.assertLess(((actual - reference).float().norm(dim=-1) / exact.norm(dim=-1)).max(), 0.06)
+
+    def test_a_row_gives_the_same_bits_in_any_batch(self):
+        layer = Layer(self.ops, *self.odd, 8)
+        routes = make_routes(900, self.odd[0], 8, 3)
+        whole = layer(*routes)
+        for rows in (1, 9, 50, 200):
+            self.assertTrue(torch.equal(layer(*(part[-rows:] for part in routes)), whole[-rows:]))
+
+
+class TestHopperLayout(unittest.TestCase):
+    def setUp(self):
+        torch.manual_seed(0)
+
+    def test_keeps_every_value(self):
+        for outputs, inputs in [(32, 32), (96, 288), (64, 256)]:
+            codes = torch.randint(256, (2, outputs, inputs // 2), dtype=torch.uint8, device=DEVICE)
+            scales = torch.randint(110, 122, (2, outputs, inputs // 32), dtype=torch.uint8, device=DEVICE)
+            codes[1, :, :16], scales[1, :, 0] = 0, 200  # a block of zeros must not set the row's scale
+            weight = Fp4Experts(codes, scales)
+            prepared = expert_layout.prepare_experts(weight)
+            for expert in range(2):
+                self.assertTrue(torch.equal(prepared.values(expert), weight.values(expert)))
+
+    def test_faint_blocks_stay_within_the_stated_bound(self):
+        weight = make_matrices(1, 32, 512, binades=20)
+        stored = weight.codes.clone()
+        error = (expert_layout.prepare_experts(weight).values(0) - weight.values(0)).abs().amax(1)
+        self.assertTrue(error.any() and (error <= 2**-12 * decode_e8m0(weight.scales[0].amax(1))).all())
+        self.assertTrue(torch.equal(weight.codes, stored))
+
+
+if __name__ == "__main__":
+    unittest.main()
