@@ -3,32 +3,28 @@
 python benchmark/flash_slice.py [--profile] [--output FILE]
 """
 
-import argparse
 import functools
 import json
 import logging
 import statistics
-import tempfile
 from collections import deque
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from benchmark import profiling, steps
-from benchmark.slice_config import write_config
+from benchmark.record import parser, record
+from benchmark.slice_config import SERVED, slice_settings
 from sgl_engram.batch.schedule_batch import ScheduleBatch
 from sgl_engram.configs.model_config import ModelConfig
-from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.model_executor.forwarder import decode_buckets
 from sgl_engram.model_executor.model_runner import ModelRunner
 from sgl_engram.model_executor.prefill_graphs import prefill_buckets
 from sgl_engram.model_executor.startup import start_runner
 from sgl_kernel_ext.ops import Ops
 
-RESULTS = Path(__file__).with_name("results") / "flash-slice-h100.json"
 DECODES = {
     "decode_1_4k_ms": (1, 4096),
     "decode_8_4k_ms": (8, 4096),
@@ -79,17 +75,10 @@ def workloads(runner: ModelRunner, vocab_size: int) -> Iterator[tuple[str, Itera
         yield key, steps.prefills(runner, vocab_size, 8192, replay), PREFILL_STEPS
 
 
-def start(folder: Path) -> tuple[ModelRunner, ModelConfig, dict[str, float]]:
+def start() -> tuple[ModelRunner, ModelConfig, dict[str, float]]:
     """A runner with its graphs and full caches, and the experts that each workload touches."""
-    args = ServerArgs(
-        model_path=str(write_config(folder)),
-        load_format="dummy",
-        language_only=True,
-        max_running_requests=64,
-        max_total_tokens=64 * (65536 + 512),
-        disable_cuda_graph=True,  # until the routing has been seen
-    )
-    config = ModelConfig.load(args)
+    # Graphs are captured once the routing has been seen.
+    args, config = slice_settings(max_running_requests=64, max_total_tokens=64 * (65536 + 512), disable_cuda_graph=True)
     watch = RoutingWatch(config)
     runner, plan = start_runner(args, config, watch.wrap)
     steps.fill_caches(runner.pools)
@@ -99,22 +88,24 @@ def start(folder: Path) -> tuple[ModelRunner, ModelConfig, dict[str, float]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--profile", action="store_true", help="also show where one step of each kind spends its time")
-    parser.add_argument("--output", type=Path, default=RESULTS)
-    options = parser.parse_args()
+    command = parser(__doc__)
+    command.add_argument("--profile", action="store_true", help="also show where one step of each kind spends its time")
+    options = command.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
-    with tempfile.TemporaryDirectory() as folder:
-        runner, config, touched = start(Path(folder))
-
-    results: dict[str, object] = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
+    runner, config, touched = start()
+    setting = {
+        "gpu": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "tables": json.loads(SERVED["engram_config"]),
+    }
+    record(options.output, setting)
     for key, batches, count in workloads(runner, config.vocab_size):
-        results[key] = round(steps.median_ms(runner.launch, batches, count), 3)
-        print(f"{key}: {results[key]}")
-        if options.profile:
-            print(profiling.summary(profiling.trace(functools.partial(runner.launch, next(batches)))))
-    options.output.parent.mkdir(exist_ok=True)
-    options.output.write_text(json.dumps(results | {"experts_touched": touched}, indent=2) + "\n")
+        record(options.output, {key: steps.median_ms(runner.launch, batches, count)})
+    record(options.output, {"experts_touched": touched})
+    if options.profile:  # last, since the profiler slows later launches
+        for key, batches, _ in workloads(runner, config.vocab_size):
+            launches = profiling.trace(functools.partial(runner.launch, next(batches)))
+            print(key, profiling.summary(launches), profiling.timeline(launches), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Where a step's time goes."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -28,7 +28,7 @@ def trace(work: Callable[[], object]) -> list[Launch]:
 
 def summary(launches: list[Launch], most: int = 24) -> str:
     """Kernels overlap, so each is charged the time by which it ends after the one before it."""
-    charged: dict[str, float] = Counter()
+    charged: defaultdict[str, float] = defaultdict(float)
     clock = min(launch.start_us for launch in launches)
     for launch in launches:
         charged["(idle)"] += max(launch.start_us - clock, 0)
@@ -38,6 +38,13 @@ def summary(launches: list[Launch], most: int = 24) -> str:
     ranked = sorted(charged.items(), key=lambda item: -item[1])[:most]
     lines = [f"{us / 1e3:9.3f} ms {calls[name]:5} calls  {name}" for name, us in ranked]
     return "\n".join([*lines, f"{sum(charged.values()) / 1e3:9.3f} ms {len(launches):5} calls  in all"])
+
+
+def timeline(launches: list[Launch], count: int = 48) -> str:
+    """A stretch from the middle of the step: when each kernel began and ended, in microseconds."""
+    stretch = launches[len(launches) * 2 // 5 :][:count]
+    zero = stretch[0].end_us
+    return "\n".join(f"{each.start_us - zero:9.1f} {each.end_us - zero:9.1f}  {each.name}" for each in stretch)
 
 
 def _short(name: str) -> str:

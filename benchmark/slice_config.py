@@ -6,13 +6,17 @@ python -m benchmark.slice_config FOLDER
 import itertools
 import json
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
+from sgl_engram.configs.model_config import ModelConfig
+from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.layers.engram.layout import is_prime
 
 PUBLISHED = Path(__file__).with_name("v41-flash.config.json")
 FLASH_SLICE = {"n_routed_experts": 48, "engram_vocab_size": 1_355_000}
+SERVED: dict[str, Any] = {"load_format": "dummy", "language_only": True, "engram_config": '{"placement": "gpu"}'}
 
 
 def write_config(folder: Path, **changes: Any) -> Path:
@@ -26,6 +30,12 @@ def write_config(folder: Path, **changes: Any) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     return folder
+
+
+def slice_settings(**flags: Any) -> tuple[ServerArgs, ModelConfig]:
+    with tempfile.TemporaryDirectory() as folder:
+        args = ServerArgs(model_path=str(write_config(Path(folder))), **SERVED | flags)
+        return args, ModelConfig.load(args)
 
 
 if __name__ == "__main__":

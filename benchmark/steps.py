@@ -19,7 +19,7 @@ from sgl_kernel_ext.formats import Q4C, Q4I, Q8
 
 Replay = Literal["exact", "bounded", "off"]
 
-_FORMATS = {"kv": Q4C, "index": Q4I, "windows": Q8}
+_FORMATS = {"kv": Q4C, "index": Q4I, "windows": Q8, "draft context": Q8}
 _DISTINCT_RECORDS = 1 << 16
 _MOST_STEPS = 256
 
@@ -74,4 +74,4 @@ def median_ms(launch: Callable[[ScheduleBatch], object], batches: Iterator[Sched
         ends.append(torch.cuda.Event(enable_timing=True))
         ends[-1].record()
     torch.cuda.synchronize()
-    return statistics.median(first.elapsed_time(second) for first, second in itertools.pairwise(ends))
+    return statistics.median(float(first.elapsed_time(second)) for first, second in itertools.pairwise(ends))

@@ -34,7 +34,7 @@ def graph_us(call: Callable[[int], object], calls: int = 20, replays: int = 7) -
         for i in range(calls):
             call(i)
     graph.replay()
-    samples = []
+    samples: list[float] = []
     for _ in range(replays):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.cuda._sleep(500_000)  # keeps the host's launch latency out of the interval

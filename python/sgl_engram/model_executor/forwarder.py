@@ -20,7 +20,7 @@ from sgl_kernel_ext.transfer import upload
 
 
 def decode_buckets(largest: int) -> list[int]:
-    sizes = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, largest, 32)]
+    sizes = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, *range(64, largest, 32)]
     return [size for size in sizes if size < largest] + [largest]
 
 

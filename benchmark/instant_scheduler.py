@@ -1,0 +1,49 @@
+"""The real scheduler with a runner that takes no time, so that only the host's work is measured."""
+
+from dataclasses import dataclass
+
+import torch
+
+from sgl_engram.batch.schedule_batch import ScheduleBatch, Span, SpanResult
+from sgl_engram.configs.ranks import Meeting
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.configs.state import Cone, StateSpec
+from sgl_engram.distributed.groups import Parallel
+from sgl_engram.grammar.guide import Guides
+from sgl_engram.managers.rank_link import RankLink
+from sgl_engram.managers.scheduler import Scheduler
+from sgl_engram.managers.scheduler_process import run
+from sgl_engram.mem_cache.memory import Memory
+from sgl_engram.mem_cache.state_pools import PoolSizes, StatePools
+from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
+from sgl_engram.protocol.channel import SchedulerChannel
+from sgl_engram.protocol.messages import Ready
+
+SIZES = PoolSizes(page_size=64, pages=16384, slots=256, stored_windows=0, context_len=16384)
+
+
+@dataclass
+class _Done:
+    spans: list[Span]
+    results: list[SpanResult]
+
+    def wait(self) -> list[SpanResult]:
+        return self.results
+
+
+class _InstantRunner:
+    ngram = NgramEmbeddingManager(None, None, 0)
+
+    def launch(self, batch: ScheduleBatch, _catch_up: object) -> _Done:
+        drawn = ([300 + span.end % 1000] * batch.draws(span) for span in batch.spans)
+        return _Done(batch.spans, [SpanResult(tokens, [], [], None) for tokens in drawn])
+
+    def idle(self) -> None:
+        pass
+
+
+def serve(args: ServerArgs, channel: SchedulerChannel, _meeting: Meeting) -> None:
+    spec, link = StateSpec((), (), Cone(40, 128, 20)), RankLink(channel, Parallel())
+    memory = Memory(StatePools(spec, SIZES, torch.device("cpu")), None, caching=True)
+    channel.send(Ready("cpu", SIZES.pages * SIZES.page_size, SIZES.slots, {}))
+    run(Scheduler(args, spec.cone, 8192, memory, _InstantRunner(), Guides(None), None, link.send), link)
