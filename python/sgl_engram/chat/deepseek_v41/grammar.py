@@ -9,6 +9,7 @@ from sgl_engram.chat.deepseek_v41.parser import DSML
 # Keywords that say nothing about which values are valid.
 NOTES = frozenset("$schema $id $comment $defs definitions title description default examples deprecated".split())
 OBJECT_KEYWORDS = NOTES | {"type", "properties", "required", "additionalProperties"}
+MAX_UNFOLDED = 2**24  # characters, when each reference has brought a copy of its tool's whole schema
 JSON_LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
 
 # A lexeme is as long as it can be, so free text has to include the bracket that comes before the DSML token.
@@ -27,6 +28,9 @@ TEXT_BEFORE_CALLS: TEXT "<"
 
 
 def call_grammar(rules: CallRules, answer: Schema | None, dsml_token: int) -> str:
+    schemas = [json.dumps(tool.parameters) for tool in rules.tools if tool.strict]
+    if sum(len(text) * (1 + text.count('"$ref"')) for text in schemas) > MAX_UNFOLDED:
+        raise ChatError("The schemas of the tools are too large to enforce.")
     if rules.required:
         start = r'"\n\n<" calls'
     elif answer is None:

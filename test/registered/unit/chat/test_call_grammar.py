@@ -90,7 +90,8 @@ class GrammarTest(FrontCase):
         self.assert_language(single, ["Hi", "Hi" + calls(NORTH)], [calls(NORTH, NORTH)])
 
     async def test_only_a_strict_tool_is_refused_for_its_schema(self):
-        for schema in ({"oneOf": [{}]}, {"properties": {"a": {"type": "knot"}}}, {"properties": []} | {"required": 1}):
+        vast = {"properties": {f"p{k}": {"$ref": "#"} for k in range(2000)}}
+        for schema in ({"oneOf": [{}]}, {"properties": {"a": {"type": "knot"}}}, {"required": 1}, vast):
             guidance = await self.guidance(tools=[tool(parameters=schema)], tool_choice="required")
             self.assert_language(guidance, [calls(NORTH)], ["Hi"])
             await self.assert_refused({"messages": [user("Go")], "tools": [tool("x", schema, strict=True)]}, "tool")
