@@ -90,7 +90,7 @@ class GrammarTest(FrontCase):
         self.assert_language(single, ["Hi", "Hi" + calls(NORTH)], [calls(NORTH, NORTH)])
 
     async def test_only_a_strict_tool_is_refused_for_its_schema(self):
-        vast = {"properties": {f"p{k}": {"$ref": "#"} for k in range(2000)}}
+        vast = {"properties": {f"p{k}": {"$ref": "#"} for k in range(900)}}
         for schema in ({"oneOf": [{}]}, {"properties": {"a": {"type": "knot"}}}, {"required": 1}, vast):
             guidance = await self.guidance(tools=[tool(parameters=schema)], tool_choice="required")
             self.assert_language(guidance, [calls(NORTH)], ["Hi"])
