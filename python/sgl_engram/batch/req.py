@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sgl_engram.batch.row_plan import RowPlan
 from sgl_engram.grammar.guide import Guide
 from sgl_engram.mem_cache.memory import Content, Lease
-from sgl_engram.protocol.messages import Generate, Image
+from sgl_engram.protocol.messages import Generate, Image, Prefilled
 
 _FIRST_IMAGE_ID = 1 << 30
 
@@ -21,6 +21,7 @@ class Run:
     routed_from: int | None  # the page edge from which its routing is captured
     launched: int  # rows from this position on have not gone to the runner, or were rejected drafts
     confirmed: int  # rows below this position are cached, or their results are back
+    prefilled: Prefilled | None = None  # if so, its one prefill span runs nothing and takes in another server's state
 
     @property
     def prefilling(self) -> bool:
@@ -49,6 +50,10 @@ class Req:
         self.score_from = self.logprobs.prompt_start if self.logprobs else None
         self.route_from = request.routing_start
         self.keep_all = self.owes_scores or self.route_from is not None
+        self.prefilled = request.prefilled
+        if self.prefilled:  # the prompt's results came with its state
+            self.cached_tokens, self.score_from = self.prefilled.cached_tokens, None
+            self.route_from = self.route_from if self.route_from is None else max(self.route_from, self.prompt_len)
 
     @property
     def owes_scores(self) -> bool:

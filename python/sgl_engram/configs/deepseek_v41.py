@@ -89,6 +89,7 @@ class DeepseekV41Config(Struct, frozen=True, kw_only=True):
     # Which optional parts are served. These are not in `text_config`.
     vision: VisionConfig | None = None
     drafts: Index = 0  # the most in a step; 0 leaves the draft stages out
+    draft_context: bool = False  # whether what drafts read is kept, for this server or the one that it hands over to
 
     # Fields for which only the published value is implemented.
     num_key_value_heads: Literal[1] = 1
@@ -113,7 +114,7 @@ class DeepseekV41Config(Struct, frozen=True, kw_only=True):
         _require(self.num_experts_per_tok <= self.n_routed_experts, "num_experts_per_tok exceeds n_routed_experts")
         _require(self.qk_rope_head_dim <= min(self.head_dim, self.index_head_dim), "qk_rope_head_dim exceeds a head")
         self._check_sources()
-        if self.drafts:
+        if self.draft_context:
             self._check_draft()
         if self.engram_layer_ids:
             _require(self.engram_max_ngram_size >= 2, "engram_max_ngram_size must be at least 2")
@@ -181,7 +182,7 @@ class DeepseekV41Config(Struct, frozen=True, kw_only=True):
             Ring(WINDOWS, self.num_hidden_layers, reach, window, True, step_rows),
             Ring(GROUPS, len(self.pooling_layers), max(self.compress_ratios), group, False, step_rows),
         ]
-        if self.drafts:  # a draft reads a whole window that ends before its own position
+        if self.draft_context:  # a draft reads a whole window that ends before its own position
             rings.append(Ring(DRAFT_CONTEXT, stages, reach + 1, window, True, step_rows))
         cone = Cone(self.num_hidden_layers, self.sliding_window, max(self.kv_source_layer_ids, default=0))
         return StateSpec(tuple(pools), tuple(rings), cone)

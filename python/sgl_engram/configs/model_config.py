@@ -48,8 +48,7 @@ class ModelConfig:
         try:
             present = {key: value for key, value in msgspec.convert(text, dict[str, Any]).items() if value is not None}
             vision = None if args.language_only else raw.get("vision_config")
-            drafts = args.speculative_dspark_block_size or present.get("dspark_block_size") or 1
-            served = {"vision": vision, "drafts": 0 if args.speculative_algorithm == "none" else drafts}
+            served = {"vision": vision} | _drafting(args, present)
             family = msgspec.convert(present | served, known[0], strict=False)
             image_token_id = msgspec.convert(raw.get("image_token_id"), int if vision else int | None)
             eos = msgspec.convert(raw.get("eos_token_id", present.get("eos_token_id")), int | list[int] | None)
@@ -116,6 +115,14 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise StartupError(f"{file} does not hold a JSON object")
     return value
+
+
+def _drafting(args: ServerArgs, text: dict[str, Any]) -> dict[str, Any]:
+    if args.disaggregation_mode == "prefill":  # it never drafts, but its decode server may
+        return {"drafts": 0, "draft_context": bool(text.get("dspark_block_size"))}
+    if args.speculative_algorithm == "none":
+        return {"drafts": 0, "draft_context": False}
+    return {"drafts": args.speculative_dspark_block_size or text.get("dspark_block_size") or 1, "draft_context": True}
 
 
 def _check_division(family: DeepseekV41Config, asked: RankLayout) -> None:

@@ -86,6 +86,18 @@ class ServerArgs:
     speculative_dspark_block_size: Positive | None = _flag(None, "Most drafts in a step. By default, the model's.")
     speculative_verify: Literal["adaptive", "static"] = _flag("adaptive", "Verify the drafts that pay, or all of them.")
 
+    # Prefill/decode disaggregation
+    disaggregation_mode: Literal["null", "prefill", "decode"] = _flag("null", "Which half of a request this serves.")
+    disaggregation_bootstrap_port: Annotated[int, Meta(ge=0, le=65535)] = _flag(8998, "Where prefill awaits decode.")
+    disaggregation_transfer_backend: Literal["tcp"] = _flag("tcp", "What carries the state.")
+    disaggregation_secret: Text | None = _flag(None, "What peers must prove that they know.", secret=True)
+    disaggregation_allowed_hosts: Text | None = _flag(
+        None, "Hosts and networks, besides loopback, that decode may dial."
+    )
+    disaggregation_timeout: Annotated[float, Meta(gt=0)] = _flag(
+        300.0, "Seconds that a request waits for its other half."
+    )
+
     # The API
     host: Text = _flag("127.0.0.1", "The address to listen on.")
     port: Annotated[int, Meta(ge=0, le=65535)] = _flag(30000, "The port to listen on; 0 takes a free one.")
@@ -124,6 +136,8 @@ class ServerArgs:
             raise StartupError("--speculative-dspark-block-size needs --speculative-algorithm DSPARK.")
         if self.speculative_algorithm != "none" and self.attn_dp_size > 1:
             raise StartupError("--speculative-algorithm cannot be combined with --attn-dp-size.")
+        if self.disaggregation_mode != "null" and self.attn_dp_size > 1:
+            raise StartupError("--disaggregation-mode cannot be combined with --attn-dp-size.")
         self._check_ranks()
         parse_placement(self.engram_config)
 
@@ -141,6 +155,11 @@ class ServerArgs:
 
     def layout(self, rank: int) -> RankLayout:
         return RankLayout(rank, self.tp_size, self.ep_size, self.attn_dp_size, self.nnodes)
+
+    @property
+    def stores_windows(self) -> bool:
+        """A decode server is never sent the windows at a page edge."""
+        return not self.disable_radix_cache and self.disaggregation_mode != "decode"
 
     @property
     def table_placement(self) -> Placement:

@@ -27,6 +27,12 @@ class Group:
             dist.all_reduce(tensor, group=self.handle)
         return tensor
 
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """The first rank's, in place."""
+        if self.handle:
+            dist.broadcast(tensor, group=self.handle, group_src=0)
+        return tensor
+
     def gather(self, tensor: Tensor) -> Tensor:
         """[...] -> [ranks, ...]."""
         if self.handle is None:

@@ -6,7 +6,6 @@ import dataclasses
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from sgl_engram.configs.ranks import Meeting, Share
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints import scheduler_main
 from sgl_engram.protocol.channel import FrontChannel
+from sgl_engram.protocol.listening import listen
 from sgl_engram.protocol.messages import Failed, Ready, ToFront
 
 WATCH_SECONDS = 0.1
@@ -35,10 +35,11 @@ class SchedulerProcess:
             json.dumps(args.public()),
             json.dumps(dataclasses.asdict(meeting)),
         ]
+        secret = {scheduler_main.SECRET_VARIABLE: args.disaggregation_secret or ""}  # anyone can read a command line
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-m", scheduler_main.__name__, *arguments],
             stdin=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))} | secret,
             pass_fds=[] if meeting.listener is None else [meeting.listener],
             start_new_session=True,  # Ctrl-C is for the front to handle
         )
@@ -77,14 +78,6 @@ def rank_processes(args: ServerArgs) -> Iterator[list[SchedulerProcess]]:
             ]
             processes = [stack.enter_context(contextlib.closing(SchedulerProcess(args, each))) for each in meetings]
         yield processes
-
-
-def listen(host: str, port: int, backlog: int | None = None) -> socket.socket:
-    try:
-        family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family, backlog=backlog)
-    except (OSError, UnicodeError, OverflowError) as error:
-        raise StartupError(f"Cannot listen on {host}, port {port}: {error}") from None
 
 
 async def all_ready(processes: list[SchedulerProcess]) -> Ready:

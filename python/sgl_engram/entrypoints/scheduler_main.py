@@ -15,6 +15,7 @@ from sgl_engram.protocol.channel import SchedulerChannel
 
 PR_SET_PDEATHSIG = 1
 SCHEDULER_MODULE = "sgl_engram.managers.scheduler_process"
+SECRET_VARIABLE = "_SGL_ENGRAM_SECRET"
 SUBSTITUTE_VARIABLE = "_SGL_ENGRAM_SCHEDULER"  # lets tests and benchmarks name another module with a `serve`
 
 
@@ -28,7 +29,7 @@ def die_with(front_pid: int) -> None:
 
 def main(address: str, front_pid: str, settings: str, place: str) -> None:
     die_with(int(front_pid))
-    args = ServerArgs(**json.loads(settings))
+    args = ServerArgs(**json.loads(settings), disaggregation_secret=os.environ.pop(SECRET_VARIABLE, "") or None)
     meeting = Meeting(**json.loads(place))
     speaks = args.layout(meeting.rank).machine.index == 0 or args.log_level != "info"
     configure_logging(args.log_level if speaks else "warning")  # a machine's other ranks would only repeat the first

@@ -6,10 +6,11 @@ from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.grammar.compiler import GrammarCompiler
 from sgl_engram.grammar.guide import Guides
-from sgl_engram.managers.scheduler import Runner, Scheduler
+from sgl_engram.managers.scheduler import Scheduler
 from sgl_engram.mem_cache.memory import Memory
 from sgl_engram.mem_cache.routing_pool import RoutingPool
 from sgl_engram.model_executor.model_runner import ModelRunner
+from sgl_engram.model_executor.runner import Runner
 from sgl_engram.model_executor.startup import phase
 from sgl_engram.protocol.messages import ToFront
 from sgl_engram.speculative.costs import measure_costs
@@ -31,7 +32,11 @@ class Assembly:
                 if args.speculative_verify == "adaptive":
                     self._costs = measure_costs(self.speculator, runner, config.vocab_size)
 
-    def scheduler(self, send: Callable[[ToFront], None]) -> Scheduler:
+    @property
+    def stepper(self) -> Runner:
+        return self.speculator or self._runner
+
+    def scheduler(self, send: Callable[[ToFront], None], stepper: Runner | None = None) -> Scheduler:
         """One that takes all of the pools to be free."""
         args, config, pools, speculator = self._args, self._config, self._runner.pools, self.speculator
         routing = None
@@ -39,5 +44,6 @@ class Assembly:
             routing = RoutingPool(pools.sizes.pages, args.page_size, config.num_layers, config.experts_per_token)
         memory = Memory(pools, routing, caching=not args.disable_radix_cache)
         policy = VerifyPolicy(speculator.block, speculator.most_requests, self._costs) if speculator else None
-        runner: Runner = speculator or self._runner
-        return Scheduler(args, pools.spec.cone, self._chunk, memory, runner, self._guides, policy, send)
+        return Scheduler(
+            args, pools.spec.cone, self._chunk, memory, stepper or self.stepper, self._guides, policy, send
+        )

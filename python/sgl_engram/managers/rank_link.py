@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 import msgspec
 
 from sgl_engram.distributed.groups import Parallel
-from sgl_engram.protocol.channel import SchedulerChannel
+from sgl_engram.protocol.channel import Channel
 from sgl_engram.protocol.messages import Cancel, ControlReply, Generate, Load, Outputs, ToFront, ToScheduler
 
 _IDLE_WAIT_S = 1.0  # the other ranks wait for rank 0 meanwhile, so this also is their heartbeat
@@ -21,7 +21,7 @@ class _Report(msgspec.Struct):
 class RankLink:
     """The schedulers of a group get the same messages before the same step, and so they decide alike."""
 
-    def __init__(self, channel: SchedulerChannel, parallel: Parallel) -> None:
+    def __init__(self, channel: Channel, parallel: Parallel) -> None:
         self._channel, self._host, self._layout = channel, parallel.host, parallel.layout
         self._outbox: list[ToFront] = []
         self._groups = _Groups(parallel.layout.dp_size)

@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from typing import Protocol, assert_never
 
 from sgl_engram.batch.req import Req
 from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span, SpanResult
@@ -14,28 +13,10 @@ from sgl_engram.managers.scheduling.batcher import Batcher
 from sgl_engram.managers.scheduling.planner import Planner
 from sgl_engram.managers.scheduling.results import NOT_FINITE, absorb, ending, settle
 from sgl_engram.mem_cache.memory import Memory
-from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
+from sgl_engram.model_executor.runner import Pending, Runner
 from sgl_engram.protocol import messages
 from sgl_engram.protocol.messages import Command, Finish, Load, Output, Outputs, ToFront, ToScheduler
 from sgl_engram.speculative.policy import VerifyPolicy
-
-
-class Pending(Protocol):
-    @property
-    def spans(self) -> list[Span]: ...
-
-    def wait(self) -> list[SpanResult]: ...
-
-
-class Runner(Protocol):
-    @property
-    def ngram(self) -> NgramEmbeddingManager: ...
-
-    def launch(self, batch: ScheduleBatch, catch_up: Callable[[], None]) -> Pending:
-        """Queue a step, calling `catch_up` first if it needs the last one's tokens. Steps run in order."""
-
-    def idle(self) -> None:
-        """Called in place of `launch` when there is nothing to run."""
 
 
 class Scheduler:
@@ -78,8 +59,6 @@ class Scheduler:
             case messages.Control():
                 error = self._obey(message.command)
                 self._send(messages.ControlReply(message.id, self.load(), error))
-            case _:
-                assert_never(message)
 
     def step(self) -> None:
         """Launch the next step, then collect the one before it while the device works."""

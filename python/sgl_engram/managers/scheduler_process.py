@@ -7,6 +7,7 @@ from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.ranks import Meeting
 from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.disaggregation.setup import disaggregate
 from sgl_engram.managers.assembly import Assembly
 from sgl_engram.managers.rank_link import RankLink
 from sgl_engram.managers.scheduler import Scheduler
@@ -30,8 +31,12 @@ def serve(args: ServerArgs, channel: SchedulerChannel, meeting: Meeting) -> None
         if pools.device.type == "cuda":
             with phase("Warming up"):
                 _warm_up(assembly.scheduler(lambda _: None), config, pools)
-        link = RankLink(channel, runner.parallel)
-        scheduler = assembly.scheduler(link.send)
+        whole = args.disaggregation_mode == "null"
+        stepper, front = (
+            (assembly.stepper, channel) if whole else disaggregate(args, config, runner, assembly.stepper, channel)
+        )
+        link = RankLink(front, runner.parallel)
+        scheduler = assembly.scheduler(link.send, stepper)
         runner.parallel.host.barrier()
         channel.send(Ready(pools.device.type, sizes.pages * sizes.page_size, sizes.slots, implementations(runner.ops)))
         run(scheduler, link)

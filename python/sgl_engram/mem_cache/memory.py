@@ -130,7 +130,7 @@ class Memory:
     def _allocate(self) -> int:
         page = self._free_pages.pop() if self._free_pages else self._evict()
         if self.routing:
-            self.routing.complete[page] = False
+            self.routing.clear(page)
         return page
 
     def _evict(self) -> int:

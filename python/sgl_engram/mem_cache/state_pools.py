@@ -69,5 +69,13 @@ class StatePools:
         for name, stored in self.stored.items():
             self.rings[name][:, slot].index_copy_(1, self._rows_before(name, edge), stored[window])
 
+    def locate(self, slot: int, name: str, records: range) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """A tensor, and the index in it of a sequence's entries of a pool, or positions of a ring."""
+        numbers = torch.arange(records.start, records.stop, device=self.device)
+        if paged := self.paged.get(name):
+            return paged.pool, paged.locate(torch.full_like(numbers, slot), numbers)
+        ring = self.rings[name][:, slot].transpose(0, 1)
+        return ring, (numbers % len(ring),)
+
     def _rows_before(self, name: str, edge: int) -> Tensor:
         return torch.arange(edge - self.stored[name].shape[2], edge, device=self.device) % self.rings[name].shape[2]

@@ -100,7 +100,7 @@ def plan_memory(
     windows = args.max_stored_windows
     if windows is None:
         windows = min(_WINDOWS_PER_SLOT * slots, int(_WINDOW_SHARE * max(room, 0)) // max(spec.stored_window_bytes, 1))
-    windows *= not args.disable_radix_cache
+    windows *= args.stores_windows
     page_bytes = max(spec.page_bytes(page_size), 1)
     fitting = (room - windows * spec.stored_window_bytes) // page_bytes - 1
     wanted = -(-args.max_total_tokens // page_size) if args.max_total_tokens else None

@@ -62,10 +62,14 @@ class ModelRunner:
             Block(spans, slots, positions[:, None], slots.new_empty(len(spans), 0)),
         )
         tokens = self.sampler(logits, block, no_drafts)
-        self.sampler.penalties.count(tokens, None, block)
-        self.forwarder.cursors.advance(slots, positions, tokens[:, 0])
-        self.ngram.update_after_decode(tokens[:, 0], slots, positions)
+        self.feed_back(tokens, block)
         return Drawn(block, logits, tokens)
+
+    def feed_back(self, tokens: Tensor, block: Block) -> None:
+        """Make tokens [spans, 1] the spans' next inputs."""
+        self.sampler.penalties.count(tokens, None, block)
+        self.forwarder.cursors.advance(block.slots, block.positions[:, 0], tokens[:, 0])
+        self.ngram.update_after_decode(tokens[:, 0], block.slots, block.positions[:, 0])
 
     def _decode(self, batch: ScheduleBatch, catch_up: Callable[[], None]) -> PendingStep:
         spans, numbers = batch.spans, [span.run.lease.slot for span in batch.spans]

@@ -53,6 +53,15 @@ class NgramEmbeddingManager:
         history = _ids_before(batch.spans, self.engram_hasher.history) if self.engram_hasher else None
         return replace(batch, engram_history=history, chunked_req=chunked_req)
 
+    def seed(self, spans: list[Span]) -> None:
+        """For requests that run no extend: the state that running their tokens up to each span's end would leave."""
+        for span in spans:
+            slot, after = span.run.lease.slot, replace(span, start=span.end)
+            if self.table is not None:
+                self.table[slot, : span.end] = upload(span.req.tokens[: span.end], torch.int32, self.table.device)
+            if self.engram_hasher:
+                self.engram_hasher.history[slot] = _ids_before([after], self.engram_hasher.history)[0]
+
     def begin_forward(self, batch: ForwardBatch) -> None:
         if self.engram_hasher and batch.engram_history is not None:
             self.engram_hasher.history[batch.slots] = batch.engram_history

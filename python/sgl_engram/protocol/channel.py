@@ -10,7 +10,7 @@ import contextlib
 import math
 import os
 import secrets
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 import zmq
@@ -24,6 +24,14 @@ BURST = 32  # the front takes no more at once, so that a flood cannot keep it fr
 
 def _is_readable(socket: zmq.Socket[Any]) -> bool:
     return socket.getsockopt(zmq.EVENTS) in (zmq.POLLIN, zmq.POLLIN | zmq.POLLOUT)
+
+
+class Channel(Protocol):
+    """What a scheduler hears the front through."""
+
+    def receive(self, timeout: float) -> list[ToScheduler]: ...
+
+    def send(self, message: ToFront) -> None: ...
 
 
 class SchedulerChannel:

@@ -53,6 +53,22 @@ class Guidance(Struct, frozen=True):
     reasoning_budget: int | None = None  # `reasoning_end` is forced after this many tokens
 
 
+class Room(Struct, frozen=True):
+    """Where the prefill and decode halves of one sample meet. Only the decode half reads the address."""
+
+    number: int
+    host: str
+    port: int
+
+
+class Prefilled(Struct, frozen=True):
+    """What another server made of a prompt, besides its state."""
+
+    token: int
+    logprobs: "list[TokenLogprobs]"
+    cached_tokens: int
+
+
 class Generate(Struct, frozen=True, tag=True):
     """Produce one sample. The scheduler answers with `Output`s, the last of which has a `finish`."""
 
@@ -66,12 +82,21 @@ class Generate(Struct, frozen=True, tag=True):
     images: list[Image] = []
     guidance: Guidance | None = None
     dp_rank: int | None = None  # which data-parallel group serves it; by default, the least busy
+    room: Room | None = None  # on a prefill or decode server
+    prefilled: Prefilled | None = None  # added on a decode server once the state has arrived
 
 
 class Cancel(Struct, frozen=True, tag=True):
     """Drop requests whose replies the front no longer wants. Unknown ids are ignored and nothing is answered."""
 
     ids: list[int]
+
+
+class Refuse(Struct, frozen=True, tag=True):
+    """The front of a prefill or decode server has refused a request, so the other half should end too."""
+
+    rooms: list[Room]
+    message: str
 
 
 class FlushCache(Struct, frozen=True, tag=True):
@@ -100,7 +125,7 @@ class Control(Struct, frozen=True, tag=True):
     command: Command
 
 
-ToScheduler = Generate | Cancel | Control
+ToScheduler = Generate | Cancel | Refuse | Control
 
 
 class Ready(Struct, frozen=True, tag=True):
@@ -164,6 +189,8 @@ class Load(Struct, frozen=True):
     paused: bool
     num_verifies: int = 0  # counting each request of a step
     num_verified_tokens: int = 0
+    num_handoffs: int = 0  # requests that are waiting for their other half, or being handed over
+    num_failed_handoffs: int = 0
 
 
 class ControlReply(Struct, frozen=True, tag=True):

@@ -11,10 +11,10 @@ import uvicorn
 
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.http.app import build_app
-from sgl_engram.entrypoints.rank_processes import listen
 from sgl_engram.entrypoints.supervisor import SHUTTING_DOWN, running
 from sgl_engram.managers.front.errors import ServerError
 from sgl_engram.managers.tokenizer_manager import TokenizerManager
+from sgl_engram.protocol.listening import listen
 
 logger = logging.getLogger(__name__)
 logger.setLevel(logging.INFO)  # scripts wait for these lines, whatever the log level

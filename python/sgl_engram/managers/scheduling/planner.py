@@ -21,6 +21,10 @@ class Planner:
         if req.cached_tokens is None:
             req.cached_tokens = min([cached, *lacking])
 
+        if prefilled := req.prefilled:  # only now: after a retraction this server prefills it, like any other
+            req.prefilled = None
+            return Run(lease, RowPlan((), cached), last + 1, routed_from, last, cached, prefilled)
+
         first_result = min([last, *lacking])
         if self._replay == "off":
             first_result = min(first_result, cached)
@@ -41,6 +45,6 @@ class Planner:
         if req.route_from is None or (routing := self._memory.routing) is None:
             return None
         page = req.route_from // self._memory.page_size
-        while page < len(lease.path) and routing.complete[lease.pages[page]]:
+        while page < len(lease.path) and routing.complete(lease.pages[page]):
             page += 1
         return page * self._memory.page_size

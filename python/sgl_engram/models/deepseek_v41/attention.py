@@ -55,14 +55,9 @@ class Attention:
 class DraftAttention(Attention):
     """Draft stages are numbered after the layers. Their windows come from the backbone; their own rows are not kept."""
 
-    def store_context(self, kv: Tensor, step: Step) -> None:
-        """kv [rows, head_dim] is this stage's projection of the backbone's features."""
-        fresh = self._ops.window_records(kv, self._kv_norm, self._config.rms_norm_eps, self._rope, step.rows)
-        self._ops.store_recent(self._recent(fresh, step), step.rows)
-
     def _attend(self, q: Tensor, fresh: Tensor, _picks: Tensor | None, step: Step) -> Tensor:
-        window, block = self._config.sliding_window, self._config.dspark_block_size
-        return self._ops.attend_block(q, self._sink, self._rope, step.rows, self._recent(fresh, step), window, block)
-
-    def _recent(self, fresh: Tensor, step: Step) -> Recent:
-        return Recent(fresh, step.pools.rings[DRAFT_CONTEXT][self._layer - self._config.num_hidden_layers])
+        config = self._config
+        recent = Recent(fresh, step.pools.rings[DRAFT_CONTEXT][self._layer - config.num_hidden_layers])
+        return self._ops.attend_block(
+            q, self._sink, self._rope, step.rows, recent, config.sliding_window, config.dspark_block_size
+        )

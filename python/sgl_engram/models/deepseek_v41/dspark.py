@@ -7,12 +7,33 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
+from sgl_engram.configs.deepseek_v41 import DRAFT_CONTEXT, DeepseekV41Config
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
 from sgl_engram.models.base import Model
 from sgl_engram.models.deepseek_v41.attention import DraftAttention
 from sgl_engram.models.deepseek_v41.layer import Layer, Residual
+from sgl_kernel_ext.rows import Recent
+
+
+class DraftContext:
+    """Writes each draft stage's window from the rows that the backbone runs."""
+
+    def __init__(self, config: DeepseekV41Config, rope: Tensor, weights: Weights) -> None:
+        self._ops, self._eps, self._rope = weights.ops, config.rms_norm_eps, rope
+        hidden, dim, stages = config.hidden_size, config.head_dim, range(config.num_nextn_predict_layers)
+        self._main_proj = weights.fp8({"0.main_proj": hidden}, len(config.dspark_target_layer_ids) * hidden)
+        self._main_norm = weights.norm("0.main_norm", hidden)
+        self._wkv = weights.fp8({f"{stage}.attn.wkv": dim for stage in stages}, hidden)
+        self._kv_norms = [weights.norm(f"{stage}.attn.kv_norm", dim) for stage in stages]
+
+    def store(self, features: Tensor, step: Step) -> None:
+        """features [rows, target layers, hidden] are the mean streams that entered those layers."""
+        ops = self._ops
+        context = ops.rms_norm(ops.linear(features.flatten(1), self._main_proj), self._main_norm, self._eps)
+        each = ops.linear(context, self._wkv).chunk(len(self._kv_norms), 1)
+        for kv, norm, ring in zip(each, self._kv_norms, step.pools.rings[DRAFT_CONTEXT], strict=True):
+            ops.store_recent(Recent(ops.window_records(kv, norm, self._eps, self._rope, step.rows), ring), step.rows)
 
 
 class DSpark:
@@ -28,29 +49,16 @@ class DSpark:
             n_routed_experts=config.dspark_n_routed_experts,
             num_experts_per_tok=config.dspark_num_experts_per_tok,
         )
-        self._attentions, self._layers = [], []
+        self._layers = []
         for stage in stages:
             index = config.num_hidden_layers + stage
-            self._attentions.append(DraftAttention(config, index, rope, round_wo_a, weights / stage / "attn"))
-            self._layers.append(Layer(stage_config, index, rope, self._attentions[-1], weights / stage))
-        first, last = weights / stages[0], weights / stages[-1]
-        self._main_proj = first.fp8({"main_proj": hidden}, len(config.dspark_target_layer_ids) * hidden)
-        self._main_norm = first.norm("main_norm", hidden)
-        self._every_wkv = weights.fp8({f"{stage}.attn.wkv": config.head_dim for stage in stages}, hidden)
+            attention = DraftAttention(config, index, rope, round_wo_a, weights / stage / "attn")
+            self._layers.append(Layer(stage_config, index, rope, attention, weights / stage))
+        last = weights / stages[-1]
         self._norm = last.norm("norm", hidden)
         self._markov_embed = last.plain("markov_head.embed.weight", "embedding", config.vocab_size, rank)
         self._markov_head = last.matrix(["markov_head.head"], config.vocab_size, rank)
         self._confidence = last.matrix(["confidence_head.proj"], 1, hidden + rank)
-
-    def store_context(self, features: Tensor, step: Step) -> None:
-        """features [rows, target layers, hidden] are the mean streams that entered those layers."""
-        ops = self._ops
-        context = ops.rms_norm(
-            ops.linear(features.flatten(1), self._main_proj), self._main_norm, self._config.rms_norm_eps
-        )
-        each = ops.linear(context, self._every_wkv).split(self._config.head_dim, 1)
-        for attention, kv in zip(self._attentions, each, strict=True):
-            attention.store_context(kv, step)
 
     def __call__(self, anchors: Tensor, step: Step, draw: Callable[[Tensor, int], Tensor]) -> tuple[Tensor, Tensor]:
         config = self._config

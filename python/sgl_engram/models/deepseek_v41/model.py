@@ -12,7 +12,7 @@ from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
 from sgl_engram.models.base import Features, ModelOptions, Stage, Tokens
 from sgl_engram.models.deepseek_v41.attention import Attention
-from sgl_engram.models.deepseek_v41.dspark import DSpark
+from sgl_engram.models.deepseek_v41.dspark import DraftContext, DSpark
 from sgl_engram.models.deepseek_v41.layer import Layer, Residual
 from sgl_engram.models.deepseek_v41.vision import Vision
 
@@ -38,6 +38,7 @@ class DeepseekV41:
             rope, own = far if config.compress_ratios[index] else near, weights / "layers" / index
             attention = Attention(config, index, rope, options.round_wo_a_input, own / "attn")
             self._layers.append(Layer(config, index, rope, attention, own))
+        self._context = DraftContext(config, near, weights / "mtp") if config.draft_context else None
         self.draft = DSpark(config, self, near, options.round_wo_a_input, weights / "mtp") if config.drafts else None
         self._norm = weights.norm("norm", config.hidden_size)
         self._parallel = weights.parallel
@@ -60,7 +61,7 @@ class DeepseekV41:
             tokens.in_image,
             self.engram_hasher(ids, step.rows, step.mode) if self.engram_hasher else None,
             ids.new_empty(len(ids), len(self._layers), config.num_experts_per_tok) if self._keep_routing else None,
-            features=embedded.new_empty(len(ids), targets, config.hidden_size) if self.draft else None,
+            features=embedded.new_empty(len(ids), targets, config.hidden_size) if self._context else None,
         )
         first = self._layers[0]
         gate = first.recall(residual, step)
@@ -71,8 +72,8 @@ class DeepseekV41:
         ops, layer = self._ops, self._layers[index]
         if index + 1 == len(self._layers):
             residual, output, mix = layer.feed_forward(layer.attend(entering, step), step)
-            if self.draft and residual.features is not None:
-                self.draft.store_context(residual.features, step)
+            if self._context and residual.features is not None:
+                self._context.store(residual.features, step)
             return Features(ops.hyper_step(residual.streams, output, mix, self._norm, self._eps)[1], residual.routing)
 
         # The next layer's table rows are fetched beside this one, but never across an indexer's graph break.

@@ -24,7 +24,7 @@ def kernel_shapes(config: DeepseekV41Config, page_size: int, layout: RankLayout)
     ]
     if config.engram_layer_ids:
         matrices.append(((config.hc_mult + 1) * hidden, _recalled_width(config)))
-    if config.drafts:
+    if config.draft_context:
         matrices.append((hidden, len(config.dspark_target_layer_ids) * hidden))
         matrices.append((config.num_nextn_predict_layers * config.head_dim, hidden))
     return Shapes(

@@ -85,7 +85,7 @@ class FlagsTest(unittest.TestCase):
             "--node-rank 1": "--node-rank",
             "--engram-config {}x": "--engram-config",
             "--quantization awq --pp-size 4": "--pp-size.*--quantization",
-            "--disaggregation-mode prefill": "--disaggregation-mode",
+            "--disaggregation-mode both": "--disaggregation-mode",
             "--page-size 48": "--page-size",
             "--page-size 512": "--page-size",
             "--chunked-prefill-size 0": "--chunked-prefill-size",

@@ -34,7 +34,7 @@ class StartTest(unittest.TestCase):
         taken = self.enterContext(socket.create_server((HOST, 0))).getsockname()[1]
         for flags, start, cause in (
             (("--port", str(taken)), "hang", f"port {taken}.*in use"),
-            (("--tp", "2"), "hang", "--tp-size"),
+            (("--pp-size", "2"), "hang", "--pp-size"),
             (("--model", "./no/such/folder"), "hang", "no/such/folder"),
             ((), "fail", "parrot cannot start"),
         ):

@@ -1,0 +1,1 @@
+"""Handing a prefilled request over to a decode server."""

@@ -1,0 +1,162 @@
+"""The prefill server's side: wait for the decode half, run the prompt, and send its state as it is made."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+from torch import Tensor
+
+from sgl_engram.disaggregation import frames
+from sgl_engram.disaggregation.gate import Gate, prompt_digest
+from sgl_engram.disaggregation.link import Credentials, HandoffError, Link
+from sgl_engram.disaggregation.transport import Transport
+from sgl_engram.protocol.channel import Channel
+from sgl_engram.protocol.messages import Finish, Generate, Output, Room
+
+
+@dataclass(frozen=True)
+class Exported:
+    pieces: list[tuple[frames.Piece, Tensor]]
+    wait: Callable[[], None]  # until the tensors are filled
+
+
+@dataclass
+class Export:
+    """A running request's way to its peer."""
+
+    wanted: list[str]
+    queue: asyncio.Queue[Exported | Output] = field(default_factory=asyncio.Queue)
+    sent: int = 0  # the positions whose entries have been queued
+
+
+@dataclass
+class _Room:
+    """Whichever half comes first waits here. The request's task then does the work, while the peer's keeps its link."""
+
+    first: str
+    expiry: asyncio.TimerHandle
+    started: asyncio.Future[tuple[Link, frames.Hello]] = field(default_factory=asyncio.Future)
+    closed: asyncio.Future[str | None] = field(default_factory=asyncio.Future)  # with the reason, if it failed
+
+    def close(self, reason: str | None) -> None:
+        if not self.closed.done():
+            self.closed.set_result(reason)
+
+
+class PrefillGate(Gate):
+    def __init__(
+        self, channel: Channel, listener: socket.socket, own: Credentials, transport: Transport, timeout: float
+    ) -> None:
+        super().__init__(channel)
+        self._own, self._transport, self._timeout = own, transport, timeout
+        self._rooms: dict[int, _Room] = {}
+        self.exports: dict[int, Export] = {}
+        self._listening = self._start(self._listen(listener))
+
+    def queue(self, export: Export, item: Exported | Output) -> None:
+        self._loop.call_soon_threadsafe(export.queue.put_nowait, item)
+
+    def _intercept(self, output: Output) -> None:
+        """Every result goes to the decode server, which returns it, so that a router neither loses nor doubles any."""
+        if export := self.exports.get(output.id):
+            self.queue(export, output)
+
+    async def _hand_off(self, request: Generate, room: Room) -> None:
+        place = self._enter(room.number, "request")
+        try:
+            await _first_of(self._serve(request, place), _until_closed(place))
+            self._outward.append(Output(request.id, finish=Finish("length")))
+        except BaseException as error:
+            place.close(str(error) or "the request was aborted")
+            raise
+        finally:
+            self.exports.pop(request.id, None)
+
+    async def _refuse(self, room: Room, message: str) -> None:
+        with contextlib.suppress(HandoffError):  # the room is another request's
+            self._enter(room.number, "request").close(message)
+
+    def _enter(self, number: int, half: str) -> _Room:
+        """A room is known by its number until both halves have come, so the later learns if the earlier has left."""
+        if (room := self._rooms.get(number)) is None:
+            room = self._rooms[number] = _Room(half, self._loop.call_later(self._timeout, self._expire, number))
+        elif room.first == half:
+            raise HandoffError(f"bootstrap_room {number} is in use")
+        else:
+            self._rooms.pop(number).expiry.cancel()
+        return room
+
+    def _expire(self, number: int) -> None:
+        self._rooms.pop(number).close(f"its other half did not come within {self._timeout:g} s")
+
+    async def _listen(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        peers = set()
+        while True:
+            try:
+                connection, _ = await self._loop.sock_accept(listener)
+            except OSError:  # such as too many open files
+                await asyncio.sleep(0.1)
+                continue
+            peers.add(task := asyncio.create_task(self._host(Link(connection))))
+            task.add_done_callback(peers.discard)
+
+    async def _host(self, link: Link) -> None:
+        room = reason = None
+        try:
+            hello = await link.welcome(self._own)
+            room = self._enter(hello.room, "peer")
+            async with link.beating():
+                await _first_of(_until_closed(room), self._await_start(link, hello, room))
+        except (HandoffError, TimeoutError) as error:
+            reason = str(error)
+        finally:
+            if room:
+                room.close(reason)
+            link.close(reason)
+
+    async def _await_start(self, link: Link, hello: frames.Hello, room: _Room) -> None:
+        await link.expect(frames.Start)
+        room.started.set_result((link, hello))
+        await link.expect(frames.Done)
+
+    async def _serve(self, request: Generate, room: _Room) -> None:
+        link, hello = await asyncio.shield(room.started)
+        if hello.prompt != prompt_digest(request):
+            raise HandoffError("the two servers were given different prompts")
+        export = self.exports[request.id] = Export(hello.wanted)
+        first_token = replace(request.sampling, max_new_tokens=min(request.sampling.max_new_tokens, 1))
+        self._inward.append(replace(request, sampling=first_token))
+        while True:
+            item = await export.queue.get()
+            if isinstance(item, Exported):
+                await asyncio.to_thread(item.wait)
+                for piece, records in item.pieces:
+                    await self._transport.send(link, piece, records)
+                continue
+            if item.finish and item.finish.reason in ("abort", "error"):
+                raise HandoffError(item.finish.message)
+            await link.send(frames.Results(item))
+            if item.finish:
+                await _until_closed(room)  # by the peer, once it has everything
+                return
+
+
+async def _until_closed(room: _Room) -> None:
+    if reason := await asyncio.shield(room.closed):
+        raise HandoffError(reason)
+
+
+async def _first_of(*works: Coroutine[None, None, object]) -> None:
+    """Ends as the first of them does, and cancels the others."""
+    tasks = list(map(asyncio.create_task, works))
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    next(task for task in tasks if not task.cancelled()).result()

@@ -1,0 +1,37 @@
+"""How the bytes of a piece travel."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from sgl_engram.disaggregation.frames import Piece
+from sgl_engram.disaggregation.link import Link
+
+
+class Transport(Protocol):
+    """It moves bytes between staging tensors, never pools, so no transfer can write to a page that has been reused."""
+
+    @property
+    def staging(self) -> torch.device: ...
+
+    async def send(self, link: Link, piece: Piece, records: Tensor) -> None: ...
+
+    async def receive(self, link: Link, records: Tensor) -> None:
+        """Fill `records`, of the piece that has just been announced."""
+
+
+class TcpTransport:
+    """The bytes follow their frame on the same connection."""
+
+    staging = torch.device("cpu")
+
+    async def send(self, link: Link, piece: Piece, records: Tensor) -> None:
+        await link.send(piece, _bytes_of(records))
+
+    async def receive(self, link: Link, records: Tensor) -> None:
+        await link.read_into(_bytes_of(records))
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data

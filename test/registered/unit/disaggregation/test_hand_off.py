@@ -1,0 +1,196 @@
+"""A request split between two servers gets the single server's answer, or a prompt error on both."""
+
+import random
+import socket
+import unittest
+from unittest import mock
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from sgl_engram.disaggregation import decode as decode_side
+from sgl_engram.disaggregation import link
+from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
+from sgl_engram.models.deepseek_v41.dspark import DSpark
+from sgl_engram.protocol.messages import Cancel, Continue, Control, FlushCache, Pause, Refuse
+from testkit.fixtures import EXACT_TOLERANCE, golden_tensors, text_goldens
+from testkit.pair import Half, hand_off, request_for, turn_until
+from testkit.registry import register_cpu_ci, register_cuda_ci
+
+register_cpu_ci(est_time=25, suite="base-a-test-cpu")
+register_cuda_ci(est_time=40, stage="base-b", runner_config="1-gpu-small")
+
+GOLDENS = text_goldens()
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, expected, atol=EXACT_TOLERANCE, rtol=0)
+
+
+class PairTest(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        cls.prefill = Half("prefill", chunked_prefill_size=101, enable_return_routed_experts=True)
+        cls.decode = Half("decode", page_size=32, enable_return_routed_experts=True)
+
+    def tearDown(self):
+        halves = self.prefill, self.decode
+        turn_until(lambda: not any(half.gate._open or half.scheduler.busy for half in halves), *halves)
+        self.assertEqual((self.prefill.gate.exports, self.decode.gate._arrived, self.decode.gate._staged), ({}, {}, 0))
+
+    def request(self, name="len33", tokens=6, **asks):
+        return request_for(self.prefill, GOLDENS[name].input_ids, tokens, **asks)
+
+    def assert_golden(self, reply, name, tokens=6):
+        self.assertEqual(reply.tokens, GOLDENS[name].greedy_ids[:tokens], reply.finish)
+        assert_close(reply.logprobs, GOLDENS[name].greedy_logprobs[:tokens])
+
+
+class TestAnswers(PairTest):
+    def test_every_prompt_with_all_its_results(self):
+        self.decode.poison_free_memory()
+        requests = [self.request(name, prompt_start=0, routing_start=0) for name in GOLDENS]
+        for (name, golden), reply in zip(GOLDENS.items(), hand_off(self.prefill, self.decode, *requests), strict=True):
+            self.assert_golden(reply, name)
+            assert_close(reply.prompt_logprobs, golden.next_logprobs)
+            self.assertEqual(reply.routing_rows(12, 3).tolist(), golden.routed_experts[: len(golden.input_ids) + 5])
+        for request in requests:
+            stub = self.prefill.replies[request.id]
+            self.assertEqual(
+                (stub.finish.reason, stub.tokens, stub.prompt_logprobs, stub.routing), ("length", [], [], b"")
+            )
+
+    def test_a_hit_on_prefill_is_reported_by_decode(self):
+        for cached in (0, 296):
+            (reply,) = hand_off(self.prefill, self.decode, replace(self.request("len301"), cache_salt="hit"))
+            self.assert_golden(reply, "len301")
+            self.assertEqual(reply.cached_tokens, cached)
+
+    def test_replies_of_no_token_and_of_one(self):
+        stop = (GOLDENS["len33"].greedy_ids[0],)
+        requests = self.request(tokens=0, prompt_start=0), self.request(tokens=1), self.request(stop_token_ids=stop)
+        scored, limited, stopped = hand_off(self.prefill, self.decode, *requests)
+        assert_close(scored.prompt_logprobs, GOLDENS["len33"].next_logprobs)
+        self.assertEqual(
+            [(len(r.tokens), r.finish.reason) for r in (scored, limited, stopped)],
+            [(0, "length"), (1, "length"), (1, "stop")],
+        )
+
+    def test_penalties_count_the_first_token(self):
+        controls = {"logit_bias": {7: 30.0, 8: 25.0}, "presence_penalty": 20.0}
+        self.assertEqual(hand_off(self.prefill, self.decode, self.request(tokens=2, **controls))[0].tokens, [7, 8])
+
+    def test_history_must_be_seeded(self):
+        with mock.patch.object(NgramEmbeddingManager, "seed"), self.assertRaises(AssertionError):
+            self.assert_golden(hand_off(self.prefill, self.decode, self.request("len17"))[0], "len17")
+
+    def test_a_request_retracted_on_decode_resumes_there(self):
+        request = self.request("len301", 12, routing_start=0)
+        self.prefill.accept(request)
+        reply = self.decode.accept(request)
+        turn_until(lambda: len(reply.tokens) > 2, self.prefill, self.decode)
+        self.decode.inbox += [Control(0, command) for command in (Pause("retract"), FlushCache(), Continue())]
+        turn_until(lambda: reply.finish, self.decode)
+        self.assert_golden(reply, "len301", 12)
+        self.assertEqual(
+            (reply.retractions, reply.routing_rows(12, 3).tolist()), (1, GOLDENS["len301"].routed_experts[:312])
+        )
+
+    def test_only_decode_speculates(self):
+        tensors, draft, seen = golden_tensors(), DSpark.__call__, []
+        name = max(
+            (name for name in GOLDENS if f"{name}.draft.logits" in tensors),
+            key=lambda name: len(GOLDENS[name].input_ids),
+        )
+
+        def rejected(dspark, anchors, step, draw):
+            guesses, confidence = draft(
+                dspark, anchors, step, lambda logits, i: seen.append(logits[0]) or draw(logits, i)
+            )
+            return torch.zeros_like(guesses), confidence
+
+        decode = Half(
+            "decode", speculative_algorithm="dspark", speculative_verify="static", disable_overlap_schedule=True
+        )
+        decode.poison_free_memory()
+        with mock.patch.object(DSpark, "__call__", rejected):
+            self.assert_golden(hand_off(self.prefill, decode, self.request(name))[0], name)
+        assert_close(torch.stack(seen[5:10]).cpu(), tensors[f"{name}.draft.logits"][0])
+
+    def test_staging_is_taken_in_turn(self):
+        with mock.patch.object(decode_side, "STAGED_BYTES", 1):
+            for reply in hand_off(self.prefill, self.decode, *(self.request() for _ in range(3))):
+                self.assert_golden(reply, "len33")
+
+
+class TestFaults(PairTest):
+    def assert_fails(self, reply, pattern, *halves):
+        turn_until(lambda: reply.finish, self.prefill, self.decode, *halves)
+        self.assertEqual(reply.finish.reason, "error")
+        self.assertRegex(reply.finish.message, pattern)
+
+    def test_an_abort_at_any_moment_ends_the_other_half(self):
+        for aborting, other in [(self.prefill, self.decode), (self.decode, self.prefill)]:
+            for turns in (2, 3, 5):
+                request = replace(self.request("len700"), cache_salt=f"{id(other)} {turns}")
+                aborting.accept(request)
+                reply = other.accept(request)
+                turn_until(lambda request=request: request.id in self.prefill.gate.exports, self.prefill, self.decode)
+                for _ in range(turns):
+                    self.prefill.turn()
+                aborting.inbox.append(Cancel([request.id]))
+                self.assert_fails(reply, "aborted|hung up")
+        self.assert_golden(hand_off(self.prefill, self.decode, self.request())[0], "len33")
+
+    def test_a_refusal_reaches_a_half_that_comes_later(self):
+        for refusing, other in [(self.prefill, self.decode), (self.decode, self.prefill)]:
+            request = self.request()
+            refusing.inbox.append(Refuse([request.room], "too long"))
+            turn_until(lambda request=request: request.room.number in self.prefill.gate._rooms, refusing)
+            self.assert_fails(other.accept(request), "too long")
+
+    def test_a_half_that_never_comes(self):
+        with mock.patch.object(self.prefill.gate, "_timeout", 0.05):
+            for half in (self.prefill, self.decode):
+                self.assert_fails(half.accept(self.request()), "did not come within 0.05 s")
+
+    def test_peers_that_differ(self):
+        cases = {"weight_version": "2", "dtype": "bfloat16", "disaggregation_secret": "x", "load_format": "dummy"}
+        for (flag, value), named in zip(
+            cases.items(), ["--weight-version", "--dtype", "--disaggregation-secret", "model"], strict=True
+        ):
+            decode = Half("decode", disable_cuda_graph=True, **{flag: value})
+            self.assert_fails(decode.accept(self.request()), f"differ in {named}", decode)
+
+    def test_halves_of_different_prompts(self):
+        request = self.request()
+        self.prefill.accept(replace(request, input_ids=request.input_ids[::-1]))
+        self.assert_fails(self.decode.accept(request), "different prompts")
+
+    def test_a_silent_peer_and_an_absent_one(self):
+        with socket.create_server(("127.0.0.1", 0)) as mute, mock.patch.object(link, "SILENCE_S", 0.05):
+            port, request = mute.getsockname()[1], self.request()
+            self.assert_fails(self.decode.accept(replace(request, room=replace(request.room, port=port))), "silent")
+        request = self.request()
+        self.assert_fails(
+            self.decode.accept(replace(request, room=replace(request.room, port=port))), "cannot be reached"
+        )
+
+    def test_junk_on_the_bootstrap_port_harms_nothing(self):
+        draw = random.Random(0)
+        for size in range(40):
+            with socket.create_connection(("127.0.0.1", self.prefill.port)) as stranger:
+                stranger.sendall(draw.choice([size, 2**32 - 1]).to_bytes(4, "little") + draw.randbytes(size))
+        self.assert_golden(hand_off(self.prefill, self.decode, self.request())[0], "len33")
+
+
+class TestAllowedHosts(unittest.TestCase):
+    def test_loopback_and_what_is_listed(self):
+        hosts = decode_side.AllowedHosts("Prefill-0, 192.0.2.0/24 2.2.2.2")
+        self.assertTrue(all(map(hosts.admits, ["127.0.0.1", "::1", "LOCALHOST", "prefill-0", "192.0.2.7"])))
+        self.assertFalse(any(map(hosts.admits, ["198.51.100.1", "prefill-1", "127.0.0.1.example", "2.2.2.2", ""])))
+
+
+if __name__ == "__main__":
+    unittest.main()
