@@ -110,7 +110,8 @@ class HashRunner:
         """(slot, position) -> the values that left each layer, for the rows that reached the last."""
         trails = [[value] for value in self._embed(ids, stages[0][1])]
         for stage, (kept, rows) in enumerate(stages):
-            trails = trails if kept is None else [trails[index] for index in kept.tolist()]
+            if kept is not None:
+                trails = [trails[index] for index in torch.arange(len(trails))[kept].tolist()]
             if stage:
                 for trail, value in zip(trails, self._layer(stage - 1, [t[-1] for t in trails], rows), strict=True):
                     trail.append(value)

@@ -18,7 +18,7 @@ Integers = NDArray[np.int64]
 @dataclass(frozen=True)
 class StageRows:
     rows: Rows
-    kept: Tensor | None  # int32: these rows' indices among the previous stage's; None if they are all of them
+    kept: Tensor | slice | None  # where these rows are among the previous stage's; None if they are all of them
     longest: int  # no row's context is longer
     common: int  # the most rows that any data-parallel group has in this stage
 
@@ -50,7 +50,7 @@ class ForwardBatch:
             stages.append(
                 StageRows(
                     Rows(upload(table, torch.int32, device)),
-                    upload(kept, torch.int32, device) if trimmed else None,
+                    _selector(kept, device) if trimmed else None,
                     int(ends[counts[stage] > 0].max()),
                     len(kept),
                 )
@@ -91,6 +91,12 @@ def _lay_out(spans: list[Span], floors: Integers, counts: Integers, previous: In
     ends, slots, cached = np.array([(span.end, span.run.lease.slot, span.run.plan.cached) for span in spans])[owner].T
     table = np.stack([ends - 1 - after, slots, counts[owner] - 1 - after, after, floors[owner], cached])
     return table, previous.cumsum()[owner] - 1 - after
+
+
+def _selector(kept: Integers, device: torch.device) -> Tensor | slice:
+    """Adjacent rows, such as those of one long prompt, need no copy."""
+    first, end = int(kept[0]), int(kept[-1]) + 1
+    return slice(first, end) if end - first == len(kept) else upload(kept, torch.int32, device)
 
 
 def padding_rows(slot: int, count: int, device: torch.device) -> Rows:

@@ -22,7 +22,7 @@ from sgl_kernel_ext.rows import Rows
 from sgl_kernel_ext.streams import Lanes
 
 # With more rows than these, the GPU needs longer for a stage than the host needs to launch it.
-_BUCKETS = (16, 64, 128, 192, 256, 384, 512, 768)
+_BUCKETS = (16, *range(64, 513, 64))
 
 
 def prefill_buckets(chunk: int) -> list[int]:
@@ -72,6 +72,9 @@ class PrefillGraphs:
             if name not in self._buffers:
                 self._buffers[name] = tensor.new_zeros(self._buckets[-1], *tensor.shape[1:])
             place = self._buffers[name][: len(tensor)]
-            return place if place.data_ptr() == tensor.data_ptr() else place.copy_(tensor)
+            if place.data_ptr() == tensor.data_ptr():
+                return place
+            moves_up = place.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr()
+            return place.copy_(tensor.clone() if moves_up else tensor)
 
         return map_carry(carry, move)

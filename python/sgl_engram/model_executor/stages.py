@@ -11,6 +11,8 @@ from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.models.base import Carry, Features, Model, Tokens
 from sgl_kernel_ext.streams import Lanes
 
+_ALIGNMENT = 16  # bytes, that kernels may assume of their inputs
+
 RunStage = Callable[[int, Carry, StageRows], Carry]
 
 
@@ -37,5 +39,9 @@ def run_stages(batch: ForwardBatch, embedded: Tensor, run: RunStage) -> Features
     return carry if isinstance(carry, Features) else None
 
 
-def _select(carry: Carry, kept: Tensor) -> Carry:
-    return map_carry(carry, lambda _, tensor: tensor.index_select(0, kept))
+def _select(carry: Carry, kept: Tensor | slice) -> Carry:
+    def select(_name: str, tensor: Tensor) -> Tensor:
+        rows = tensor[kept] if isinstance(kept, slice) else tensor.index_select(0, kept)
+        return rows.clone() if rows.data_ptr() % _ALIGNMENT else rows
+
+    return map_carry(carry, select)
