@@ -11,7 +11,7 @@ from sgl_kernel_ext.reference.hyper import HyperWeights
 
 
 class _MixTiling(NamedTuple):
-    """The macros of hyper_mix.cu."""
+    """The macros of hyper_mix.cu, which explains them."""
 
     TILES: int
     ROW_WARPS: int
@@ -21,7 +21,8 @@ class _MixTiling(NamedTuple):
 
 
 _FEW_ROWS = 512
-_MANY = _MixTiling(TILES=4, ROW_WARPS=1, DEPTH_WARPS=4, SPLITS=4, BUFFERS=4)
+# The splits do not follow the row count, so that a row's mix is the same in every large batch.
+_MANY = _MixTiling(TILES=4, ROW_WARPS=1, DEPTH_WARPS=4, SPLITS=4, BUFFERS=3)
 _PARTIAL_PITCH = 32
 
 
@@ -46,6 +47,7 @@ def hyper_step(streams: Tensor, output: Tensor, mix: Tensor, norm: Tensor, eps: 
 
 
 def kernels(shapes: Shapes) -> Kernels:
+    """A cluster of 2 to 8 blocks, each with 1024 columns, shares a row."""
     if shapes.streams != 4 or shapes.hidden not in range(2048, 8192 + 1, 1024):
         return {}
     return {"hyper_mix": hyper_mix, "hyper_step": hyper_step}

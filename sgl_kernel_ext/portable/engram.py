@@ -8,13 +8,12 @@ from torch import Tensor
 from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import decode_e4m3, decode_e8m0, to_bf16
 from sgl_kernel_ext.portable.launch import await_predecessors, chained
+from sgl_kernel_ext.portable.norm import row_options
 from sgl_kernel_ext.reference.engram import HashConstants
 from sgl_kernel_ext.rows import Rows
 
 _HASHES = 256  # per program
 _HISTORY_ROWS = 32
-_GATE_CHUNK = 1024
-_GATE_WARPS = 8
 _GATHER_BLOCKS = 64  # of 32 values
 
 
@@ -139,21 +138,6 @@ def engram_gather(codes: Tensor, scales: Tensor, table_rows: Tensor, dtype: torc
     return out
 
 
-@triton.jit
-def _load_chunks(vector: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """A vector in pieces, which take fewer registers than one tensor padded to a power of two."""
-    chunks: tl.tuple = ()
-    for first in tl.static_range(0, WIDTH, CHUNK):
-        columns = first + tl.arange(0, CHUNK)
-        chunks += (tl.load(vector + columns, columns < WIDTH, other=0.0),)
-    return chunks
-
-
-@triton.jit
-def _add_each(a: float, b: float, c: float, x: float, y: float, z: float) -> tuple[float, float, float]:
-    return a + x, b + y, c + z
-
-
 @triton.jit(do_not_specialize_on_alignment=["in_image"])
 def _gate(
     streams: tl.tensor,
@@ -166,34 +150,25 @@ def _gate(
     out: tl.tensor,
     COPIES: tl.constexpr,
     WIDTH: tl.constexpr,
-    CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    vector = tl.program_id(0).to(tl.int64)
-    row, copy = vector // COPIES, vector % COPIES
-    q, k = _load_chunks(q_weight + copy * WIDTH, WIDTH, CHUNK), _load_chunks(k_weight + copy * WIDTH, WIDTH, CHUNK)
+    vector, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row, copy, inside = vector // COPIES, vector % COPIES, columns < WIDTH
+    q = tl.load(q_weight + copy * WIDTH + columns, inside, other=0.0)
+    k = tl.load(k_weight + copy * WIDTH + columns, inside, other=0.0)
     await_predecessors(CHAINED)
-    stream = _load_chunks(streams + vector * WIDTH, WIDTH, CHUNK)
-    key = _load_chunks(projected + row * projected_stride + copy * WIDTH, WIDTH, CHUNK)
-    value = _load_chunks(projected + row * projected_stride + COPIES * WIDTH, WIDTH, CHUNK)
+    projected += row * projected_stride + columns
+    stream = tl.load(streams + vector * WIDTH + columns, inside, other=0.0).to(tl.float32)
+    key = tl.load(projected + copy * WIDTH, inside, other=0.0).to(tl.float32)
+    value = tl.load(projected + COPIES * WIDTH, inside)
     blocked = tl.load(in_image + row)
-    tl.debug_barrier()  # or the assembler saves registers by putting loads off, and each batch waits for memory anew
-    agreement = tl.zeros([CHUNK], tl.float32)
-    stream_squares, key_squares = agreement, agreement
-    for i in tl.static_range(len(stream)):
-        x, y = stream[i].to(tl.float32), key[i].to(tl.float32)
-        agreement += x * q[i].to(tl.float32) * k[i].to(tl.float32) * y
-        stream_squares += x * x
-        key_squares += y * y
-    agreement, stream_squares, key_squares = tl.reduce((agreement, stream_squares, key_squares), 0, _add_each)
-    agreement *= tl.rsqrt(stream_squares * (1.0 / WIDTH) + eps)
-    agreement *= tl.rsqrt(key_squares * (1.0 / WIDTH) + eps) * WIDTH**-0.5
+    agreement = tl.sum(stream * q.to(tl.float32) * k.to(tl.float32) * key)
+    agreement *= tl.rsqrt(tl.sum(stream * stream) * (1.0 / WIDTH) + eps)
+    agreement *= tl.rsqrt(tl.sum(key * key) * (1.0 / WIDTH) + eps) * WIDTH**-0.5
     root = tl.sqrt(tl.maximum(tl.abs(agreement), 1e-6))
     gate = tl.where(blocked, 0.0, tl.sigmoid(tl.where(agreement.to(tl.int32, bitcast=True) < 0, -root, root)))
-    for i in tl.static_range(len(stream)):
-        columns = i * CHUNK + tl.arange(0, CHUNK)
-        gated = stream[i].to(tl.float32) + gate * value[i].to(tl.float32)
-        tl.store(out + vector * WIDTH + columns, to_bf16(gated), columns < WIDTH)
+    tl.store(out + vector * WIDTH + columns, to_bf16(stream + gate * value.to(tl.float32)), inside)
 
 
 def engram_gate(
@@ -202,16 +177,7 @@ def engram_gate(
     rows, copies, width = streams.shape
     out = streams.new_empty(streams.shape)
     inputs = (streams.contiguous(), projected, projected.stride(0), q_weight, k_weight, in_image)
-    _gate[(rows * copies,)](
-        *inputs,
-        eps,
-        out,
-        copies,
-        width,
-        min(_GATE_CHUNK, triton.next_power_of_2(width)),
-        num_warps=_GATE_WARPS,
-        **chained(),
-    )
+    _gate[(rows * copies,)](*inputs, eps, out, copies, **row_options(width, per_warp=2048), **chained())
     return out
 
 

@@ -11,7 +11,9 @@ from sgl_kernel_ext.portable.launch import await_predecessors, chained
 from sgl_kernel_ext.portable.narrow import Tiling, partial_products, sum_partials
 from sgl_kernel_ext.reference.moe import Router
 
-_FEW_ROWS = 256
+# The tiling for few rows reads the whole gate once per 16 rows, which stops paying beyond either limit.
+_FEW_ROWS = 512
+_FEW_SCORES = 2**16
 _FEW = Tiling(rows=16, outputs=32, depth=512, splits=16, warps=4, stages=1)
 _MANY_NARROW = Tiling(rows=64, outputs=64, depth=128, splits=2, warps=4, stages=3)
 _MANY = Tiling(rows=128, outputs=128, depth=64, splits=2, warps=8, stages=3)
@@ -70,9 +72,14 @@ def _choose(
         row += tl.num_programs(0)
 
 
+def _tiling(rows: int, experts: int) -> Tiling:
+    if rows <= _FEW_ROWS and rows * experts <= _FEW_SCORES:
+        return _FEW
+    return _MANY_NARROW if experts <= _MANY_NARROW.outputs else _MANY
+
+
 def route(x: Tensor, router: Router, in_image: Tensor) -> tuple[Tensor, Tensor]:
-    many = _MANY_NARROW if len(router.gate) <= _MANY_NARROW.outputs else _MANY
-    partials = partial_products(x, router.gate, _FEW if len(x) <= _FEW_ROWS else many)
+    partials = partial_products(x, router.gate, _tiling(len(x), len(router.gate)))
     chosen = x.new_empty(len(x), router.top_k, dtype=torch.int32)
     weights = x.new_empty(len(x), router.top_k, dtype=torch.float32)
     inputs = (partials, router.bias, router.image_bias, in_image, float(router.scale))

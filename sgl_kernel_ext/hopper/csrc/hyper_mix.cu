@@ -15,7 +15,7 @@ constexpr int PARTS = 3;   // bfloat16 values that add up to a float32 exactly
 constexpr int COLUMN_TILES = OUTPUTS / 8;
 
 // A block is ROW_WARPS x DEPTH_WARPS warps, and takes 1 / SPLITS of the inputs in steps.
-// In a step, a warp multiplies TILES tiles of 16 rows by 32 inputs.
+// In a step, a warp multiplies TILES tiles of 16 rows by 32 inputs. Shared memory holds BUFFERS steps.
 constexpr int WARP_ROWS = 16 * TILES;
 constexpr int BLOCK_ROWS = ROW_WARPS * WARP_ROWS;
 constexpr int THREADS = 32 * ROW_WARPS * DEPTH_WARPS;
@@ -127,7 +127,9 @@ __device__ __forceinline__ void multiply(const Place& place, const uint4* stream
   await_predecessors();
   uint4 values[2 * TILES];
 #pragma unroll
-  for (int i = 0; i < 2 * TILES; ++i) values[i] = streams[min(place.row + 8 * i, rows - 1) * (INPUTS / 8) + place.octet];
+  for (int i = 0; i < 2 * TILES; ++i) {
+    values[i] = streams[min(place.row + 8 * i, rows - 1) * (INPUTS / 8) + place.octet];
+  }
   sums.add(values, weights);
 }
 #else
@@ -296,12 +298,15 @@ __global__ void __launch_bounds__(FINISH_THREADS, 1)
   balance(matrix, iterations, eps, quad - 2, own);
 #pragma unroll
   for (int j = 0; j < COPIES; ++j) own[j] = quad == 0 ? gates[j] + eps : quad == 1 ? 2.0f * gates[j] : own[j];
-  if (row < rows && group == 0 && quad < OUTPUTS / 4) mix[row * (OUTPUTS / 4) + quad] = {own[0], own[1], own[2], own[3]};
+  if (row < rows && group == 0 && quad < OUTPUTS / 4) {
+    mix[row * (OUTPUTS / 4) + quad] = {own[0], own[1], own[2], own[3]};
+  }
 }
 
 // `partials` is scratch: float32 [rows, SPLITS, PITCH].
-extern "C" int hyper_mix(const uint4* streams, const float4* fn, const float* base, const float* scale, float2* partials,
-                         float4* mix, int64_t rows, int64_t iterations, float eps, float norm_eps, cudaStream_t stream) {
+extern "C" int hyper_mix(const uint4* streams, const float4* fn, const float* base, const float* scale,
+                         float2* partials, float4* mix, int64_t rows, int64_t iterations, float eps, float norm_eps,
+                         cudaStream_t stream) {
   const LaunchShape shape{dim3(SPLITS, (rows + BLOCK_ROWS - 1) / BLOCK_ROWS), THREADS, sizeof(Shared)};
   if (const int status = launch(partial_products, shape, stream, streams, fn, partials, rows)) return status;
   return launch(finish, {dim3((rows + FINISH_ROWS - 1) / FINISH_ROWS), FINISH_THREADS}, stream,

@@ -111,5 +111,6 @@ __global__ void __launch_bounds__(THREADS, 8)
 
 extern "C" int hyper_step(const uint4* streams, const uint4* output, const float* mix, const uint4* norm,
                           uint4* written, uint4* read, int64_t rows, float eps, cudaStream_t stream) {
-  return launch(step, {dim3(rows * BLOCKS), THREADS, 0, BLOCKS}, stream, streams, output, mix, norm, written, read, eps);
+  const LaunchShape shape{dim3(rows * BLOCKS), THREADS, 0, BLOCKS};
+  return launch(step, shape, stream, streams, output, mix, norm, written, read, eps);
 }

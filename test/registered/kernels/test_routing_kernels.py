@@ -16,7 +16,11 @@ register_cpu_ci(est_time=5, suite="base-a-test-cpu")
 register_cuda_ci(est_time=30, stage="base-b", runner_config="1-gpu-small")
 
 SMALL = [(5, 128, 12, 3), (18, 608, 10, 2), (2, 160, 4, 4)]  # rows, width, experts, top_k
-LARGE = [(600, 160, 10, 2), *[(rows, 5120, experts, 6) for rows in (1, 67, 4200) for experts in (48, 384)]]
+LARGE = [
+    (600, 160, 10, 2),
+    (320, 5120, 128, 3),
+    *[(rows, 5120, experts, 6) for rows in (1, 67, 4200) for experts in (48, 384)],
+]
 
 
 def make_router(width, experts, top_k):
