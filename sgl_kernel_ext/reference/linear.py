@@ -20,9 +20,14 @@ class _Widened(Fp8Weight):
         return self._values
 
 
+def worth_widening(codes: Tensor) -> bool:
+    """Whether to keep a weight's values: decoding them is slow on a CPU, and a toy's take no room."""
+    return codes.is_cpu or codes.numel() <= 1 << 18
+
+
 def prepare_fp8(weight: Fp8Weight) -> Fp8Weight:
-    """The form in which `linear` wants a loaded weight. A CPU keeps the values, since decoding them is slow there."""
-    return _Widened(weight.codes, weight.scales) if weight.codes.is_cpu else weight
+    """The form in which `linear` wants a loaded weight."""
+    return _Widened(weight.codes, weight.scales) if worth_widening(weight.codes) else weight
 
 
 def linear(x: Tensor, weight: Fp8Weight) -> Tensor:

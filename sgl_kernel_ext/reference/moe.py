@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import silu, softplus
 
 from sgl_kernel_ext.formats import Q8
+from sgl_kernel_ext.reference.linear import worth_widening
 from sgl_kernel_ext.weights import Fp4Experts
 
 NO_EXPERT = -1  # as a choice: its output is zero
@@ -35,8 +36,8 @@ class _Widened(Fp4Experts):
 
 
 def prepare_experts(weight: Fp4Experts) -> Fp4Experts:
-    """The form in which `experts` wants a loaded weight. A CPU keeps the values, since decoding them is slow there."""
-    return _Widened(weight.codes, weight.scales) if weight.codes.is_cpu else weight
+    """The form in which `experts` wants a loaded weight."""
+    return _Widened(weight.codes, weight.scales) if worth_widening(weight.codes) else weight
 
 
 def routing_scores(x: Tensor, router: Router, in_image: Tensor) -> tuple[Tensor, Tensor]:
