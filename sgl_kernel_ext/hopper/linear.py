@@ -2,12 +2,14 @@
 
 Those apply no block scales, so both operands take one scale per chunk of 128 inputs, where the model has one per 32.
 Scales are powers of two, so this changes no value that is at least 2^-13 of the largest under the same scale, and
-moves smaller ones by less than 2^-16 of that largest value.
+moves smaller ones by less than 2^-16 of that largest value. Sums are float32 from one chunk to the next.
 """
 
 import functools
 import logging
 from dataclasses import dataclass
+from math import ceil
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,8 +26,9 @@ logger = logging.getLogger(__name__)
 _TILE = 128  # outputs of a tile, and inputs of a chunk
 _BAND = BlockFormat(bits=8, block=Q8.block * _TILE, least_peak=E4M3_MAX * 2.0**-126, power_of_two=True)
 _MOST_BLOCK_ERROR = 2.0**-9  # relative to the block's norm; rounding to bfloat16 would change it about as much
-_SELF_QUANTIZED_ROWS, _SELF_QUANTIZED_CHUNKS = 8, 24  # what a block of the narrow kernel has room for
-TUNE = {"defines": {}, "prefetch": 0, "plan": None, "fuse": True}
+_RAW_ROWS, _RAW_CHUNKS = 8, 24  # the most input that a block of the narrow kernel quantises by itself
+_MOST_SPLITS = 8  # the largest cluster that every Hopper GPU schedules
+_TALL_PATCH_COST = 1.6  # the wide kernel's time for 256 rows of a tile, over its time for 128
 
 
 @dataclass(frozen=True)
@@ -49,15 +52,15 @@ def _swizzle(tiles: Tensor) -> Tensor:
 def _tiles(values: Tensor) -> Tensor:
     """[outputs, inputs] -> [tiles, chunks, 128, 128], padded with zeros."""
     padded = pad(values, (0, -values.shape[1] % _TILE, 0, -values.shape[0] % _TILE))
-    return padded.unflatten(1, (-1, _TILE)).unflatten(0, (-1, _TILE)).transpose(1, 2)
+    return padded.reshape(len(padded) // _TILE, _TILE, -1, _TILE).transpose(1, 2)
 
 
 def _block_norms(tiles: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(tiles.reshape(-1, Q8.block, _TILE // Q8.block, Q8.block), dim=(1, 3))
+    return tiles.reshape(-1, Q8.block, _TILE // Q8.block, Q8.block).square().sum((1, 3)).sqrt()
 
 
 def prepare_fp8(weight: Fp8Weight) -> Fp8Weight:
-    """Tile a weight. One that has a 32 x 32 block too faint for its neighbours' scale is left to the portable kernel."""
+    """Tile a weight, unless a 32 x 32 block is too faint for its neighbours' scale: the portable kernel takes those."""
     codes, scales = [], []
     slab = 16 * _TILE  # bounds the memory that float32 values take
     for part in map(Fp8Weight, weight.codes.split(slab), weight.scales.split(slab // Q8.block)):
@@ -72,11 +75,10 @@ def prepare_fp8(weight: Fp8Weight) -> Fp8Weight:
     return TiledWeight(torch.cat(codes).contiguous(), torch.cat(scales).contiguous(), *weight.codes.shape)
 
 
-@dataclass(frozen=True)
-class _Plan:
+class _Plan(NamedTuple):
     block_rows: int
     splits: int  # blocks that share a tile's chunks in the narrow kernel; 0 chooses the wide one
-    blocks: int  # the narrow kernel's clusters per `block_rows` rows, or the wide kernel's blocks
+    workers: int  # the narrow kernel's clusters for every `block_rows` rows, or the most blocks of the wide one
 
 
 @functools.cache
@@ -85,11 +87,17 @@ def _multiprocessors(device: torch.device) -> int:
 
 
 def _plan(rows: int, tiles: int, chunks: int, multiprocessors: int) -> _Plan:
-    if rows > 64:
-        return _Plan(256 if rows * tiles > 128 * multiprocessors else 128, 0, multiprocessors)
-    block_rows = next(size for size in (8, 16, 32, 64) if rows <= size)
-    turns = -(-tiles // multiprocessors)
-    return _Plan(block_rows, max(1, min(multiprocessors // tiles, chunks, 8)), -(-tiles // turns))
+    if rows <= 64:
+        block_rows = next(size for size in (8, 16, 32, 64) if rows <= size)
+        splits = max(1, min(multiprocessors // tiles, chunks, _MOST_SPLITS))
+        return _Plan(block_rows, splits, ceil(tiles / ceil(tiles / multiprocessors)))
+    patches, tall_patches = ceil(rows / 128) * tiles, ceil(rows / 256) * tiles
+    if 2 * patches <= multiprocessors:
+        # Such a block fills a multiprocessor, and clusters of more than two reach only about seven in eight of those.
+        splits = max(2, multiprocessors * 7 // 8 // patches)
+        return _Plan(128, min(splits, chunks, _MOST_SPLITS), tiles)
+    tall = _TALL_PATCH_COST * ceil(tall_patches / multiprocessors) < ceil(patches / multiprocessors)
+    return _Plan(256 if tall else 128, 0, multiprocessors)
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -105,16 +113,16 @@ def _tiled_product(x: Tensor, weight: TiledWeight, terms: int) -> Tensor:
     out = x.new_empty(rows, weight.outputs)
     if rows == 0:
         return out
-    plan = (TUNE["plan"] or _plan)(rows, tiles, chunks, _multiprocessors(x.device))
-    fits = rows <= _SELF_QUANTIZED_ROWS and chunks <= _SELF_QUANTIZED_CHUNKS * plan.splits and TUNE["fuse"]
+    plan = _plan(rows, tiles, chunks, _multiprocessors(x.device))
+    one_group_a_block = groups == 1 or plan.workers == tiles
     scratch = None
-    if not (fits and terms == 1 and (groups == 1 or plan.blocks == tiles)):
+    if not (rows <= _RAW_ROWS and chunks <= _RAW_CHUNKS * plan.splits and terms == 1 and one_group_a_block):
         padded_rows = rows + -rows % plan.block_rows
         scratch = x.new_empty(groups * chunks * terms * padded_rows * (_TILE + 2), dtype=torch.uint8)
     x = _aligned(x)
     operands = (x, x.stride(0), x.stride(1), weight.codes, weight.scales, scratch, out)
     sizes = (rows, groups, inputs, weight.outputs, terms)
-    load("linear.cu", **TUNE["defines"]).launch("linear", *operands, *sizes, plan.block_rows, plan.splits, plan.blocks, TUNE["prefetch"])
+    load("linear.cu").launch("linear", *operands, *sizes, *plan)
     return out
 
 
@@ -135,7 +143,9 @@ def linear(x: Tensor, weight: Fp8Weight) -> Tensor:
 
 def dense(x: Tensor, weight: Tensor, keep_float32: bool) -> Tensor:
     (rows, inputs), outputs = x.shape, len(weight)
-    if not 0 < rows <= TUNE.get('dense', 8) or inputs % 8:
+    # Every 8 rows read the weights again, and every 8 outputs take a block, which short rows of weights starve.
+    beats_blas = ceil(rows / 8) * ceil(outputs / 8) <= 256 or (rows <= 8 and inputs >= 4096)
+    if rows == 0 or inputs % 8 or not beats_blas:
         return portable.dense(x, weight, keep_float32)
     x, weight = _aligned(x), _aligned(weight.contiguous())
     out = x.new_empty(rows, outputs, dtype=torch.float32 if keep_float32 else x.dtype)

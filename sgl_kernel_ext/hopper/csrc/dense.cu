@@ -1,6 +1,5 @@
 // The product of a few rows by a bfloat16 weight, straight from registers.
-#include <cuda_bf16.h>
-
+#include "attention_mma.cuh"
 #include "launch.cuh"
 
 constexpr int WARPS = 16;
@@ -14,14 +13,6 @@ __device__ __forceinline__ uint4 load_weights(const __nv_bfloat16* from) {
   return v;
 }
 
-// Only the upper 8 of the instruction's 16 rows are used. Both operands take their inputs in the same shuffled order.
-__device__ __forceinline__ void multiply(float (&d)[4], uint32_t x0, uint32_t x1, uint32_t w0, uint32_t w1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %6, %5, %6}, {%7, %8}, "
-      "{%0, %1, %2, %3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(x0), "r"(x1), "r"(0), "r"(w0), "r"(w1));
-}
-
 // A block makes 8 outputs of 8 rows, and its warps take turns along the inputs. The grid is (outputs / 8, rows / 8).
 template <typename Result>
 __global__ void __launch_bounds__(32 * WARPS, 2)
@@ -32,19 +23,20 @@ __global__ void __launch_bounds__(32 * WARPS, 2)
   weight += int64_t(min(blockIdx.x * 8 + lane / 4, outputs - 1)) * inputs + own;
   x += min(blockIdx.y * 8 + lane / 4, rows - 1) * row_stride + own;
   release_successor();
+  await_predecessors();
   float sums[4] = {};
   for (int first = 0; first < inputs; first += LOADS * WARPS * 32) {
     uint4 w[LOADS] = {};
 #pragma unroll
     for (int i = 0; i < LOADS; ++i)
       if (const int input = first + i * WARPS * 32; input + own < inputs) w[i] = load_weights(weight + input);
-    await_predecessors();
 #pragma unroll
     for (int i = 0; i < LOADS; ++i) {
       const int input = first + i * WARPS * 32;
       const uint4 v = input + own < inputs ? *reinterpret_cast<const uint4*>(x + input) : uint4{};
-      multiply(sums, v.x, v.y, w[i].x, w[i].y);
-      multiply(sums, v.z, v.w, w[i].z, w[i].w);
+      // Half of the instruction's 16 rows stay empty. Both operands take their inputs in the same shuffled order.
+      mma_bf16(sums, {v.x, 0, v.y, 0}, w[i].x, w[i].y);
+      mma_bf16(sums, {v.z, 0, v.w, 0}, w[i].z, w[i].w);
     }
   }
   parts[warp][lane] = {sums[0], sums[1]};
@@ -59,6 +51,8 @@ __global__ void __launch_bounds__(32 * WARPS, 2)
 extern "C" int dense(const __nv_bfloat16* x, int64_t row_stride, const __nv_bfloat16* weight, void* out, int64_t rows,
                      int64_t inputs, int64_t outputs, int64_t keep_float32, cudaStream_t stream) {
   const LaunchShape shape{dim3((outputs + 7) / 8, (rows + 7) / 8), 32 * WARPS};
-  const auto run = [&](auto kernel) { return launch(kernel, shape, stream, x, row_stride, weight, out, rows, inputs, outputs); };
+  const auto run = [&](auto kernel) {
+    return launch(kernel, shape, stream, x, row_stride, weight, out, rows, inputs, outputs);
+  };
   return keep_float32 ? run(dense_product<float>) : run(dense_product<__nv_bfloat16>);
 }

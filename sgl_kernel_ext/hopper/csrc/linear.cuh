@@ -1,21 +1,27 @@
 // The operands of the FP8 products. Inputs are cut into chunks of 128, and outputs into tiles of 128.
 #pragma once
-#include <cuda_bf16.h>
 #include <cuda_fp8.h>
 
+#include "attention_mma.cuh"
 #include "launch.cuh"
-#include "wgmma.cuh"
+#include "warp.cuh"
 
 constexpr int CHUNK = 128;
 constexpr int TILE = 128;
 constexpr int TILE_BYTES = TILE * CHUNK;
 constexpr int CONSUMER_WARPS = 8;
 
+struct RawInput {
+  const uint16_t* values;  // bfloat16 [rows, groups, inputs]
+  int64_t row_stride, group_stride;
+  int inputs;
+};
+
 struct Product {
   const uint8_t* weights;       // [tiles, chunks, 128, 128], swizzled
   const float4* weight_scales;  // [tiles, chunks]: one scale per 32 outputs
-  const uint8_t* codes;         // [groups, chunks, terms, padded_rows, 128], swizzled
-  const uint16_t* scales;       // bfloat16 [groups, chunks, terms, padded_rows]
+  uint8_t* codes;               // [groups, chunks, terms, padded_rows, 128], swizzled
+  uint16_t* scales;             // bfloat16 [groups, chunks, terms, padded_rows]
   int rows, padded_rows, outputs, tiles, tiles_per_group, chunks;
   int terms;  // an input is the sum of one or two codes
 
@@ -27,18 +33,11 @@ struct Product {
   }
 };
 
-__device__ __forceinline__ float low_half(uint32_t pair) { return __uint_as_float(pair << 16); }
-__device__ __forceinline__ float high_half(uint32_t pair) { return __uint_as_float(pair & 0xFFFF0000); }
-
-__device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
-  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-  return reinterpret_cast<const uint32_t&>(pair);
-}
+__device__ __forceinline__ float widen(uint32_t bf16_bits) { return __uint_as_float(bf16_bits << 16); }
 
 // The product of one chunk. The tensor cores add FP8 products with only about 14 bits, so longer sums are ours.
 template <int N>
-__device__ __forceinline__ void start_chunk(float (&d)[N], const void* left, const void* right) {
-  const uint64_t a = tile_descriptor(left), b = tile_descriptor(right);
+__device__ __forceinline__ void start_chunk(float (&d)[N], uint64_t a, uint64_t b) {
   wgmma_begin();
 #pragma unroll
   for (int k = 0; k < CHUNK / 32; ++k) wgmma_e4m3(d, a + 2 * k, b + 2 * k, k > 0);
@@ -47,7 +46,7 @@ __device__ __forceinline__ void start_chunk(float (&d)[N], const void* left, con
 
 // One lane's share of a row's chunk, which eight neighbouring lanes quantise together.
 struct ChunkShare {
-  uint4 halves[2] = {};  // eight bfloat16 values from each half of the chunk
+  uint32_t pairs[2][4] = {};  // eight bfloat16 values from each half of the chunk
 
   __device__ __forceinline__ static int offset(int half) { return half * (CHUNK / 2) + threadIdx.x % 8 * 8; }
 
@@ -55,19 +54,20 @@ struct ChunkShare {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int input = chunk * CHUNK + offset(half);
-      if (input < inputs) halves[half] = __ldcg(reinterpret_cast<const uint4*>(row + input));
+      if (input >= inputs) continue;
+      const uint4 v = __ldcg(reinterpret_cast<const uint4*>(row + input));
+      pairs[half][0] = v.x, pairs[half][1] = v.y, pairs[half][2] = v.z, pairs[half][3] = v.w;
     }
   }
 
   // Q8's rule for a scale, over the whole chunk. Returns bfloat16 bits: NaN unless every value is finite.
   __device__ __forceinline__ uint32_t scale() const {
-    const uint32_t* pairs = &halves[0].x;
     uint32_t peak = 0;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) peak = __vmaxu2(peak, pairs[i] & 0x7FFF7FFF);
+    for (int i = 0; i < 8; ++i) peak = __vmaxu2(peak, pairs[i / 4][i % 4] & 0x7FFF7FFF);
     peak = max(peak & 0xFFFF, peak >> 16);
 #pragma unroll
-    for (int lanes = 1; lanes < 8; lanes *= 2) peak = max(peak, __shfl_xor_sync(~0u, peak, lanes));
+    for (int lanes = 1; lanes < 8; lanes *= 2) peak = max(peak, __shfl_xor_sync(ALL_LANES, peak, lanes));
     // 448 is 1.75 * 2^8, and adding 0x1F carries when the mantissa is above 1.75. The least scale is 2^-22.
     return peak >= 0x7F80 ? 0x7FC0 : (max((peak + 0x1F) >> 7, 127 - 22 + 8) - 8) << 7;
   }
@@ -75,14 +75,13 @@ struct ChunkShare {
   // Writes the codes into a row of a swizzled tile. With REMAINDER, writes the codes of what those leave over.
   template <bool REMAINDER = false>
   __device__ __forceinline__ void store(uint8_t* tile, int row, uint32_t scale) const {
-    const float inverse = low_half((254 << 7) - scale);
+    const float inverse = widen((254 << 7) - scale);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint32_t* pairs = &halves[half].x;
       uint32_t codes[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float2 scaled = {low_half(pairs[i]) * inverse, high_half(pairs[i]) * inverse};
+        const float2 pair = unpack_bf16(pairs[half][i]), scaled = {pair.x * inverse, pair.y * inverse};
         __nv_fp8x2_e4m3 code(scaled);
         if (REMAINDER) code = __nv_fp8x2_e4m3(float2{scaled.x - float2(code).x, scaled.y - float2(code).y});
         codes[i] = code.__x;

@@ -7,33 +7,25 @@
 
 namespace narrow {
 
-#ifndef NARROW_RING
-#define NARROW_RING 5
-#endif
-
 constexpr int CONSUMERS = 32 * CONSUMER_WARPS;
 constexpr int RAW_ROWS = 8, RAW_CHUNKS = 24;  // the most that a block quantises by itself
-constexpr int MOST_PARTS = 14;                // splits * ceil(8 warps / splits), for up to 8 splits
-
-struct RawInput {
-  const uint16_t* values;  // bfloat16 [rows, groups, inputs]
-  int64_t row_stride, group_stride;
-  int inputs;
-};
+constexpr int MOST_SPLITS = 8;
+constexpr int CACHED_STEPS = 4;          // fetched into the L2 cache if there is time left after filling the ring
+constexpr uint32_t EARLY_CLOCKS = 1300;  // a step's share of the memory's time
 
 // With RAW, a block quantises its share of the input itself and keeps all of it. Otherwise it comes through the ring.
 template <int ROWS, bool RAW>
 struct Shared {
-  static constexpr int STAGES = ROWS >= 64 ? 4 : NARROW_RING;
+  static constexpr int STAGES = ROWS == 64 ? 3 : ROWS >= 32 ? 4 : 5;  // up to 64 rows, two blocks fit side by side
   static constexpr int SLOTS = RAW ? RAW_CHUNKS : STAGES;
-  static constexpr bool PARTS_IN_RING = ROWS > 16;
 
   uint8_t weights[STAGES][TILE_BYTES];
-  uint8_t codes[SLOTS][ROWS * CHUNK];
-  float4 parts[PARTS_IN_RING ? 1 : MOST_PARTS * ROWS * 4];
+  float4 parts[ROWS + MOST_SPLITS - 1][32];
   float weight_scales[STAGES][4];
   uint16_t scales[SLOTS][ROWS];
   Barrier full[STAGES], empty[STAGES], gathered;
+  volatile bool running;  // the predecessors have ended
+  alignas(1024) uint8_t codes[SLOTS][ROWS * CHUNK];  // last, so that unused slots need no memory
 };
 
 // A block's steps within each of its tiles, which are blockIdx.y, blockIdx.y + gridDim.y and so on.
@@ -47,28 +39,60 @@ struct Share {
 };
 
 template <int ROWS, bool RAW>
-__device__ __forceinline__ void produce(Shared<ROWS, RAW>& shared, const Product& p, Share share, int prefetch) {
-  constexpr int STAGES = Shared<ROWS, RAW>::STAGES;
-  const auto load_weights = [&](int tile, int step, int stage) {
-    const int64_t index = p.weight_index(tile, share.first + step);
-    shared.full[stage].arrive_expecting(TILE_BYTES + 16 + (RAW ? 0 : ROWS * (CHUNK + 2)));
-    bulk_load_once(shared.weights[stage], p.weights + index * TILE_BYTES, TILE_BYTES, shared.full[stage]);
-    bulk_load(shared.weight_scales[stage], p.weight_scales + index, 16, shared.full[stage]);
-  };
-  const int early = min(STAGES, share.count);
-  for (int step = 0; step < early; ++step) load_weights(blockIdx.y, step, step);
-  if (prefetch >= 100) await_predecessors();
-  for (int step = early; step < min(early + prefetch % 100, share.count); ++step)
-    prefetch_to_l2(p.weights + p.weight_index(blockIdx.y, share.first + step) * TILE_BYTES, TILE_BYTES);
-  await_predecessors();
+__device__ __forceinline__ void load_weights(Shared<ROWS, RAW>& shared, const Product& p, int tile, int step,
+                                             int stage) {
+  const int64_t index = p.weight_index(tile, step);
+  shared.full[stage].arrive_expecting(TILE_BYTES + 16 + (RAW ? 0 : ROWS * (CHUNK + 2)));
+  bulk_load_once(shared.weights[stage], p.weights + index * TILE_BYTES, TILE_BYTES, shared.full[stage]);
+  bulk_load(shared.weight_scales[stage], p.weight_scales + index, 16, shared.full[stage]);
+}
 
+// Sets up the barriers and asks for the first weights.
+template <int ROWS, bool RAW>
+__device__ __forceinline__ void start(Shared<ROWS, RAW>& shared, const Product& p, Share share) {
+  constexpr int STAGES = Shared<ROWS, RAW>::STAGES;
+  for (int stage = 0; stage < STAGES; ++stage) {
+    shared.full[stage].init(1);
+    shared.empty[stage].init(CONSUMER_WARPS);
+  }
+  shared.gathered.init(1);
+  publish_barriers();
+  load_weights(shared, p, blockIdx.y, share.first, 0);
+  shared.running = false;
+  const int owned_pieces = (ROWS - blockIdx.x + gridDim.x - 1) / gridDim.x;
+  shared.gathered.arrive_expecting(owned_pieces * (gridDim.x - 1) * sizeof(shared.parts[0]));
+}
+
+// Fills the rest of the ring. While the predecessors run, that is done no faster than the memory can deliver:
+// a queue of our loads would hold up each of their short, dependent ones.
+template <int ROWS, bool RAW>
+__device__ __forceinline__ void fetch_early(Shared<ROWS, RAW>& shared, const Product& p, Share share) {
+  constexpr int STAGES = Shared<ROWS, RAW>::STAGES;
+  for (int step = 1; step < min(STAGES + CACHED_STEPS, share.count); ++step) {
+    const uint32_t since = clock();
+    while (!shared.running && uint32_t(clock()) - since < EARLY_CLOCKS) __nanosleep(40);
+    if (step < STAGES) {
+      load_weights(shared, p, blockIdx.y, share.first + step, step);
+    } else if (shared.running) {
+      return;
+    } else {
+      prefetch_to_l2(p.weights + p.weight_index(blockIdx.y, share.first + step) * TILE_BYTES, TILE_BYTES);
+    }
+  }
+}
+
+template <int ROWS, bool RAW>
+__device__ __forceinline__ void produce(Shared<ROWS, RAW>& shared, const Product& p, Share share) {
+  constexpr int STAGES = Shared<ROWS, RAW>::STAGES;
+  fetch_early(shared, p, share);
+  await_predecessors();
   RingCursor<STAGES> ring;
   for (int tile = blockIdx.y; tile < p.tiles; tile += gridDim.y) {
     const int group = tile / p.tiles_per_group;
     for (int step = 0; step < share.count; ++step, ring.advance()) {
-      if (tile != blockIdx.y || step >= early) {
+      if (tile != blockIdx.y || step >= STAGES) {
         shared.empty[ring.stage].wait(ring.parity ^ 1);
-        load_weights(tile, step, ring.stage);
+        load_weights(shared, p, tile, share.first + step, ring.stage);
       }
       if constexpr (!RAW) {
         const int64_t index = p.input_index(group, share.first + step, blockIdx.z * ROWS);
@@ -103,6 +127,7 @@ __device__ __forceinline__ void quantize(Shared<RAW_ROWS, true>& shared, const P
       shared.scales[slots[i]][rows[i]] = scale;
     }
   }
+  shared.running = true;
   publish_shared();
   sync_threads(1, CONSUMERS);
 }
@@ -110,110 +135,118 @@ __device__ __forceinline__ void quantize(Shared<RAW_ROWS, true>& shared, const P
 template <int ROWS, bool RAW, int STAGES>
 __device__ __forceinline__ void multiply(Shared<ROWS, RAW>& shared, RingCursor<STAGES>& ring, int steps,
                                          float (&sums)[ROWS / 2]) {
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  // The shuffle shows the compiler that the descriptors are the same in all lanes, which makes the loop much shorter.
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const uint64_t weights = tile_descriptor(shared.weights[0] + warp / 4 * 64 * CHUNK);
+  const uint64_t codes = tile_descriptor(shared.codes);
   for (int step = 0; step < steps; ++step, ring.advance()) {
     const int slot = RAW ? step : ring.stage;
     float chunk[ROWS / 2];
     shared.full[ring.stage].wait(ring.parity);
-    start_chunk(chunk, shared.weights[ring.stage] + warp / 4 * 64 * CHUNK, shared.codes[slot]);
     const float weight_scale = shared.weight_scales[ring.stage][warp / 2];
     uint32_t scales[ROWS / 8];
 #pragma unroll
     for (int j = 0; j < ROWS / 8; ++j) scales[j] = reinterpret_cast<uint32_t*>(shared.scales[slot])[4 * j + lane % 4];
+    start_chunk(chunk, weights + ring.stage * (TILE_BYTES / 16), codes + slot * (ROWS * CHUNK / 16));
     wgmma_wait(chunk);
     __syncwarp();
     if (lane == 0) shared.empty[ring.stage].arrive();
 #pragma unroll
-    for (int i = 0; i < ROWS / 2; ++i)
-      sums[i] = fmaf(chunk[i], weight_scale * (i % 2 ? high_half(scales[i / 4]) : low_half(scales[i / 4])), sums[i]);
-  }
-}
-
-// Warp w's sums meet in the block of rank w % splits. Returns whether this warp now holds the totals.
-template <int ROWS, bool RAW>
-__device__ __forceinline__ bool add_splits(Shared<ROWS, RAW>& shared, float (&sums)[ROWS / 2]) {
-  constexpr bool IN_RING = Shared<ROWS, RAW>::PARTS_IN_RING;
-  const int warp = threadIdx.x / 32, splits = gridDim.x, owner = warp % splits;
-  float4* parts = IN_RING ? reinterpret_cast<float4*>(shared.weights) : shared.parts;
-  parts += warp / splits * splits * ROWS * 4 + threadIdx.x % 32;
-  if (IN_RING) sync_cluster();
-#pragma unroll
-  for (int j = 0; j < ROWS / 8; ++j) {
-    const float4 part = {sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]};
-    send_to_peer(parts + blockIdx.x * ROWS * 4 + j * 32, part, shared.gathered, owner);
-    sums[4 * j] = sums[4 * j + 1] = sums[4 * j + 2] = sums[4 * j + 3] = 0;
-  }
-  if (owner != blockIdx.x) return false;
-  shared.gathered.wait(0);
-  for (int split = 0; split < splits; ++split) {
-#pragma unroll
-    for (int j = 0; j < ROWS / 8; ++j) {
-      const float4 part = parts[split * ROWS * 4 + j * 32];
-      sums[4 * j] += part.x, sums[4 * j + 1] += part.y, sums[4 * j + 2] += part.z, sums[4 * j + 3] += part.w;
+    for (int i = 0; i < ROWS / 2; ++i) {
+      const float2 pair = unpack_bf16(scales[i / 4]);
+      sums[i] = fmaf(chunk[i], weight_scale * (i % 2 ? pair.y : pair.x), sums[i]);
     }
   }
-  return true;
 }
 
+// A piece is one warp's 16 outputs for 8 rows. Those of a block are numbered warp * ROWS / 8 + row / 8.
 template <int ROWS>
-__device__ __forceinline__ void store(const Product& p, uint16_t* out, int tile, const float (&sums)[ROWS / 2]) {
-  const int lane = threadIdx.x % 32, first_output = tile * TILE + threadIdx.x / 32 * 16;
-  if (first_output >= p.outputs) return;
+__device__ __forceinline__ void store(const Product& p, uint16_t* out, int tile, int piece, float4 sums) {
+  const int lane = threadIdx.x % 32, output = tile * TILE + piece / (ROWS / 8) * 16 + lane % 4 * 2;
+  const int64_t row = blockIdx.z * ROWS + piece % (ROWS / 8) * 8 + lane / 4;
 #pragma unroll
-  for (int i = 0; i < ROWS / 4; ++i) {
-    uint32_t pair = pack_bf16(sums[2 * i], sums[2 * i + 1]);  // two rows of an output become two outputs of a row
-    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-    const int64_t row = blockIdx.z * ROWS + i / 2 * 8 + lane / 4;
-    if (row < p.rows) *reinterpret_cast<uint32_t*>(out + row * p.outputs + first_output + i % 2 * 8 + lane % 4 * 2) = pair;
+  for (int half = 0; half < 2; ++half) {
+    uint32_t pair = half ? pack_bf16(sums.z, sums.w) : pack_bf16(sums.x, sums.y);
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));  // from two rows to two outputs
+    if (row < p.rows && output < p.outputs)
+      *reinterpret_cast<uint32_t*>(out + row * p.outputs + output + half * 8) = pair;
+  }
+}
+
+// Deals the pieces out to the blocks of the cluster, each of which adds up and stores its own.
+template <int ROWS, bool RAW>
+__device__ __forceinline__ void add_splits(Shared<ROWS, RAW>& shared, const Product& p, uint16_t* out,
+                                           const float (&sums)[ROWS / 2]) {
+  const int warp = threadIdx.x / 32, splits = gridDim.x;
+  float4* parts = shared.parts[0] + threadIdx.x % 32;
+  int owner = warp * (ROWS / 8) % splits, slot = warp * (ROWS / 8) - owner + blockIdx.x;
+#pragma unroll
+  for (int i = 0; i < ROWS / 2; i += 4) {
+    const float4 part = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+    if (owner == blockIdx.x) {
+      parts[slot * 32] = part;
+    } else {
+      send_to_peer(parts + slot * 32, part, shared.gathered, owner);
+    }
+    if (++owner == splits) owner = 0, slot += splits;
+  }
+  sync_threads(1, CONSUMERS);
+  shared.gathered.wait(0);
+  for (int piece = warp * splits + blockIdx.x; piece < ROWS; piece += CONSUMER_WARPS * splits) {
+    float4 total = {};
+#pragma unroll
+    for (int split = 0; split < MOST_SPLITS; ++split) {
+      const float4 part = split < splits ? parts[(piece - blockIdx.x + split) * 32] : float4{};
+      total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
+    }
+    store<ROWS>(p, out, blockIdx.y, piece, total);
   }
 }
 
 // The grid is (splits, tiles or fewer, rows / ROWS). With several splits, each cluster has one tile.
 // PASSES is 0 if the input is already quantised.
 template <int ROWS, int PASSES>
-__global__ void __launch_bounds__(CONSUMERS + 32, ROWS > 64 ? 1 : 2) product(Product p, RawInput x, uint16_t* out, int prefetch) {
+__global__ void __launch_bounds__(CONSUMERS + 32, ROWS > 64 ? 1 : 2) product(Product p, RawInput x, uint16_t* out) {
   using Memory = Shared<ROWS, (PASSES > 0)>;
   extern __shared__ __align__(1024) uint8_t memory[];
   Memory& shared = *reinterpret_cast<Memory*>(memory);
-  const int splits = gridDim.x;
   const Share share(p);
+  const bool split = gridDim.x > 1;
   release_successor();
-  if (threadIdx.x == CONSUMERS) {
-    for (int stage = 0; stage < Memory::STAGES; ++stage) {
-      shared.full[stage].init(1);
-      shared.empty[stage].init(CONSUMER_WARPS);
-    }
-    shared.gathered.init(1);
-    const int owned_warps = (CONSUMER_WARPS - blockIdx.x + splits - 1) / splits;
-    shared.gathered.arrive_expecting(owned_warps * splits * 16 * ROWS * sizeof(float));
-    publish_barriers();
-  }
-  sync_cluster();
+  if (threadIdx.x == CONSUMERS) start(shared, p, share);
+  __syncthreads();
+  if (split) meet_cluster();
+  if (threadIdx.x == CONSUMERS) produce(shared, p, share);
+  if (threadIdx.x >= CONSUMERS) return;
 
-  if (threadIdx.x >= CONSUMERS) {
-    if (threadIdx.x == CONSUMERS) produce(shared, p, share, prefetch);
-    __syncwarp();
-    if (Memory::PARTS_IN_RING && splits > 1) sync_cluster();
-    return;
-  }
   if constexpr (PASSES > 0) {
     quantize<PASSES>(shared, p, x, share);
   } else {
     await_predecessors();
+    shared.running = true;
   }
   RingCursor<Memory::STAGES> ring;
   for (int tile = blockIdx.y; tile < p.tiles; tile += gridDim.y) {
     float sums[ROWS / 2] = {};
     multiply(shared, ring, share.count, sums);
-    if (splits == 1 || add_splits(shared, sums)) store<ROWS>(p, out, tile, sums);
+    if (split) return add_splits(shared, p, out, sums);
+#pragma unroll
+    for (int i = 0; i < ROWS / 2; i += 4) {
+      const int piece = threadIdx.x / 32 * (ROWS / 8) + i / 4;
+      store<ROWS>(p, out, tile, piece, {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
+    }
   }
 }
 
 template <int ROWS, int PASSES = 0>
-int run(Product p, RawInput x, uint16_t* out, int splits, int workers, int prefetch, cudaStream_t stream) {
-  const dim3 grid(splits, workers, (p.rows + ROWS - 1) / ROWS);
-  const LaunchShape shape{grid, CONSUMERS + 32, sizeof(Shared<ROWS, (PASSES > 0)>), dim3(splits)};
-  return launch(product<ROWS, PASSES>, shape, stream, p, x, out, prefetch);
+int run(Product p, RawInput x, uint16_t* out, int splits, int clusters, cudaStream_t stream) {
+  const auto kernel = product<ROWS, PASSES>;
+  const dim3 grid(splits, clusters, p.padded_rows / ROWS);
+  const int unused_slots = PASSES > 0 ? RAW_CHUNKS - (p.chunks + splits - 1) / splits : 0;
+  const size_t bytes = sizeof(Shared<ROWS, (PASSES > 0)>) - unused_slots * ROWS * CHUNK;
+  const cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributeClusterSchedulingPolicyPreference,
+                                                  cudaClusterSchedulingPolicyLoadBalancing);
+  return status ? status : launch(kernel, {grid, CONSUMERS + 32, bytes, dim3(splits)}, stream, p, x, out);
 }
 
 }  // namespace narrow

@@ -10,19 +10,11 @@
 
 namespace wide {
 
-#ifndef PRODUCER_REGS
-#define PRODUCER_REGS 40
-#endif
-#ifndef WIDE_STAGES
-#define WIDE_STAGES 4
-#endif
-#ifndef BAND_ROWS
-#define BAND_ROWS 2048  // so many rows of the input stay in the L2 cache while every tile passes over them
-#endif
+constexpr int BAND_ROWS = 2048;  // so many rows of the input stay in the L2 cache while every tile passes over them
 
 template <int ROWS>
 struct Shared {
-  static constexpr int STAGES = ROWS == 256 ? WIDE_STAGES : 6;
+  static constexpr int STAGES = ROWS == 256 ? 4 : 6;
 
   uint8_t weights[STAGES][TILE_BYTES];
   uint8_t codes[STAGES][ROWS * CHUNK];
@@ -75,11 +67,8 @@ __device__ __forceinline__ void store(const CUtensorMap& out, uint8_t (&staging)
 #pragma unroll
   for (int j = 0; j < 8; ++j) {
     const float* s = sums + 8 * j;
-    const uint32_t to = shared_address(staging[j / 4] + swizzled(lane % 16, j % 4 * 32 + lane / 16 * 16));
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
-                 "r"(pack_bf16(s[0], s[1])), "r"(pack_bf16(s[2], s[3])), "r"(pack_bf16(s[4], s[5])),
-                 "r"(pack_bf16(s[6], s[7]))
-                 : "memory");
+    store_matrices(staging[j / 4] + swizzled(lane % 16, j % 4 * 32 + lane / 16 * 16),
+                   {pack_bf16(s[0], s[1]), pack_bf16(s[2], s[3]), pack_bf16(s[4], s[5]), pack_bf16(s[6], s[7])});
   }
   publish_shared();
   __syncwarp();
@@ -94,53 +83,38 @@ __device__ __forceinline__ void store(const CUtensorMap& out, uint8_t (&staging)
   __syncwarp();
 }
 
-// The two warpgroups take turns on the tensor cores: while one adds up a chunk, the other's is being multiplied.
+// While one warpgroup adds up a chunk, the other has the tensor cores.
 template <int ROWS>
 __device__ __forceinline__ void consume(Shared<ROWS>& shared, const Product& p, const CUtensorMap& out) {
   constexpr int PASSES = ROWS / 128;
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   RingCursor<Shared<ROWS>::STAGES> ring;
-#ifdef TURNS
-  if (warp >= 4) asm volatile("bar.arrive 1, 256;" ::: "memory");
-#endif
   for_each_patch<ROWS>(p, [&](int row, int tile) {
     float sums[PASSES][64] = {}, chunk[64];
     const auto run_step = [&](bool last) {
       shared.full[ring.stage].wait(ring.parity);
-#ifdef EARLY
+      // Loads between the products would hold them up, so all the scales are read first.
       const float4 w = shared.weight_scales[ring.stage];
-      uint32_t rs[PASSES][2];
+      uint32_t row_scales[PASSES][2];
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
         const uint16_t* own = shared.scales[ring.stage] + pass * 128 + warp * 16 + lane / 4;
-        rs[pass][0] = own[0], rs[pass][1] = own[8];
+        row_scales[pass][0] = own[0], row_scales[pass][1] = own[8];
       }
-#endif
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
-#ifdef TURNS
-        sync_threads(1 + warp / 4, 256);
-#endif
-        start_chunk(chunk, shared.codes[ring.stage] + (pass * 128 + warp / 4 * 64) * CHUNK, shared.weights[ring.stage]);
-#ifdef TURNS
-        asm volatile("bar.arrive %0, 256;" ::"r"(2 - warp / 4) : "memory");
-#endif
-#ifdef EARLY
-        const float upper = low_half(rs[pass][0]), lower = low_half(rs[pass][1]);
-#else
-        const uint16_t* own = shared.scales[ring.stage] + pass * 128 + warp * 16 + lane / 4;
-        const float4 w = shared.weight_scales[ring.stage];
-        const float upper = low_half(own[0]), lower = low_half(own[8]);
-#endif
-        const float scales[4][2] = {
-            {w.x * upper, w.x * lower}, {w.y * upper, w.y * lower}, {w.z * upper, w.z * lower}, {w.w * upper, w.w * lower}};
+        start_chunk(chunk, tile_descriptor(shared.codes[ring.stage] + (pass * 128 + warp / 4 * 64) * CHUNK),
+                    tile_descriptor(shared.weights[ring.stage]));
+        const float upper = widen(row_scales[pass][0]), lower = widen(row_scales[pass][1]);
+        const float scales[2][4] = {{w.x * upper, w.y * upper, w.z * upper, w.w * upper},
+                                    {w.x * lower, w.y * lower, w.z * lower, w.w * lower}};
         wgmma_wait(chunk);
         if (pass == PASSES - 1) {
           __syncwarp();
           if (lane < gridDim.x) shared.empty[ring.stage].arrive_at(lane);
         }
 #pragma unroll
-        for (int i = 0; i < 64; ++i) sums[pass][i] = fmaf(chunk[i], scales[i / 16][i / 2 % 2], sums[pass][i]);
+        for (int i = 0; i < 64; ++i) sums[pass][i] = fmaf(chunk[i], scales[i / 2 % 2][i / 16], sums[pass][i]);
         if (last) store(out, shared.results[warp], row + pass * 128 + warp * 16, tile, sums[pass]);
       }
       ring.advance();
@@ -148,78 +122,8 @@ __device__ __forceinline__ void consume(Shared<ROWS>& shared, const Product& p, 
     for (int step = 1; step < p.steps(); ++step) run_step(false);
     run_step(true);
   });
-#ifdef TURNS
-  if (warp < 4) sync_threads(1, 256);
-#endif
   asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
-
-#ifdef RS
-__device__ __forceinline__ void rs_e4m3(float (&d)[64], uint32_t (&a)[4], uint64_t b, int add) {
-  uint64_t unused = 0;
-  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\nwgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" WGMMA_NAMES_64
-               "}, {%67, %68, %69, %70}, %1, p, 1, 1;\n}"
-               : "+l"(unused), "+l"(b), "+r"(add), WGMMA_VALUES_64(d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
-}
-template <>
-__device__ __forceinline__ void produce<256>(Shared<256>& shared, const Product& p) {
-  RingCursor<Shared<256>::STAGES> ring;
-  for_each_patch<256>(p, [&](int row, int tile) {
-    const int group = tile / p.tiles_per_group;
-    for (int step = 0; step < p.steps(); ++step, ring.advance()) {
-      const int64_t weight = p.weight_index(tile, step), input = p.input_index(group, step, row + blockIdx.x * 128);
-      Barrier& full = shared.full[ring.stage];
-      shared.empty[ring.stage].wait(ring.parity ^ 1);
-      full.arrive_expecting(3 * TILE_BYTES + 32 + 256);
-      bulk_broadcast(shared.codes[ring.stage] + blockIdx.x * TILE_BYTES, p.weights + weight * TILE_BYTES, TILE_BYTES, full, 0b11);
-      bulk_load(shared.weights[ring.stage], p.codes + input * CHUNK, TILE_BYTES, full);
-      bulk_load(shared.scales[ring.stage], p.scales + input, 256, full);
-      bulk_broadcast(shared.scales[ring.stage] + 128 + 8 * blockIdx.x, p.weight_scales + weight, 16, full, 0b11);
-    }
-  });
-}
-template <>
-__device__ __forceinline__ void consume<256>(Shared<256>& shared, const Product& p, const CUtensorMap& out) {
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  RingCursor<Shared<256>::STAGES> ring;
-  for_each_patch<256>(p, [&](int row, int tile) {
-    float sums[2][64] = {}, chunk[64];
-    const auto run_step = [&](bool last) {
-      shared.full[ring.stage].wait(ring.parity);
-      uint32_t a[4][4];
-#pragma unroll
-      for (int k = 0; k < 4; ++k)
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(a[k][0]), "=r"(a[k][1]), "=r"(a[k][2]), "=r"(a[k][3])
-          : "r"(shared_address(shared.weights[ring.stage] + swizzled(warp * 16 + lane % 16, k * 32 + lane / 16 * 16))) : "memory");
-      const uint16_t* own = shared.scales[ring.stage] + warp * 16 + lane / 4;
-      const float upper = low_half(own[0]), lower = low_half(own[8]);
-#pragma unroll
-      for (int pass = 0; pass < 2; ++pass) {
-        const float4 w = reinterpret_cast<float4*>(shared.scales[ring.stage] + 128)[pass];
-        const uint64_t b = tile_descriptor(shared.codes[ring.stage] + pass * TILE_BYTES);
-        wgmma_begin();
-#pragma unroll
-        for (int k = 0; k < 4; ++k) rs_e4m3(chunk, a[k], b + 2 * k, k > 0);
-        wgmma_commit();
-        wgmma_wait(chunk);
-        const float scales[4][2] = {
-            {w.x * upper, w.x * lower}, {w.y * upper, w.y * lower}, {w.z * upper, w.z * lower}, {w.w * upper, w.w * lower}};
-        if (pass == 1) {
-          __syncwarp();
-          if (lane < 2) shared.empty[ring.stage].arrive_at(lane);
-        }
-#pragma unroll
-        for (int i = 0; i < 64; ++i) sums[pass][i] = fmaf(chunk[i], scales[i / 16][i / 2 % 2], sums[pass][i]);
-        if (last) store(out, shared.results[warp], row + blockIdx.x * 128 + warp * 16, (tile & ~1) + pass, sums[pass]);
-      }
-      ring.advance();
-    };
-    for (int step = 1; step < p.steps(); ++step) run_step(false);
-    run_step(true);
-  });
-  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
-}
-#endif
 
 template <int ROWS>
 __global__ void __launch_bounds__(384, 1) product(Product p, const __grid_constant__ CUtensorMap out) {
@@ -233,17 +137,18 @@ __global__ void __launch_bounds__(384, 1) product(Product p, const __grid_consta
     }
     publish_barriers();
   }
-  sync_cluster();
+  __syncthreads();
+  meet_cluster();
   await_predecessors();
   if (threadIdx.x >= 32 * CONSUMER_WARPS) {
-    shrink_registers<PRODUCER_REGS>();
+    shrink_registers<40>();
     if (threadIdx.x == 32 * CONSUMER_WARPS) produce(shared, p);
     __syncwarp();
-    sync_cluster();  // a block must outlive its neighbour's arrivals at its barriers
+    meet_cluster();  // a block must outlive its neighbour's arrivals at its barriers
   } else {
-    grow_registers<252 - PRODUCER_REGS / 2>();
+    grow_registers<232>();
     consume(shared, p, out);
-    sync_cluster();
+    meet_cluster();
   }
 }
 

@@ -45,7 +45,7 @@ class TestPortable(unittest.TestCase):
     def assert_linear_matches(self, x, weight, prepared):
         actual = replayed(self.ops.linear, x, prepared)
         assert_rounds_like_reference(actual, Ops.linear(x, weight), Ops.linear(x.float(), weight))
-        # Leaving out the input's rounding would give 3e-2, and summing on the FP8 tensor cores alone 3e-3.
+        # Only the last bits of results may differ, which is far less than the rounding of the input.
         self.assertLess(relative_error(actual, Ops.linear(x, weight)), 2e-3)
 
     def test_linear(self):
