@@ -36,7 +36,7 @@ PREFILLS: dict[str, steps.Replay] = {
     "prefill_8k_exact_ms": "exact",
     "prefill_8k_bounded_ms": "bounded",
 }
-DECODE_STEPS, PREFILL_STEPS = 40, 3
+DECODE_STEPS, PREFILL_STEPS = 40, 7  # long enough for the median to see the sustained clock, not the burst
 
 
 class RoutingWatch:

@@ -16,7 +16,7 @@ from sgl_engram.layers.engram.layout import is_prime
 
 PUBLISHED = Path(__file__).with_name("v41-flash.config.json")
 FLASH_SLICE = {"n_routed_experts": 48, "engram_vocab_size": 1_355_000}
-SERVED: dict[str, Any] = {"load_format": "dummy", "language_only": True, "engram_config": '{"placement": "gpu"}'}
+SERVED: dict[str, Any] = {"load_format": "dummy", "language_only": True, "engram_config": '{"placement": "cpu"}'}
 
 
 def write_config(folder: Path, **changes: Any) -> Path:

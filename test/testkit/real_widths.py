@@ -19,6 +19,9 @@ def real_widths(wrap_ops=None, **flags):
             engram_layer_ids=[1],
             engram_vocab_size=10_000,
             n_routed_experts=8,
+            num_nextn_predict_layers=1,
+            dspark_target_layer_ids=[1, 2, 3],
+            dspark_n_routed_experts=4,
         )
         return InProcess(
             folder, wrap_ops, load_format="dummy", language_only=True, **{"max_total_tokens": 32768} | flags

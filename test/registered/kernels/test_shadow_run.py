@@ -16,6 +16,8 @@ from testkit.registry import register_cpu_ci, register_cuda_ci
 register_cpu_ci(est_time=15, suite="base-a-test-cpu")
 register_cuda_ci(est_time=120, stage="base-b", runner_config="1-gpu-small")
 
+SPECULATE = {"speculative_algorithm": "dspark", "speculative_verify": "static"}  # so that the draft's ops run too
+
 
 @unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
 class TestKernelsInAForward(unittest.TestCase):
@@ -23,12 +25,12 @@ class TestKernelsInAForward(unittest.TestCase):
         self.assertEqual(shadow.failures(), [])
         self.assertEqual(
             {op for op, _ in shadow.tallies},
-            {op for op in OP_NAMES if not op.startswith("prepare_")} - {"attend_block"},
+            {op for op in OP_NAMES if not op.startswith("prepare_")},
         )
 
     def test_tiny(self):
         shadow = Shadow()
-        server = InProcess(wrap_ops=shadow, disable_cuda_graph=True, chunked_prefill_size=257, page_size=8)
+        server = InProcess(wrap_ops=shadow, disable_cuda_graph=True, chunked_prefill_size=257, page_size=8, **SPECULATE)
         server.poison_free_memory()
         goldens = text_goldens()
         for name in ("len1", "len33", "len300", "len700"):
@@ -38,10 +40,10 @@ class TestKernelsInAForward(unittest.TestCase):
 
     def run_real_widths(self, kernels):
         shadow = Shadow()
-        server = real_widths(shadow, disable_cuda_graph=True, chunked_prefill_size=3000, kernels=kernels)
+        server = real_widths(shadow, disable_cuda_graph=True, chunked_prefill_size=3000, kernels=kernels, **SPECULATE)
         server.poison_free_memory()
         draw = random.Random(0)
-        for length, tokens in [(17_001, 5), (130, 3), (1, 2)]:
+        for length, tokens in [(17_001, 9), (130, 3), (1, 2)]:
             server.submit(draw.choices(range(server.config.vocab_size), k=length), tokens, temperature=1.0, top_k=50)
         server.drain()
         self.assert_passes(shadow)

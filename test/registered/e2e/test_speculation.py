@@ -1,0 +1,62 @@
+"""With drafts, replies over HTTP are what they are without: images, stop strings, ranks and host tables included."""
+
+import unittest
+
+from testkit.chat import chat_goldens
+from testkit.fixtures import text_goldens
+from testkit.registry import register_cpu_ci
+from testkit.replies import ROUTING, assert_exact, request_for, serve, shortened
+
+register_cpu_ci(est_time=30, suite="base-b-test-cpu")
+
+SPECULATE = ("--speculative-algorithm", "DSPARK", "--enable-return-routed-experts")
+GOLDENS = text_goldens()
+
+
+class TestSpeculation(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        cls.server = cls.enterClassContext(serve(*SPECULATE, "--speculative-verify", "static"))
+
+    def test_prompts_with_images(self):
+        for golden, images, _ in chat_goldens("exact").values():
+            request = request_for(golden, **ROUTING)
+            reply = self.server.post("/generate", request | images)
+            assert_exact(reply, request, golden)
+            self.assertGreater(reply["meta_info"]["spec_accept_length"], 1.2)
+        self.assertGreater(self.server.get("/server_info")["internal_states"][0]["avg_spec_accept_length"], 1.2)
+
+    def test_a_stop_string_at_every_offset_of_a_block(self):
+        golden, offsets = GOLDENS["len17"], set()
+        for verifies, first in [(1, 2), (3, 11)]:  # these verifies accept whole blocks, which start at these tokens
+            for count in range(first, first + 6):
+                text = self.server.post("/detokenize", {"tokens": golden.greedy_ids[:count]})["text"]
+                if text.endswith("\ufffd"):  # part of a character is not yet text
+                    continue
+                request = request_for(golden, **ROUTING)
+                request["sampling_params"]["stop"] = text[1:]
+                reply = self.server.post("/generate", request)
+                assert_exact(reply, request, shortened(golden, count))
+                info = reply["meta_info"]
+                self.assertEqual(
+                    (reply["text"], info["completion_tokens"], info["spec_verify_ct"]), (text[0], count, verifies)
+                )
+                offsets.add(count - first)
+        self.assertEqual(offsets, set(range(6)))
+
+
+class TestSpeculationOnTwoRanks(unittest.TestCase):
+    def test_measured_costs_and_retraction(self):
+        flags = ("--tp-size", 2, "--ep-size", 2, "--page-size", 8, "--engram-config", '{"placement": "cpu"}')
+        goldens = [shortened(GOLDENS[name], 24) for name in ("len1", "len2", "len17")]
+        request = request_for(goldens[0], **ROUTING)
+        with serve(*SPECULATE, *flags, tokens=64, slots=3) as server:
+            replies = server.post("/generate", request | {"input_ids": [golden.input_ids for golden in goldens]})
+        for reply, golden in zip(replies, goldens, strict=True):
+            assert_exact(reply, request, golden)
+        for figure in ("spec_verify_ct", "num_retractions"):
+            self.assertGreater(sum(reply["meta_info"][figure] for reply in replies), 0, figure)
+
+
+if __name__ == "__main__":
+    unittest.main()
