@@ -2,11 +2,19 @@
 
 import argparse
 import sys
+from collections.abc import Sequence
 
 from sgl_engram import __version__, launch_server
 from sgl_engram.entrypoints import terminal_chat
 
-COMMANDS = {"serve": launch_server.main, "chat": terminal_chat.main}
+
+def _plan(argv: Sequence[str]) -> None:
+    from sgl_engram.model_executor import plan_command  # it imports torch, which the other commands must not
+
+    plan_command.main(argv)
+
+
+COMMANDS = {"serve": launch_server.main, "plan": _plan, "chat": terminal_chat.main}
 
 
 def main() -> None:

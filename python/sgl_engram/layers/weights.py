@@ -5,21 +5,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sgl_engram.configs.ranks import WHOLE, Share
+from sgl_engram.configs.table_placement import Placement
 from sgl_engram.distributed.groups import Parallel
 from sgl_kernel_ext.formats import Q4I, Q8
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.weights import Fp4Experts, Fp8Weight
 
-Role = Literal["matrix", "embedding", "gain", "offset", "fp8 codes", "fp8 scales", "fp4 codes", "fp4 scales"]
+Packing = Literal["fp8 codes", "fp8 scales", "fp4 codes", "fp4 scales", "table codes", "table scales"]
+Role = Literal["matrix", "embedding", "gain", "offset"] | Packing
 
 
 @dataclass(frozen=True)
 class Part:
-    """A rectangle of a checkpoint's tensor, and the contiguous memory that it goes to."""
+    """A rectangle of a checkpoint's tensor, and the memory that it goes to. Only a table's rows may be strided."""
 
     name: str
     role: Role
@@ -39,6 +43,13 @@ class WeightSource(Protocol):
     def fill(self, parts: Sequence[Part]) -> None: ...
 
 
+class CheckpointFiles(Protocol):
+    def map(self, name: str) -> NDArray[np.uint8]:
+        """A matrix of bytes where it is stored, read-only. Nothing is read before it is touched."""
+
+    def drop_cache(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Weights:
     """The weights under one prefix, loaded on request into the form that `ops` wants.
@@ -51,6 +62,8 @@ class Weights:
     device: torch.device
     dtype: torch.dtype  # of activations
     parallel: Parallel
+    placement: Placement = "gpu"  # of Engram tables
+    files: CheckpointFiles | None = None
     prefix: str = ""
 
     def __truediv__(self, name: object) -> Self:
@@ -94,12 +107,15 @@ class Weights:
         )
         return self.ops.prepare_experts(Fp4Experts(codes.flatten(1, 2), scales.flatten(1, 2)))
 
-    def table(self, name: str, rows: int, width: int, own: range) -> tuple[Tensor, Tensor]:
-        """The codes and scales of the `own` rows of an FP8 table in which each row has its own scales."""
-        codes, scales = self._bytes(len(own), width), self._bytes(len(own), width // Q8.block)
-        parts = self._packed("fp8", name, codes, scales)
-        self.source.fill([replace(part, shape=(rows, part.shape[1]), origin=(own.start, 0)) for part in parts])
-        return codes, scales
+    def fill_table(self, name: str, rows: int, own: range, codes: Tensor, scales: Tensor) -> None:
+        """Load the `own` rows of a table that has `rows`."""
+        name, origin = self.prefix + name, (own.start, 0)
+        self.source.fill(
+            [
+                Part(f"{name}.weight", "table codes", codes, (rows, codes.shape[1]), origin),
+                Part(f"{name}.scale", "table scales", scales, (rows, scales.shape[1]), origin),
+            ]
+        )
 
     def _bytes(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.uint8, device=self.device)

@@ -1,8 +1,6 @@
-"""Dividing the device's memory, before anything is loaded."""
+"""Dividing the device's and the host's memory, before anything is loaded."""
 
-import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
@@ -10,10 +8,14 @@ from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.state import StateSpec
-from sgl_engram.distributed.groups import HostGroup
+from sgl_engram.configs.units import show_bytes
 from sgl_engram.mem_cache.state_pools import PoolSizes
 from sgl_engram.model_executor.image_encodings import CACHED_IMAGE_ROWS
+from sgl_engram.model_executor.supply import Supply
+from sgl_engram.model_loader.checkpoint import LOADING_BYTES
+from sgl_engram.model_loader.loader import WeightBytes
 from sgl_engram.models.registry import FAMILIES
+from sgl_kernel_ext.host.staging import BUFFER_BYTES
 
 SCORED_ROWS_AT_ONCE = 256  # prompt rows whose logits exist together
 MOST_SPECULATING = 64  # a larger batch fills the device without drafts
@@ -24,50 +26,28 @@ _FRAGMENTATION = 1.25  # what the allocator reserves, over what is in use
 _RUNTIME_BYTES = {"cuda": 3 << 29, "cpu": 1 << 29}  # graphs, library workspaces, the reference ops' tiles
 _WINDOW_SHARE = 0.1  # of the memory that is left for caches
 _WINDOWS_PER_SLOT = 4
-
-
-@dataclass(frozen=True)
-class Supply:
-    free: int
-    total: int
+_CPU_CACHE_SHARE = 0.5  # of what is left, since other programs share a host
+_RANK_HOST_BYTES = 1 << 30  # by which a GPU rank's process grows: libraries, kernels, the radix tree
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     sizes: PoolSizes
     chunk: int  # the most rows in one step
-    device_bytes: dict[str, int]  # by use
-    host_routing_bytes: int
+    device_bytes: dict[str, int]  # of each rank, by use
+    host_bytes: dict[str, int]  # of each machine, by use
 
     def __str__(self) -> str:
-        uses = _listed(self.device_bytes)
-        routing = f"; on the host, routing up to {_gib(self.host_routing_bytes)}" if self.host_routing_bytes else ""
-        return f"{self.sizes.pages * self.sizes.page_size} tokens, {self.sizes.slots} requests: {uses}{routing}"
-
-
-def measure_supply(device: torch.device, host: HostGroup, sharers: int) -> Supply:
-    """The least that any rank has, so that all make the same plan."""
-    host.barrier()  # what the ranks on one device have taken so far is then counted by all of them
-    whole = _device_memory(device)
-    return Supply(*map(min, zip(*host.gather_integers([whole.free // sharers, whole.total // sharers]), strict=True)))
-
-
-def _device_memory(device: torch.device) -> Supply:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return Supply(*torch.cuda.mem_get_info(device))
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limit = Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and (text := limit.read_text().strip()).isdigit():
-        total = min(total, int(text))
-    return Supply(total // 2, total)  # other programs share a host
+        tokens = self.sizes.pages * self.sizes.page_size
+        uses = f"{_listed(self.device_bytes)}; on the host, {_listed(self.host_bytes)}"
+        return f"{tokens} tokens, {self.sizes.slots} requests: {uses}"
 
 
 def plan_memory(
     args: ServerArgs,
     config: ModelConfig,
     spec: StateSpec,
-    weight_bytes: int,
+    weights: WeightBytes,
     dtype: torch.dtype,
     device: str,
     supply: Supply,
@@ -80,23 +60,25 @@ def plan_memory(
     longest = min(context, args.max_total_tokens or context)
     chunk = min(args.chunked_prefill_size if args.chunked_prefill_size > 0 else longest, slots * longest)
     chunk = max(chunk // args.attn_dp_size, 1)  # the experts see every group's rows at once
-    activations = family.scratch_bytes(config.family, max(chunk, slots) * args.attn_dp_size, longest, dtype.itemsize)
-    logits = (
-        _LOGIT_COPIES
-        * max(slots, SCORED_ROWS_AT_ONCE, min(slots, MOST_SPECULATING) * (1 + config.drafts))
-        * config.vocab_size
-        * 4
+    scratch = (
+        _scratch_bytes(config, max(chunk, slots) * args.attn_dp_size, slots, longest, dtype) + _RUNTIME_BYTES[device]
     )
-    scratch = int(_FRAGMENTATION * (activations + logits)) + _RUNTIME_BYTES[device]
     per_slot = spec.slot_bytes(page_size) + 4 * (config.vocab_size + -(-longest // page_size))
-    uses = {"weights": weight_bytes + family.table_bytes(config.family, longest), "requests": (slots + 1) * per_slot}
+    uses = {
+        "weights": weights.resident + family.rope_bytes(config.family, longest),
+        "tables": -(-weights.tables // args.tp_size) if args.table_placement == "gpu" else 0,
+        "requests": (slots + 1) * per_slot,
+        "image encodings": CACHED_IMAGE_ROWS * config.family.hidden_size * dtype.itemsize if config.vision else 0,
+    }
+    on_host = _host_uses(args, config, weights.tables, device)
+    _check_host(on_host, supply)
 
-    if config.vision:
-        uses["image encodings"] = CACHED_IMAGE_ROWS * config.family.hidden_size * dtype.itemsize
-
-    room = supply.free - scratch - sum(uses.values())
+    free = supply.free - (sum(on_host.values()) // args.layout(0).machine.count if device == "cpu" else 0)
+    room = free - scratch - sum(uses.values())
     if args.mem_fraction_static:
         room = min(room, int(args.mem_fraction_static * supply.total) - sum(uses.values()))
+    elif device == "cpu" and not args.max_total_tokens:
+        room = int(_CPU_CACHE_SHARE * room)
     windows = args.max_stored_windows
     if windows is None:
         windows = min(_WINDOWS_PER_SLOT * slots, int(_WINDOW_SHARE * max(room, 0)) // max(spec.stored_window_bytes, 1))
@@ -108,19 +90,59 @@ def plan_memory(
 
     uses |= {"KV": (pages + 1) * page_bytes, "stored windows": windows * spec.stored_window_bytes, "scratch": scratch}
     if pages > fitting:
-        share = f" and --mem-fraction-static is {args.mem_fraction_static}" if args.mem_fraction_static else ""
-        raise StartupError(
-            f"The model needs {_gib(sum(uses.values()))} ({_listed(uses)}), but the {device} has "
-            f"{_gib(supply.free)} to give{share}. Lower --max-total-tokens, --max-running-requests, "
-            "--max-stored-windows or --chunked-prefill-size."
+        raise _device_refusal(args, uses, device, free)
+    if args.enable_return_routed_experts:
+        per_token = config.num_layers * config.experts_per_token * 2
+        on_host["routing"] = pages * page_size * per_token * args.layout(0).machine.count
+        _check_host(on_host, supply)
+    return MemoryPlan(PoolSizes(page_size, pages, slots, windows, context), chunk, uses, on_host)
+
+
+def _scratch_bytes(config: ModelConfig, rows: int, slots: int, longest: int, dtype: torch.dtype) -> int:
+    activations = FAMILIES[type(config.family)].scratch_bytes(config.family, rows, longest, dtype.itemsize)
+    scored = max(slots, SCORED_ROWS_AT_ONCE, min(slots, MOST_SPECULATING) * (1 + config.drafts))
+    return int(_FRAGMENTATION * (activations + _LOGIT_COPIES * scored * config.vocab_size * 4))
+
+
+def _host_uses(args: ServerArgs, config: ModelConfig, tables: int, device: str) -> dict[str, int]:
+    """Tables are mapped to the nearest huge page, never through an allocator that rounds further."""
+    placement, each_rank = args.table_placement, LOADING_BYTES
+    if device == "cuda":
+        staged = 0 if placement == "gpu" else len(config.family.engram_layer_ids)
+        each_rank += _RANK_HOST_BYTES + staged * BUFFER_BYTES
+    held = {"shared": tables, "per_rank": -(-tables // args.nnodes)}.get(placement, 0)
+    return {"tables": held, "buffers": each_rank * args.layout(0).machine.count}
+
+
+def _check_host(uses: dict[str, int], supply: Supply) -> None:
+    if supply.host is None or sum(uses.values()) <= supply.host:
+        return
+    remedies = ["Free some memory or raise the container's limit"]
+    if uses["tables"]:
+        remedies.append("""leave the tables in the checkpoint with --engram-config '{"placement": "disk"}'""")
+    if "routing" in uses:
+        remedies.append("lower --max-total-tokens")
+    raise StartupError(
+        f"The model needs {show_bytes(sum(uses.values()))} of host memory ({_listed(uses)}), but the machine has "
+        f"{show_bytes(supply.host)} to give. {', or '.join(remedies)}."
+    )
+
+
+def _device_refusal(args: ServerArgs, uses: dict[str, int], device: str, free: int) -> StartupError:
+    share = f" and --mem-fraction-static is {args.mem_fraction_static}" if args.mem_fraction_static else ""
+    owner, remedies = ("GPU", ["Raise --tp-size"]) if device == "cuda" else ("host", ["Free some memory"])
+    if uses["tables"]:
+        elsewhere = "cpu" if device == "cuda" else "disk"
+        remedies.append(f"""move the tables with --engram-config '{{"placement": "{elsewhere}"}}'""")
+    if uses["weights"] + uses["tables"] < free:
+        remedies.append(
+            "lower --max-total-tokens, --max-running-requests, --max-stored-windows or --chunked-prefill-size"
         )
-    routing = pages * page_size * config.num_layers * config.experts_per_token * 2 * args.enable_return_routed_experts
-    return MemoryPlan(PoolSizes(page_size, pages, slots, windows, context), chunk, uses, routing)
-
-
-def _gib(count: int) -> str:
-    return f"{count / 2**30:.2f} GiB"
+    return StartupError(
+        f"Each rank needs {show_bytes(sum(uses.values()))} ({_listed(uses)}), but its {owner} has "
+        f"{show_bytes(free)} to give{share}. {', or '.join(remedies)}."
+    )
 
 
 def _listed(uses: dict[str, int]) -> str:
-    return ", ".join(f"{use} {_gib(count)}" for use, count in uses.items())
+    return ", ".join(f"{use} {show_bytes(count)}" for use, count in uses.items() if count)

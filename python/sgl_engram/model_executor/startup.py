@@ -15,12 +15,14 @@ from sgl_engram.distributed.joining import join, pick_device
 from sgl_engram.layers.engram.vocabulary import load_token_map
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.forwarder import decode_buckets
-from sgl_engram.model_executor.memory_plan import MemoryPlan, measure_supply, plan_memory
+from sgl_engram.model_executor.memory_plan import MemoryPlan, plan_memory
 from sgl_engram.model_executor.model_runner import ModelRunner
 from sgl_engram.model_executor.prefill_graphs import prefill_buckets
-from sgl_engram.model_loader.loader import ModelLoader
+from sgl_engram.model_executor.supply import measure_supply
+from sgl_engram.model_loader.loader import ModelLoader, WeightBytes
 from sgl_engram.models.base import ModelOptions
 from sgl_engram.models.registry import FAMILIES
+from sgl_kernel_ext.footprint import Layout
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.selection import implementations, select_ops
 
@@ -43,18 +45,19 @@ def start_runner(
     spec = config.family.state(packed=dtype != torch.float32)
     with phase("Meeting the other ranks") if args.tp_size > 1 else contextlib.nullcontext():
         parallel, sharers = join(args, meeting, device)
-    with phase("Checking the model"):
-        loader = ModelLoader(config, args.load_format == "dummy", parallel.layout)
-        token_map = load_token_map(config) if config.use_engram else []
-        supply = measure_supply(device, parallel.host, sharers)
-        weight_bytes = max(count for (count,) in parallel.host.gather_integers([loader.weight_bytes(dtype)]))
-        plan = plan_memory(args, config, spec, weight_bytes, dtype, device.type, supply)
-        logger.info("Memory plan for %s", plan)
     with phase("Choosing kernels"):
         shapes = FAMILIES[type(config.family)].kernel_shapes(config.family, args.page_size, parallel.layout)
         ops = select_ops(args.kernels, device, dtype, shapes)
-        chosen = _log_choice(ops)
+        chosen, packing = _log_choice(ops), Layout.of(ops)
         ops = wrap_ops(ops) if wrap_ops else ops
+    with phase("Checking the model"):
+        dummy = args.load_format == "dummy"
+        loader = ModelLoader(config, dummy, parallel.layout, args.table_placement, for_gpu=device.type == "cuda")
+        token_map = load_token_map(config) if config.use_engram else []
+        supply, own = measure_supply(device, parallel.host, sharers), loader.weight_bytes(dtype, packing)
+        most = WeightBytes(max(count for (count,) in parallel.host.gather_integers([own.resident])), own.tables)
+        plan = plan_memory(args, config, spec, most, dtype, device.type, supply)
+        logger.info("Memory plan for %s", plan)
     with phase("Loading weights"):
         sizes = plan.sizes
         options = ModelOptions(

@@ -1,12 +1,17 @@
 """Reading a checkpoint's tensors straight into place."""
 
+import contextlib
 import math
+import mmap
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sgl_engram.configs.errors import StartupError
@@ -15,6 +20,7 @@ from sgl_engram.model_loader.headers import read_headers
 
 _PIECE_BYTES = 32 << 20
 _READERS = 8
+LOADING_BYTES = _READERS * _PIECE_BYTES  # of host memory
 _SHOWN_PROBLEMS = 8
 
 _PACKED_DTYPES = {
@@ -22,13 +28,16 @@ _PACKED_DTYPES = {
     "fp8 scales": ("F8_E8M0",),
     "fp4 codes": ("I8", "U8"),
     "fp4 scales": ("F8_E8M0",),
+    "table codes": ("F8_E4M3",),
+    "table scales": ("F8_E8M0",),
 }
 _PLAIN_DTYPES = {torch.bfloat16: ("BF16",), torch.float32: ("F32",)}
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._tensors = folder, read_headers(folder)
+    def __init__(self, folder: Path, pinned: bool) -> None:
+        """`pinned` buffers speed up the way to a GPU."""
+        self._folder, self._tensors, self._pinned = folder, read_headers(folder), pinned
         self._readers = ThreadPoolExecutor(_READERS, "checkpoint")
         self._staging = threading.local()
 
@@ -48,6 +57,21 @@ class Checkpoint:
             torch.cuda.current_stream().synchronize()
         for read in [self._readers.submit(self._read, *piece) for part in parts for piece in self._pieces(part)]:
             read.result()
+
+    def map(self, name: str) -> NDArray[np.uint8]:
+        stored = self._tensors[name]
+        try:
+            with stored.file.open("rb") as stream:
+                mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise StartupError(f"cannot map tensor {name} from {stored.file}: {error.strerror}") from None
+        mapping.madvise(mmap.MADV_RANDOM)  # or each row would bring megabytes of its neighbours
+        return np.frombuffer(mapping, np.uint8, stored.nbytes, stored.offset).reshape(stored.shape)
+
+    def drop_cache(self) -> None:
+        for file in {stored.file for stored in self._tensors.values()}:
+            with contextlib.suppress(OSError), file.open("rb") as stream:
+                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def _problem(self, part: Part) -> str | None:
         stored, destination = self._tensors.get(part.name), part.destination
@@ -72,9 +96,9 @@ class Checkpoint:
     def _read(self, name: str, start: int, pitch: int, skipped: int, destination: Tensor) -> None:
         stored, (rows, width) = self._tensors[name], destination.shape
         host = destination
-        if not destination.is_cpu or width < pitch:
+        if not destination.is_cpu or width < pitch or not destination.is_contiguous():
             if not hasattr(self._staging, "buffer"):
-                self._staging.buffer = torch.empty(_PIECE_BYTES, dtype=torch.uint8, pin_memory=destination.is_cuda)
+                self._staging.buffer = torch.empty(_PIECE_BYTES, dtype=torch.uint8, pin_memory=self._pinned)
             host = self._staging.buffer[: rows * pitch].view(rows, pitch)
         try:
             with stored.file.open("rb") as stream:
@@ -84,5 +108,7 @@ class Checkpoint:
             raise StartupError(f"cannot read tensor {name} from {stored.file}: {error.strerror}") from None
         if count != host.numel():
             raise StartupError(f"tensor {name} is truncated: {stored.file} shrank while it was read")
-        if host is not destination:
+        if host is not destination and destination.is_cpu:  # torch would start a team of threads for each reader
+            np.copyto(destination.numpy(), host[:, skipped : skipped + width].numpy())
+        elif host is not destination:
             destination.copy_(host[:, skipped : skipped + width])

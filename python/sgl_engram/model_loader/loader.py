@@ -1,24 +1,36 @@
 """Building a model from its weights, once it is known that they are all there."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Never
 
 import torch
 from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
+from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.ranks import RankLayout
+from sgl_engram.configs.table_placement import Placement
 from sgl_engram.distributed.groups import Parallel
 from sgl_engram.layers.weights import Part, Weights, WeightSource
 from sgl_engram.model_loader.checkpoint import Checkpoint
 from sgl_engram.model_loader.random_weights import RandomWeights
 from sgl_engram.models.base import Model, ModelOptions
 from sgl_engram.models.registry import FAMILIES
+from sgl_kernel_ext.footprint import Layout, prepared_bytes
 from sgl_kernel_ext.ops import Ops
+from sgl_kernel_ext.weights import Fp4Experts, Fp8Weight
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class WeightBytes:
+    resident: int  # on a rank's device once they are loaded, without the tables
+    tables: int  # whole
 
 
 @dataclass
@@ -26,9 +38,14 @@ class _Survey:
     """A source that only notes what is asked of it."""
 
     parts: list[Part] = field(default_factory=list)
+    packed: list[Fp8Weight | Fp4Experts] = field(default_factory=list)
 
     def fill(self, parts: Sequence[Part]) -> None:
         self.parts += parts
+
+    def prepare(self, weight: Fp8Weight | Fp4Experts) -> Fp8Weight | Fp4Experts:
+        self.packed.append(weight)
+        return weight
 
 
 @dataclass
@@ -44,30 +61,54 @@ class _Counted:
 class ModelLoader:
     """Making one checks every tensor's name, dtype and shape, and allocates nothing."""
 
-    def __init__(self, config: ModelConfig, dummy: bool, layout: RankLayout) -> None:
+    def __init__(
+        self, config: ModelConfig, dummy: bool, layout: RankLayout, placement: Placement = "gpu", for_gpu: bool = False
+    ) -> None:
         self._config, self._family = config, FAMILIES[type(config.family)]
-        self.parts = self._survey(layout)
-        self._checkpoint = None if dummy else Checkpoint(config.path)
+        self._layout, self._placement, self._wanted = layout, placement, self._survey(layout)
+        self._checkpoint = None if dummy else Checkpoint(config.path, pinned=for_gpu)
         if self._checkpoint:
-            everything = self.parts if layout.ep_size == 1 else self._survey(RankLayout())
-            self._checkpoint.check(everything, self._family.unused_prefixes(config.family))
+            everything = self._wanted if layout.ep_size == 1 else self._survey(RankLayout())
+            self._checkpoint.check(everything.parts, self._family.unused_prefixes(config.family))
 
-    def _survey(self, layout: RankLayout) -> list[Part]:
-        survey = _Survey()
-        options = ModelOptions(1, 0, range(self._config.vocab_size), keep_routing=False, round_wo_a_input=True)
-        weights = Weights(survey, Ops(), torch.device("meta"), torch.bfloat16, Parallel(layout))
-        self._family.build(self._config.family, options, weights)
-        return survey.parts
+    @property
+    def parts(self) -> list[Part]:
+        """What this rank reads, if its tables are on the device."""
+        return self._wanted.parts
 
-    def weight_bytes(self, dtype: torch.dtype) -> int:
-        """Once loaded. Unpacked weights take the activations' dtype."""
-        tensors = [part.destination for part in self.parts]
-        return sum(t.numel() * (dtype.itemsize if t.dtype == torch.bfloat16 else t.element_size()) for t in tensors)
+    def weight_bytes(self, dtype: torch.dtype, packing: Layout) -> WeightBytes:
+        """bfloat16 weights take the activations' dtype, and packed ones the kernels' layout."""
+        plain = [part.destination for part in self.parts if part.destination.is_floating_point()]
+        resident = sum(t.numel() * (dtype.itemsize if t.dtype == torch.bfloat16 else t.element_size()) for t in plain)
+        resident += sum(prepared_bytes(weight, packing) for weight in self._wanted.packed)
+        return WeightBytes(resident, sum(math.prod(part.shape) for part in self.parts if part.role.startswith("table")))
 
     def load(
         self, options: ModelOptions, ops: Ops, device: torch.device, dtype: torch.dtype, parallel: Parallel
     ) -> Model:
-        total, quiet = self.weight_bytes(torch.bfloat16), not logger.isEnabledFor(logging.INFO)
-        with tqdm(desc="Weights", total=total, unit="B", unit_scale=True, mininterval=0.5, disable=quiet) as bar:
+        if self._placement == "file" and self._config.use_engram and self._checkpoint is None:
+            raise StartupError(
+                "Engram tables cannot be read from their files with --load-format dummy, which has none."
+            )
+        total, quiet = sum(map(self._bytes_read, self.parts)), not logger.isEnabledFor(logging.INFO)
+        package = logging.getLogger("sgl_engram")
+        with (
+            tqdm(desc="Weights", total=total, unit="B", unit_scale=True, mininterval=0.5, disable=quiet) as bar,
+            logging_redirect_tqdm([package] if package.handlers else []),  # or lines would start at the bar's end
+        ):
             source = _Counted(self._checkpoint or RandomWeights(device), bar)
-            return self._family.build(self._config.family, options, Weights(source, ops, device, dtype, parallel))
+            weights = Weights(source, ops, device, dtype, parallel, self._placement, self._checkpoint)
+            return self._family.build(self._config.family, options, weights)
+
+    def _survey(self, layout: RankLayout) -> _Survey:
+        survey = _Survey()
+        options = ModelOptions(1, 0, range(self._config.vocab_size), keep_routing=False, round_wo_a_input=True)
+        ops = Ops({"prepare_fp8": survey.prepare, "prepare_experts": survey.prepare})
+        weights = Weights(survey, ops, torch.device("meta"), torch.bfloat16, Parallel(layout))
+        self._family.build(self._config.family, options, weights)
+        return survey
+
+    def _bytes_read(self, part: Part) -> int:
+        if not part.role.startswith("table") or self._placement in ("gpu", "per_rank"):
+            return part.destination.nbytes
+        return len(self._layout.machine.of(part.shape[0])) * part.shape[1] if self._placement == "shared" else 0

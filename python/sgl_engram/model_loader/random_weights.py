@@ -3,16 +3,18 @@
 import math
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from sgl_engram.layers.weights import Part
+from sgl_engram.layers.weights import Part, Role
 from sgl_kernel_ext.formats import E4M3, E4M3_MAX, Q8
 
 _FP8_RMS = 100.0
 _FP4_RMS = 2.9  # of uniformly random codes
 _PIECE = 1 << 26
+_DISTINCT_TABLE_ROWS = 65521  # a prime, so that the repeats line up with nothing
 
 
 class RandomWeights:
@@ -40,6 +42,17 @@ class RandomWeights:
                     self._fill_scales(part, _FP8_RMS)
                 case "fp4 scales":
                     self._fill_scales(part, _FP4_RMS)
+                case "table codes" | "table scales":
+                    self._fill_table(part)
+
+    def _fill_table(self, part: Part) -> None:
+        """Repeats of one block, which is quick in host memory too, and the same however the rows are divided."""
+        block = torch.empty(_DISTINCT_TABLE_ROWS, part.shape[1], dtype=torch.uint8, device=self._generator.device)
+        role: Role = "fp8 codes" if part.role == "table codes" else "fp8 scales"
+        self.fill([replace(part, role=role, destination=block, origin=(0, 0))])
+        block = block.roll(-part.origin[0], 0).to(part.destination.device)
+        for rows in part.destination.split(len(block)):
+            rows.copy_(block[: len(rows)])
 
     def _fill_fp8(self, codes: Tensor) -> None:
         for piece in codes.view(-1).split(_PIECE):

@@ -20,12 +20,12 @@ class Family:
     build: Callable[[Any, ModelOptions, Weights], Model]
     unused_prefixes: Callable[[Any], tuple[str, ...]]  # of the tensors that the model knowingly leaves out
     kernel_shapes: Callable[[Any, int, RankLayout], Shapes]
-    table_bytes: Callable[[Any, int], int]
+    rope_bytes: Callable[[Any, int], int]
     scratch_bytes: Callable[[Any, int, int, int], int]
 
 
 FAMILIES = {
     DeepseekV41Config: Family(
-        DeepseekV41, sizes.unused_prefixes, sizes.kernel_shapes, sizes.table_bytes, sizes.scratch_bytes
+        DeepseekV41, sizes.unused_prefixes, sizes.kernel_shapes, sizes.rope_bytes, sizes.scratch_bytes
     )
 }

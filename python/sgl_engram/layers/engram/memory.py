@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
-from sgl_engram.layers.engram.tables.device import DeviceTable
+from sgl_engram.layers.engram.tables.placement import load_table
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
 
@@ -16,14 +16,14 @@ class EngramMemory:
         self._index = config.engram_layer_ids.index(layer)
         copies, hidden, dim = config.hc_mult, config.hidden_size, config.engram_head_dim
         columns = (config.engram_max_ngram_size - 1) * config.engram_n_heads
-        self._table = DeviceTable(weights, "embed", config.engram_num_embeddings[self._index], dim)
+        self.table = load_table(weights, "embed", config.engram_num_embeddings[self._index], dim)
         self._wkv = weights.fp8({"wkv": (copies + 1) * hidden}, columns * dim)
         self._q_weight = weights.plain("q_weight", "gain", copies, hidden)
         self._k_weight = weights.plain("k_weight", "gain", copies, hidden)
 
     def recall(self, table_rows: Tensor, in_image: Tensor, step: Step) -> Callable[[Tensor], Tensor]:
         """Start fetching the hasher's [rows, layers, columns]. The function returned gates them into the streams."""
-        fetched = self._table.fetch(table_rows[:, self._index], step)
+        fetched = self.table.fetch(table_rows[:, self._index], step)
 
         def gate(streams: Tensor) -> Tensor:
             projected = self._ops.linear(fetched(), self._wkv)

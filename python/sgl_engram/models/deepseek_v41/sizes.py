@@ -46,7 +46,7 @@ def kernel_shapes(config: DeepseekV41Config, page_size: int, layout: RankLayout)
     )
 
 
-def table_bytes(config: DeepseekV41Config, context_len: int) -> int:
+def rope_bytes(config: DeepseekV41Config, context_len: int) -> int:
     """Of the two rotary tables."""
     return 2 * context_len * config.qk_rope_head_dim * 4
 

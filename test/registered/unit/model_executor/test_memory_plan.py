@@ -1,8 +1,12 @@
 """The memory plan, at the published sizes."""
 
+import contextlib
+import io
+import re
 import tempfile
 import unittest
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -10,20 +14,30 @@ from benchmark.slice_config import write_config
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.model_executor.memory_plan import Supply, plan_memory
+from sgl_engram.model_executor import plan_command, supply
+from sgl_engram.model_executor.memory_plan import plan_memory
+from sgl_engram.model_executor.supply import Supply, host_memory
+from sgl_engram.model_loader.loader import ModelLoader, WeightBytes
+from sgl_kernel_ext.footprint import Layout, prepared_bytes
+from sgl_kernel_ext.hopper.expert_layout import prepare_experts
+from sgl_kernel_ext.hopper.linear import prepare_fp8
+from sgl_kernel_ext.weights import Fp4Experts, Fp8Weight
+from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci
+from testkit.tables import CONFIGS
 
-register_cpu_ci(est_time=2, suite="base-a-test-cpu")
+register_cpu_ci(est_time=6, suite="base-a-test-cpu")
 
 GIB = 2**30
 
 
-def plan(weights=50 * GIB, **flags):
+def plan(weights=50 * GIB, tables=0, host=None, **flags):
     with tempfile.TemporaryDirectory() as folder:
         args = ServerArgs(model_path=str(write_config(Path(folder))), load_format="dummy", **flags)
         config = ModelConfig.load(args)
     spec = config.family.state(packed=True)
-    return spec, plan_memory(args, config, spec, weights, torch.bfloat16, "cuda", Supply(78 * GIB, 80 * GIB))
+    needs, available = WeightBytes(weights, tables), Supply(78 * GIB, 80 * GIB, host)
+    return spec, plan_memory(args, config, spec, needs, torch.bfloat16, "cuda", available)
 
 
 class TestMemoryPlan(unittest.TestCase):
@@ -50,6 +64,96 @@ class TestMemoryPlan(unittest.TestCase):
             plan(max_total_tokens=100_000_000)
         with self.assertRaisesRegex(StartupError, "--page-size 1 is not a multiple of the compression ratio 2"):
             plan(page_size=1)
+
+    def test_tables_count_once_where_they_are_placed(self):
+        """They are just over a power of two, which no allocator may round up."""
+        tables, ranks = 64 * GIB + 8, {"tp_size": 8, "nnodes": 2, "dist_init_addr": "127.0.0.1:1"}
+        expected = {"gpu": (tables // 8, 0), "shared": (0, tables), "per_rank": (0, tables // 2), "file": (0, 0)}
+        for placement, config in CONFIGS.items():
+            made = plan(tables=tables, engram_config=config, **ranks)[1]
+            self.assertEqual((made.device_bytes["tables"], made.host_bytes["tables"]), expected[placement])
+            self.assertLess(made.host_bytes["buffers"], 4 * 4 * GIB)
+
+    def test_refusals_name_the_flags_that_would_help(self):
+        with self.assertRaisesRegex(StartupError, r'tables 189\.00 GiB.*--tp-size.*"placement": "cpu"'):
+            plan(tables=189 * GIB)
+        with self.assertRaisesRegex(StartupError, r'host memory \(tables 189\.00 GiB.*128\.00 GiB to give.*"disk"'):
+            plan(tables=189 * GIB, host=128 * GIB, engram_config=CONFIGS["shared"])
+        with self.assertRaisesRegex(StartupError, r"host memory.*routing.*--max-total-tokens"):
+            plan(host=4 * GIB, enable_return_routed_experts=True)
+        plan(tables=189 * GIB, host=4 * GIB, engram_config=CONFIGS["file"])
+
+    def test_packed_weights_count_as_the_kernels_lay_them_out(self):
+        def filled(*shape):
+            return torch.full(shape, 120, dtype=torch.uint8)
+
+        for outputs, inputs in [(256, 128), (96, 288)]:
+            dense = Fp8Weight(filled(outputs, inputs), filled(outputs // 32, inputs // 32))
+            experts = Fp4Experts(filled(3, outputs, inputs // 2), filled(3, outputs, inputs // 32))
+            for stored, made in [(dense, prepare_fp8(dense)), (experts, prepare_experts(experts))]:
+                self.assertEqual(prepared_bytes(stored, Layout(True, True)), made.codes.nbytes + made.scales.nbytes)
+
+
+class TestHostMemory(unittest.TestCase):
+    def measure(self, files):
+        root = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        for name, text in {"proc/meminfo": "MemTotal:  1000 kB\nMemAvailable:  600 kB\n", **files}.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_text(text)
+        return host_memory(root)
+
+    def test_without_a_limit(self):
+        for files in ({}, {"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/memory.max": "max\n"}):
+            self.assertEqual(self.measure(files), (600 * 1024, 1000 * 1024))
+
+    def test_the_tightest_enclosing_limit_holds_and_cached_files_are_free(self):
+        files = {
+            "proc/self/cgroup": "0::/pod/server\n",
+            "sys/fs/cgroup/pod/server/memory.max": "8000\n",
+            "sys/fs/cgroup/pod/server/memory.current": "1000\n",
+            "sys/fs/cgroup/pod/memory.max": "9000\n",
+            "sys/fs/cgroup/pod/memory.current": "7000\n",
+            "sys/fs/cgroup/pod/memory.stat": "file 5000\nshmem 4700\ninactive_file 100\nactive_file 200\n",
+        }
+        self.assertEqual(self.measure(files), (2300, 8000))
+
+    def test_a_legacy_container_that_sees_only_its_own_group(self):
+        files = {
+            "proc/self/cgroup": "5:cpu:/other\n4:memory:/docker/abc\n0::/\n",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "5000\n",
+            "sys/fs/cgroup/memory/memory.usage_in_bytes": "3000\n",
+            "sys/fs/cgroup/memory/memory.stat": "inactive_file 1\ntotal_inactive_file 400\n",
+        }
+        self.assertEqual(self.measure(files), (2400, 5000))
+
+    def test_too_low_a_limit_is_refused_before_anything_is_loaded(self):
+        with (
+            mock.patch.object(supply, "host_memory", return_value=(100 << 20, GIB)),
+            mock.patch.object(ModelLoader, "load", side_effect=AssertionError),
+            self.assertRaisesRegex(StartupError, r"needs 0\.\d+ GiB of host memory.*100\.00 MiB to give"),
+        ):
+            InProcess(device="cpu", engram_config=CONFIGS["shared"])
+
+
+class TestPlanCommand(unittest.TestCase):
+    def run_plan(self, *flags):
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as printed:
+            plan_command.main(["--model-path", str(write_config(Path(folder))), *flags])
+        return printed.getvalue()
+
+    def test_it_needs_only_a_config(self):
+        printed = self.run_plan("--tp-size", "4", "--gpu-memory", "41 gib")
+        self.assertRegex(printed, r"(?s)Each GPU, of 4\n +weights .*tables +4\.00 GiB.*scratch.*total +40\.00 GiB")
+        gibibytes, tokens = re.search(r"(?s)KV +(\S+) GiB.*KV tokens: (\d+)", printed).groups()
+        self.assertAlmostEqual(float(gibibytes), int(tokens) * 890 / GIB, delta=0.01)
+
+    def test_what_would_be_refused_is_an_error(self):
+        with self.assertRaisesRegex(SystemExit, r"error: .*host memory \(tables 16\.00 GiB.*9\.31 GiB to give"):
+            self.run_plan("--gpu-memory=80GB", "--host-memory=10GB", "--engram-config", CONFIGS["shared"])
+        for amount in ("141", "", "-1GB", "lots"):
+            with contextlib.redirect_stderr(io.StringIO()) as said, self.assertRaises(SystemExit):
+                self.run_plan(f"--gpu-memory={amount}")
+            self.assertIn("not an amount of memory", said.getvalue())
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Getting at host memory from a GPU's streams."""

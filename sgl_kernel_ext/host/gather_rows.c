@@ -1,0 +1,104 @@
+// Copies scattered table rows into one buffer. It runs as a stream's host function, so it calls neither CUDA nor Python.
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+enum {
+  FIELDS = 2,
+  CACHE_LINE = 64,
+  LOOK_AHEAD = 8,         // rows whose cache misses overlap
+  RUN = 64,               // rows that a thread takes at a time
+  ROWS_PER_THREAD = 2048, // fewer do not repay starting a thread, unless they come from the disk
+  MOST_THREADS = 16,
+  COLD_RUNS = 64,         // how long one read from the disk makes us expect more
+};
+
+typedef struct {
+  const uint8_t* first;
+  int64_t pitch, width;
+} Field;
+
+typedef struct {
+  Field fields[FIELDS];
+  const int64_t* ids;
+  uint8_t* out;  // a row is its fields side by side
+  int64_t threads;
+  _Atomic int64_t cold_runs;
+} Table;
+
+typedef struct {
+  Table* table;
+  int64_t count;
+} Job;
+
+typedef struct {
+  Job job;
+  _Atomic int64_t taken;
+} Progress;
+
+static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+static const uint8_t* locate(const Field* field, int64_t id) { return field->first + id * field->pitch; }
+
+static long disk_reads(void) {
+  struct rusage usage;
+  return getrusage(RUSAGE_THREAD, &usage) ? 0 : usage.ru_majflt + usage.ru_inblock;
+}
+
+// Page faults would wait for the disk one at a time. This queues a whole run, at the price of a system call a field.
+static void request_pages(const Table* table, int64_t begin, int64_t end) {
+  const uintptr_t page = sysconf(_SC_PAGESIZE);
+  for (int64_t row = begin; row < end; row++) {
+    for (const Field* field = table->fields; field < table->fields + FIELDS; field++) {
+      const uintptr_t start = (uintptr_t)locate(field, table->ids[row]);
+      madvise((void*)(start - start % page), start % page + field->width, MADV_WILLNEED);
+    }
+  }
+}
+
+static void copy_rows(const Table* table, int64_t begin, int64_t end) {
+  uint8_t* out = table->out + begin * (table->fields[0].width + table->fields[1].width);
+  for (int64_t ahead = begin; ahead < end + LOOK_AHEAD; ahead++) {
+    for (const Field* field = table->fields; field < table->fields + FIELDS; field++) {
+      for (int64_t byte = 0; ahead < end && byte < field->width; byte += CACHE_LINE) {
+        __builtin_prefetch(locate(field, table->ids[ahead]) + byte);
+      }
+      if (ahead - LOOK_AHEAD >= begin) {
+        out = mempcpy(out, locate(field, table->ids[ahead - LOOK_AHEAD]), field->width);
+      }
+    }
+  }
+}
+
+static void* take_runs(void* shared) {
+  Progress* progress = shared;
+  Table* table = progress->job.table;
+  long reads = disk_reads();
+  for (int64_t begin; (begin = atomic_fetch_add(&progress->taken, RUN)) < progress->job.count;) {
+    const int64_t end = least(begin + RUN, progress->job.count);
+    if (table->cold_runs > 0) {
+      table->cold_runs--;
+      request_pages(table, begin, end);
+    }
+    copy_rows(table, begin, end);
+    const long before = reads;
+    if ((reads = disk_reads()) > before) table->cold_runs = COLD_RUNS;
+  }
+  return NULL;
+}
+
+void gather_rows(const Job* job) {
+  Progress progress = {*job, 0};
+  const int64_t worthwhile = job->count / (job->table->cold_runs > 0 ? RUN : ROWS_PER_THREAD);
+  const int64_t threads = least(least(job->table->threads, MOST_THREADS), worthwhile);
+  pthread_t helpers[MOST_THREADS];
+  int started = 0;
+  while (started + 1 < threads && pthread_create(&helpers[started], NULL, take_runs, &progress) == 0) started++;
+  take_runs(&progress);
+  while (started > 0) pthread_join(helpers[--started], NULL);
+}

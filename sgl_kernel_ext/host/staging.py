@@ -1,0 +1,95 @@
+"""Bringing rows of a table in any host memory, pageable or a mapped file, to a GPU that never has to tell Python."""
+
+import ctypes
+import functools
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sgl_kernel_ext.host.driver import HostAccessError, queue_host_function
+from sgl_kernel_ext.streams import SideStreams
+
+BUFFER_BYTES = 32 << 20  # a power of two, since the pinned allocator rounds up to one
+
+_SOURCE = Path(__file__).with_name("gather_rows.c")
+
+
+class _Field(ctypes.Structure):
+    _fields_ = [("first", ctypes.c_void_p), ("pitch", ctypes.c_int64), ("width", ctypes.c_int64)]
+
+
+class _Table(ctypes.Structure):
+    _fields_ = [
+        ("fields", _Field * 2),
+        ("ids", ctypes.c_void_p),
+        ("out", ctypes.c_void_p),
+        ("threads", ctypes.c_int64),
+        ("cold_runs", ctypes.c_int64),
+    ]
+
+
+class _Job(ctypes.Structure):
+    _fields_ = [("table", ctypes.POINTER(_Table)), ("count", ctypes.c_int64)]
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """Built with the C compiler that Triton needs too. That takes a fraction of a second, so nothing is kept."""
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            built = f"{folder}/gather_rows.so"
+            command = [*compiler, "-O2", "-shared", "-fPIC", "-pthread", str(_SOURCE), "-o", built]
+            subprocess.run(command, capture_output=True, text=True, check=True)
+            return ctypes.CDLL(built)
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = getattr(error, "stderr", None) or error
+        raise HostAccessError(f"{_SOURCE.name} cannot be built; set CC to a C compiler ({cause})") from None
+
+
+class HostGather:
+    """Native threads that copy the rows named in `ids` to `out`, each as its codes and then its scales."""
+
+    def __init__(self, codes: NDArray[np.uint8], scales: NDArray[np.uint8], threads: int, pinned: bool) -> None:
+        self._sources, self.function = (codes, scales), _library().gather_rows
+        row_bytes = codes.shape[1] + scales.shape[1]
+        self.ids = torch.zeros(BUFFER_BYTES // row_bytes, dtype=torch.int64, pin_memory=pinned)
+        self.out = torch.empty(len(self.ids), row_bytes, dtype=torch.uint8, pin_memory=pinned)
+        fields = tuple(_Field(source.ctypes.data, source.strides[0], source.shape[1]) for source in self._sources)
+        self._table = _Table(fields, self.ids.data_ptr(), self.out.data_ptr(), threads)
+        self._jobs: dict[int, _Job] = {}
+
+    def job(self, count: int) -> ctypes.Structure:
+        """The argument with which `function` gathers the first `count` ids. It lives as long as this object."""
+        return self._jobs.setdefault(count, _Job(ctypes.pointer(self._table), count))
+
+
+class RowStager:
+    """It uses copy engines and host threads only, so it does not slow the kernels beside it. It can be captured."""
+
+    def __init__(self, codes: NDArray[np.uint8], scales: NDArray[np.uint8], threads: int) -> None:
+        self._gather, self._lane = HostGather(codes, scales, threads, pinned=True), SideStreams(1)
+        queue_host_function(self._gather.function, self._gather.job(0))  # fails now if it ever will
+        torch.cuda.synchronize()
+
+    def start(self, ids: Tensor) -> Callable[[], Tensor]:
+        """ids int64 [count], on the GPU. The function returned must be called, and gives uint8 [count, row bytes]."""
+        gather = self._gather
+        staged = ids.new_empty(len(ids), gather.out.shape[1], dtype=torch.uint8)
+
+        def stage() -> Tensor:
+            for wanted, rows in zip(ids.split(len(gather.ids)), staged.split(len(gather.ids)), strict=True):
+                gather.ids[: len(wanted)].copy_(wanted, non_blocking=True)
+                queue_host_function(gather.function, gather.job(len(wanted)))
+                rows.copy_(gather.out[: len(wanted)], non_blocking=True)
+            return staged
+
+        return self._lane.fork(stage)

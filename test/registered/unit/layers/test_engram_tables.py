@@ -1,0 +1,212 @@
+"""Every placement gives the stored values, on the CPU and on a GPU, and with whatever the machine lacks."""
+
+import ctypes
+import errno
+import os
+import re
+import tempfile
+import types
+import unittest
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+
+from sgl_engram.configs.errors import StartupError
+from sgl_engram.configs.ranks import RankLayout
+from sgl_engram.distributed.groups import Parallel
+from sgl_engram.layers.engram.tables import pages, placement
+from sgl_engram.layers.weights import Weights
+from sgl_engram.model_loader.checkpoint import LOADING_BYTES, Checkpoint
+from sgl_engram.model_loader.random_weights import RandomWeights
+from sgl_kernel_ext.graphs import Buckets, capturing
+from sgl_kernel_ext.host import driver, staging
+from sgl_kernel_ext.ops import Ops
+from sgl_kernel_ext.selection import portable_kernels
+from sgl_kernel_ext.streams import Lanes, SideStreams
+from testkit.registry import register_cpu_ci, register_cuda_ci
+from testkit.tables import CONFIGS, write_sparse
+
+register_cpu_ci(est_time=6, suite="base-a-test-cpu")
+register_cuda_ci(est_time=30, stage="base-b", runner_config="1-gpu-small")
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+WIDTH, COLUMNS = 256, 24
+PR_SET_THP_DISABLE = 41
+
+
+class Tables(unittest.TestCase):
+    ROWS, FILLED = 5003, range(5003)
+
+    @classmethod
+    def setUpClass(cls):
+        cls.folder = Path(cls.enterClassContext(tempfile.TemporaryDirectory()))
+        draw, file = np.random.default_rng(0), cls.folder / "model.safetensors"
+        cls.codes = draw.integers(0x7F, size=(len(cls.FILLED), WIDTH), dtype=np.uint8)
+        cls.scales = draw.integers(120, 130, size=(len(cls.FILLED), WIDTH // 32), dtype=np.uint8)
+        shapes = {"t.weight": ("F8_E4M3", [cls.ROWS, WIDTH]), "t.scale": ("F8_E8M0", [cls.ROWS, WIDTH // 32])}
+        offsets = write_sparse(file, shapes)
+        with file.open("r+b") as stream:
+            for offset, rows in zip(offsets.values(), (cls.codes, cls.scales), strict=True):
+                os.pwrite(stream.fileno(), rows.tobytes(), offset + cls.FILLED.start * rows.shape[1])
+        codes = torch.from_numpy(cls.codes).view(torch.float8_e4m3fn).float()
+        cls.values = (codes * torch.from_numpy(2.0 ** (cls.scales.repeat(32, 1) - 127.0))).bfloat16().to(DEVICE)
+
+    def load(self, where, layout=None, source=None, ops=None):
+        files, ops = Checkpoint(self.folder, ON_GPU), ops or Ops(portable_kernels() if ON_GPU else {})
+        weights = Weights(source or files, ops, DEVICE, torch.bfloat16, Parallel(layout or RankLayout()), where, files)
+        return placement.load_table(weights, "t", self.ROWS, WIDTH)
+
+    def draw(self, rows):
+        """Strided, as the hasher's are."""
+        return torch.randint(self.FILLED.start, self.FILLED.stop, (rows, 2, COLUMNS), device=DEVICE)[:, 1]
+
+    def read(self, table, ids, lanes=None):
+        return table.fetch(ids, types.SimpleNamespace(lanes=lanes or Lanes(), common_rows=len(ids)))()
+
+    def assert_values(self, values, ids):
+        self.assertTrue(torch.equal(values, self.values[ids - self.FILLED.start].flatten(1)))
+
+    def check(self, table):
+        for rows in (1, 200, 6000 if ON_GPU else 3):  # the last needs a staging buffer twice
+            ids = self.draw(rows)
+            self.assert_values(self.read(table, ids), ids)
+
+
+class TestPlacements(Tables):
+    def test_values_and_logs(self):
+        for where in CONFIGS:
+            with self.subTest(where), self.assertLogs(placement.logger) as logs:
+                self.check(self.load(where))
+                self.assertRegex(logs.output[-1], rf"Engram table t: 1\.26 MiB, placement {where}:")
+                self.assertEqual("huge pages" in logs.output[-1], where != "gpu")
+
+    def test_the_reference_gather_reads_every_placement(self):
+        for where in CONFIGS:
+            with self.subTest(where):
+                self.check(self.load(where, ops=Ops()))
+
+    def test_random_tables_are_the_same_everywhere(self):
+        ids, source = self.draw(50), RandomWeights(DEVICE)
+        whole = self.read(self.load("gpu", source=source), ids)
+        self.assertGreater(len(whole.unique()), 100)
+        self.assertTrue(torch.equal(self.read(self.load("shared", source=source), ids), whole))
+        shards = [self.load("per_rank", RankLayout(rank, 3), source) for rank in range(3)]
+        self.assertTrue(torch.equal(sum(self.read(shard, ids) for shard in shards), whole))
+
+    @unittest.skipUnless(ON_GPU, "needs a GPU")
+    def test_graphs_replayed_back_to_back(self):
+        for where in CONFIGS:
+            table, ids = self.load(where), self.draw(200)
+            with capturing():
+                work = lambda size: self.read(table, ids[:size], SideStreams())  # noqa: B023, E731
+                graphs = Buckets(work, [1, 64, 200], torch.cuda.graph_pool_handle())
+            seen = [(ids.copy_(self.draw(200))[:size].clone(), graphs(size).clone()) for size in [1, 200, 64] * 20]
+            with self.subTest(where):
+                for asked, values in seen:
+                    self.assert_values(values, asked)
+
+    def test_native_threads_gather_from_a_cold_file_and_a_warm_one(self):
+        files = Checkpoint(self.folder, False)
+        with (self.folder / "model.safetensors").open("rb") as stream:
+            os.fsync(stream.fileno())
+        files.drop_cache()
+        gather = staging.HostGather(files.map("t.weight"), files.map("t.scale"), threads=4, pinned=False)
+        for count in (700, 0, 1, 65, 20001, len(gather.ids)):
+            ids = gather.ids.random_(self.ROWS)[:count].numpy()
+            gather.out.zero_()
+            gather.function(ctypes.byref(gather.job(count)))
+            np.testing.assert_array_equal(gather.out[:count], np.hstack([self.codes[ids], self.scales[ids]]))
+            self.assertFalse(gather.out[count:].any())
+
+
+class TestFarRows(Tables):
+    """The published table's last rows, which begin 98 GB into its file."""
+
+    ROWS = 384_006_168
+    FILLED = range(ROWS - 3000, ROWS)
+
+    def test_the_file_is_read_there(self):
+        self.check(self.load("file"))
+
+    def test_the_last_shard_is_loaded_from_there(self):
+        for where in ("gpu", "per_rank"):
+            with self.subTest(where):
+                self.check(self.load(where, RankLayout(9999, 10000)))
+
+    def test_native_threads_gather_there(self):
+        files = Checkpoint(self.folder, False)
+        gather = staging.HostGather(files.map("t.weight"), files.map("t.scale"), threads=1, pinned=False)
+        gather.ids[:3000] = torch.tensor(self.FILLED)
+        gather.function(ctypes.byref(gather.job(3000)))
+        np.testing.assert_array_equal(gather.out[:3000], np.hstack([self.codes, self.scales]))
+
+
+class TestPeak(Tables):
+    ROWS = 2**29 // 264 + 1  # just over a power of two
+
+    def resident_kib(self, field):
+        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    @unittest.skipIf(ON_GPU, "CUDA's own memory would be counted")
+    def test_loading_takes_one_copy_and_the_buffers(self):
+        for where, most in [("file", 64 << 20), ("shared", 2**29 + LOADING_BYTES + (32 << 20))]:
+            Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+            before = self.resident_kib("VmRSS")
+            self.check(self.load(where))
+            self.assertLess((self.resident_kib("VmHWM") - before) << 10, most, where)
+
+
+class TestWhatAMachineMayLack(Tables):
+    def check_fallback(self, where, pattern):
+        with self.assertLogs("sgl_engram", "WARNING") as logs:
+            self.check(self.load(where))
+        self.assertRegex("\n".join(logs.output), pattern)
+
+    def without_compiler(self):
+        staging._library.cache_clear()
+        return mock.patch.dict(os.environ, CC=str(self.folder / "no-compiler"))
+
+    def without_pinning(self):
+        """The driver itself refuses, since no such flag exists."""
+        return mock.patch.object(driver, "_MAP_TO_DEVICE", 1 << 20)
+
+    def test_huge_pages(self):
+        prctl, zeros = ctypes.CDLL(None).prctl, [ctypes.c_ulong(0)] * 3
+        self.assertEqual(prctl(PR_SET_THP_DISABLE, ctypes.c_ulong(1), *zeros), 0)
+        self.addCleanup(prctl, PR_SET_THP_DISABLE, ctypes.c_ulong(0), *zeros)
+        for where in ("shared", "per_rank"):
+            with self.subTest(where), mock.patch.object(Checkpoint, "drop_cache") as drop_cache:
+                self.check_fallback(where, "no huge pages")
+                drop_cache.assert_called_once()
+
+    def test_shared_memory(self):
+        with mock.patch("os.memfd_create", side_effect=OSError(errno.ENOSYS, "Function not implemented")):
+            self.check_fallback("shared", "(?s)Function not implemented.*falls back to the per_rank layout")
+
+    def test_address_space(self):
+        refusal = mock.patch.object(pages.mmap, "mmap", side_effect=OSError(errno.ENOMEM, "Cannot allocate memory"))
+        with refusal, self.assertRaisesRegex(StartupError, "needs 1.26 MiB of host memory.*disk"):
+            self.load("per_rank")
+
+    def test_a_compiler(self):
+        with self.without_compiler():
+            if not ON_GPU:
+                return self.check(self.load("file"))
+            self.check_fallback("shared", "set CC to a C compiler.*the GPU reads all its rows")
+            with self.assertRaisesRegex(StartupError, "cannot be read from its file.*set CC"):
+                self.load("file")
+        return None
+
+    @unittest.skipUnless(ON_GPU, "needs a GPU")
+    def test_page_locking(self):
+        with self.without_pinning():
+            self.check_fallback("shared", "cannot be pinned.*CUDA_ERROR.*host threads stage all its rows")
+            with self.without_compiler(), self.assertRaisesRegex(StartupError, "cannot be pinned.*cannot be staged"):
+                self.load("per_rank")
+
+
+if __name__ == "__main__":
+    unittest.main()
