@@ -40,8 +40,37 @@ class TestAgainstTheGoldens(unittest.TestCase):
                 self.assertEqual(rows.tolist(), tensors[f"{name}.engram_ids"].tolist())
                 self.assertTrue(5e-5 <= result.smallest_gap < 1e-3, "the goldens promise gaps of 5e-5")
 
+    def test_image_prompts(self):
+        tensors, inputs = golden_tensors(), golden_tensors("inputs")
+        for prompt in golden_json("manifest")["prompts"][-2:]:
+            name = prompt["name"]
+            images = [inputs[f"{i['file']}.patches"].float().view(*i["patch_grid"], -1) for i in prompt["images"]]
+            ids = tensors[f"{name}.input_ids"].tolist() + tensors[f"{name}.greedy_ids"].tolist()
+            result = tiny_model().run(ids[:-1], images=images)
+            assert_close(result.logprobs.gather(1, tensors[f"{name}.top_ids"].long()), tensors[f"{name}.top_logprobs"])
+            self.assertEqual(result.experts.tolist(), tensors[f"{name}.routed_experts"].tolist())
+
+    def test_drafts(self):
+        for name in ("len1", "len17", "len33"):
+            golden, (ids, confidence, at, logits) = (
+                GOLDENS[name],
+                (golden_tensors()[f"{name}.draft.{field}"] for field in ("ids", "confidence", "logits_at", "logits")),
+            )
+            features = tiny_model().run(golden.input_ids + golden.greedy_ids).features
+            before = torch.cat([torch.tensor(golden.greedy_ids[1:])[:, None], ids[:, :-1]], 1)
+            drafted = tiny_model().draft(features, len(golden.input_ids) + 1 + torch.arange(len(ids)), before)
+            self.assertEqual(drafted[0].argmax(-1).tolist(), ids.tolist())
+            assert_close(drafted[0][at.long()], logits)
+            assert_close(drafted[1], confidence)
+
+    def test_a_batch_is_its_sequences_side_by_side(self):
+        model, ids = tiny_model(), torch.tensor([GOLDENS[name].input_ids[:70] for name in ("len300", "len700")])
+        windows = [model.window(70).expand(2, -1, -1)] * model.config.num_hidden_layers
+        logits, _ = model.forward(ids, model.weights["embed"][ids], ids < 0, windows)
+        assert_close(logits, torch.stack([model.run(row).logits for row in ids.tolist()]))
+
     def test_the_folded_vocabulary(self):
-        self.assertEqual(tiny_model().folded_ids, golden_tensors("inputs")["engram.token_map"].tolist())
+        self.assertEqual(tiny_model().folded_ids.tolist(), golden_tensors("inputs")["engram.token_map"].tolist())
 
     def test_following_a_reply_gives_its_golden(self):
         golden = GOLDENS["len17"]
