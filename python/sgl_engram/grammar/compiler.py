@@ -2,6 +2,7 @@
 
 import functools
 import json
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -28,7 +29,8 @@ class GrammarCompiler:
 
     @functools.cached_property
     def tokenizer(self) -> LLTokenizer:
-        return LLTokenizer(self._tokenizer_file.read_text(encoding="utf-8-sig"), self._vocab_size, self._eos or None)
+        spec = _without_spellings(self._tokenizer_file.read_text(encoding="utf-8-sig"))
+        return LLTokenizer(spec, self._vocab_size, self._eos or None)
 
     def check(self, kind: Kind, source: str | dict[str, Any]) -> str:
         """The grammar as `matcher` takes it, once it is known to compile and to allow a first token."""
@@ -47,6 +49,22 @@ class GrammarCompiler:
 
     def matcher(self, grammar: str) -> LLMatcher:
         return LLMatcher(self.tokenizer, grammar, log_level=0)
+
+
+def _without_spellings(tokenizer_json: str) -> str:
+    """Makes every control token special and renames it, so that a grammar can reach it only by its id.
+
+    Otherwise free text could hold one, and a literal that spells one would force the token and then reject it.
+    """
+    spec, secret = json.loads(tokenizer_json), uuid.uuid4().hex
+    vocabulary = spec["model"]["vocab"]
+    for token in spec["added_tokens"]:
+        spelling, name = token["content"], f"<{secret}-{token['id']}>"
+        if token["special"] or spelling not in vocabulary:
+            token.update(content=name, special=True)
+            if spelling in vocabulary:
+                vocabulary[name] = vocabulary.pop(spelling)
+    return json.dumps(spec)
 
 
 def _translate(kind: Kind, text: str) -> str:

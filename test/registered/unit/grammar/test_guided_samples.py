@@ -61,6 +61,15 @@ class TestGuidedSamples(unittest.TestCase):
         self.assertEqual(cut.tokens[:4], [*free.tokens, END_OF_REASONING])
         self.assertEqual(cut.tokens[4:], self.server.generate([5, 6, 7, *cut.tokens[:4]], 3).tokens)
 
+    def test_a_grammar_spells_control_tokens_and_never_draws_them(self):
+        controls = TOKENIZER.get_added_tokens_decoder()
+        eager = {"logit_bias": dict.fromkeys(controls.keys() - {EOS}, 100)}
+        spelled = self.submit(Guidance(COMPILER.check("regex", "</think>")), **eager)
+        free = self.submit(Guidance(COMPILER.check("regex", ".{20}")), 3, **eager)
+        self.server.drain()
+        self.assertEqual(TOKENIZER.decode(spelled.tokens), "</think>")
+        self.assertEqual(controls.keys() & {*spelled.tokens, *free.tokens}, {EOS})
+
     def test_a_retraction_keeps_the_place_in_the_grammar(self):
         reply = self.submit(Guidance(COMPILER.check("regex", "q{4}z{4}")))
         while self.server.scheduler.busy:
