@@ -13,6 +13,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 Kind = Literal["json_schema", "regex", "ebnf", "lark"]
 
 MAX_GRAMMAR_CHARACTERS = 1_000_000
+REMEMBERED = 32  # a batch, or an agent's next turn, brings the same grammar again
 # Left unbounded, whitespace lets a model pad a JSON value until its tokens run out.
 _JSON_DEFAULTS: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 

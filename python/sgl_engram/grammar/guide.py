@@ -10,7 +10,7 @@ from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
-from sgl_engram.grammar.compiler import GrammarCompiler
+from sgl_engram.grammar.compiler import REMEMBERED, GrammarCompiler
 from sgl_engram.protocol.messages import Guidance
 
 Masks = NDArray[np.int32]  # [rows, vocabulary / 32]: bit t % 32 of word t // 32 allows token t
@@ -67,15 +67,15 @@ class Guides:
     """Makes guides. Their grammars compile on another thread while the prompts are prefilled."""
 
     def __init__(self, compiler: GrammarCompiler | None) -> None:
-        self._compiler = compiler
+        self._compiled = functools.lru_cache(REMEMBERED)(compiler.matcher) if compiler else None
         self._worker = ThreadPoolExecutor(1, "grammar")
         if compiler:
             self._worker.submit(lambda: compiler.tokenizer)
 
     def __call__(self, guidance: Guidance, stop_token_ids: Sequence[int]) -> Guide:
         matcher = None
-        if self._compiler and guidance.grammar is not None:
-            matcher = self._worker.submit(self._compiler.matcher, guidance.grammar)
+        if (compiled := self._compiled) and guidance.grammar is not None:
+            matcher = self._worker.submit(lambda: compiled(guidance.grammar).deep_copy())
         return Guide(guidance, stop_token_ids, matcher)
 
 

@@ -3,11 +3,9 @@
 import functools
 import json
 
-from sgl_engram.grammar.compiler import GrammarCompiler, GrammarError
+from sgl_engram.grammar.compiler import REMEMBERED, GrammarCompiler, GrammarError
 from sgl_engram.managers.front.errors import RequestError
 from sgl_engram.managers.front.requests import SamplingOptions
-
-REMEMBERED = 32  # a batch, or an agent's next turn, brings the same grammar again
 
 
 class Grammars:

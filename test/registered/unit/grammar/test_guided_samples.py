@@ -2,10 +2,12 @@
 
 import json
 import unittest
+from unittest import mock
 
 from tokenizers import Tokenizer
 
 from sgl_engram.grammar.compiler import GrammarCompiler, GrammarError
+from sgl_engram.grammar.guide import Guides, next_token_masks
 from sgl_engram.protocol.messages import Continue, Control, Guidance, Pause
 from testkit.fixtures import TINY_CHECKPOINT, text_goldens
 from testkit.in_process import InProcess
@@ -77,6 +79,15 @@ class TestGuidedSamples(unittest.TestCase):
             for command in (Pause("retract"), Continue()):
                 self.server.scheduler.handle(Control(0, command))
         self.assertEqual((TOKENIZER.decode(reply.tokens), reply.retractions), ("qqqqzzzz", 8))
+
+    def test_samples_share_a_compilation_but_not_their_place_in_it(self):
+        compiler, guidance = mock.Mock(wraps=COMPILER), Guidance(COMPILER.check("regex", "q"))
+        guides = Guides(compiler)
+        first = guides(guidance, [EOS])
+        first.accept(letter := TOKENIZER.token_to_id("q"))
+        masks = next_token_masks([first, guides(guidance, [EOS])], 1536)
+        self.assertEqual([int.from_bytes(mask.tobytes(), "little") for mask in masks], [1 << EOS, 1 << letter])
+        self.assertEqual(compiler.matcher.call_count, 1)
 
     def test_bad_grammars_are_named(self):
         bad = [
