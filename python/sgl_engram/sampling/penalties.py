@@ -9,6 +9,9 @@ from sgl_engram.sampling.block import Block
 from sgl_kernel_ext.rows import NEVER
 from sgl_kernel_ext.transfer import upload
 
+# Below any bias, but finite even at the lowest temperature: a grammar that allows nothing else can still end its reply.
+_HELD_BACK = -1e31
+
 
 def _sizes(params: SamplingParams) -> tuple[float, float, float]:
     return params.repetition_penalty, params.frequency_penalty, params.presence_penalty
@@ -37,7 +40,7 @@ class Penalties:
         reqs = list(enumerate(span.req for span in block.spans))
         bias = [(row, token, NEVER, amount) for row, req in reqs for token, amount in req.sampling.logit_bias.items()]
         held = [
-            (row, token, until, -torch.inf)
+            (row, token, until, _HELD_BACK)
             for row, req in reqs
             if len(req.tokens) < (until := req.prompt_len + req.sampling.min_new_tokens)
             for token in req.sampling.stop_token_ids

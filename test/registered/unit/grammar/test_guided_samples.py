@@ -72,6 +72,12 @@ class TestGuidedSamples(unittest.TestCase):
         self.assertEqual(TOKENIZER.decode(spelled.tokens), "</think>")
         self.assertEqual(controls.keys() & {*spelled.tokens, *free.tokens}, {EOS})
 
+    def test_a_least_length_holds_until_the_grammar_allows_no_more(self):
+        guidance, least = Guidance(COMPILER.check("regex", "q{1,2}")), {"min_new_tokens": 9, "logit_bias": {EOS: 1e30}}
+        replies = [self.submit(guidance, temperature=heat, top_p=0.9, **least) for heat in (0.0, 1e-6, 1e9)]
+        self.server.drain()
+        self.assertEqual([reply.tokens for reply in replies], [[*TOKENIZER.encode("qq").ids, EOS]] * 3)
+
     def test_a_retraction_keeps_the_place_in_the_grammar(self):
         reply = self.submit(Guidance(COMPILER.check("regex", "q{4}z{4}")))
         while self.server.scheduler.busy:
