@@ -36,14 +36,15 @@ class GrammarCompiler:
     def check(self, kind: Kind, source: str | dict[str, Any]) -> str:
         """The grammar as `matcher` takes it, once it is known to compile and to allow a first token."""
         try:
-            text = source if isinstance(source, str) else json.dumps(source)
+            text = source.removeprefix("\ufeff") if isinstance(source, str) else json.dumps(source)
             if len(text) > MAX_GRAMMAR_CHARACTERS:
                 raise ValueError(f"it has over {MAX_GRAMMAR_CHARACTERS} characters")
             grammar = _translate(kind, text)
             matcher = self.matcher(grammar)
             matcher.compute_bitmask()
             if matcher.is_error():
-                raise ValueError(matcher.get_error().strip()[:1000])
+                cause = matcher.get_error().partition("<state>")[0].strip()[:1000]  # a dump of the parser follows
+                raise ValueError("no text matches it" if cause == "NoExtensionBias" else cause)
         except Exception as error:  # the EBNF translator raises nothing more specific
             raise GrammarError(f"The {kind} cannot be used: {error}") from None
         return grammar

@@ -106,6 +106,12 @@ class TestGuidedSamples(unittest.TestCase):
         for kind, source in bad:
             with self.subTest(kind), self.assertRaisesRegex(GrammarError, f"The {kind} cannot be used: .+"):
                 COMPILER.check(kind, source)
+        with self.assertRaisesRegex(GrammarError, "no text matches it$"):
+            COMPILER.check("regex", r"[^\s\S]")
+
+    def test_a_grammar_file_may_have_a_bom_and_crlf(self):
+        clean = 'root ::= "a" rest\nrest ::= "b"\n'
+        self.assertEqual(COMPILER.check("ebnf", "\ufeff" + clean.replace("\n", "\r\n")), COMPILER.check("ebnf", clean))
 
 
 if __name__ == "__main__":
