@@ -35,7 +35,7 @@ class PrefillGraphs:
         self._run_eagerly = run_directly(model, pools, ForwardMode.EXTEND, Lanes())
         self._padding = padding_rows(pools.padding_slot, buckets[-1], pools.device)
         self._rows = {size: Rows(self._padding.table[:, :size].clone()) for size in buckets}
-        self._loaded: Rows | None = None  # which rows the bucket that ran last was given
+        self._loaded: dict[int, Rows] = {}  # which rows each bucket was last given
         self._buffers: dict[str, Tensor] = {}
         self._graphs: dict[tuple[int, int], tuple[BreakableGraph[int], Carry]] = {}
         for size in reversed(buckets):
@@ -54,9 +54,9 @@ class PrefillGraphs:
         if rows.common > self._buckets[-1]:
             return self._run_eagerly(stage, carry, rows)
         size = self._buckets[bisect.bisect_left(self._buckets, rows.common)]
-        if rows.rows is not self._loaded:
+        if rows.rows is not self._loaded.get(size):  # another group's trimming can move the same rows to a new bucket
             torch.cat([rows.rows.table, self._padding.table[:, count:size]], 1, out=self._rows[size].table)
-            self._loaded = rows.rows
+            self._loaded[size] = rows.rows
         self._settle(carry)
         graph, result = self._graphs[stage, size]
         graph.replay(rows.longest)
