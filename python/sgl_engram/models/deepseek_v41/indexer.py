@@ -17,7 +17,7 @@ SCORES_AT_ONCE = 1 << 28  # rows are scored in tiles, so that scratch memory doe
 
 class Selection(NamedTuple):
     picks: Tensor | None  # int32 [rows, index_topk]
-    blocks: Tensor | None  # int32 [rows, candidate_topk_blocks]; holds anything unless a context has more blocks
+    blocks: Tensor | None  # int32 [rows, candidate_topk_blocks]; zeros unless a context has more blocks
 
 
 class Indexer:
@@ -42,8 +42,8 @@ class Indexer:
         size, count = config.candidate_block_size, config.candidate_topk_blocks
         narrowing = entries > size * count  # otherwise every block is a candidate
         within = blocks if narrowing else None
-        if self._names_candidates:
-            blocks = rows.table.new_empty(len(rows), count)
+        if self._names_candidates and not narrowing:  # a later step's padding rows may find these in a graph's buffer
+            blocks = rows.table.new_zeros(len(rows), count)
         if entries <= config.index_topk:  # everything is picked, whatever it scores
             every = torch.arange(config.index_topk, dtype=torch.int32, device=queries.device)
             return Selection(every.where(every < keys.visible(rows)[:, None], -1), blocks)

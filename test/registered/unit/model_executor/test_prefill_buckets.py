@@ -58,6 +58,12 @@ class TestPrefillBuckets(unittest.TestCase):
         self.assertEqual(reply.tokens, golden.greedy_ids[:4])
         np.testing.assert_allclose(reply.logprobs, expected.logprobs, atol=EXACT_TOLERANCE, rtol=0)
 
+    def test_padding_rows_inherit_only_candidates_that_exist(self):
+        """Kernels look a row's candidates up in the page table, and padding rows get what the buffer last held."""
+        self.addCleanup(torch.use_deterministic_algorithms, False)
+        torch.use_deterministic_algorithms(True)  # fills new memory with the largest integer
+        self.assertEqual(self.capture()._buffers["blocks"].unique().tolist(), [0])
+
 
 if __name__ == "__main__":
     unittest.main()
