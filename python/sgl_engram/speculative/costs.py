@@ -16,7 +16,7 @@ from sgl_kernel_ext.transfer import mark
 @torch.inference_mode()
 def measure_costs(speculator: Speculator, runner: ModelRunner, vocab_size: int) -> Costs:
     """Uses free slots. Each row gets another token, since the cost follows how many experts a step reaches."""
-    device, width = runner.pools.device, speculator.block + 1
+    device, width = runner.pools.device, min(speculator.block + 1, runner.pools.sizes.longest_sequence)
     slots = torch.arange(speculator.most_requests, dtype=torch.int32, device=device)
     runner.forwarder.cursors.advance(slots, torch.zeros_like(slots), (slots * 7919 + 3) % vocab_size)
 

@@ -200,6 +200,11 @@ class TestReplies(unittest.TestCase):
         server = start(context_length=32, max_total_tokens=32, speculative_verify="adaptive")
         self.assert_golden(server.generate(golden.input_ids, 15), golden, 15)
 
+    def test_a_context_shorter_than_a_block(self):
+        golden = GOLDENS["len1"]
+        server = start(context_length=4, speculative_verify="adaptive")
+        self.assert_golden(server.generate(golden.input_ids, 3), golden, 3)
+
 
 if __name__ == "__main__":
     unittest.main()
