@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sgl_engram.mem_cache.radix_cache import Node, RadixCache
 from sgl_engram.mem_cache.routing_pool import RoutingPool
@@ -16,6 +16,7 @@ class Content:
 
     tokens: "array[int]"
     salt: str
+    matched: list[Node] = field(default_factory=list)  # kept, since a waiting request is matched before every step
 
     def page_key(self, page: int, page_size: int) -> Hashable:
         key = self.tokens[page * page_size : (page + 1) * page_size].tobytes()
@@ -58,7 +59,8 @@ class Memory:
     def match(self, content: Content) -> list[Node]:
         """The cached pages before the last token, which has to be run for its logits."""
         pages = (len(content.tokens) - 1) // self.page_size
-        return self.cache.match(content.page_key(page, self.page_size) for page in range(pages))
+        self.cache.match(content.matched, lambda page: content.page_key(page, self.page_size), pages)
+        return content.matched.copy()
 
     def open(self, content: Content, path: list[Node], spare_pages: int) -> Lease | None:
         """Lease room for all of `content`, starting with its `match`, if that leaves `spare_pages` available."""

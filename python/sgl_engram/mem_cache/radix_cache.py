@@ -1,7 +1,7 @@
 """Which pages hold which prefixes: a tree with one node per page, evicted least recently used first."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 class Node:
     key: Hashable
     page: int
-    parent: "Node | None"
+    parent: "Node | None"  # None for the root, and once evicted
     children: dict[Hashable, "Node"] = field(default_factory=dict)
     users: int = 0
 
@@ -25,14 +25,13 @@ class RadixCache:
     def evictable(self) -> int:
         return len(self._unused)
 
-    def match(self, keys: Iterable[Hashable]) -> list[Node]:
-        path, node = [], self._root
-        for key in keys:
-            if key not in node.children:
-                break
-            node = node.children[key]
-            path.append(node)
-        return path
+    def match(self, path: list[Node], key_of: Callable[[int], Hashable], pages: int) -> None:
+        """Make `path`, which is empty or an earlier match, the longest that the first `pages` keys have now."""
+        while path and path[-1].parent is None:
+            path.pop()
+        node = path[-1] if path else self._root
+        while len(path) < pages and (child := node.children.get(key_of(len(path)))):
+            path.append(node := child)
 
     def hold(self, path: Sequence[Node]) -> None:
         for node in path:
@@ -57,4 +56,5 @@ class RadixCache:
         node, _ = self._unused.popitem(last=False)
         assert node.parent is not None
         del node.parent.children[node.key]
+        node.parent = None
         return node

@@ -1,9 +1,11 @@
 """What the scheduler runs when, as seen from the batches that it launches."""
 
 import unittest
+from unittest import mock
 
 from sgl_engram.batch.schedule_batch import ForwardMode
 from sgl_engram.managers.scheduling.waiting_queue import MOST_OVERTAKEN
+from sgl_engram.mem_cache.memory import Content
 from sgl_engram.protocol.messages import Cancel, Continue, FlushCache, Pause
 from testkit.hash_model import NAN_TOKEN
 from testkit.hash_server import HashServer
@@ -39,6 +41,21 @@ class TestOrder(unittest.TestCase):
             self.assertEqual((len(server.runner.launched), len(reply.tokens)), (3, tokens_after_three_steps))
             server.drain()
             self.assertEqual(len(server.runner.launched), 9)  # no step past the length limit
+
+    def test_waiting_for_memory_does_not_walk_a_cached_prefix_again(self):
+        server = HashServer(pages=32, chunk=128, schedule_policy="lpm")
+        server.submit(prompt(0, 80), 1)
+        server.drain()
+        server.submit(prompt(1, 20), 20)
+        server.scheduler.step()
+        waiting = server.submit(prompt(0, 120), 1)
+        for _ in range(3):
+            server.scheduler.step()
+        with mock.patch.object(Content, "page_key", autospec=True, side_effect=Content.page_key) as page_key:
+            server.scheduler.step()
+        self.assertEqual({call.args[1] for call in page_key.call_args_list}, {20})  # only the first page that it lacks
+        server.drain()
+        self.assertEqual((waiting.cached_tokens, waiting.finish.reason), (80, "length"))
 
     def test_policies(self):
         for policy, order in [("fcfs", [0, 3, 1, 2]), ("lpm", [0, 3, 2, 1])]:
@@ -118,6 +135,16 @@ class TestCaching(unittest.TestCase):
         server.command(Continue())
         server.drain()
         self.assertEqual((len(reply.tokens), reply.retractions), (9, 1))
+
+    def test_cached_pages_gain_the_routing_of_their_duplicates(self):
+        server = HashServer()
+        for routing_start in (None, 0):  # the second generates pages that the first has cached without routing
+            first_turn = server.submit(prompt(0, 8), 13, routing_start=routing_start)
+            server.drain()
+        second_turn = server.submit(prompt(0, 8) + first_turn.tokens, 1, routing_start=0)
+        server.drain()
+        self.assertEqual(second_turn.cached_tokens, 20)
+        self.assertTrue(second_turn.routing.startswith(first_turn.routing))
 
     def test_a_leak_is_noticed_when_idle(self):
         server = HashServer()
