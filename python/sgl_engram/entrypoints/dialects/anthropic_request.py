@@ -21,6 +21,7 @@ from sgl_engram.entrypoints.dialects.fields import (
     past_call,
     sampling_options,
     single,
+    whole_turns,
 )
 from sgl_engram.entrypoints.dialects.thinking import read_thinking
 from sgl_engram.managers.front.chat_request import Chat
@@ -87,7 +88,9 @@ class MessagesRequest(Struct):
 def read_messages(fields: Json, args: ServerArgs) -> tuple[Chat, MessagesRequest]:
     refuse_unsupported(fields, UNSUPPORTED)
     request = checked(fields, MessagesRequest)
-    messages = [message for at, turn in enumerate(request.messages) for message in _messages(f"messages[{at}]", turn)]
+    messages = whole_turns(
+        message for at, turn in enumerate(request.messages) for message in _messages(f"messages[{at}]", turn)
+    )
     if request.system and messages:
         messages.insert(0, Message("system", _parts("system", request.system)))
     rules = call_rules([_tool(f"tools[{at}]", tool) for at, tool in enumerate(request.tools)], _choice(request))

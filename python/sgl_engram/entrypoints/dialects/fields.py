@@ -1,15 +1,16 @@
 """Request fields that several protocols share."""
 
+import itertools
 import json
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from msgspec import Meta, Struct
 
-from sgl_engram.chat.conversation import CallRules, ImagePart, Schema, Tool, ToolCall
+from sgl_engram.chat.conversation import CallRules, ImagePart, Message, Schema, Tool, ToolCall
 from sgl_engram.managers.front.errors import RequestError
 from sgl_engram.managers.front.requests import (
     UNSUPPORTED_INPUTS,
@@ -139,6 +140,19 @@ def past_call(call_id: str, name: str, arguments: Any) -> ToolCall:
     except RecursionError:
         raise RequestError("The arguments of a past call are nested too deeply.") from None
     return ToolCall(call_id, name, text if text.strip() else "{}")
+
+
+def whole_turns(messages: Iterable[Message]) -> list[Message]:
+    """Joins each run of assistant messages, for protocols in which one turn may come in pieces."""
+    turns: list[Message] = []
+    for role, run in itertools.groupby(messages, lambda message: message.role):
+        pieces = list(run)
+        if role == "assistant":
+            parts = tuple(part for piece in pieces for part in piece.parts)
+            reasoning = "\n\n".join(piece.reasoning for piece in pieces if piece.reasoning)
+            pieces = [Message(role, parts, reasoning, tuple(call for piece in pieces for call in piece.calls))]
+        turns += pieces
+    return turns
 
 
 def call_rules(tools: Sequence[Tool], choice: ToolChoice) -> CallRules:

@@ -1,6 +1,5 @@
 """Reading a request of OpenAI's Responses."""
 
-import dataclasses
 from typing import Any
 
 from msgspec import Struct
@@ -21,6 +20,7 @@ from sgl_engram.entrypoints.dialects.fields import (
     past_call,
     sampling_options,
     single,
+    whole_turns,
 )
 from sgl_engram.entrypoints.dialects.thinking import read_thinking
 from sgl_engram.managers.front.chat_request import Chat
@@ -84,8 +84,7 @@ def read_response(fields: Json, args: ServerArgs) -> tuple[Chat, ResponsesReques
     request = checked(fields, ResponsesRequest)
     messages = [Message("system", (request.instructions,))] if request.instructions else []
     items = [Item(role="user", content=request.input)] if isinstance(request.input, str) else request.input
-    for at, item in enumerate(items):
-        _append(messages, _message(f"input[{at}]", item))
+    messages += whole_turns(_message(f"input[{at}]", item) for at, item in enumerate(items))
     rules = call_rules([_tool(f"tools[{at}]", tool) for at, tool in enumerate(request.tools)], _choice(request))
     thinking, answer = read_thinking(fields, args), answer_format("text.format", request.text.format)
     prompt = chat_prompt(
@@ -97,16 +96,6 @@ def read_response(fields: Json, args: ServerArgs) -> tuple[Chat, ResponsesReques
     )
     conversation = Conversation(tuple(messages), rules.tools, thinking.on, thinking.effort, answer)
     return Chat(conversation, rules, prompt, thinking.budget), request
-
-
-def _append(messages: list[Message], new: Message) -> None:
-    """One turn of the assistant comes as several items: its reasoning, its text and each of its calls."""
-    if new.role == "assistant" and messages and (last := messages[-1]).role == "assistant":
-        reasoning = "\n\n".join(filter(None, (last.reasoning, new.reasoning)))
-        parts, calls = last.parts + new.parts, last.calls + new.calls
-        messages[-1] = dataclasses.replace(last, parts=parts, reasoning=reasoning, calls=calls)
-    else:
-        messages.append(new)
 
 
 def _message(name: str, item: Item) -> Message:

@@ -73,6 +73,8 @@ class RenderingTest(FrontCase):
         tools = [{"name": "camera", "description": "Take a photo at a gate.", "input_schema": CAMERA}]
         body = {"messages": messages, "tools": tools, "thinking": {"type": "adaptive"}}
         await self.assert_renders(body, "tool_images_reversed", read=read_messages)
+        messages[1:2] = [{"role": "assistant", "content": [use]} for use in uses]
+        await self.assert_renders(body, "tool_images_reversed", read=read_messages)
 
     async def test_anthropics_system_prompt_and_prefill(self):
         body = {"system": [{"type": "text", "text": "Answer in one line."}], "messages": [user("Name one knot.")]}
