@@ -124,12 +124,12 @@ def _messages(name: str, turn: Turn) -> Iterator[Message]:
 def _assistant(blocks: list[tuple[str, Block]]) -> Message:
     texts, thoughts, calls = [], [], []
     for name, block in blocks:
-        match one_of(f"{name}.type", block.type, ("text", "thinking", "tool_use")):
+        match one_of(f"{name}.type", block.type, ("text", "thinking", "redacted_thinking", "tool_use")):
             case "text":
                 texts.append(needed(f"{name}.text", block.text))
             case "thinking":
                 thoughts.append(block.thinking or "")
-            case _:
+            case "tool_use":
                 calls.append(past_call(needed(f"{name}.id", block.id), needed(f"{name}.name", block.name), block.input))
     return Message("assistant", tuple(texts), "\n\n".join(thoughts), tuple(calls))
 

@@ -80,6 +80,7 @@ class RenderingTest(FrontCase):
         body = {"system": [{"type": "text", "text": "Answer in one line."}], "messages": [user("Name one knot.")]}
         await self.assert_renders(body, "system_thinking_off", read=read_messages)
         begun = [{"type": "thinking", "thinking": "Start at the bow."}, {"type": "text", "text": "1. Jib\n2."}]
+        begun.insert(0, {"type": "redacted_thinking", "data": "c2VhbGVk"})
         messages = [user("List three sails."), {"role": "assistant", "content": begun}]
         body = {"messages": messages, "thinking": {"type": "enabled"}}
         await self.assert_renders(body, "prefix_continuation_thinking", read=read_messages)
