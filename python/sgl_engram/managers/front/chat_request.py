@@ -1,5 +1,6 @@
 """A chat request in no protocol's terms, with the checks that hold for all of them."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from sgl_engram.chat.conversation import CallRules, Conversation
@@ -23,13 +24,13 @@ class Chat:
             raise RequestError("Only an assistant's message can be continued, and the last message is not one.")
         if messages and messages[-1].calls:
             raise RequestError("The last message has tool calls, and no results follow.")
-        unanswered: list[str] = []
+        unanswered: Counter[str] = Counter()
         for message in messages:
             if message.role == "assistant":
-                unanswered = [call.id for call in message.calls]
+                unanswered = Counter(call.id for call in message.calls)
             elif message.role == "tool":
-                if message.call_id not in unanswered:
+                if not unanswered[message.call_id]:
                     raise RequestError(
-                        f"The tool result for {message.call_id!r} answers no open call of the assistant's last turn."
+                        f"The tool result for {message.call_id[:100]!r} answers no open call of the turn before it."
                     )
-                unanswered.remove(message.call_id)
+                unanswered[message.call_id] -= 1

@@ -99,6 +99,12 @@ class RenderingTest(FrontCase):
         body = {"instructions": "Answer in one line.", "input": "Name one knot."}
         await self.assert_renders(body, "system_thinking_off", read=read_response)
 
+    async def test_calls_that_share_an_id_take_as_many_results(self):
+        made = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "camera"}}] * 2}
+        first, second = ({"role": "tool", "tool_call_id": "a", "content": [image(url)]} for url in (RED, BLUE))
+        self.assertEqual(colours(await self.submit({"messages": [user("x"), made, first, second]})), ["red", "blue"])
+        await self.assert_refused({"messages": [user("x"), made, first, second, first]}, "no open call")
+
     async def test_nulls_and_letter_case(self):
         turn = {"role": "USER", "content": [{"type": "Text", "text": "Is 91 prime?"}], "tool_calls": None, "name": None}
         nulls = dict.fromkeys(["tools", "tool_choice", "response_format", "thinking", "stop", "n", "stream_options"])
