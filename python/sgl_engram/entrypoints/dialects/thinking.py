@@ -39,11 +39,17 @@ class _EffortHolder(Struct, frozen=True):
     effort: Effort = None
 
 
+class _Reasoning(_EffortHolder, frozen=True):
+    enabled: bool | None = None
+    max_tokens: Budget = None
+
+
 class _Fields(Struct):
     chat_template_kwargs: _TemplateOptions = _TemplateOptions()
     thinking: _Switch | None = None
+    enable_thinking: bool | None = None
     reasoning_effort: Effort = None
-    reasoning: _EffortHolder = _EffortHolder()
+    reasoning: _Reasoning = _Reasoning()
     output_config: _EffortHolder = _EffortHolder()
     thinking_budget: Budget = None
     thinking_token_budget: Budget = None
@@ -65,6 +71,8 @@ def read_thinking(fields: Mapping[str, Any], args: ServerArgs) -> Thinking:
         options.thinking,
         options.enable_thinking,
         one_of("thinking.type", switch.type, ("enabled", "adaptive", "disabled")) != "disabled" if switch else None,
+        given.enable_thinking,
+        given.reasoning.enabled,
         None if effort is None else effort != "none",
         args.default_thinking,
     )
@@ -74,6 +82,7 @@ def read_thinking(fields: Mapping[str, Any], args: ServerArgs) -> Thinking:
         given.thinking_budget,
         given.thinking_token_budget,
         given.max_thinking_tokens,
+        given.reasoning.max_tokens,
     )
     if effort is None or effort == "none":
         effort = parse_effort(args.default_reasoning_effort)

@@ -128,6 +128,8 @@ class RenderingTest(FrontCase):
             ({"thinking": {"type": "disabled"}, "chat_template_kwargs": {"thinking": True}}, 75),
             ({"chat_template_kwargs": {"enable_thinking": True}, "reasoning_effort": "none"}, 75),
             ({"output_config": {"effort": "max"}}, 100),
+            ({"enable_thinking": True}, 75),
+            ({"reasoning": {"enabled": False, "effort": "low"}}, None),
         ]:
             self.assertEqual(await self.effort(**fields), effort, fields)
         self.start(default_thinking=True, default_reasoning_effort="12")
@@ -136,6 +138,8 @@ class RenderingTest(FrontCase):
     async def test_a_budget_applies_only_to_a_reply_that_begins_as_reasoning(self):
         message = await self.submit(HELLO | {"thinking": {"type": "enabled", "budget_tokens": 9}})
         self.assertEqual(message.guidance, Guidance(None, END_THINK, 9))
+        message = await self.submit(HELLO | {"reasoning": {"enabled": True, "max_tokens": 7}})
+        self.assertEqual(message.guidance, Guidance(None, END_THINK, 7))
         for name in ("plain_default", "prefix_continuation_thinking"):
             self.assertIsNone((await self.submit(CASES[name]["request"] | {"thinking_budget": 9})).guidance)
 
