@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,16 +17,22 @@ class Scores:
         self._asked = asked
         logprobs = logits.log_softmax(-1)
         top = logprobs.topk(max(params.top for params in asked))
-        most = max(len(params.token_ids) for params in asked)
-        named = upload(
-            [params.token_ids + (0,) * (most - len(params.token_ids)) for params in asked], torch.int64, logits.device
-        )
+        token_ids = np.zeros((len(asked), max(len(params.token_ids) for params in asked)), np.int64)
+        for row, params in zip(token_ids, asked, strict=True):
+            row[: len(params.token_ids)] = params.token_ids
+        named = upload(token_ids, torch.int64, logits.device)
         own = logprobs.gather(1, tokens.clamp_min(0).long()[:, None])[:, 0]
         self._columns = [download(column) for column in (own, top.indices, top.values, logprobs.gather(1, named))]
 
     def read(self) -> list[TokenLogprobs]:
-        rows = zip(self._asked, *(column.tolist() for column in self._columns), strict=True)
+        """Rows are cut before they become lists, so that each costs only what it asked for."""
+        rows = zip(self._asked, *(column.numpy() for column in self._columns), strict=True)
         return [
-            TokenLogprobs(own, top_ids[: params.top], top[: params.top], named[: len(params.token_ids)])
+            TokenLogprobs(
+                float(own),
+                top_ids[: params.top].tolist(),
+                top[: params.top].tolist(),
+                named[: len(params.token_ids)].tolist(),
+            )
             for params, own, top_ids, top, named in rows
         ]

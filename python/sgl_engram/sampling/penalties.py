@@ -1,5 +1,7 @@
 """Changes to logits that a request asks for: penalties, bias, and holding back its stop tokens."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -21,31 +23,38 @@ def _penalised(block: Block) -> list[int]:
     return [row for row, span in enumerate(block.spans) if _sizes(span.req.sampling) != (1, 0, 0)]
 
 
+@dataclass(frozen=True)
+class _Change:
+    """Amounts to add to some tokens' logits. There may be many, so they go to the device once, not in every step."""
+
+    tokens: Tensor
+    amounts: Tensor
+    until: int  # the first position that it leaves alone
+
+
 class Penalties:
     """Counts each slot's generated tokens on the device, since the newest may not have reached the host."""
 
     def __init__(self, slots: int, vocab_size: int, device: torch.device) -> None:
         self._device = device
         self._counts = torch.empty(slots, vocab_size, dtype=torch.int32, device=device)
+        self._biases: list[_Change | None] = [None] * slots
+        self._holds: list[_Change | None] = [None] * slots
 
     def seat(self, span: Span) -> None:
-        if _sizes(span.req.sampling) != (1, 0, 0):
-            output = upload(span.req.tokens[span.req.prompt_len :], torch.int32, self._device)
-            self._counts[span.run.lease.slot].zero_().index_add_(0, output, torch.ones_like(output))
+        req, params, slot = span.req, span.req.sampling, span.run.lease.slot
+        if _sizes(params) != (1, 0, 0):
+            output = upload(req.tokens[req.prompt_len :], torch.int32, self._device)
+            self._counts[slot].zero_().index_add_(0, output, torch.ones_like(output))
+        held = dict.fromkeys(params.stop_token_ids if params.min_new_tokens else (), _HELD_BACK)
+        self._biases[slot] = self._change(params.logit_bias, NEVER)
+        self._holds[slot] = self._change(held, req.prompt_len + params.min_new_tokens)
 
     def apply(self, logits: Tensor, block: Block) -> Tensor:
         """logits [spans, width, vocabulary] -> the ones to draw from. The input is left as it is."""
         if rows := _penalised(block):
             logits = self._penalise(logits, block, rows)
-        reqs = list(enumerate(span.req for span in block.spans))
-        bias = [(row, token, NEVER, amount) for row, req in reqs for token, amount in req.sampling.logit_bias.items()]
-        held = [
-            (row, token, until, _HELD_BACK)
-            for row, req in reqs
-            if len(req.tokens) < (until := req.prompt_len + req.sampling.min_new_tokens)
-            for token in req.sampling.stop_token_ids
-        ]
-        return self._add(self._add(logits, block, bias), block, held)
+        return self._add(self._add(logits, block, self._biases), block, self._holds)
 
     def count(self, tokens: Tensor, kept: Tensor | None, block: Block) -> None:
         """Note the first `kept` [spans] of tokens [spans, width], or else all of them."""
@@ -68,13 +77,25 @@ class Penalties:
         repeated = torch.where(own > 0, own / repetition, own * repetition)
         return logits.index_copy(0, index, torch.where(counts > 0, repeated - frequency * counts - presence, own))
 
-    def _add(self, logits: Tensor, block: Block, changes: list[tuple[int, int, int, float]]) -> Tensor:
-        """Each change is a row, a token, the position before which it applies, and an amount."""
+    def _change(self, amounts: dict[int, float], until: int) -> _Change | None:
+        if not amounts:
+            return None
+        tokens = upload(list(amounts), torch.int32, self._device)
+        return _Change(tokens, upload(list(amounts.values()), torch.float32, self._device), until)
+
+    def _add(self, logits: Tensor, block: Block, by_slot: list[_Change | None]) -> Tensor:
+        changes = {
+            row: change
+            for row, span in enumerate(block.spans)
+            if (change := by_slot[span.run.lease.slot]) and len(span.req.tokens) < change.until
+        }
         if not changes:
             return logits
-        *places, amounts = zip(*changes, strict=True)
-        rows, tokens, until = upload(places, torch.int64, self._device)
-        added = upload(amounts, torch.float32, self._device)[:, None].where(block.positions[rows] < until[:, None], 0)
+        tokens = torch.cat([change.tokens for change in changes.values()])
+        amounts = torch.cat([change.amounts for change in changes.values()])
+        each = upload([(row, c.until, len(c.tokens)) for row, c in changes.items()], torch.int64, self._device)
+        rows, until = each[:, :2].repeat_interleave(each[:, 2], 0, output_size=len(tokens)).T
+        added = amounts[:, None].where(block.positions[rows] < until[:, None], 0)
         logits = logits.clone()
         logits[rows, :, tokens] += added
         return logits
