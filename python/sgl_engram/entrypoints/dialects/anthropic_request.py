@@ -26,7 +26,7 @@ from sgl_engram.entrypoints.dialects.fields import (
 from sgl_engram.entrypoints.dialects.thinking import read_thinking
 from sgl_engram.managers.front.chat_request import Chat
 from sgl_engram.managers.front.replies import Json
-from sgl_engram.managers.front.requests import MAX_STOPS, Count, Label, Stop, checked, refuse_unsupported
+from sgl_engram.managers.front.requests import MAX_STOPS, Label, Stop, checked, refuse_unsupported
 
 UNSUPPORTED = ("mcp_servers", "container", "logprobs", "top_logprobs")
 
@@ -76,7 +76,6 @@ class OutputConfig(Struct, frozen=True):
 class MessagesRequest(Struct):
     messages: Turns[Turn] = []
     system: str | list[Block] = ""
-    max_tokens: Count | None = None
     stop_sequences: Annotated[list[Stop], Meta(max_length=MAX_STOPS)] | None = None
     tools: Tools[ToolEntry] = []
     tool_choice: Choice = Choice()
@@ -96,7 +95,7 @@ def read_messages(fields: Json, args: ServerArgs) -> tuple[Chat, MessagesRequest
     rules = call_rules([_tool(f"tools[{at}]", tool) for at, tool in enumerate(request.tools)], _choice(request))
     thinking = read_thinking(fields, args)
     answer = answer_format("output_config.format", request.output_config.format or request.output_format)
-    options = sampling_options(fields, answer, max_new_tokens=request.max_tokens, stop=request.stop_sequences)
+    options = sampling_options(fields, answer, stop=request.stop_sequences)
     continues = bool(messages) and messages[-1].role == "assistant"
     conversation = Conversation(tuple(messages), rules.tools, thinking.on, thinking.effort, answer, continues)
     return Chat(conversation, rules, chat_prompt(fields, "msg_", single(options)), thinking.budget), request

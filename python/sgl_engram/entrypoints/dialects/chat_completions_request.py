@@ -9,6 +9,7 @@ from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.dialects.fields import (
     SHARED_FIELDS,
     Format,
+    RenamedSampling,
     StreamOptions,
     ToolChoice,
     Tools,
@@ -26,7 +27,7 @@ from sgl_engram.entrypoints.dialects.thinking import THINKING_FIELDS, read_think
 from sgl_engram.managers.front.chat_request import Chat
 from sgl_engram.managers.front.errors import RequestError
 from sgl_engram.managers.front.replies import Json
-from sgl_engram.managers.front.requests import Count, Label, SamplingOptions, TopLogprobs, checked, refuse_unsupported
+from sgl_engram.managers.front.requests import Label, SamplingOptions, TopLogprobs, checked, refuse_unsupported
 
 UNSUPPORTED = ("functions", "function_call", "audio", "web_search_options", "chat_template", "documents", "echo")
 # Fields of /generate whose results only `meta_info` has room for.
@@ -77,8 +78,6 @@ class ChatCompletionRequest(Struct):
     tool_choice: str | FunctionHolder = "auto"
     parallel_tool_calls: bool = True
     response_format: Format | None = None
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     stream: bool = False
@@ -93,10 +92,11 @@ class ChatCompletionRequest(Struct):
 FIELDS = {
     *ChatCompletionRequest.__struct_fields__,
     *SamplingOptions.__struct_fields__,
+    *RenamedSampling.__struct_fields__,
     *SHARED_FIELDS,
     *THINKING_FIELDS,
     *META_INFO_FIELDS,
-    *("input_ids", "min_tokens", "seed", "model", "user"),
+    *("input_ids", "model", "user"),
 }
 
 
@@ -113,11 +113,10 @@ def read_chat_completion(fields: Json, args: ServerArgs) -> tuple[Chat, ChatComp
         messages[-1] = Message("user", messages[-1].parts)
     rules = call_rules([_tool(f"tools[{at}]", tool) for at, tool in enumerate(request.tools)], _choice(request))
     thinking, answer = read_thinking(fields, args), answer_format("response_format", request.response_format)
-    limit = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
     prompt = chat_prompt(
         fields,
         "chatcmpl-",
-        sampling_options(fields, answer, max_new_tokens=limit),
+        sampling_options(fields, answer),
         return_logprob=request.logprobs or request.top_logprobs > 0,
         top_logprobs_num=request.top_logprobs,
         **{name: fields.get(name) for name in META_INFO_FIELDS},

@@ -63,7 +63,10 @@ class Format(Struct):
     schema: Schema | None = None
 
 
-class _RenamedSampling(Struct):
+class RenamedSampling(Struct):
+    max_completion_tokens: Count | None = None
+    max_output_tokens: Count | None = None
+    max_tokens: Count | None = None
     min_tokens: Count | None = None
     seed: Seed | None = None
 
@@ -93,6 +96,10 @@ def needed(name: str, value: T | None) -> T:
     return value
 
 
+def first_given(*values: T | None) -> T | None:
+    return next((value for value in values if value is not None), None)
+
+
 def answer_format(name: str, wanted: Format | None) -> AnswerFormat:
     kind = one_of(f"{name}.type", wanted.type, ("text", "json_object", "json_schema")) if wanted else "text"
     if wanted and kind == "json_schema":
@@ -102,8 +109,9 @@ def answer_format(name: str, wanted: Format | None) -> AnswerFormat:
 
 def sampling_options(fields: Mapping[str, Any], answer: AnswerFormat, **overrides: Any) -> SamplingOptions:
     """From the names of `sampling_params` at the top level, and what a protocol calls otherwise."""
-    renamed = checked(fields, _RenamedSampling)
-    overrides |= {"min_new_tokens": renamed.min_tokens, "sampling_seed": renamed.seed}
+    renamed = checked(fields, RenamedSampling)
+    limit = first_given(renamed.max_completion_tokens, renamed.max_output_tokens, renamed.max_tokens)
+    overrides |= {"max_new_tokens": limit, "min_new_tokens": renamed.min_tokens, "sampling_seed": renamed.seed}
     sampling = {name: fields.get(name) for name in SamplingOptions.__struct_fields__}
     if answer is not None:
         if sampling["json_schema"] is not None:

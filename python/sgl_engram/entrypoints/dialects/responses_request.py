@@ -25,7 +25,7 @@ from sgl_engram.entrypoints.dialects.fields import (
 from sgl_engram.entrypoints.dialects.thinking import read_thinking
 from sgl_engram.managers.front.chat_request import Chat
 from sgl_engram.managers.front.replies import Json
-from sgl_engram.managers.front.requests import Count, Label, TopLogprobs, checked, refuse_unsupported
+from sgl_engram.managers.front.requests import Label, TopLogprobs, checked, refuse_unsupported
 
 # All of these need a server that stores things.
 UNSUPPORTED = ("previous_response_id", "conversation", "background", "prompt")
@@ -73,7 +73,6 @@ class ResponsesRequest(Struct):
     tool_choice: str | ToolEntry = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
-    max_output_tokens: Count | None = None
     top_logprobs: TopLogprobs = 0
     include: list[str] = []
     stream: bool = False
@@ -90,7 +89,7 @@ def read_response(fields: Json, args: ServerArgs) -> tuple[Chat, ResponsesReques
     prompt = chat_prompt(
         fields,
         "resp_",
-        single(sampling_options(fields, answer, max_new_tokens=request.max_output_tokens)),
+        single(sampling_options(fields, answer)),
         return_logprob=request.top_logprobs > 0 or "message.output_text.logprobs" in request.include,
         top_logprobs_num=request.top_logprobs,
     )

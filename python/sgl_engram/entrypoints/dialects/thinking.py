@@ -1,17 +1,15 @@
 """Whether and how hard to think. Every protocol takes every spelling, since clients mix them."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
 
 from sgl_engram.configs.reasoning_effort import parse_effort
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.entrypoints.dialects.fields import one_of
+from sgl_engram.entrypoints.dialects.fields import first_given, one_of
 from sgl_engram.managers.front.errors import RequestError
 from sgl_engram.managers.front.requests import checked
-
-T = TypeVar("T")
 
 Budget = Annotated[int, Meta(ge=0, lt=2**31)] | None
 Effort = str | int | float | None
@@ -62,12 +60,14 @@ THINKING_FIELDS = _Fields.__struct_fields__
 def read_thinking(fields: Mapping[str, Any], args: ServerArgs) -> Thinking:
     given = checked(fields, _Fields)
     options, switch = given.chat_template_kwargs, given.thinking
-    asked = _first(options.reasoning_effort, given.reasoning_effort, given.reasoning.effort, given.output_config.effort)
+    asked = first_given(
+        options.reasoning_effort, given.reasoning_effort, given.reasoning.effort, given.output_config.effort
+    )
     try:
         effort = None if asked is None else parse_effort(asked)
     except ValueError as error:
         raise RequestError(f"The reasoning effort cannot be {str(asked)[:100]!r}: {error}.") from None
-    on = _first(
+    on = first_given(
         options.thinking,
         options.enable_thinking,
         one_of("thinking.type", switch.type, ("enabled", "adaptive", "disabled")) != "disabled" if switch else None,
@@ -76,7 +76,7 @@ def read_thinking(fields: Mapping[str, Any], args: ServerArgs) -> Thinking:
         None if effort is None else effort != "none",
         args.default_thinking,
     )
-    budget = _first(
+    budget = first_given(
         options.thinking_budget,
         switch.budget_tokens if switch else None,
         given.thinking_budget,
@@ -87,7 +87,3 @@ def read_thinking(fields: Mapping[str, Any], args: ServerArgs) -> Thinking:
     if effort is None or effort == "none":
         effort = parse_effort(args.default_reasoning_effort)
     return Thinking(bool(on), effort, budget)
-
-
-def _first(*values: T | None) -> T | None:
-    return next((value for value in values if value is not None), None)

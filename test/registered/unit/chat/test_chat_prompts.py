@@ -12,6 +12,7 @@ from unittest import mock
 import PIL.Image
 
 from sgl_engram.entrypoints.dialects.anthropic_request import read_messages
+from sgl_engram.entrypoints.dialects.chat_completions_request import read_chat_completion
 from sgl_engram.entrypoints.dialects.responses_request import read_response
 from sgl_engram.managers.front import images
 from sgl_engram.managers.front.errors import RequestError
@@ -152,6 +153,12 @@ class RenderingTest(FrontCase):
         self.assertEqual((len(self.sent), message.logprobs.top), (2, 30))
         message = await self.submit(HELLO)
         self.assertEqual(len(message.input_ids) + message.sampling.max_new_tokens, self.manager.config.context_len)
+
+    async def test_every_protocol_takes_every_name_of_the_length_limit(self):
+        for read in (read_chat_completion, read_response, read_messages):
+            for name in ("max_completion_tokens", "max_output_tokens", "max_tokens"):
+                message = await self.submit(HELLO | {"input": "Hello", name: 7}, read)
+                self.assertEqual(message.sampling.max_new_tokens, 7, name)
 
     async def test_input_ids_replace_the_rendering_and_need_no_library(self):
         with mock.patch.dict(sys.modules, {"deepseek_recipe": None}):
