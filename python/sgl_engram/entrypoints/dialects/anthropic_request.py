@@ -28,7 +28,7 @@ from sgl_engram.managers.front.chat_request import Chat
 from sgl_engram.managers.front.replies import Json
 from sgl_engram.managers.front.requests import MAX_STOPS, Label, Stop, checked, refuse_unsupported
 
-UNSUPPORTED = ("mcp_servers", "container", "logprobs", "top_logprobs")
+UNSUPPORTED = ("mcp_servers", "container", "logprobs", "top_logprobs", "response_format")
 
 
 class Source(Struct):

@@ -42,6 +42,21 @@ SHARED_FIELDS = (
     "routed_dp_rank",
     "data_parallel_rank",
 )
+# Other servers honour these, so ignoring them as unknown would change the answer unnoticed.
+FOREIGN_SAMPLING = (
+    "sampling_params",
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+    "allowed_token_ids",
+    "bad_words",
+    "use_beam_search",
+    "prompt_logprobs",
+    "truncate_prompt_tokens",
+    "include_stop_str_in_output",
+)
 MODES = ("auto", "none", "required")
 TOOL_NAME = re.compile(r'[^"<>\s]{1,256}')
 
@@ -109,6 +124,7 @@ def answer_format(name: str, wanted: Format | None) -> AnswerFormat:
 
 def sampling_options(fields: Mapping[str, Any], answer: AnswerFormat, **overrides: Any) -> SamplingOptions:
     """From the names of `sampling_params` at the top level, and what a protocol calls otherwise."""
+    refuse_unsupported(fields, FOREIGN_SAMPLING)
     renamed = checked(fields, RenamedSampling)
     limit = first_given(renamed.max_completion_tokens, renamed.max_output_tokens, renamed.max_tokens)
     overrides |= {"max_new_tokens": limit, "min_new_tokens": renamed.min_tokens, "sampling_seed": renamed.seed}

@@ -27,8 +27,8 @@ from sgl_engram.managers.front.chat_request import Chat
 from sgl_engram.managers.front.replies import Json
 from sgl_engram.managers.front.requests import Label, TopLogprobs, checked, refuse_unsupported
 
-# All of these need a server that stores things.
-UNSUPPORTED = ("previous_response_id", "conversation", "background", "prompt")
+# All but the last need a server that stores things.
+UNSUPPORTED = ("previous_response_id", "conversation", "background", "prompt", "response_format")
 ROLES: tuple[Role, ...] = ("user", "assistant", "system", "developer")
 TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
 

@@ -193,6 +193,8 @@ class RenderingTest(FrontCase):
             ({"tool_choice": "required"}, "no `tools`"),
             ({"tools": [tool()], "tool_choice": tool("radio")}, "radio"),
             ({"functions": [{}]}, "functions"),
+            ({"guided_json": CAMERA}, "guided_json"),
+            ({"sampling_params": {"temperature": 0}}, "sampling_params"),
             ({"response_format": {"type": "json_schema"}}, "schema"),
             ({"max_tokens": 10**6}, "context"),
             ({"messages": [user("x" * 10**6)]}, "characters cannot fit"),
@@ -201,6 +203,9 @@ class RenderingTest(FrontCase):
             await self.assert_refused(HELLO | fields, cause)
         await self.assert_refused({"input": "x", "previous_response_id": "a"}, "previous_response_id", read_response)
         await self.assert_refused({"input": "x", "tools": [{"type": "web_search"}]}, "web_search", read_response)
+        for read in (read_response, read_messages):
+            misplaced = {"input": "x", "response_format": {"type": "json_object"}}
+            await self.assert_refused(HELLO | misplaced, "response_format", read)
         await self.assert_refused(HELLO | {"n": 2}, "`n`", read_messages)
         document = {"role": "user", "content": [{"type": "document"}]}
         await self.assert_refused({"messages": [document]}, "document", read_messages)
