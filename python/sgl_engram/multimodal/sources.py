@@ -36,12 +36,13 @@ class ImageSources:
 
     def read(self, source: str) -> bytes:
         """`source` is a data URL, bare base64, an HTTP(S) or file URL, or an absolute path."""
-        source = source.strip()
+        source = source.removeprefix("\ufeff").strip()
         scheme, colon, rest = source.partition(":")
         match scheme.lower() if colon else "":
             case "data":
                 kind, _, payload = rest.partition(",")
-                data = _from_base64(unquote(payload)) if kind.lower().endswith(";base64") else unquote_to_bytes(payload)
+                is_base64 = kind.rpartition(";")[2].strip().lower() == "base64"
+                data = _from_base64(unquote(payload)) if is_base64 else unquote_to_bytes(payload)
             case "http" | "https":
                 data = self._fetch(source)
             case "file":
