@@ -2,6 +2,7 @@
 
 import argparse
 import http.client
+import io
 import json
 import os
 import re
@@ -23,6 +24,9 @@ class ChatFailed(Exception):
 
 def main(argv: Sequence[str]) -> None:
     options = _parser().parse_args(argv)
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # a character that the terminal's encoding lacks should end no chat
     opening = [{"role": "system", "content": options.system}] if options.system else []
     messages, failed = list(opening), False
     for line in _lines():
@@ -34,6 +38,9 @@ def main(argv: Sequence[str]) -> None:
             messages += [question, _show(_chunks(options, [*messages, question]))]
         except KeyboardInterrupt:
             print("\n[stopped]", file=sys.stderr)
+        except BrokenPipeError:  # the answers' reader has left, so the flush at exit must not try them again
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            break
         except ChatFailed as error:
             failed = True
             print(f"\nerror: {error}", file=sys.stderr)

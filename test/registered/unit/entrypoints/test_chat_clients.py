@@ -189,9 +189,11 @@ class ClientsTest(unittest.TestCase):
             self.assertEqual(running(), 1)
         wait_until(lambda: running() == 0)
 
-    def terminal(self, text, *flags):
+    def terminal(self, text, *flags, stdout=subprocess.PIPE):
         command = [sys.executable, "-m", "sgl_engram", "chat", "--url", self.server.url, *flags]
-        return subprocess.run(command, input=text, capture_output=True, text=True, timeout=60, check=False)
+        return subprocess.run(
+            command, input=text, stdout=stdout, stderr=subprocess.PIPE, text=True, timeout=60, check=False
+        )
 
     def test_the_terminal_client_keeps_the_history_and_shows_the_speed(self):
         done = self.terminal("\ufeffone\x1b\r\n\ntwo\n/reset\nsix\n", "--api-key", KEY, "--max-tokens", "8")
@@ -204,6 +206,16 @@ class ClientsTest(unittest.TestCase):
         done = self.terminal("one\n")
         self.assertEqual((done.returncode, done.stdout), (1, ""))
         self.assertIn("401 This route needs a valid API key", done.stderr)
+
+    def test_the_terminal_client_survives_a_narrow_encoding_and_a_closed_pipe(self):
+        with mock.patch.dict(os.environ, PYTHONIOENCODING="ascii"):
+            done = self.terminal("é\n", "--api-key", KEY, "--max-tokens", "8")
+        self.assertEqual((done.returncode, done.stdout[:10]), (0, "<?User?>??"))
+        reader, writer = os.pipe()
+        os.close(reader)
+        with os.fdopen(writer, "w") as closed:
+            done = self.terminal("one\n", "--api-key", KEY, "--max-tokens", "8", stdout=closed)
+        self.assertEqual((done.returncode, done.stderr), (0, ""))
 
     def test_the_docs_list_every_field(self):
         docs = "".join((REPOSITORY / "docs" / name).read_text() for name in ("api.md", "chat.md"))
