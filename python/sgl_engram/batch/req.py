@@ -1,5 +1,6 @@
 """A request as the scheduler tracks it."""
 
+import time
 from array import array
 from dataclasses import dataclass
 
@@ -41,6 +42,7 @@ class Req:
         self.prompt_len = len(self.tokens)
         self.run: Run | None = None
         self.cached_tokens: int | None = None  # settled by the first admission
+        self.queued_at, self.queue_seconds = time.monotonic(), 0.0  # for reports alone
         self.retractions = 0
         self.overtaken = 0
         self.verifies = self.verified_tokens = 0

@@ -29,6 +29,7 @@ VALUE_ALIASES = {"bf16": "bfloat16", "fp32": "float32", "float": "float32", "war
 # SGLang's switches for `decoder_replay`, each with the value that asks for bounded replay.
 BOUNDED_REPLAY_SWITCHES = {"enable_decoder_swa_bounded_replay": True, "disable_decoder_bounded_replay": False}
 DEFAULT_THINKING, DEFAULT_EFFORT = "SGLANG_DEFAULT_THINKING", "SGLANG_DSV41_REASONING_EFFORT"
+TIMEOUT_VARIABLES = {f"SGLANG_DISAGGREGATION_{wait}_TIMEOUT" for wait in ("BOOTSTRAP", "WAITING")}
 
 
 def from_command_line(argv: Sequence[str]) -> ServerArgs:
@@ -43,6 +44,7 @@ def from_keywords(keywords: Mapping[str, Any]) -> ServerArgs:
     _fold_dp_attention(given)
     _fold_table_placement(given)
     _fold_chat_variables(given)
+    _fold_disaggregation(given)
     kinds = _kinds()
     others = [name for name in given if name not in kinds and name not in LACKING_FLAGS]
     if unknown := [flag_name(name) for name in others if not is_hint(name)]:
@@ -50,7 +52,7 @@ def from_keywords(keywords: Mapping[str, Any]) -> ServerArgs:
     if "model_path" not in given:
         raise StartupError("--model-path is required: a checkpoint's folder, or its name on the Hugging Face hub.")
     args = ServerArgs(**{name: _tidy(name, value, kinds[name]) for name, value in given.items() if name in kinds})
-    known = {*LACKING_VARIABLES, HOST_TABLE, HOST_LAYOUT, DEFAULT_THINKING, DEFAULT_EFFORT}
+    known = {*LACKING_VARIABLES, *TIMEOUT_VARIABLES, HOST_TABLE, HOST_LAYOUT, DEFAULT_THINKING, DEFAULT_EFFORT}
     variables = [name for name in os.environ if name.startswith("SGLANG_") and name not in known]
     if ignored := [flag_name(name) for name in others] + variables:
         logger.warning("These tune SGLang's own machinery and have no effect here: %s", ", ".join(ignored))
@@ -108,6 +110,17 @@ def _fold_chat_variables(given: dict[str, Any]) -> None:
         given.setdefault("default_thinking", thinking in ("1", "true", "yes", "on"))
     if (effort := given.get("default_reasoning_effort", os.environ.get(DEFAULT_EFFORT, ""))) != "":
         given["default_reasoning_effort"] = str(effort)
+
+
+def _fold_disaggregation(given: dict[str, Any]) -> None:
+    if str(given.get("disaggregation_transfer_backend")).lower() == "mooncake":
+        raise StartupError("--disaggregation-transfer-backend cannot be mooncake. For RDMA, choose nixl.")
+    for variable in TIMEOUT_VARIABLES:
+        if seconds := os.environ.get(variable, "").strip():
+            try:
+                given.setdefault(variable.removeprefix("SGLANG_").lower(), float(seconds))
+            except ValueError:
+                raise StartupError(f"{variable} must be a number of seconds, not {seconds!r}.") from None
 
 
 def _spellings(name: str) -> list[str]:

@@ -15,6 +15,7 @@ from sgl_engram.configs.table_placement import Placement, parse_placement
 Text = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
+Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 
 PAGE_SIZES = tuple(2**power for power in range(9))
 
@@ -89,14 +90,13 @@ class ServerArgs:
     # Prefill/decode disaggregation
     disaggregation_mode: Literal["null", "prefill", "decode"] = _flag("null", "Which half of a request this serves.")
     disaggregation_bootstrap_port: Annotated[int, Meta(ge=0, le=65535)] = _flag(8998, "Where prefill awaits decode.")
-    disaggregation_transfer_backend: Literal["tcp"] = _flag("tcp", "What carries the state.")
+    disaggregation_transfer_backend: Literal["tcp", "nixl"] = _flag("tcp", "nixl can use RDMA.")
     disaggregation_secret: Text | None = _flag(None, "What peers must prove that they know.", secret=True)
     disaggregation_allowed_hosts: Text | None = _flag(
         None, "Hosts and networks, besides loopback, that decode may dial."
     )
-    disaggregation_timeout: Annotated[float, Meta(gt=0)] = _flag(
-        300.0, "Seconds that a request waits for its other half."
-    )
+    disaggregation_bootstrap_timeout: Seconds = _flag(300.0, "Seconds that a request waits for its other half.")
+    disaggregation_waiting_timeout: Seconds = _flag(300.0, "Seconds from then until its state must have arrived.")
 
     # The API
     host: Text = _flag("127.0.0.1", "The address to listen on.")
@@ -109,6 +109,7 @@ class ServerArgs:
     max_queued_requests: Positive = _flag(16384, "Most unfinished samples; more get a 503.")
     incremental_streaming_output: bool = _flag(False, "/generate streams only what is new in each event.")
     enable_cache_report: bool = _flag(False, "Report cached tokens in the OpenAI routes' usage.")
+    enable_metrics: bool = _flag(False, "Serve Prometheus metrics at /metrics.")
     weight_version: str = _flag("default", "A label for the weights, repeated in replies.")
     log_level: Literal["debug", "info", "warning", "error", "critical"] = _flag("info", "The least level logged.")
 

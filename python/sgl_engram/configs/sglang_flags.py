@@ -38,14 +38,11 @@ LACKING_FLAGS: Lacking = {
     "pp_size": ("pipeline parallelism", ("1",)),
     "kv_cache_dtype": ("choosing the KV cache's format", ("auto",)),
     "quantization": ("requantising a checkpoint", ()),
-    "disaggregation_ib_device": ("prefill/decode disaggregation", ()),
-    "enable_metrics": ("the /metrics route", OFF),
+    "disaggregation_ib_device": ("naming RDMA devices; nixl takes them from UCX_NET_DEVICES", ()),
     "enable_memory_saver": ("releasing memory", OFF),
     "config": ("reading flags from a file", ()),
 }
 LACKING_VARIABLES: Lacking = {
-    "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": ("prefill/decode disaggregation", ("", "300")),
-    "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": ("prefill/decode disaggregation", ("", "300")),
     "SGLANG_SIMULATE_ACC_LEN": ("faking draft acceptance", ("", "-1")),
 }
 

@@ -3,15 +3,14 @@
 import asyncio
 import contextlib
 import ipaddress
-import socket
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from sgl_engram.disaggregation import frames
-from sgl_engram.disaggregation.gate import Gate, prompt_digest
-from sgl_engram.disaggregation.link import SILENCE_S, Credentials, HandoffError, Link
+from sgl_engram.disaggregation.gate import Gate, terms_of
+from sgl_engram.disaggregation.link import Credentials, HandoffError, Link, Timeouts, deadline
 from sgl_engram.disaggregation.parcel import Parcel
 from sgl_engram.disaggregation.transport import Transport
 from sgl_engram.mem_cache.state_pools import StatePools
@@ -46,15 +45,11 @@ class DecodeGate(Gate):
         own: Credentials,
         transport: Transport,
         hosts: AllowedHosts,
+        timeouts: Timeouts,
     ) -> None:
         super().__init__(channel)
-        self._pools, self._vocab_size, self._own, self._transport, self._hosts = (
-            pools,
-            vocab_size,
-            own,
-            transport,
-            hosts,
-        )
+        self._pools, self._vocab_size, self._own = pools, vocab_size, own
+        self._transport, self._hosts, self._timeouts = transport, hosts, timeouts
         self._arrived: dict[int, tuple[Parcel, asyncio.Event]] = {}
         self._staged, self._turn, self._freed = 0, asyncio.Lock(), asyncio.Event()
 
@@ -64,16 +59,20 @@ class DecodeGate(Gate):
         self._loop.call_soon_threadsafe(taken.set)
         return parcel
 
-    def _intercept(self, output: Output) -> Output:
-        return output
+    def _divert(self, output: Output) -> bool:
+        return False
 
     async def _hand_off(self, request: Generate, room: Room) -> None:
         async with contextlib.AsyncExitStack() as staging:
-            async with self._dial(room, prompt_digest(request)) as link:
+            async with self._dial(room, terms_of(request)) as link:
+                # Staging is taken only after this, so that a request with no other half keeps none from others.
+                async with deadline(self._timeouts.bootstrap, "its other half did not come"):
+                    await link.expect(frames.Met)
                 # The peer is heard while the request waits for room, since it may give up meanwhile.
                 starting = asyncio.create_task(self._start_fetch(link, len(request.input_ids), staging))
                 try:
-                    last, parcel = await self._fetch(link, request.id, starting), await starting
+                    async with deadline(self._timeouts.waiting, "the state did not arrive"):
+                        last, parcel = await self._fetch(link, request.id, starting), await starting
                 finally:
                     starting.cancel()
             if not last.token_ids:  # only scores were asked for
@@ -91,11 +90,11 @@ class DecodeGate(Gate):
 
     async def _start_fetch(self, link: Link, length: int, staging: contextlib.AsyncExitStack) -> Parcel:
         await staging.enter_async_context(self._room_for(length))
-        device = self._transport.staging
-        parcel = Parcel(self._pools.spec, length, device, pinned=device != self._pools.device)
         with contextlib.suppress(HandoffError):  # the receiver will say why
             await link.send(frames.Start())
-        return parcel
+        # Pinning new memory is slow, so it happens while the prompt runs, and off this loop.
+        device = self._transport.staging
+        return await asyncio.to_thread(Parcel, self._pools.spec, length, device, pinned=device != self._pools.device)
 
     async def _fetch(self, link: Link, number: int, parcel: asyncio.Task[Parcel]) -> Output:
         """Returns the prefill's last output. Its earlier ones go to the front."""
@@ -111,10 +110,9 @@ class DecodeGate(Gate):
                 case other:
                     raise HandoffError(f"the prefill server sent {type(other).__name__} in place of state")
 
-    async def _refuse(self, room: Room, message: str) -> None:
+    async def _refuse(self, room: Room, reason: HandoffError) -> None:
         with contextlib.suppress(HandoffError):
-            async with self._dial(room, b""):
-                raise HandoffError(message)
+            (await self._greet(room, {})).close(reason)
 
     @contextlib.asynccontextmanager
     async def _room_for(self, length: int) -> AsyncIterator[None]:
@@ -133,22 +131,27 @@ class DecodeGate(Gate):
             self._freed.set()
 
     @contextlib.asynccontextmanager
-    async def _dial(self, room: Room, prompt: bytes) -> AsyncIterator[Link]:
-        link, reason = Link(await self._connect(room.host.strip("[]"), room.port)), None
+    async def _dial(self, room: Room, terms: dict[str, bytes]) -> AsyncIterator[Link]:
+        """The greeting outlives an abort, which the prefill half could otherwise not hear of."""
+        greeting, reason = asyncio.create_task(self._greet(room, terms)), None
         try:
-            await link.greet(self._own, room.number, prompt, [*self._pools.paged, *self._pools.rings])
+            link = await asyncio.shield(greeting)
             async with link.beating():
                 yield link
         except BaseException as error:
-            reason = str(error) or "the request was aborted"
+            reason = HandoffError.from_ending(error)
             raise
         finally:
-            link.close(reason)
+            greeting.add_done_callback(lambda _: None if greeting.exception() else greeting.result().close(reason))
 
-    async def _connect(self, host: str, port: int) -> socket.socket:
+    async def _greet(self, room: Room, terms: dict[str, bytes]) -> Link:
+        host = room.host.strip("[]")
         if not self._hosts.admits(host):
-            raise HandoffError(f"bootstrap_host {host!r} is not allowed; see --disaggregation-allowed-hosts")
+            raise HandoffError(f"bootstrap_host {host!r} is not allowed; see --disaggregation-allowed-hosts", 400)
+        link = await Link.connect(host, room.port)
         try:
-            return await asyncio.to_thread(socket.create_connection, (host, port), SILENCE_S)
-        except (OSError, UnicodeError) as error:
-            raise HandoffError(f"the prefill server at {host}:{port} cannot be reached: {error}") from None
+            await link.greet(self._own, (room.number, room.seat), terms, [*self._pools.paged, *self._pools.rings])
+        except HandoffError as error:
+            link.close(error)
+            raise
+        return link

@@ -1,12 +1,12 @@
 """What a prefill and a decode server say on the connection that they open for each request.
 
-    prefill: Challenge        Welcome        Piece and Results, until one has a finish
-    decode:            Hello          Start                                           Done
+    prefill: Challenge        Welcome Met        Piece and Results, until one has a finish
+    decode:            Hello              Start                                           Done
 
 Either may send `Beat` at any time after `Welcome`, and `Refusal` in place of any frame.
 """
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -15,6 +15,7 @@ from sgl_engram.protocol.messages import Output
 VERSION = 1
 
 Count = Annotated[int, Meta(ge=0)]
+Status = Literal[400, 500, 502, 503, 504] | None  # for the clients of both halves; None is an abort
 
 
 class Challenge(Struct, tag=True):
@@ -26,13 +27,17 @@ class Hello(Struct, tag=True):
     nonce: bytes
     proof: bytes
     identity: dict[str, str]  # what both sides must agree on, each under its name for an error message
-    room: int
-    prompt: bytes  # a digest, so that the two halves are known to be of one request
+    room: tuple[int, int]  # its number and seat
+    terms: dict[str, bytes]  # digests of what the two halves of one request must agree on; none before a refusal
     wanted: list[str]  # the names of the pools and rings that this side keeps
 
 
 class Welcome(Struct, tag=True):
     proof: bytes
+
+
+class Met(Struct, tag=True):
+    """The request's other half is here too."""
 
 
 class Start(Struct, tag=True):
@@ -45,6 +50,15 @@ class Piece(Struct, tag=True):
     name: str
     start: Count
     stop: Count
+
+
+class Offer(Struct, tag=True):
+    """Where NIXL can read the next bytes of a piece."""
+
+    agent: bytes
+    address: Count
+    gpu: Count | None
+    ticket: bytes  # to be sent back once they have been read
 
 
 class Results(Struct, tag=True):
@@ -61,6 +75,7 @@ class Beat(Struct, tag=True):
 
 class Refusal(Struct, tag=True):
     message: str
+    status: Status
 
 
-Frame = Challenge | Hello | Welcome | Start | Piece | Results | Done | Beat | Refusal
+Frame = Challenge | Hello | Welcome | Met | Start | Piece | Offer | Results | Done | Beat | Refusal

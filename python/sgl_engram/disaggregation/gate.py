@@ -10,8 +10,10 @@ from array import array
 from collections import deque
 from collections.abc import Coroutine
 
+import msgspec
 from msgspec.structs import replace
 
+from sgl_engram.disaggregation.frames import Status
 from sgl_engram.disaggregation.link import HandoffError
 from sgl_engram.protocol.channel import Channel
 from sgl_engram.protocol.messages import (
@@ -40,30 +42,35 @@ class Gate(ABC):
     def __init__(self, channel: Channel) -> None:
         self._channel, self._loop = channel, asyncio.new_event_loop()
         self._open: dict[int, concurrent.futures.Future[None]] = {}
+        self._held: set[int] = set()  # the open ones that the scheduler has not seen
+        self._whole: set[int] = set()  # requests with no other half, such as health probes
         self._inward: deque[ToScheduler] = deque()
         self._outward: deque[Output] = deque()
         self._failures = 0
         threading.Thread(target=self._loop.run_forever, name="hand-off", daemon=True).start()
 
     def receive(self, timeout: float) -> list[ToScheduler]:
-        waiting = self._open or self._inward or self._outward
-        passed = [
-            message
-            for message in self._channel.receive(min(timeout, _POLL_S) if waiting else timeout)
-            if self._sift(message)
-        ]
+        patience = min(timeout, _POLL_S) if self._open else timeout  # read first: a task leaves its news, then closes
+        passed = list(filter(self._sift, self._channel.receive(0 if self._inward or self._outward else patience)))
         self._flush()
         news = [self._inward.popleft() for _ in range(len(self._inward))]
+        self._held.difference_update([message.id for message in news if isinstance(message, Generate)])
         return [message for message in news if not isinstance(message, Generate) or message.id in self._open] + passed
 
     def send(self, message: ToFront) -> None:
         self._flush()
         if isinstance(message, ControlReply):
-            message = replace(
-                message, load=replace(message.load, num_handoffs=len(self._open), num_failed_handoffs=self._failures)
+            load = replace(
+                message.load,
+                num_waiting_reqs=message.load.num_waiting_reqs + len(self._held),
+                num_handoffs=len(self._open),
+                num_failed_handoffs=self._failures,
             )
+            message = replace(message, load=load)
         elif isinstance(message, Outputs):
-            message = Outputs([kept for output in message.outputs if (kept := self._intercept(output))])
+            message = Outputs([each for each in message.outputs if each.id in self._whole or not self._divert(each)])
+            if self._whole:
+                self._whole.difference_update([output.id for output in message.outputs if output.finish])
         self._channel.send(message)
 
     @abstractmethod
@@ -71,24 +78,28 @@ class Gate(ABC):
         """Raises `HandoffError` to fail the request, and is cancelled if the request is."""
 
     @abstractmethod
-    async def _refuse(self, room: Room, message: str) -> None: ...
+    async def _refuse(self, room: Room, reason: HandoffError) -> None: ...
 
     @abstractmethod
-    def _intercept(self, output: Output) -> Output | None:
-        """What the front hears of the scheduler's output. Called on the scheduler's thread."""
+    def _divert(self, output: Output) -> bool:
+        """Whether the scheduler's output has been taken, and is not for the front. Called on the scheduler's thread."""
 
     def _sift(self, message: ToScheduler) -> bool:
         """Whether the scheduler gets it now."""
         match message:
             case Generate(room=Room() as room):
-                task = self._open[message.id] = self._start(self._watch(message, room))
-                task.add_done_callback(lambda _: self._open.pop(message.id, None))
+                number = message.id
+                self._held.add(number)
+                task = self._open[number] = self._start(self._watch(message, room))
+                task.add_done_callback(lambda _: self._forget(number))
                 return False
+            case Generate():
+                self._whole.add(message.id)
             case Refuse():
-                for room in message.rooms:
-                    self._start(self._refuse(room, message.message))
+                self._start(self._refuse_all(message))
                 return False
             case Cancel():
+                self._whole.difference_update(message.ids)
                 self._cancel(message.ids)
             case Control(command=Pause(mode="abort")):
                 self._inward.append(Cancel(ended := self._cancel(list(self._open))))
@@ -100,6 +111,10 @@ class Gate(ABC):
     def _cancel(self, ids: list[int]) -> list[int]:
         return [number for number in ids if (task := self._open.get(number)) and task.cancel()]
 
+    def _forget(self, number: int) -> None:
+        self._held.discard(number)
+        del self._open[number]
+
     def _start(self, work: Coroutine[None, None, None]) -> concurrent.futures.Future[None]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
@@ -109,16 +124,30 @@ class Gate(ABC):
         except Exception as error:
             if not isinstance(error, HandoffError):
                 logger.exception("A hand-off failed.")
-            self._failures += 1
+            finish = Finish("abort", "The request was aborted on the other server.")
+            if status := HandoffError.from_ending(error).status:
+                self._failures += 1
+                finish = Finish("error", f"The hand-off failed: {error}", status)
             self._inward.append(Cancel([request.id]))
-            self._outward.append(Output(request.id, finish=Finish("error", f"The hand-off failed: {error}")))
+            self._outward.append(Output(request.id, finish=finish))
+
+    async def _refuse_all(self, refusal: Refuse) -> None:
+        """One room at a time, so that a large batch opens no flood of connections."""
+        status: Status = None if refusal.status is None else 400 if refusal.status < 500 else 503
+        for room in refusal.rooms:
+            await self._refuse(room, HandoffError(refusal.message, status))
 
     def _flush(self) -> None:
         if outputs := [self._outward.popleft() for _ in range(len(self._outward))]:
             self._channel.send(Outputs(outputs))
 
 
-def prompt_digest(request: Generate) -> bytes:
-    return hashlib.sha256(
-        b"".join([array("i", request.input_ids), *(image.digest for image in request.images)])
-    ).digest()
+def terms_of(request: Generate) -> dict[str, bytes]:
+    """What shapes the prefill server's results, each under its name for an error message."""
+    terms = {
+        "prompts": b"".join([array("i", request.input_ids), *(image.digest for image in request.images)]),
+        "requests for logprobs": msgspec.msgpack.encode(request.logprobs),
+        "requests for routed experts": msgspec.msgpack.encode(request.routing_start),
+        "values of `max_new_tokens`": msgspec.msgpack.encode(request.sampling.max_new_tokens > 0),
+    }
+    return {name: hashlib.sha256(value).digest() for name, value in terms.items()}

@@ -16,14 +16,39 @@ from sgl_engram.disaggregation.frames import Frame
 
 SILENCE_S = 5.0  # a peer that is quiet for this long is taken for dead
 _BEAT_S = _LINGER_S = 1.0
-_LENGTH_BYTES = 4
+_LENGTH_BYTES, _REASON_LENGTH = 4, 2048
 _STRANGER_BYTES, _PEER_BYTES = 1 << 14, 1 << 28  # the largest frame before and after authentication
 
 F = TypeVar("F", bound=Frame)
 
 
 class HandoffError(Exception):
-    """Its message is meant for the client."""
+    """Its message and status are meant for the client."""
+
+    def __init__(self, message: str, status: frames.Status = 502) -> None:
+        super().__init__(message)
+        self.status: frames.Status = status
+
+    @classmethod
+    def from_ending(cls, cause: BaseException) -> "HandoffError":
+        if isinstance(cause, HandoffError):
+            return cause
+        return cls("the request was aborted", None) if isinstance(cause, asyncio.CancelledError) else cls(repr(cause))
+
+
+@contextlib.asynccontextmanager
+async def deadline(seconds: float, complaint: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise HandoffError(f"{complaint} within {seconds:g} s", 504) from None
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    bootstrap: float  # until both halves of a request have come
+    waiting: float  # from then until its state has arrived
 
 
 @dataclass(frozen=True)
@@ -33,6 +58,11 @@ class Credentials:
 
     def proof(self, role: bytes, *nonces: bytes) -> bytes:
         return hmac.digest(self.secret.encode(), b"".join([role, *nonces]), "sha256")
+
+    def check_identity(self, decode: dict[str, str]) -> None:
+        for name, value in self.identity.items():
+            if (theirs := decode.get(name)) != value:
+                raise HandoffError(f"the servers differ in {name}: prefill has {value!r} and decode {theirs!r}")
 
 
 class Link:
@@ -44,9 +74,30 @@ class Link:
         self._torn = False  # whether a frame was left half written
         self._limit = _STRANGER_BYTES
 
+    @classmethod
+    async def connect(cls, host: str, port: int) -> "Link":
+        """It holds no thread while it waits, so an unreachable host delays no request for another."""
+        loop, failure = asyncio.get_running_loop(), None
+        async with deadline(SILENCE_S, f"the prefill server at {host}:{port} did not answer"):
+            try:
+                addresses = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            except (OSError, UnicodeError) as error:
+                addresses, failure = [], error
+            for family, *_, address in addresses:
+                try:
+                    with socket.socket(family) as connection:
+                        connection.setblocking(False)
+                        await loop.sock_connect(connection, address)
+                        return cls(socket.socket(fileno=connection.detach()))
+                except OSError as error:
+                    failure = error
+        raise HandoffError(f"the prefill server at {host}:{port} cannot be reached: {failure}")
+
     async def send(self, frame: Frame, payload: memoryview | bytes = b"") -> None:
         """Waits for as long as the peer does not read, so someone must be receiving meanwhile."""
         async with self._writing:
+            if self._torn:
+                raise HandoffError("a frame to the other server was cut short")
             self._torn = True
             try:
                 for part in filter(len, (_encode(frame), payload)):
@@ -65,7 +116,7 @@ class Link:
             except (msgspec.DecodeError, ValueError, RecursionError) as error:
                 raise HandoffError(f"the other server sent a bad frame: {error}") from None
             if isinstance(frame, frames.Refusal):
-                raise HandoffError(f"the other server says: {frame.message}")
+                raise HandoffError(f"the other server says: {frame.message}", frame.status)
             if not isinstance(frame, frames.Beat) or self._limit == _STRANGER_BYTES:
                 return frame
 
@@ -81,7 +132,7 @@ class Link:
                 async with asyncio.timeout(SILENCE_S):
                     count = await self._loop.sock_recv_into(self._socket, view)
             except TimeoutError:
-                raise HandoffError(f"the other server was silent for {SILENCE_S:g} s") from None
+                raise HandoffError(f"the other server was silent for {SILENCE_S:g} s", 504) from None
             except OSError:
                 count = 0
             if not count:
@@ -92,22 +143,19 @@ class Link:
         """The prefill side's handshake."""
         nonce = secrets.token_bytes(16)
         await self.send(frames.Challenge(frames.VERSION, nonce))
-        async with asyncio.timeout(SILENCE_S):
+        async with deadline(SILENCE_S, "no greeting came"):
             hello = await self.expect(frames.Hello)
         self._authenticate(hello.proof, own.proof(b"decode", nonce, hello.nonce))
-        for name, value in own.identity.items():
-            if (theirs := hello.identity.get(name)) != value:
-                raise HandoffError(f"the servers differ in {name}: prefill has {value!r} and decode {theirs!r}")
         await self.send(frames.Welcome(own.proof(b"prefill", nonce, hello.nonce)))
         return hello
 
-    async def greet(self, own: Credentials, room: int, prompt: bytes, wanted: list[str]) -> None:
+    async def greet(self, own: Credentials, room: tuple[int, int], terms: dict[str, bytes], wanted: list[str]) -> None:
         """The decode side's handshake."""
         challenge, nonce = await self.expect(frames.Challenge), secrets.token_bytes(16)
         if challenge.version != frames.VERSION:
             raise HandoffError(f"prefill speaks hand-off version {challenge.version} and decode {frames.VERSION}")
         await self.send(
-            frames.Hello(nonce, own.proof(b"decode", challenge.nonce, nonce), own.identity, room, prompt, wanted)
+            frames.Hello(nonce, own.proof(b"decode", challenge.nonce, nonce), own.identity, room, terms, wanted)
         )
         self._authenticate((await self.expect(frames.Welcome)).proof, own.proof(b"prefill", challenge.nonce, nonce))
 
@@ -125,12 +173,12 @@ class Link:
         finally:
             task.cancel()
 
-    def close(self, reason: str | None = None) -> None:
+    def close(self, reason: HandoffError | None = None) -> None:
         """Tells the peer the reason, if that takes no waiting."""
         self._loop.remove_writer(self._socket.fileno())
         with contextlib.suppress(OSError):
             if reason and not self._torn:
-                self._socket.send(_encode(frames.Refusal(reason)))
+                self._socket.send(_encode(frames.Refusal(str(reason)[:_REASON_LENGTH], reason.status)))
             self._socket.shutdown(socket.SHUT_WR)
         # Closing with bytes unread would reset the connection, and the peer would lose the reason.
         self._loop.add_reader(self._socket.fileno(), self._discard)

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from sgl_engram.disaggregation import frames
-from sgl_engram.disaggregation.gate import Gate, prompt_digest
-from sgl_engram.disaggregation.link import Credentials, HandoffError, Link
+from sgl_engram.disaggregation.gate import Gate, terms_of
+from sgl_engram.disaggregation.link import Credentials, HandoffError, Link, Timeouts, deadline
 from sgl_engram.disaggregation.transport import Transport
 from sgl_engram.protocol.channel import Channel
 from sgl_engram.protocol.messages import Finish, Generate, Output, Room
@@ -38,59 +38,62 @@ class _Room:
 
     first: str
     expiry: asyncio.TimerHandle
-    started: asyncio.Future[tuple[Link, frames.Hello]] = field(default_factory=asyncio.Future)
-    closed: asyncio.Future[str | None] = field(default_factory=asyncio.Future)  # with the reason, if it failed
+    peer: asyncio.Future[tuple[Link, frames.Hello]] = field(default_factory=asyncio.Future)
+    started: asyncio.Event = field(default_factory=asyncio.Event)
+    closed: asyncio.Future[HandoffError | None] = field(default_factory=asyncio.Future)
 
-    def close(self, reason: str | None) -> None:
+    def close(self, reason: HandoffError | None) -> None:
         if not self.closed.done():
             self.closed.set_result(reason)
 
 
 class PrefillGate(Gate):
     def __init__(
-        self, channel: Channel, listener: socket.socket, own: Credentials, transport: Transport, timeout: float
+        self, channel: Channel, listener: socket.socket, own: Credentials, transport: Transport, timeouts: Timeouts
     ) -> None:
         super().__init__(channel)
-        self._own, self._transport, self._timeout = own, transport, timeout
-        self._rooms: dict[int, _Room] = {}
+        self._own, self._transport, self._timeouts = own, transport, timeouts
+        self._rooms: dict[tuple[int, int], _Room] = {}
         self.exports: dict[int, Export] = {}
         self._listening = self._start(self._listen(listener))
 
     def queue(self, export: Export, item: Exported | Output) -> None:
         self._loop.call_soon_threadsafe(export.queue.put_nowait, item)
 
-    def _intercept(self, output: Output) -> None:
+    def _divert(self, output: Output) -> bool:
         """Every result goes to the decode server, which returns it, so that a router neither loses nor doubles any."""
         if export := self.exports.get(output.id):
             self.queue(export, output)
+        return True
 
     async def _hand_off(self, request: Generate, room: Room) -> None:
-        place = self._enter(room.number, "request")
+        place = self._enter((room.number, room.seat), "request")
         try:
-            await _first_of(self._serve(request, place), _until_closed(place))
+            await _first_of(_until_closed(place), self._serve(request, place))
             self._outward.append(Output(request.id, finish=Finish("length")))
         except BaseException as error:
-            place.close(str(error) or "the request was aborted")
+            place.close(HandoffError.from_ending(error))
             raise
         finally:
             self.exports.pop(request.id, None)
 
-    async def _refuse(self, room: Room, message: str) -> None:
+    async def _refuse(self, room: Room, reason: HandoffError) -> None:
         with contextlib.suppress(HandoffError):  # the room is another request's
-            self._enter(room.number, "request").close(message)
+            self._enter((room.number, room.seat), "request").close(reason)
 
-    def _enter(self, number: int, half: str) -> _Room:
+    def _enter(self, key: tuple[int, int], half: str) -> _Room:
         """A room is known by its number until both halves have come, so the later learns if the earlier has left."""
-        if (room := self._rooms.get(number)) is None:
-            room = self._rooms[number] = _Room(half, self._loop.call_later(self._timeout, self._expire, number))
+        if (room := self._rooms.get(key)) is None:
+            room = self._rooms[key] = _Room(half, self._loop.call_later(self._timeouts.bootstrap, self._expire, key))
         elif room.first == half:
-            raise HandoffError(f"bootstrap_room {number} is in use")
+            raise HandoffError(f"bootstrap_room {key[0]} is in use", 400)
         else:
-            self._rooms.pop(number).expiry.cancel()
+            self._rooms.pop(key).expiry.cancel()
         return room
 
-    def _expire(self, number: int) -> None:
-        self._rooms.pop(number).close(f"its other half did not come within {self._timeout:g} s")
+    def _expire(self, key: tuple[int, int]) -> None:
+        late = HandoffError(f"its other half did not come within {self._timeouts.bootstrap:g} s", 504)
+        self._rooms.pop(key).close(late)
 
     async def _listen(self, listener: socket.socket) -> None:
         listener.setblocking(False)
@@ -109,27 +112,35 @@ class PrefillGate(Gate):
         try:
             hello = await link.welcome(self._own)
             room = self._enter(hello.room, "peer")
+            self._own.check_identity(hello.identity)
+            if hello.terms:
+                room.peer.set_result((link, hello))
             async with link.beating():
-                await _first_of(_until_closed(room), self._await_start(link, hello, room))
-        except (HandoffError, TimeoutError) as error:
-            reason = str(error)
+                await _first_of(_until_closed(room), _hear(link, room))
+        except Exception as error:
+            reason = HandoffError.from_ending(error)
         finally:
             if room:
                 room.close(reason)
             link.close(reason)
 
-    async def _await_start(self, link: Link, hello: frames.Hello, room: _Room) -> None:
-        await link.expect(frames.Start)
-        room.started.set_result((link, hello))
-        await link.expect(frames.Done)
-
     async def _serve(self, request: Generate, room: _Room) -> None:
-        link, hello = await asyncio.shield(room.started)
-        if hello.prompt != prompt_digest(request):
-            raise HandoffError("the two servers were given different prompts")
-        export = self.exports[request.id] = Export(hello.wanted)
-        first_token = replace(request.sampling, max_new_tokens=min(request.sampling.max_new_tokens, 1))
-        self._inward.append(replace(request, sampling=first_token))
+        link, hello = await asyncio.shield(room.peer)
+        for name, digest in terms_of(request).items():
+            if hello.terms.get(name) != digest:
+                raise HandoffError(f"the two servers were given different {name}", 400)
+        async with deadline(self._timeouts.waiting, "the state was not handed over"):
+            await link.send(frames.Met())
+            await room.started.wait()
+            export = self.exports[request.id] = Export(hello.wanted)
+            first_token = replace(request.sampling, max_new_tokens=min(request.sampling.max_new_tokens, 1))
+            self._inward.append(replace(request, sampling=first_token))
+            last = await self._stream(export, link)
+            self._outward.append(Output(request.id, cached_tokens=last.cached_tokens, queue_seconds=last.queue_seconds))
+            await _until_closed(room)  # by the peer, once it has everything
+
+    async def _stream(self, export: Export, link: Link) -> Output:
+        """Returns the last output."""
         while True:
             item = await export.queue.get()
             if isinstance(item, Exported):
@@ -138,20 +149,25 @@ class PrefillGate(Gate):
                     await self._transport.send(link, piece, records)
                 continue
             if item.finish and item.finish.reason in ("abort", "error"):
-                raise HandoffError(item.finish.message)
+                raise HandoffError(item.finish.message, None if item.finish.reason == "abort" else 500)
             await link.send(frames.Results(item))
             if item.finish:
-                await _until_closed(room)  # by the peer, once it has everything
-                return
+                return item
+
+
+async def _hear(link: Link, room: _Room) -> None:
+    await link.expect(frames.Start)
+    room.started.set()
+    await link.expect(frames.Done)
 
 
 async def _until_closed(room: _Room) -> None:
     if reason := await asyncio.shield(room.closed):
-        raise HandoffError(reason)
+        raise HandoffError(str(reason), reason.status)
 
 
 async def _first_of(*works: Coroutine[None, None, object]) -> None:
-    """Ends as the first of them does, and cancels the others."""
+    """Ends as the first of them to end does, or the earlier listed in a tie, and cancels the others."""
     tasks = list(map(asyncio.create_task, works))
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span, SpanResult
 from sgl_engram.disaggregation.decode import DecodeGate
@@ -62,6 +63,7 @@ class Importer:
     def __init__(self, runner: ModelRunner, stepper: Runner, gate: DecodeGate | None) -> None:
         self._runner, self._stepper, self._gate = runner, stepper, gate
         self.ngram, self.idle = runner.ngram, runner.idle
+        self._uploads = torch.cuda.Stream() if runner.pools.device.type == "cuda" else None
 
     def launch(self, batch: ScheduleBatch, catch_up: Callable[[], None]) -> Pending:
         arrivals = [(span, span.run.prefilled) for span in batch.spans if span.run.prefilled]
@@ -84,12 +86,24 @@ class Importer:
         runner.feed_back(tokens[:, None], Block(spans, slots, positions[:, None], slots.new_empty(len(spans), 0)))
 
     def _unpack(self, span: Span) -> None:
-        pools, parcel = self._runner.pools, self._gate.take(span.req.id) if self._gate else None
-        for piece in [*pool_pieces(pools.spec, span.run.plan.cached, span.end), *ring_pieces(pools.spec, span.end)]:
-            records = (
-                parcel.records(piece).to(pools.device, non_blocking=True)
-                if parcel
-                else allocate(pools.spec, piece, pools.device)
-            )
+        pools = self._runner.pools
+        pieces = [*pool_pieces(pools.spec, span.run.plan.cached, span.end), *ring_pieces(pools.spec, span.end)]
+        if self._gate:
+            arrived = self._upload(list(map(self._gate.take(span.req.id).records, pieces)))
+        else:
+            arrived = [allocate(pools.spec, piece, pools.device) for piece in pieces]
+        for piece, records in zip(pieces, arrived, strict=True):
             cache, index = pools.locate(span.run.lease.slot, piece.name, range(piece.start, piece.stop))
             cache[index] = self._runner.parallel.world.broadcast(records)
+
+    def _upload(self, staged: list[Tensor]) -> list[Tensor]:
+        """Beside the step in flight, so that running requests do not wait for the bus."""
+        if self._uploads is None:
+            return staged
+        with torch.cuda.stream(self._uploads):
+            uploaded = [records.to(self._runner.pools.device, non_blocking=True) for records in staged]
+        steps = torch.cuda.current_stream()
+        steps.wait_stream(self._uploads)
+        for records in uploaded:
+            records.record_stream(steps)
+        return uploaded

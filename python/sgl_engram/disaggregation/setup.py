@@ -2,17 +2,20 @@
 
 import hashlib
 import logging
+import os
+import resource
 
 import msgspec
 import torch
 
+from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.disaggregation.decode import AllowedHosts, DecodeGate
-from sgl_engram.disaggregation.link import Credentials
+from sgl_engram.disaggregation.link import Credentials, Timeouts
 from sgl_engram.disaggregation.prefill import PrefillGate
 from sgl_engram.disaggregation.runners import Exporter, Importer
-from sgl_engram.disaggregation.transport import TcpTransport
+from sgl_engram.disaggregation.transport import TcpTransport, Transport
 from sgl_engram.model_executor.model_runner import ModelRunner
 from sgl_engram.model_executor.runner import Runner
 from sgl_engram.protocol.channel import Channel
@@ -30,15 +33,31 @@ def disaggregate(
     decodes = args.disaggregation_mode == "decode"
     if runner.parallel.layout.rank:
         return Importer(runner, stepper, None) if decodes else stepper, channel
-    own, transport = Credentials(args.disaggregation_secret or "", _identity(args, config, runner)), TcpTransport()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each open hand-off has a connection
+    own = Credentials(args.disaggregation_secret or "", _identity(args, config, runner))
+    transport = _transport(args, runner.pools.device)
+    timeouts = Timeouts(args.disaggregation_bootstrap_timeout, args.disaggregation_waiting_timeout)
     if decodes:
         hosts = AllowedHosts(args.disaggregation_allowed_hosts or "")
-        gate = DecodeGate(channel, runner.pools, config.vocab_size, own, transport, hosts)
+        gate = DecodeGate(channel, runner.pools, config.vocab_size, own, transport, hosts, timeouts)
         return Importer(runner, stepper, gate), gate
     listener = listen(args.host, args.disaggregation_bootstrap_port, _BACKLOG)
     logger.info("Decode servers are awaited on port %d.", listener.getsockname()[1])
-    source = PrefillGate(channel, listener, own, transport, args.disaggregation_timeout)
+    source = PrefillGate(channel, listener, own, transport, timeouts)
     return Exporter(runner, source, transport.staging), source
+
+
+def _transport(args: ServerArgs, device: torch.device) -> Transport:
+    if args.disaggregation_transfer_backend == "tcp":
+        return TcpTransport()
+    if AllowedHosts("").admits(args.host.strip("[]")) and not args.disaggregation_allowed_hosts:
+        os.environ.setdefault("UCX_NET_DEVICES", "lo")  # left to itself, UCX listens on every interface
+    try:
+        from sgl_engram.disaggregation.nixl_transport import NixlTransport
+    except ImportError as error:
+        raise StartupError(f"The nixl transfer backend needs `pip install 'sgl-engram[nixl]'`: {error}") from None
+    return NixlTransport(device)
 
 
 def _identity(args: ServerArgs, config: ModelConfig, runner: ModelRunner) -> dict[str, str]:

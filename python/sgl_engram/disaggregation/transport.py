@@ -27,11 +27,11 @@ class TcpTransport:
     staging = torch.device("cpu")
 
     async def send(self, link: Link, piece: Piece, records: Tensor) -> None:
-        await link.send(piece, _bytes_of(records))
+        await link.send(piece, bytes_of(records).numpy().data)
 
     async def receive(self, link: Link, records: Tensor) -> None:
-        await link.read_into(_bytes_of(records))
+        await link.read_into(bytes_of(records).numpy().data)
 
 
-def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.view(-1).view(torch.uint8).numpy().data
+def bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)

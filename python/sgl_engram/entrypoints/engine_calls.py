@@ -10,6 +10,7 @@ import msgspec
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.dialects import chat_completions_request
 from sgl_engram.entrypoints.dialects.chat_completions_reply import ChatCompletionWriter
+from sgl_engram.managers.front.booking import BOOTSTRAP_FIELDS
 from sgl_engram.managers.front.chat_stream import ChatStream
 from sgl_engram.managers.front.generation import Generation
 from sgl_engram.managers.front.replies import Json
@@ -23,10 +24,11 @@ class GenerateCall:
     def __init__(self, prompt: Any, sampling_params: Any, fields: Json) -> None:
         _refuse_unknown("generate", fields, GENERATE_FIELDS)
         self._request = parse_generate(_as_json({"text": prompt, "sampling_params": sampling_params, **fields}))
-        self.stream = self._request.stream
+        self.stream, self._rooms = self._request.stream, _rooms(fields)
 
     async def submit(self, manager: TokenizerManager) -> Generation:
-        return await manager.submit(self._request.prompts)
+        with manager.booking(self._rooms) as booking:
+            return await manager.submit(self._request.prompts, booking=booking)
 
     async def whole(self, manager: TokenizerManager, generation: Generation) -> Json | list[Json]:
         return await manager.replies(generation, self._request.batched).whole()
@@ -40,10 +42,11 @@ class ChatCall:
         _refuse_unknown("chat", fields, chat_completions_request.FIELDS)
         body = _as_json({"messages": messages, **fields})
         self._chat, self._request = chat_completions_request.read_chat_completion(body, args)
-        self.stream = self._request.stream
+        self.stream, self._rooms = self._request.stream, _rooms(fields)
 
     async def submit(self, manager: TokenizerManager) -> Generation:
-        return await manager.submit_chat(self._chat)
+        with manager.booking(self._rooms) as booking:
+            return await manager.submit_chat(self._chat, booking)
 
     async def whole(self, manager: TokenizerManager, generation: Generation) -> Json:
         return ChatCompletionWriter(manager, self._request, generation).whole(await ChatStream(generation).whole())
@@ -59,8 +62,12 @@ Call = GenerateCall | ChatCall
 
 
 def _refuse_unknown(method: str, fields: Json, known: Iterable[str]) -> None:
-    if unknown := sorted(fields.keys() - known):
+    if unknown := sorted(fields.keys() - known - BOOTSTRAP_FIELDS):
         raise TypeError(f"{method}() got an unexpected keyword argument {unknown[0]!r}")
+
+
+def _rooms(fields: Json) -> Json:
+    return _as_json({name: fields.get(name) for name in BOOTSTRAP_FIELDS})
 
 
 def _as_json(body: Json) -> Json:

@@ -88,7 +88,8 @@ class _Groups:
         for number, replies in answers.items():
             totals = {name: sum(getattr(reply.load, name) for reply in replies) for name in Load.__struct_fields__}
             load = msgspec.convert(totals | {"paused": replies[0].load.paused}, Load)
-            merged.append(ControlReply(number, load, next((reply.error for reply in replies if reply.error), None)))
+            error = next((reply.error for reply in replies if reply.error), None)
+            merged.append(ControlReply(number, load, error, [reply.load for reply in replies]))
         return merged
 
     def _close(self, ids: list[int]) -> None:

@@ -1,9 +1,10 @@
 """The front's half of a request's life: check, tokenize, send, collect, detokenize, stop."""
 
 import asyncio
+import contextlib
 import itertools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeVar
 
@@ -12,11 +13,13 @@ import msgspec
 from sgl_engram import __version__
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.managers.front.booking import Booking
 from sgl_engram.managers.front.chat_planner import ChatPlanner
 from sgl_engram.managers.front.chat_request import Chat
 from sgl_engram.managers.front.control import ControlCalls
-from sgl_engram.managers.front.errors import RequestError, ServerError
+from sgl_engram.managers.front.errors import ApiError, RequestError, ServerError
 from sgl_engram.managers.front.generation import Generation, raise_if_failed
+from sgl_engram.managers.front.metrics import Metrics
 from sgl_engram.managers.front.planner import Plan, Planner
 from sgl_engram.managers.front.replies import GenerateReplies
 from sgl_engram.managers.front.requests import Prompt, SamplingOptions
@@ -34,6 +37,8 @@ from sgl_engram.protocol.messages import (
     Output,
     Pause,
     Ready,
+    Refuse,
+    Room,
     ToScheduler,
 )
 
@@ -63,7 +68,9 @@ class TokenizerManager:
         self.planner = Planner(args, config, tokenizer, ready.max_total_tokens)
         self.chat_planner = ChatPlanner(self.planner)
         self.closed: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # its result is the reason
-        self._ready = ready
+        self.draining = False  # whether its server takes no more requests
+        self.metrics = Metrics(args, ready) if args.enable_metrics else None
+        self.ready = ready
         self._send = send
         self._controls = ControlCalls(send)
         # Images and grammars can take seconds, so they have threads of their own, and no plain prompt waits for them.
@@ -76,17 +83,31 @@ class TokenizerManager:
     def idle(self) -> bool:
         return not self._live and not self._preparing
 
-    async def submit(self, prompts: Sequence[Prompt], default_new_tokens: int = DEFAULT_NEW_TOKENS) -> Generation:
-        """Sends all the prompts or, if any is refused, none. Use the result in a `with` block."""
-        count = sum(prompt.sampling_params.n for prompt in prompts)
-        is_slow = any(prompt.image_data or prompt.sampling_params.is_constrained for prompt in prompts)
-        return await self._submit(lambda: self.planner.plan(prompts, default_new_tokens), count, is_slow)
+    @contextlib.contextmanager
+    def booking(self, fields: Mapping[str, Any]) -> Iterator[Booking]:
+        """Read and submit a request within this. If it never gets to the scheduler, its other half is told why."""
+        booking = Booking(fields, self.args.disaggregation_mode)
+        try:
+            yield booking
+        except BaseException as error:
+            if booking.rooms and not booking.taken and not self.closed.done():
+                status = error.status if isinstance(error, ApiError) else 500 if isinstance(error, Exception) else None
+                self._send(Refuse(booking.rooms, str(error) if isinstance(error, ApiError) else repr(error), status))
+            raise
 
-    async def submit_chat(self, chat: Chat) -> Generation:
+    async def submit(
+        self, prompts: Sequence[Prompt], default_new_tokens: int = DEFAULT_NEW_TOKENS, booking: Booking | None = None
+    ) -> Generation:
+        """Sends all the prompts or, if any is refused, none. Use the result in a `with` block."""
+        counts = [prompt.sampling_params.n for prompt in prompts]
+        is_slow = any(prompt.image_data or prompt.sampling_params.is_constrained for prompt in prompts)
+        return await self._submit(lambda: self.planner.plan(prompts, default_new_tokens), counts, is_slow, booking)
+
+    async def submit_chat(self, chat: Chat, booking: Booking | None = None) -> Generation:
         """Like `submit`. Read the result with a `ChatStream`."""
         options = chat.prompt.sampling_params
         is_slow = chat.conversation.has_images or options.is_constrained or not chat.rules.are_free
-        return await self._submit(lambda: [self.chat_planner.plan(chat)], options.n, is_slow)
+        return await self._submit(lambda: [self.chat_planner.plan(chat)], [options.n], is_slow, booking)
 
     async def count_tokens(self, chat: Chat) -> int:
         return await self._off_loop(lambda: self.chat_planner.count_tokens(chat), chat.conversation.has_images)
@@ -124,6 +145,11 @@ class TokenizerManager:
     async def load(self) -> Load:
         return (await self._command(Describe())).load
 
+    async def group_loads(self) -> list[Load]:
+        """One for each data-parallel group."""
+        reply = await self._command(Describe())
+        return reply.group_loads or [reply.load]
+
     async def prove_generation(self) -> None:
         """Generates a token, unless that would only wait behind other requests or a pause."""
         load = await self.load()
@@ -153,10 +179,10 @@ class TokenizerManager:
             "served_model_name": self.args.model_name,
             "skip_tokenizer_init": self.tokenizer is None,
             "context_length": self.config.context_len,
-            "device": self._ready.device,
-            "max_running_requests": self._ready.max_running_requests,
-            "max_total_num_tokens": self._ready.max_total_tokens,
-            "chosen_kernels": dict(self._ready.kernels),
+            "device": self.ready.device,
+            "max_running_requests": self.ready.max_running_requests,
+            "max_total_num_tokens": self.ready.max_total_tokens,
+            "chosen_kernels": dict(self.ready.kernels),
             "version": __version__,
             "internal_states": [state],
         }
@@ -167,11 +193,14 @@ class TokenizerManager:
             if (live := self._live.get(output.id)) is None:
                 continue  # it was on its way when we cancelled
             sample, generation = live
+            before = sample.completion_tokens
             sample.absorb(output)
+            if self.metrics and output.token_ids:
+                self.metrics.count_tokens(sample, before)
             if output.token_ids or sample.ending:
                 generation.notify(sample)
             if sample.ending:
-                del self._live[output.id]
+                self._retire(output.id)
                 if not output.finish:
                     cut_short.append(output.id)
         if cut_short:
@@ -190,7 +219,11 @@ class TokenizerManager:
             generation.fail(ServerError(reason))
         self._live.clear()
 
-    async def _submit(self, plan: Callable[[], list[Plan]], samples: int, is_slow: bool) -> Generation:
+    async def _submit(
+        self, plan: Callable[[], list[Plan]], counts: list[int], is_slow: bool, booking: Booking | None
+    ) -> Generation:
+        """`counts` has the number of samples of each prompt."""
+        rooms, samples = booking.seat(counts) if booking else [], sum(counts)
         self._check_room(samples)
         ticket = next(self._ids)
         aborted = self._preparing[ticket] = []
@@ -199,7 +232,9 @@ class TokenizerManager:
         finally:
             del self._preparing[ticket]
         self._check_room(samples)
-        return self._start(plans, tuple(aborted))
+        if booking:
+            booking.taken = True
+        return self._start(plans, iter(rooms), tuple(aborted))
 
     async def _off_loop(self, work: Callable[[], T], is_slow: bool) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._slow_lane if is_slow else None, work)
@@ -220,25 +255,35 @@ class TokenizerManager:
         self._check_open()
         return await self._controls.call(command)
 
-    def _start(self, plans: Sequence[Plan], aborted: tuple[str, ...]) -> Generation:
+    def _start(self, plans: Sequence[Plan], rooms: Iterator[Room], aborted: tuple[str, ...]) -> Generation:
         samples: list[Sample] = []
         messages: list[Generate] = []
         for plan in plans:
             n, rid = plan.prompt.sampling_params.n, plan.prompt.rid
+            shown = plan.without_results() if self.args.disaggregation_mode == "prefill" else plan
             for draw in range(n):
-                samples.append(Sample(plan, f"{rid}_{draw}" if n > 1 else rid, len(samples), self.tokenizer))
-                messages.append(plan.message(next(self._ids), draw))
+                samples.append(Sample(shown, f"{rid}_{draw}" if n > 1 else rid, len(samples), self.tokenizer))
+                messages.append(plan.message(next(self._ids), draw, next(rooms, None)))
         ids = [message.id for message in messages]
         generation = Generation(samples, drop=lambda: self._drop(ids))
         for sample, message in zip(samples, messages):
             if sample.rid.startswith(aborted):
                 sample.end(ABORTED)
                 generation.notify(sample)
+                if message.room:
+                    self._send(Refuse([message.room], ABORTED.message, None))
             else:
                 self._live[message.id] = sample, generation
                 self._send(message)
         return generation
 
     def _drop(self, ids: Iterable[int]) -> None:
-        if live := [key for key in ids if self._live.pop(key, None)]:
+        if live := [key for key in ids if key in self._live]:
+            for key in live:
+                self._retire(key)
             self._send(Cancel(live))
+
+    def _retire(self, key: int) -> None:
+        sample, _ = self._live.pop(key)
+        if self.metrics:
+            self.metrics.count_ending(sample)

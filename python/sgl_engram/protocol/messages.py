@@ -59,6 +59,7 @@ class Room(Struct, frozen=True):
     number: int
     host: str
     port: int
+    seat: int = 0  # tells apart the samples that were given one number
 
 
 class Prefilled(Struct, frozen=True):
@@ -97,6 +98,7 @@ class Refuse(Struct, frozen=True, tag=True):
 
     rooms: list[Room]
     message: str
+    status: int | None = 400  # None if it was aborted
 
 
 class FlushCache(Struct, frozen=True, tag=True):
@@ -155,6 +157,7 @@ class TokenLogprobs(Struct, frozen=True, array_like=True):
 class Finish(Struct, frozen=True):
     reason: Literal["stop", "length", "abort", "error"]  # after "stop", the last token sent is the stop token
     message: str = ""
+    status: int = 500  # an error's HTTP status
 
 
 class Output(Struct, omit_defaults=True):
@@ -169,6 +172,7 @@ class Output(Struct, omit_defaults=True):
     retractions: int = 0
     verifies: int = 0  # how many steps so far have verified drafts for it
     verified_tokens: int = 0  # how many tokens those steps gave
+    queue_seconds: float = 0.0  # until its first admission
     finish: Finish | None = None
 
 
@@ -197,6 +201,7 @@ class ControlReply(Struct, frozen=True, tag=True):
     id: int
     load: Load
     error: str | None = None
+    group_loads: list[Load] = []  # of each data-parallel group, if there are several
 
 
 ToFront = Ready | Failed | Outputs | ControlReply

@@ -1,6 +1,7 @@
 """The table of routes, and what happens to every request before and around its handler."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -14,10 +15,11 @@ from starlette.types import Receive, Scope, Send
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.dialects.anthropic_reply import anthropic_error
 from sgl_engram.entrypoints.dialects.writer import error_body
-from sgl_engram.entrypoints.http import chat, native, openai_completions
+from sgl_engram.entrypoints.http import chat, loads, native, openai_completions
 from sgl_engram.entrypoints.http.access import Access, check_access
 from sgl_engram.entrypoints.http.exchange import Exchange, read_fields
-from sgl_engram.managers.front.errors import ApiError
+from sgl_engram.entrypoints.supervisor import SHUTTING_DOWN
+from sgl_engram.managers.front.errors import ApiError, ServerError
 from sgl_engram.managers.tokenizer_manager import TokenizerManager
 
 Handler = Callable[[TokenizerManager, Exchange], Awaitable[None]]
@@ -34,6 +36,9 @@ ROUTES: list[tuple[str, str, Access, Handler]] = [
     ("/v1/models", "GET", Access.USER, openai_completions.models),
     ("/model_info /get_model_info", "GET", Access.USER, native.model_info),
     ("/server_info /get_server_info", "GET", Access.USER, native.server_info),
+    ("/v1/loads", "GET", Access.USER, loads.loads),
+    ("/get_load", "GET", Access.USER, loads.get_load),
+    ("/metrics", "GET", Access.OPEN, loads.metrics),
     ("/ready", "GET", Access.OPEN, native.ready),
     ("/health", "GET", Access.OPEN, native.health),
     ("/health_generate", "GET", Access.OPEN, native.health_generate),
@@ -42,10 +47,11 @@ ROUTES: list[tuple[str, str, Access, Handler]] = [
     ("/pause_generation", "POST", Access.ADMIN, native.pause_generation),
     ("/continue_generation", "POST", Access.ADMIN, native.continue_generation),
 ]
+GENERATING = {native.generate, openai_completions.completions, chat.chat_completions, chat.responses, chat.messages}
 
 
 def build_app(args: ServerArgs, manager: Callable[[], TokenizerManager]) -> Starlette:
-    """`manager` raises a `ServerError` while the server is starting or stopping."""
+    """`manager` raises a `ServerError` while the server is starting, or has stopped."""
     routes = [
         Route(path, Endpoint(args, manager, access, handler), methods=methods.split())
         for paths, methods, access, handler in ROUTES
@@ -70,7 +76,7 @@ class Endpoint:
             exchange = Exchange(await read_fields(request), request.query_params, send)
         except ClientDisconnect:
             return
-        answering = asyncio.ensure_future(self.handler(self.manager(), exchange))
+        answering = asyncio.ensure_future(self._answer(self.manager(), exchange))
         leaving = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can follow
         try:
             await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
@@ -79,6 +85,14 @@ class Endpoint:
         finally:
             answering.cancel()
             leaving.cancel()
+
+    async def _answer(self, manager: TokenizerManager, exchange: Exchange) -> None:
+        with contextlib.ExitStack() as stack:
+            if self.handler in GENERATING:
+                exchange.booking = stack.enter_context(manager.booking(exchange.fields))
+            if manager.draining:
+                raise ServerError(SHUTTING_DOWN)
+            await self.handler(manager, exchange)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

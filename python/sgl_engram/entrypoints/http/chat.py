@@ -17,21 +17,21 @@ from sgl_engram.managers.tokenizer_manager import TokenizerManager
 
 async def chat_completions(manager: TokenizerManager, exchange: Exchange) -> None:
     chat, request = await asyncio.to_thread(read_chat_completion, exchange.fields, manager.args)
-    with await manager.submit_chat(chat) as generation:
+    with await manager.submit_chat(chat, exchange.booking) as generation:
         writer = ChatCompletionWriter(manager, request, generation)
         await _answer(exchange, generation, writer, request.stream, named=False)
 
 
 async def responses(manager: TokenizerManager, exchange: Exchange) -> None:
     chat, request = await asyncio.to_thread(read_response, exchange.fields, manager.args)
-    with await manager.submit_chat(chat) as generation:
+    with await manager.submit_chat(chat, exchange.booking) as generation:
         writer = ResponsesWriter(manager, exchange.fields, generation.samples[0])
         await _answer(exchange, generation, writer, request.stream, named=True)
 
 
 async def messages(manager: TokenizerManager, exchange: Exchange) -> None:
     chat, request = await asyncio.to_thread(read_messages, exchange.fields, manager.args)
-    with await manager.submit_chat(chat) as generation:
+    with await manager.submit_chat(chat, exchange.booking) as generation:
         await _answer(exchange, generation, MessagesWriter(manager), request.stream, named=True)
 
 

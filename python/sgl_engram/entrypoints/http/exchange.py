@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.types import Send
 
 from sgl_engram.entrypoints.dialects.writer import error_body
+from sgl_engram.managers.front.booking import Booking
 from sgl_engram.managers.front.errors import ApiError, RequestError
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -43,10 +44,14 @@ class Exchange:
     def __init__(self, fields: dict[str, Any], query: Mapping[str, str], send: Send) -> None:
         self.fields = fields
         self.query = query
+        self.booking: Booking | None = None  # on the routes that generate
         self._send = send
 
     async def reply(self, content: object = None) -> None:
         body, kind = (b"", b"text/plain") if content is None else (orjson.dumps(content), b"application/json")
+        await self.reply_bytes(body, kind)
+
+    async def reply_bytes(self, body: bytes, kind: bytes) -> None:
         headers = [(b"content-type", kind), (b"content-length", b"%d" % len(body))]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send({"type": "http.response.body", "body": body})

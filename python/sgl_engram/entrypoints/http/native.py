@@ -35,7 +35,7 @@ class DetokenizeRequest(Struct):
 
 async def generate(manager: TokenizerManager, exchange: Exchange) -> None:
     request = parse_generate(exchange.fields)
-    with await manager.submit(request.prompts) as generation:
+    with await manager.submit(request.prompts, booking=exchange.booking) as generation:
         replies = manager.replies(generation, request.batched)
         if request.stream:
             await exchange.stream(replies.events(manager.args.incremental_streaming_output))

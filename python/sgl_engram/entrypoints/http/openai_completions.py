@@ -56,7 +56,7 @@ async def completions(manager: TokenizerManager, exchange: Exchange) -> None:
     prompts = _prompts(request, exchange.fields)
     if request.echo or request.logprobs is not None:
         manager.planner.tokenizer_for("`echo` or `logprobs`")
-    with await manager.submit(prompts, DEFAULT_NEW_TOKENS) as generation:
+    with await manager.submit(prompts, DEFAULT_NEW_TOKENS, exchange.booking) as generation:
         replies = CompletionReplies(manager, request, generation)
         if request.stream:
             await exchange.stream(replies.chunks())

@@ -37,13 +37,12 @@ class Service:
 
     def __init__(self) -> None:
         self._manager: TokenizerManager | None = None
-        self._stopping = False
         self._drain: asyncio.Task[None] | None = None
 
     def manager(self) -> TokenizerManager:
         if self._manager is None:
             raise ServerError("The server is still loading the model.")
-        if self._stopping or self._manager.closed.done():
+        if self._manager.closed.done():
             raise ServerError(SHUTTING_DOWN)
         return self._manager
 
@@ -57,12 +56,12 @@ class Service:
             raise ServerError(reason)
 
     def _on_signal(self, manager: TokenizerManager, number: int) -> None:
-        if self._stopping or number == signal.SIGINT:
+        if manager.draining or number == signal.SIGINT:
             manager.close(SHUTTING_DOWN)
         else:
             logger.info("Stopping. Open requests have %d s to finish, or until the next signal.", DRAIN_SECONDS)
             self._drain = asyncio.create_task(_close_when_idle(manager))
-        self._stopping = True
+        manager.draining = True
 
 
 async def serve(args: ServerArgs) -> None:

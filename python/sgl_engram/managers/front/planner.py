@@ -3,7 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import msgspec
@@ -20,7 +20,7 @@ from sgl_engram.managers.front.images import PromptImages, check_pixels
 from sgl_engram.managers.front.requests import MAX_STOP_REGEXES, Prompt, SamplingOptions, in_prompt
 from sgl_engram.managers.front.stops import Stop, StopRegex, StopString
 from sgl_engram.managers.front.tokenizer import Tokenizer
-from sgl_engram.protocol.messages import Generate, Guidance, Image, LogprobParams, SamplingParams
+from sgl_engram.protocol.messages import Generate, Guidance, Image, LogprobParams, Room, SamplingParams
 
 # Of one request, over all its samples.
 MAX_PROMPT_TOKENS = 2**24
@@ -47,7 +47,7 @@ class Plan:
     dp_rank: int | None
     new_parser: Callable[[], ReplyParser] | None = None  # a chat has one
 
-    def message(self, message_id: int, sample_index: int) -> Generate:
+    def message(self, message_id: int, sample_index: int, room: Room | None) -> Generate:
         sampling = msgspec.structs.replace(self.sampling, sample_index=sample_index)
         return Generate(
             message_id,
@@ -60,7 +60,12 @@ class Plan:
             self.images,
             self.guidance,
             self.dp_rank,
+            room,
         )
+
+    def without_results(self) -> "Plan":
+        """For a prefill server's reply. A router puts its prompt logprobs in front of decode's, so it has none."""
+        return replace(self, prompt=msgspec.structs.replace(self.prompt, logprob_start_len=-1), routing_start=None)
 
     @property
     def logprob_entries(self) -> int:

@@ -46,7 +46,8 @@ class Sample:
         self.text_end = 0  # how many tokens it took to give the text so far
         self.ending: Ending | None = None
         self.latency = 0.0  # set at the end
-        self._began = time.monotonic()
+        self.queue_seconds = 0.0
+        self.began = self.token_time = time.monotonic()  # the second is when the latest tokens came
         self._unread = Delta()
         self._routing = bytearray()
         self._options = plan.prompt.sampling_params
@@ -64,6 +65,7 @@ class Sample:
         self.retractions = max(self.retractions, output.retractions)
         self.verifies = max(self.verifies, output.verifies)
         self.verified_tokens = max(self.verified_tokens, output.verified_tokens)
+        self.queue_seconds = output.queue_seconds or self.queue_seconds
         self._routing += output.routing
         self._unread.prompt_logprobs += output.prompt_logprobs
         for offset, token in enumerate(output.token_ids):
@@ -72,7 +74,8 @@ class Sample:
                 self.end(ending)
                 return
         if finish := output.finish:
-            self.end(Ending(finish.reason, message=finish.message, status=500 if finish.reason == "error" else None))
+            status = finish.status if finish.reason == "error" else None
+            self.end(Ending(finish.reason, message=finish.message, status=status))
 
     def end(self, ending: Ending) -> None:
         rest = ""
@@ -81,7 +84,7 @@ class Sample:
         if self._parser and not isinstance(ending.matched, str) and not ending.status:
             ending, rest = self._release_parts(self._parser.finish(rest)) or ending, ""
         self._say(self._scanner.flush() + rest if self._scanner else rest)
-        self.ending, self.latency = ending, time.monotonic() - self._began
+        self.ending, self.latency = ending, time.monotonic() - self.began
 
     def read(self) -> Delta:
         delta, self._unread = self._unread, Delta()

@@ -68,6 +68,7 @@ def _output(req: Req, **news: Any) -> Output:
         retractions=req.retractions,
         verifies=req.verifies,
         verified_tokens=req.verified_tokens,
+        queue_seconds=req.queue_seconds,
         **news,
     )
 

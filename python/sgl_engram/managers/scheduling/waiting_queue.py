@@ -1,6 +1,7 @@
 """The order in which waiting requests are admitted."""
 
 import bisect
+import time
 from collections.abc import Callable, Iterator
 
 from sgl_engram.batch.req import Req
@@ -31,6 +32,7 @@ class WaitingQueue:
     def admit(self, req: Req) -> None:
         if self._by_arrival[0] is not req:
             self._by_arrival[0].overtaken += 1
+        req.queue_seconds = req.queue_seconds or time.monotonic() - req.queued_at
         self.remove(req)
 
     def candidates(self) -> Iterator[Req]:

@@ -86,6 +86,8 @@ class FlagsTest(unittest.TestCase):
             "--engram-config {}x": "--engram-config",
             "--quantization awq --pp-size 4": "--pp-size.*--quantization",
             "--disaggregation-mode both": "--disaggregation-mode",
+            "--disaggregation-transfer-backend Mooncake": "mooncake.*nixl",
+            "--disaggregation-ib-device mlx5_0": "--disaggregation-ib-device.*UCX_NET_DEVICES",
             "--page-size 48": "--page-size",
             "--page-size 512": "--page-size",
             "--chunked-prefill-size 0": "--chunked-prefill-size",
@@ -108,6 +110,15 @@ class FlagsTest(unittest.TestCase):
         parse()
         os.environ["SGLANG_SIMULATE_ACC_LEN"] = "3"
         with self.assertRaisesRegex(StartupError, "SGLANG_SIMULATE_ACC_LEN"):
+            parse()
+
+    def test_sglangs_timeouts_give_way_to_flags(self):
+        os.environ |= {"SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": "600", "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": "7"}
+        with self.assertNoLogs():
+            args = parse("--disaggregation-waiting-timeout 9")
+        self.assertEqual((args.disaggregation_bootstrap_timeout, args.disaggregation_waiting_timeout), (600, 9))
+        os.environ["SGLANG_DISAGGREGATION_WAITING_TIMEOUT"] = "soon"
+        with self.assertRaisesRegex(StartupError, "SGLANG_DISAGGREGATION_WAITING_TIMEOUT"):
             parse()
 
     def test_keywords(self):

@@ -1,5 +1,6 @@
 """A request split between two servers gets the single server's answer, or a prompt error on both."""
 
+import importlib.util
 import random
 import socket
 import unittest
@@ -18,7 +19,7 @@ from testkit.fixtures import EXACT_TOLERANCE, golden_tensors, text_goldens
 from testkit.pair import Half, hand_off, request_for, turn_until
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
-register_cpu_ci(est_time=25, suite="base-a-test-cpu")
+register_cpu_ci(est_time=30, suite="base-a-test-cpu")
 register_cuda_ci(est_time=40, stage="base-b", runner_config="1-gpu-small")
 
 GOLDENS = text_goldens()
@@ -29,13 +30,17 @@ def assert_close(actual, expected):
 
 
 class PairTest(unittest.TestCase):
+    FLAGS = {}
+
     @classmethod
     def setUpClass(cls):
-        cls.prefill = Half("prefill", chunked_prefill_size=101, enable_return_routed_experts=True)
-        cls.decode = Half("decode", page_size=32, enable_return_routed_experts=True)
+        cls.prefill = Half("prefill", chunked_prefill_size=101, enable_return_routed_experts=True, **cls.FLAGS)
+        cls.decode = Half("decode", page_size=32, enable_return_routed_experts=True, **cls.FLAGS)
 
     def tearDown(self):
         halves = self.prefill, self.decode
+        for half in halves:
+            half.turn()
         turn_until(lambda: not any(half.gate._open or half.scheduler.busy for half in halves), *halves)
         self.assertEqual((self.prefill.gate.exports, self.decode.gate._arrived, self.decode.gate._staged), ({}, {}, 0))
 
@@ -110,9 +115,8 @@ class TestAnswers(PairTest):
             )
             return torch.zeros_like(guesses), confidence
 
-        decode = Half(
-            "decode", speculative_algorithm="dspark", speculative_verify="static", disable_overlap_schedule=True
-        )
+        drafting = {"speculative_algorithm": "dspark", "speculative_verify": "static"}
+        decode = Half("decode", disable_overlap_schedule=True, **drafting, **self.FLAGS)
         decode.poison_free_memory()
         with mock.patch.object(DSpark, "__call__", rejected):
             self.assert_golden(hand_off(self.prefill, decode, self.request(name))[0], name)
@@ -125,9 +129,9 @@ class TestAnswers(PairTest):
 
 
 class TestFaults(PairTest):
-    def assert_fails(self, reply, pattern, *halves):
+    def assert_fails(self, reply, status, pattern, *halves):
         turn_until(lambda: reply.finish, self.prefill, self.decode, *halves)
-        self.assertEqual(reply.finish.reason, "error")
+        self.assertEqual((reply.finish.reason, reply.finish.status), ("error", status), reply.finish)
         self.assertRegex(reply.finish.message, pattern)
 
     def test_an_abort_at_any_moment_ends_the_other_half(self):
@@ -140,20 +144,44 @@ class TestFaults(PairTest):
                 for _ in range(turns):
                     self.prefill.turn()
                 aborting.inbox.append(Cancel([request.id]))
-                self.assert_fails(reply, "aborted|hung up")
+                turn_until(lambda reply=reply: reply.finish, self.prefill, self.decode)
+                self.assertRegex(reply.finish.message, "aborted|hung up")
         self.assert_golden(hand_off(self.prefill, self.decode, self.request())[0], "len33")
 
     def test_a_refusal_reaches_a_half_that_comes_later(self):
         for refusing, other in [(self.prefill, self.decode), (self.decode, self.prefill)]:
             request = self.request()
             refusing.inbox.append(Refuse([request.room], "too long"))
-            turn_until(lambda request=request: request.room.number in self.prefill.gate._rooms, refusing)
-            self.assert_fails(other.accept(request), "too long")
+            turn_until(lambda request=request: (request.room.number, 0) in self.prefill.gate._rooms, refusing)
+            self.assert_fails(other.accept(request), 400, "too long")
+
+    def test_an_abort_before_decode_has_dialled(self):
+        request = self.request()
+        reply = self.prefill.accept(request)
+        self.decode.inbox += [request, Cancel([request.id])]
+        turn_until(lambda: reply.finish, self.prefill, self.decode)
+        self.assertEqual(reply.finish.reason, "abort")
+
+    def test_a_half_that_waits_alone_takes_no_staging(self):
+        lonely = self.request()
+        self.decode.accept(lonely)
+        with mock.patch.object(decode_side, "STAGED_BYTES", 1):
+            self.assert_golden(hand_off(self.prefill, self.decode, self.request())[0], "len33")
+        self.decode.inbox.append(Cancel([lonely.id]))
+
+    def test_a_prefill_that_is_alive_but_stuck(self):
+        self.prefill.inbox.append(Control(0, Pause("in_place")))
+        for impatient in (self.prefill, self.decode):
+            with mock.patch.object(impatient.gate, "_timeouts", link.Timeouts(300, 0.05)):
+                request = self.request()
+                for reply in [half.accept(request) for half in (self.prefill, self.decode)]:
+                    self.assert_fails(reply, 504, "the state .* within 0.05 s")
+        self.prefill.inbox.append(Control(0, Continue()))
 
     def test_a_half_that_never_comes(self):
-        with mock.patch.object(self.prefill.gate, "_timeout", 0.05):
-            for half in (self.prefill, self.decode):
-                self.assert_fails(half.accept(self.request()), "did not come within 0.05 s")
+        for impatient, alone in [(self.prefill, self.prefill), (self.prefill, self.decode), (self.decode, self.decode)]:
+            with mock.patch.object(impatient.gate, "_timeouts", link.Timeouts(0.05, 300)):
+                self.assert_fails(alone.accept(self.request()), 504, "did not come within 0.05 s")
 
     def test_peers_that_differ(self):
         cases = {"weight_version": "2", "dtype": "bfloat16", "disaggregation_secret": "x", "load_format": "dummy"}
@@ -161,20 +189,30 @@ class TestFaults(PairTest):
             cases.items(), ["--weight-version", "--dtype", "--disaggregation-secret", "model"], strict=True
         ):
             decode = Half("decode", disable_cuda_graph=True, **{flag: value})
-            self.assert_fails(decode.accept(self.request()), f"differ in {named}", decode)
+            request = self.request()
+            self.assert_fails(decode.accept(request), 502, f"differ in {named}", decode)
+            if flag != "disaggregation_secret":  # a stranger has no say in any room
+                self.assert_fails(self.prefill.accept(request), 502, f"differ in {named}")
 
-    def test_halves_of_different_prompts(self):
-        request = self.request()
-        self.prefill.accept(replace(request, input_ids=request.input_ids[::-1]))
-        self.assert_fails(self.decode.accept(request), "different prompts")
+    def test_halves_that_differ(self):
+        for named, change in {
+            "prompts": {"input_ids": [5, 6]},
+            "routed experts": {"routing_start": 0},
+            "logprobs": {"logprobs": None},
+        }.items():
+            request = self.request()
+            for reply in (self.prefill.accept(replace(request, **change)), self.decode.accept(request)):
+                self.assert_fails(reply, 400, f"different .*{named}")
 
     def test_a_silent_peer_and_an_absent_one(self):
         with socket.create_server(("127.0.0.1", 0)) as mute, mock.patch.object(link, "SILENCE_S", 0.05):
             port, request = mute.getsockname()[1], self.request()
-            self.assert_fails(self.decode.accept(replace(request, room=replace(request.room, port=port))), "silent")
+            self.assert_fails(
+                self.decode.accept(replace(request, room=replace(request.room, port=port))), 504, "silent"
+            )
         request = self.request()
         self.assert_fails(
-            self.decode.accept(replace(request, room=replace(request.room, port=port))), "cannot be reached"
+            self.decode.accept(replace(request, room=replace(request.room, port=port))), 502, "cannot be reached"
         )
 
     def test_junk_on_the_bootstrap_port_harms_nothing(self):
@@ -182,6 +220,34 @@ class TestFaults(PairTest):
         for size in range(40):
             with socket.create_connection(("127.0.0.1", self.prefill.port)) as stranger:
                 stranger.sendall(draw.choice([size, 2**32 - 1]).to_bytes(4, "little") + draw.randbytes(size))
+        self.assert_golden(hand_off(self.prefill, self.decode, self.request())[0], "len33")
+
+
+@unittest.skipUnless(importlib.util.find_spec("nixl_cu12"), "needs the nixl extra")
+class TestNixl(PairTest):
+    FLAGS = {"disaggregation_transfer_backend": "nixl"}
+
+    test_only_decode_speculates = TestAnswers.test_only_decode_speculates
+
+    @classmethod
+    def setUpClass(cls):
+        cls.enterClassContext(mock.patch.dict("os.environ", UCX_TLS="tcp", UCX_NET_DEVICES="lo"))
+        cls.enterClassContext(mock.patch("sgl_engram.disaggregation.nixl_transport.BUFFER_BYTES", 10_001))
+        super().setUpClass()
+
+    def test_a_delayed_read_keeps_its_buffers_from_a_newcomer(self):
+        source, target = (half.gate._transport for half in (self.prefill, self.decode))
+        other, request = Half("prefill", **self.FLAGS), self.request("len17")
+        with mock.patch.object(source._agent, "get_new_notifs", return_value={}):  # without it, nothing is served
+            stub, _ = self.prefill.accept(request), self.decode.accept(request)
+            idle = list(target._free)
+            turn_until(lambda: len(target._free) < len(idle), self.prefill, self.decode)
+            self.decode.inbox.append(Cancel([request.id]))
+            turn_until(lambda: stub.finish, self.prefill, self.decode)
+            newcomer = hand_off(other, self.decode, request_for(other, GOLDENS["len33"].input_ids, 6))
+            self.assertEqual([len(transport._free) for transport in (source, target)], [len(idle) - 1] * 2)
+        turn_until(lambda: len(source._free) == len(target._free) == len(idle))
+        self.assert_golden(newcomer[0], "len33")
         self.assert_golden(hand_off(self.prefill, self.decode, self.request())[0], "len33")
 
 

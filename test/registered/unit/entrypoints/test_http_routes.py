@@ -191,9 +191,11 @@ class RoutesTest(unittest.TestCase):
 class KeysTest(unittest.TestCase):
     def test_each_route_needs_the_right_key(self):
         user, admin = {"Authorization": "bearer us3r"}, {"X-Api-Key": "adm1n"}
-        open_paths = {"/health", "/health_generate", "/ready"}
+        open_paths = {"/health", "/health_generate", "/ready", "/metrics"}
         admin_paths = {"/abort_request", "/flush_cache", "/pause_generation", "/continue_generation"}
-        with launch_server("--api-key", "us3r", "--admin-api-key", "adm1n", env=ENVIRONMENT) as server:
+        with launch_server(
+            "--api-key", "us3r", "--admin-api-key", "adm1n", "--enable-metrics", env=ENVIRONMENT
+        ) as server:
             for path, method in ((path, methods.split()[0]) for paths, methods, *_ in ROUTES for path in paths.split()):
                 statuses = [
                     server.request(method, path, None, headers).status
