@@ -1,0 +1,64 @@
+"""In bfloat16, a prefill and a decode server that share one device meet the released tier's limits."""
+
+import unittest
+
+import numpy as np
+
+from testkit.fixtures import text_goldens, tolerances
+from testkit.fleet import Pair, half, start_together, wait_until_idle
+from testkit.registry import register_cpu_ci, register_cuda_ci
+from testkit.replies import (
+    PROMPT_LOGPROBS,
+    ROUTING,
+    fresh_salt,
+    output_logprobs,
+    prompt_logprobs,
+    request_for,
+    routed_experts,
+)
+
+register_cpu_ci(est_time=40, suite="base-b-test-cpu", nightly=True)
+register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")
+
+GOLDENS = list(text_goldens("released").values())
+LIMITS = tolerances("released")
+
+
+class TestReleasedTierSplit(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        prefill = half("prefill", "--chunked-prefill-size", 256, "--page-size", 8, dtype="bfloat16")
+        decode = half("decode", "--disable-prefill-cuda-graph", dtype="bfloat16")
+        cls.pair = Pair(*start_together(cls.enterClassContext, prefill, decode))
+
+    def tearDown(self):
+        wait_until_idle(self.pair.prefill, self.pair.decode)
+
+    def generate(self, **fields):
+        """The replies leave their golden paths only at narrow margins, and score the tokens before that alike."""
+        replies, errors = self.pair.post_together("/generate", [request_for(each, **fields) for each in GOLDENS]), []
+        for golden, reply in zip(GOLDENS, replies, strict=True):
+            same = [ours == theirs for ours, theirs in zip(reply["output_ids"], golden.greedy_ids, strict=True)]
+            fork = [*same, False].index(False)
+            if not all(same):
+                self.assertLessEqual(golden.greedy_margins[fork], LIMITS["greedy_fork_margin"], golden.name)
+            errors.extend(output_logprobs(reply)[:fork] - golden.greedy_logprobs[:fork])
+        self.assertLessEqual(np.abs(errors).mean(), LIMITS["long"])
+        return replies
+
+    def test_with_the_prompts_results(self):
+        pairs = list(zip(GOLDENS, self.generate(**PROMPT_LOGPROBS, **ROUTING, **fresh_salt()), strict=True))
+        for group in ("long", "short"):
+            errors = [prompt_logprobs(r, g.input_ids) - g.next_logprobs for g, r in pairs if g.group == group]
+            self.assertLessEqual(np.abs(np.concatenate(errors)).mean(), LIMITS[group])
+        equal = [(routed_experts(r, g) == g.routed_experts)[: len(g.input_ids)] for g, r in pairs if g.group == "long"]
+        self.assertGreaterEqual(np.concatenate(equal).all(-1).mean(), LIMITS["experts"])
+
+    def test_with_rows_skipped_cold_and_cached(self):
+        salt = fresh_salt()
+        self.generate(**salt)
+        self.assertEqual(max(reply["meta_info"]["cached_tokens"] for reply in self.generate(**salt)), 696)
+
+
+if __name__ == "__main__":
+    unittest.main()
