@@ -92,6 +92,12 @@ class TestScripts(unittest.TestCase):
             calls = self.calls("scripts/serve.sh", *flags.split())
             self.assertEqual((calls, self.result.stderr), ([f"python -m sgl_engram.launch_server {flags}"], ""))
 
+    def test_serve_pd_installs_the_router_and_ends_with_any_of_its_parts(self):
+        self.calls("scripts/setup.sh")
+        calls = self.calls("scripts/serve-pd.sh", "--model", "x", fail="python -m *launch_*", status=1)
+        self.assertEqual(calls[0], f"install --editable {self.root}[router]")
+        self.assertRegex(calls[1], "launch_server --model x .*--disaggregation-mode|launch_router --host 127.0.0.1")
+
     def test_ci_runs_every_check_and_ends_with_the_tests_summary(self):
         tools = [call.split()[0] for call in self.calls(".ci/run")]
         self.assertEqual(tools[-5:], ["ruff", "ruff", "mypy", "lint-imports", "pytest"])
