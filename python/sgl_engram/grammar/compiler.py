@@ -14,6 +14,7 @@ Kind = Literal["json_schema", "regex", "ebnf", "lark"]
 
 MAX_GRAMMAR_CHARACTERS = 1_000_000
 REMEMBERED = 32  # a batch, or an agent's next turn, brings the same grammar again
+_TRIAL_TOKENS = 3
 # Left unbounded, whitespace lets a model pad a JSON value until its tokens run out.
 _JSON_DEFAULTS: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 
@@ -34,14 +35,14 @@ class GrammarCompiler:
         return LLTokenizer(spec, self._vocab_size, self._eos or None)
 
     def check(self, kind: Kind, source: str | dict[str, Any]) -> str:
-        """The grammar as `matcher` takes it, once it is known to compile and to allow a first token."""
+        """The grammar as `matcher` takes it, once it is known to compile and to allow its first tokens."""
         try:
             text = source.removeprefix("\ufeff") if isinstance(source, str) else json.dumps(source)
             if len(text) > MAX_GRAMMAR_CHARACTERS:
                 raise ValueError(f"it has over {MAX_GRAMMAR_CHARACTERS} characters")
             grammar = _translate(kind, text)
             matcher = self.matcher(grammar)
-            matcher.compute_bitmask()
+            _try_out(matcher)
             if matcher.is_error():
                 cause = matcher.get_error().partition("<state>")[0].strip()[:1000]  # a dump of the parser follows
                 raise ValueError("no text matches it" if cause == "NoExtensionBias" else cause)
@@ -51,6 +52,15 @@ class GrammarCompiler:
 
     def matcher(self, grammar: str) -> LLMatcher:
         return LLMatcher(self.tokenizer, grammar, log_level=0)
+
+
+def _try_out(matcher: LLMatcher) -> None:
+    """An object with hundreds of optional members outruns llguidance's limits only after its opening brace."""
+    for _ in range(_TRIAL_TOKENS):
+        allowed = matcher.compute_logit_bias()  # a byte for each token
+        if matcher.is_stopped():
+            return
+        matcher.consume_token(len(allowed) - len(allowed.lstrip(b"\0")))
 
 
 def _without_spellings(tokenizer_json: str) -> str:

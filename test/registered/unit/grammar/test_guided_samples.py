@@ -100,6 +100,7 @@ class TestGuidedSamples(unittest.TestCase):
             ("regex", "("),
             ("json_schema", "{"),
             ("json_schema", {"type": "tree"}),
+            ("json_schema", {"type": "object", "properties": {f"p{at}": {"type": "string"} for at in range(600)}}),
             ("ebnf", "root ::= a"),
             ("lark", "x"),
         ]
