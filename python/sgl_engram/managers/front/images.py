@@ -96,6 +96,8 @@ class PromptImages:
 
     def _read(self, item: ImageInput, salt: str) -> Image:
         assert self._config.vision
+        if not item.url and not item.uuid:
+            raise ImageError("It has neither data nor a `uuid`.")
         if not item.url:
             if image := self._uploads.get((salt, item.uuid)):
                 return image

@@ -161,7 +161,7 @@ def parse_generate(fields: Mapping[str, Any]) -> GenerateRequest:
     """Reads the body of a /generate request."""
     refuse_unsupported(fields, UNSUPPORTED_INPUTS)
     given = {name: fields[name] for name in Prompt.__struct_fields__ if fields.get(name) is not None}
-    if given.get("image_data") in ("", []):
+    if given.get("image_data") == []:  # in a batch too, this means no images
         del given["image_data"]
     if ("text" in given) == ("input_ids" in given):
         raise RequestError("Give exactly one of `text` and `input_ids`.")
@@ -183,7 +183,7 @@ def parse_prompt(row: dict[str, Any]) -> Prompt:
     if row.get("rid") in (None, ""):
         row["rid"] = uuid.uuid4().hex
     if not isinstance(images := row.get("image_data"), list | None):
-        row["image_data"] = [images]
+        row["image_data"] = [] if images == "" else [images]
     return checked(row, Prompt)
 
 

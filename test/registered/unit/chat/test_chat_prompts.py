@@ -260,6 +260,13 @@ class ImagesTest(FrontCase):
         (again,) = await self.generate(input_ids=batch[0].input_ids, image_data=[BLUE, RED])
         self.assertEqual((again.input_ids, again.images), (batch[0].input_ids, batch[0].images))
 
+    async def test_an_empty_string_is_no_image(self):
+        batch = await self.generate(input_ids=[[5], [IMAGE]], image_data=["", RED])
+        self.assertEqual(list(map(colours, batch)), [[], ["red"]])
+        for empty in ([""], {}):
+            with self.assertRaisesRegex(RequestError, "Image 0: It has neither data nor"):
+                await self.generate(input_ids=[IMAGE], image_data=empty)
+
     async def test_placeholders_and_images_must_pair_up(self):
         for prompt in ([5], [IMAGE, IMAGE]):
             with self.assertRaisesRegex(RequestError, "placeholders, but 1 images"):
