@@ -32,9 +32,9 @@ def write_config(folder: Path, **changes: Any) -> Path:
     return folder
 
 
-def slice_settings(**flags: Any) -> tuple[ServerArgs, ModelConfig]:
+def slice_settings(changes: dict[str, Any] | None = None, **flags: Any) -> tuple[ServerArgs, ModelConfig]:
     with tempfile.TemporaryDirectory() as folder:
-        args = ServerArgs(model_path=str(write_config(Path(folder))), **SERVED | flags)
+        args = ServerArgs(model_path=str(write_config(Path(folder), **changes or {})), **SERVED | flags)
         return args, ModelConfig.load(args)
 
 

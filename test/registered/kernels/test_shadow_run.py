@@ -3,9 +3,13 @@
 import dataclasses
 import random
 import unittest
+from unittest import mock
 
 import torch
 
+from sgl_engram.configs.ranks import RankLayout
+from sgl_engram.distributed.groups import Parallel
+from sgl_engram.model_executor import startup
 from sgl_kernel_ext.ops import OP_NAMES, Ops
 from sgl_kernel_ext.shadow import Shadow
 from testkit.fixtures import text_goldens
@@ -38,9 +42,9 @@ class TestKernelsInAForward(unittest.TestCase):
         server.drain()
         self.assert_passes(shadow)
 
-    def run_real_widths(self, kernels):
+    def run_real_widths(self, **flags):
         shadow = Shadow()
-        server = real_widths(shadow, disable_cuda_graph=True, chunked_prefill_size=3000, kernels=kernels, **SPECULATE)
+        server = real_widths(shadow, disable_cuda_graph=True, chunked_prefill_size=3000, **SPECULATE, **flags)
         server.poison_free_memory()
         draw = random.Random(0)
         for length, tokens in [(17_001, 9), (130, 3), (1, 2)]:
@@ -49,10 +53,21 @@ class TestKernelsInAForward(unittest.TestCase):
         self.assert_passes(shadow)
 
     def test_real_widths_past_the_candidates(self):
-        self.run_real_widths("auto")
+        self.run_real_widths()
 
     def test_real_widths_on_the_portable_kernels(self):
-        self.run_real_widths("portable")
+        self.run_real_widths(kernels="portable")
+
+    def run_one_rank(self, tp_size, ep_size):
+        """Without its peers, a rank's sums are partial, but its ops have their true shapes."""
+        with mock.patch.object(startup, "join", return_value=(Parallel(RankLayout(1, tp_size, ep_size)), 1)):
+            self.run_real_widths(tp_size=tp_size, ep_size=ep_size)
+
+    def test_one_of_four_ranks_that_hold_whole_experts(self):
+        self.run_one_rank(4, 4)
+
+    def test_one_of_eight_ranks_that_share_every_expert(self):
+        self.run_one_rank(8, 1)
 
 
 class TestShadowCatchesBugs(unittest.TestCase):
