@@ -60,7 +60,7 @@ def _absorb(
     sums: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One step of the running softmax. The first tile holds the row itself, so `peak` is finite from then on."""
+    """One step of the running softmax. The first tile holds a fresh record, so `peak` is finite from then on."""
     logits = dot_bf16(q, tl.trans(entries), tl.zeros([q.shape[0], _TILE], tl.float32))
     logits = tl.where(seen[None, :], logits * WIDTH**-0.5, -float("inf"))
     risen = tl.maximum(peak, tl.max(logits, 1))
@@ -93,6 +93,7 @@ def _attend(
     PER_PAGE: tl.constexpr,
     TOP_K: tl.constexpr,
     WINDOW: tl.constexpr,
+    TOGETHER: tl.constexpr,
     RING: tl.constexpr,
     ROPE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -112,13 +113,22 @@ def _attend(
     query = tl.load(q + row * q_stride + features, inside, other=0.0).to(tl.float32)
     query = to_bf16(rotate(query, angles, turning, ROPE, False))
 
+    newest = row
+    if TOGETHER > 0:  # every row of a block sees what its last one would
+        first = row - row % TOGETHER
+        position, slot = (
+            tl.load(row_table + first) + TOGETHER - 1,
+            tl.load(row_table + field_stride + first).to(tl.int64),
+        )
+        newest, before, floor = first + TOGETHER - 1, TOGETHER - 1, 0
+
     peak = tl.full([HEAD_BLOCK], -float("inf"), tl.float32)
     total, sums = tl.zeros([HEAD_BLOCK], tl.float32), tl.zeros([HEAD_BLOCK, BLOCK], tl.float32)
     for start in range(0, WINDOW, _TILE):
         back = start + tl.arange(0, _TILE)
         seen = (back < WINDOW) & (back <= position - floor)
         older = ring + slot * ring_stride + (position - back) % RING * (WIDTH + WIDTH // 32)
-        records = tl.where(back <= before, fresh + (row - back) * fresh_stride, older)
+        records = tl.where(back <= before, fresh + (newest - back) * fresh_stride, older)
         peak, total, sums = _absorb(query, _load_q8(records, seen, WIDTH, BLOCK), seen, peak, total, sums, WIDTH)
     if TOP_K > 0:
         for start in range(0, TOP_K, _TILE):
@@ -135,8 +145,8 @@ def _attend(
     tl.store(out + row * (HEADS * WIDTH) + features, to_bf16(rotate(result, angles, turning, ROPE, True)), inside)
 
 
-def attend(
-    q: Tensor, sink: Tensor, rope: Tensor, rows: Rows, recent: Recent, window: int, picked: Picked | None
+def _launch(
+    q: Tensor, sink: Tensor, rope: Tensor, rows: Rows, recent: Recent, window: int, picked: Picked | None, together: int
 ) -> Tensor:
     count, heads, width = q.shape
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
@@ -148,7 +158,8 @@ def attend(
         paged = (pool, table, table.stride(0), picks, picks.stride(0), pool.shape[1], picks.shape[1])
     _attend[count, triton.cdiv(heads, head_block)](
         *(q, q.stride(0), sink, rope, *strided[0], *strided[1], *strided[2], out, *paged),
-        WINDOW=window,
+        WINDOW=window + together,
+        TOGETHER=together,
         RING=recent.ring.shape[1],
         ROPE=2 * rope.shape[1],
         HEADS=heads,
@@ -162,4 +173,14 @@ def attend(
     return out
 
 
-KERNELS: Kernels = {"attend": attend}
+def attend(
+    q: Tensor, sink: Tensor, rope: Tensor, rows: Rows, recent: Recent, window: int, picked: Picked | None
+) -> Tensor:
+    return _launch(q, sink, rope, rows, recent, window, picked, 0)
+
+
+def attend_block(q: Tensor, sink: Tensor, rope: Tensor, rows: Rows, recent: Recent, window: int, block: int) -> Tensor:
+    return _launch(q, sink, rope, rows, recent, window, None, block)
+
+
+KERNELS: Kernels = {"attend": attend, "attend_block": attend_block}

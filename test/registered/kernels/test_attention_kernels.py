@@ -112,8 +112,8 @@ class AttentionCase(unittest.TestCase):
     def kernel(self, layer):
         raise NotImplementedError
 
-    def assert_right(self, actual, q, *others):
-        rounded, exact = reference.attend(q, *others), reference.attend(q.float(), *others)
+    def assert_right(self, actual, q, *others, op=reference.attend):
+        rounded, exact = op(q, *others), op(q.float(), *others)
         assert_as_exact_as_reference(actual, rounded, exact)
         # The whole's error would hide one head that misses an entry.
         errors = (actual.float() - exact).norm(dim=-1) / exact.norm(dim=-1)
@@ -156,6 +156,13 @@ class TestPortable(AttentionCase):
     def test_small_shapes(self):
         for layer in (TINY, ODD, replace(TINY, top_k=0)):
             self.check(layer, SHORT)
+
+    def test_blocks(self):
+        for layer in (TINY, ODD, REAL) if DEVICE == "cuda" else (TINY, ODD):
+            # A block's first row sees one more position of the ring than a causal row does.
+            wider = replace(layer, window=layer.window + 1, top_k=0)
+            inputs = (*make_inputs(wider, [(0, 5, 0), (7, 5, 0), (300, 5, 0)])[:5], layer.window, 5)
+            self.assert_right(portable.attend_block(*inputs), *inputs, op=reference.attend_block)
 
     @unittest.skipUnless(DEVICE == "cuda", "needs a GPU")
     def test_long_sequences(self):
