@@ -11,6 +11,7 @@ from sgl_engram.chat.conversation import CallRules, ChatError
 from sgl_engram.chat.template import Rendering, ReplyStyle
 from sgl_engram.managers.front.chat_request import Chat
 from sgl_engram.managers.front.errors import RequestError
+from sgl_engram.managers.front.grammars import check_grammar_characters
 from sgl_engram.managers.front.planner import Plan, Planner
 from sgl_engram.managers.front.requests import ImageInput, SamplingOptions
 from sgl_engram.protocol.messages import Guidance
@@ -47,6 +48,7 @@ class ChatPlanner:
         template, rendering = self._planner.template_for("Chat"), self.render(chat)
         options = chat.prompt.sampling_params
         grammar = self._grammar(chat.rules, options)
+        check_grammar_characters(options.n * len(grammar or ""))
         free = replace(options, json_schema=None, regex=None, ebnf=None)
         prompt = replace(
             chat.prompt, input_ids=rendering.input_ids, image_data=_images(rendering), sampling_params=free

@@ -7,6 +7,8 @@ from sgl_engram.grammar.compiler import REMEMBERED, GrammarCompiler, GrammarErro
 from sgl_engram.managers.front.errors import RequestError
 from sgl_engram.managers.front.requests import SamplingOptions
 
+MAX_CHARACTERS = 2**26  # of one request; each of its samples takes a copy to the scheduler
+
 
 class Grammars:
     """Its methods are slow, and may run on any thread. They return what `Guidance.grammar` holds."""
@@ -31,3 +33,8 @@ class Grammars:
             return self._check("lark", lark)
         except GrammarError as error:
             raise RequestError(f"The schemas of the tools cannot be enforced. {error}") from None
+
+
+def check_grammar_characters(count: int) -> None:
+    if count > MAX_CHARACTERS:
+        raise RequestError(f"The samples of one request may have {MAX_CHARACTERS} characters of grammar in all.")

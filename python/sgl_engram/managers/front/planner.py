@@ -15,7 +15,7 @@ from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.grammar.compiler import GrammarCompiler
 from sgl_engram.managers.front.errors import RequestError
-from sgl_engram.managers.front.grammars import Grammars
+from sgl_engram.managers.front.grammars import Grammars, check_grammar_characters
 from sgl_engram.managers.front.images import PromptImages, check_pixels
 from sgl_engram.managers.front.requests import MAX_STOP_REGEXES, Prompt, SamplingOptions, in_prompt
 from sgl_engram.managers.front.stops import Stop, StopRegex, StopString
@@ -25,6 +25,7 @@ from sgl_engram.protocol.messages import Generate, Guidance, Image, LogprobParam
 # Of one request, over all its samples.
 MAX_PROMPT_TOKENS = 2**24
 MAX_LOGPROB_ENTRIES = 2**23  # besides those of the tokens themselves
+MAX_BIASES = 2**18  # the scheduler applies each of them at every step
 
 SMALLEST = 1e-6  # a temperature below this is greedy, and a top_p keeps one token; float32 would lose either
 
@@ -68,6 +69,10 @@ class Plan:
         return replace(self, prompt=msgspec.structs.replace(self.prompt, logprob_start_len=-1), routing_start=None)
 
     @property
+    def grammar_characters(self) -> int:
+        return len(self.guidance.grammar or "") if self.guidance else 0
+
+    @property
     def logprob_entries(self) -> int:
         if self.logprobs is None:
             return 0
@@ -99,7 +104,7 @@ class Planner:
     def plan(self, prompts: Sequence[Prompt], default_new_tokens: int) -> list[Plan]:
         plans: list[Plan] = []
         regexes: dict[str, StopRegex] = {}
-        tokens = entries = pixels = 0
+        tokens = entries = pixels = biases = grammars = 0
         began = time.monotonic()
         for index, prompt in enumerate(prompts):
             try:
@@ -109,11 +114,19 @@ class Planner:
             tokens += prompt.sampling_params.n * len(plans[-1].input_ids)
             entries += prompt.sampling_params.n * plans[-1].logprob_entries
             pixels += prompt.sampling_params.n * sum(len(image.pixels) for image in plans[-1].images)
+            biases += prompt.sampling_params.n * len(prompt.sampling_params.logit_bias)
+            grammars += prompt.sampling_params.n * plans[-1].grammar_characters
             check_pixels(pixels)
+            check_grammar_characters(grammars)
+            if biases > MAX_BIASES:
+                raise RequestError(f"The samples of one request may have {MAX_BIASES} `logit_bias` entries in all.")
             if tokens > MAX_PROMPT_TOKENS:
                 raise RequestError(f"The samples of one request may have {MAX_PROMPT_TOKENS} prompt tokens in all.")
             if entries > MAX_LOGPROB_ENTRIES:
-                raise RequestError(f"One request may ask for {MAX_LOGPROB_ENTRIES} top and named logprobs in all.")
+                raise RequestError(
+                    f"One request may ask for {MAX_LOGPROB_ENTRIES} top and named logprobs in all. "
+                    "Ask for fewer, or limit the length of the reply."
+                )
         return plans
 
     def tokenizer_for(self, purpose: str) -> Tokenizer:

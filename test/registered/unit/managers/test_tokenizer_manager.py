@@ -165,6 +165,8 @@ class RequestsTest(ManagerCase):
             (sampling(max_new_tokens=2, min_new_tokens=3), "at least 3"),
             (sampling(logit_bias={"1536": 1}), "logit_bias"),
             (sampling(logit_bias={"x": 1}), "logit_bias"),
+            (sampling(logit_bias=dict.fromkeys(range(257), 1), n=1024), "`logit_bias` entries in all"),
+            (sampling(json_schema={"description": "x" * 2**16}, n=1024), "grammar in all"),
             (sampling(stop_token_ids=[1536]), "stop_token_ids"),
             (sampling(stop=["a"] * 65), "stop"),
             (sampling(stop=""), "stop"),
