@@ -23,6 +23,10 @@ GENERATE_FIELDS = {*Prompt.__struct_fields__, *UNSUPPORTED_INPUTS, "stream"} - {
 class GenerateCall:
     def __init__(self, prompt: Any, sampling_params: Any, fields: Json) -> None:
         _refuse_unknown("generate", fields, GENERATE_FIELDS)
+        if any(
+            isinstance(text, bytes | bytearray) for text in (prompt if isinstance(prompt, list | tuple) else [prompt])
+        ):
+            raise TypeError("A prompt must be text, not bytes. Decode it first.")
         self._request = parse_generate(_as_json({"text": prompt, "sampling_params": sampling_params, **fields}))
         self.stream, self._rooms = self._request.stream, _rooms(fields)
 
@@ -82,6 +86,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if hasattr(value, "getbands"):  # one of Pillow's images
-        value.convert("RGB").save(file := io.BytesIO(), "PNG", compress_level=0)
+        picture = value.convert("I;16" if value.mode.startswith("I") else "RGB")  # RGB would clip 16-bit grey
+        picture.save(file := io.BytesIO(), "PNG", compress_level=0)
         return file.getvalue()
     raise TypeError(f"A request cannot hold a {type(value).__name__}.")

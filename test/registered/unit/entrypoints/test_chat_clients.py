@@ -16,6 +16,7 @@ import PIL.Image
 from sgl_engram import Engine
 from sgl_engram.entrypoints.dialects.chat_completions_request import FIELDS
 from sgl_engram.entrypoints.http import exchange
+from sgl_engram.managers.front import images
 from testkit.chat import CAMERA, CASES, COLOURS, FULL, IMAGE, calls, expected_ids, ids, image, invoke, say, tool, user
 from testkit.fixtures import REPOSITORY, TINY_CHECKPOINT
 from testkit.parrot_scheduler import ENVIRONMENT
@@ -260,6 +261,9 @@ class EngineTest(unittest.TestCase):
     def test_errors(self):
         with self.assertRaisesRegex(TypeError, "max_token"):
             self.engine.chat(HELLO, max_token=1)
+        for prompt in (b"Hello", ["Hi", b"Hello"]):
+            with self.assertRaisesRegex(TypeError, "not bytes"):
+                self.engine.generate(prompt)
         with self.assertRaisesRegex(RuntimeError, "parrot failed"):
             list(self.engine.chat(HELLO, stream=True, cache_salt="fail"))
 
@@ -270,6 +274,15 @@ class EngineTest(unittest.TestCase):
         by_url = self.engine.chat([user(RED)], max_tokens=0)
         self.assertEqual(in_chat["usage"], by_url["usage"])
         self.assertEqual(reply["meta_info"]["prompt_tokens"], by_url["usage"]["prompt_tokens"] - 4)
+
+    def test_a_pillow_image_of_16_bits_keeps_its_shade(self):
+        for mode in ("I;16", "I"):
+            with mock.patch.object(images, "prepare_image", wraps=images.prepare_image) as prepare:
+                picture = PIL.Image.new(mode, (2, 2), 0x4000)
+                self.engine.generate(
+                    FULL.id_to_token(IMAGE), {"max_new_tokens": 0}, image_data=picture, cache_salt=mode
+                )
+            self.assertEqual(set(images.prepare_image(*prepare.call_args.args).pixels), {0x40})
 
 
 if __name__ == "__main__":
