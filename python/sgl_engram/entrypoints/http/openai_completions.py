@@ -15,7 +15,6 @@ from sgl_engram.managers.front.generation import Generation, raise_if_failed
 from sgl_engram.managers.front.replies import Json
 from sgl_engram.managers.front.requests import (
     UNSUPPORTED_INPUTS,
-    Count,
     Prompt,
     TopLogprobs,
     checked,
@@ -34,7 +33,6 @@ class CompletionRequest(Struct):
     """The fields that /generate lacks, or names otherwise."""
 
     prompt: str | list[Any]
-    max_tokens: Count | None = None
     response_format: Format | None = None
     logprobs: TopLogprobs | None = None
     best_of: int | None = None
@@ -70,7 +68,7 @@ def _prompts(request: CompletionRequest, fields: Json) -> list[Prompt]:
     is_text = isinstance(request.prompt, str) or any(isinstance(first, str) for first in request.prompt[:1])
     body = {name: fields.get(name) for name in SHARED_FIELDS} | {
         "text" if is_text else "input_ids": request.prompt,
-        "sampling_params": sampling_options(fields, answer, max_new_tokens=request.max_tokens),
+        "sampling_params": sampling_options(fields, answer),
         "return_logprob": request.logprobs is not None,
         "top_logprobs_num": request.logprobs,
         "logprob_start_len": 0 if request.echo else -1,

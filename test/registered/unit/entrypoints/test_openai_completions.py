@@ -71,6 +71,9 @@ class CompletionsTest(unittest.TestCase):
         *_, last = self.create(extra_body=extras | {"min_tokens": 6}, stream=True)
         self.assertEqual((last.choices, last.sglext), ([], reply.sglext))
 
+    def test_chats_name_for_the_length_limit(self):
+        self.assertEqual(self.create(extra_body={"max_completion_tokens": 2}).usage.completion_tokens, 2)
+
     def test_refusals_name_the_clients_field(self):
         for name, value in {
             "max_tokens": -1,
