@@ -1,6 +1,5 @@
 """One HTTP request and its response: JSON in, and JSON or server-sent events out."""
 
-import codecs
 import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
@@ -30,7 +29,9 @@ async def read_fields(request: Request) -> dict[str, Any]:
         if len(body) > MAX_BODY_BYTES:
             raise too_large
     try:
-        fields = orjson.loads(body.removeprefix(codecs.BOM_UTF8).strip() or b"{}")
+        fields = orjson.loads(body.decode("utf-8-sig").strip() or "{}")
+    except UnicodeDecodeError as error:
+        raise RequestError(f"The body is not UTF-8: {error.reason} at byte {error.start}.") from None
     except orjson.JSONDecodeError as error:
         raise RequestError(f"The body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):

@@ -73,7 +73,7 @@ class RoutesTest(unittest.TestCase):
     def test_refusals_have_a_status_and_a_message(self):
         for method, path, body, status, cause in (
             ("POST", "/generate", b"{", 400, "not valid JSON"),
-            ("POST", "/generate", b'{"text": "\xff"}', 400, "not valid JSON"),
+            ("POST", "/generate", b'{"text": "\xff"}', 400, "not UTF-8: invalid start byte at byte 10"),
             ("POST", "/generate", b"[" * 100_000, 400, "not valid JSON"),
             ("POST", "/generate", [], 400, "JSON object"),
             ("POST", "/generate", ids(9999) | {"stream": True}, 400, "9999"),
