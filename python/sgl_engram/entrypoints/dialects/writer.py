@@ -5,6 +5,7 @@ from typing import Protocol
 
 from sgl_engram.managers.front.chat_stream import ChatStream, Update
 from sgl_engram.managers.front.errors import ApiError
+from sgl_engram.managers.front.generation import Generation
 from sgl_engram.managers.front.replies import Json
 from sgl_engram.managers.front.sample import Sample
 from sgl_engram.managers.front.tokenizer import Tokenizer
@@ -22,6 +23,11 @@ class Writer(Protocol):
 
     def failure(self, error: ApiError) -> list[Json]:
         """The events that end a stream which has failed."""
+
+
+async def whole_reply(generation: Generation, writer: Writer) -> Json:
+    updates = await ChatStream(generation).whole()
+    return await generation.written(lambda: writer.whole(updates))
 
 
 async def bursts(stream: ChatStream, writer: Writer) -> AsyncIterator[list[Json]]:

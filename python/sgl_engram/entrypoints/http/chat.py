@@ -8,7 +8,7 @@ from sgl_engram.entrypoints.dialects.chat_completions_reply import ChatCompletio
 from sgl_engram.entrypoints.dialects.chat_completions_request import read_chat_completion
 from sgl_engram.entrypoints.dialects.responses_reply import ResponsesWriter
 from sgl_engram.entrypoints.dialects.responses_request import read_response
-from sgl_engram.entrypoints.dialects.writer import Writer, bursts
+from sgl_engram.entrypoints.dialects.writer import Writer, bursts, whole_reply
 from sgl_engram.entrypoints.http.exchange import Exchange
 from sgl_engram.managers.front.chat_stream import ChatStream
 from sgl_engram.managers.front.generation import Generation
@@ -41,8 +41,7 @@ async def count_tokens(manager: TokenizerManager, exchange: Exchange) -> None:
 
 
 async def _answer(exchange: Exchange, generation: Generation, writer: Writer, streamed: bool, named: bool) -> None:
-    stream = ChatStream(generation)
     if streamed:
-        await exchange.stream(bursts(stream, writer), named)
+        await exchange.stream(bursts(ChatStream(generation), writer), named)
     else:
-        await exchange.reply(writer.whole(await stream.whole()))
+        await exchange.reply(await whole_reply(generation, writer))

@@ -99,7 +99,7 @@ class CompletionReplies:
         async for samples in self._generation:
             for sample in samples:
                 raise_if_failed(sample)
-        choices = [choice.read() for choice in self._choices]
+        choices = await self._generation.written(lambda: [choice.read() for choice in self._choices])
         return (
             self._head
             | {"choices": choices, "usage": self._usage(self._generation.samples)}

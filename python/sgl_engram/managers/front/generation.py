@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Self
+from typing import Self, TypeVar
 
 from sgl_engram.managers.front.errors import ApiError, RequestError, ServerError
 from sgl_engram.managers.front.sample import Sample
+
+T = TypeVar("T")
 
 
 class Generation:
@@ -42,6 +44,10 @@ class Generation:
         async for _ in self:
             pass
         return self.samples
+
+    async def written(self, write: Callable[[], T]) -> T:
+        """The result of `write`, which formats the ended samples. Logprobs can take seconds, so they leave the loop."""
+        return await asyncio.to_thread(write) if any(sample.plan.logprobs for sample in self.samples) else write()
 
     def __aiter__(self) -> Self:
         return self

@@ -23,7 +23,8 @@ class GenerateReplies:
         self._weight_version = weight_version
 
     async def whole(self) -> Json | list[Json]:
-        replies = [self._reply(sample, is_first=True) for sample in await self._generation.finished()]
+        samples = await self._generation.finished()
+        replies = await self._generation.written(lambda: [self._reply(sample, is_first=True) for sample in samples])
         return replies if self._batched else replies[0]
 
     async def events(self, incremental: bool) -> AsyncIterator[list[Json]]:

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import random
+import threading
 import unittest
 from array import array
 from unittest import mock
@@ -264,6 +265,12 @@ class RepliesTest(ManagerCase):
             meta = (await self.generate(body | {"logprob_start_len": start}))["meta_info"]
             self.assertEqual(meta["input_token_logprobs"], expected)
             self.assertIsNone(self.sent[0].logprobs.prompt_start)
+
+    async def test_a_whole_replys_logprobs_are_written_off_the_event_loop(self):
+        body = sampling(max_new_tokens=1) | {"return_logprob": True, "return_text_in_logprobs": True}
+        with mock.patch.object(TOKENIZER, "decode", lambda *_, **__: threading.current_thread()):
+            ((_, token, writer),) = (await self.generate(body))["meta_info"]["output_token_logprobs"]
+        self.assertEqual((token, writer is threading.current_thread()), (5, False))
 
     async def test_streams_add_up_to_the_whole_reply_however_slowly_they_are_read(self):
         body = {"text": self.TEXT, "sampling_params": {"stop": "five six"}, "rid": "r", "return_logprob": True}
