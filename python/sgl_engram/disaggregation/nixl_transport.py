@@ -21,7 +21,7 @@ from sgl_engram.disaggregation.transport import bytes_of
 
 BUFFER_BYTES, BUFFERS_IN_USE = 4 << 20, 8
 _UNCLAIMED_S = 60.0  # by then a reader has long given up, and will drop whatever it may still get
-_SPIN_S, _NAP_S, _IDLE_S = 0.002, 0.001, 0.05
+_BLINK_S, _EAGER_S, _NAP_S, _IDLE_S = 2e-5, 0.005, 0.001, 0.05
 
 
 @dataclass
@@ -142,4 +142,5 @@ class _Read:
 async def _until(condition: Callable[[], bool]) -> None:
     began = time.monotonic()
     while not condition():
-        await asyncio.sleep(0 if time.monotonic() - began < _SPIN_S else _NAP_S)
+        time.sleep(_BLINK_S)  # the loop has no timer this short, and spinning would take the core and the GIL
+        await asyncio.sleep(0 if time.monotonic() - began < _EAGER_S else _NAP_S)

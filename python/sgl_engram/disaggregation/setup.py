@@ -36,6 +36,8 @@ def disaggregate(
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each open hand-off has a connection
     own = Credentials(args.disaggregation_secret or "", _identity(args, config, runner))
+    if not own.secret and not _is_local(args):
+        logger.warning("Without --disaggregation-secret, anyone on the network can pose as the other server.")
     transport = _transport(args, runner.pools.device)
     timeouts = Timeouts(args.disaggregation_bootstrap_timeout, args.disaggregation_waiting_timeout)
     if decodes:
@@ -48,10 +50,15 @@ def disaggregate(
     return Exporter(runner, source, transport.staging), source
 
 
+def _is_local(args: ServerArgs) -> bool:
+    """Whether every peer must be on this machine."""
+    return AllowedHosts("").admits(args.host.strip("[]")) and not args.disaggregation_allowed_hosts
+
+
 def _transport(args: ServerArgs, device: torch.device) -> Transport:
     if args.disaggregation_transfer_backend == "tcp":
         return TcpTransport()
-    if AllowedHosts("").admits(args.host.strip("[]")) and not args.disaggregation_allowed_hosts:
+    if _is_local(args):
         os.environ.setdefault("UCX_NET_DEVICES", "lo")  # left to itself, UCX listens on every interface
     try:
         from sgl_engram.disaggregation.nixl_transport import NixlTransport
