@@ -243,7 +243,10 @@ int run(Product p, RawInput x, uint16_t* out, int splits, int clusters, cudaStre
   const auto kernel = product<ROWS, PASSES>;
   const dim3 grid(splits, clusters, p.padded_rows / ROWS);
   const int unused_slots = PASSES > 0 ? RAW_CHUNKS - (p.chunks + splits - 1) / splits : 0;
-  const size_t bytes = sizeof(Shared<ROWS, (PASSES > 0)>) - unused_slots * ROWS * CHUNK;
+  size_t bytes = sizeof(Shared<ROWS, (PASSES > 0)>) - unused_slots * ROWS * CHUNK;
+  // Taking just over half of the shared memory keeps two of our blocks off one multiprocessor, where both would lag.
+  // Larger clusters cannot reach every multiprocessor, so they have to double up.
+  if (splits <= 2) bytes = max(bytes, size_t(114 * 1024));
   const cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributeClusterSchedulingPolicyPreference,
                                                   cudaClusterSchedulingPolicyLoadBalancing);
   return status ? status : launch(kernel, {grid, CONSUMERS + 32, bytes, dim3(splits)}, stream, p, x, out);
