@@ -23,41 +23,39 @@ class _Plan(NamedTuple):
 
 
 def _plan(rows: int, heads: int, tiles: int, processors: int) -> _Plan:
-    """Share a row among the most blocks for which all rows still run at once."""
+    """Share a row among the most blocks for which each still has a multiprocessor of its own."""
     clusters = rows * -(-heads // _SPLIT_HEADS)
+    # A cluster stays within one group of about 16 multiprocessors, and one such group may be much smaller.
+    groups = processors // 16 - 1
     for size in (10, 5, 4, 3, 2):
-        if size <= tiles and clusters * size <= 1.5 * processors:
+        if size <= tiles and clusters <= (processors // 2 if size == 2 else groups * (16 // size)):
             return _Plan(size, _SPLIT_HEADS)
-    if heads != _STREAM_HEADS:
+    if heads != _STREAM_HEADS or (tiles <= 2 and clusters <= processors):
         return _Plan(1, _SPLIT_HEADS)
     return _Plan(2 if 2 * rows <= processors and tiles > 4 else 1, _STREAM_HEADS)
+
+
+def _picked_arguments(picked: Picked | None) -> tuple[Tensor | int | None, ...]:
+    if picked is None:
+        return None, 0, 0, None, 0, 0, None, 0
+    pool, table, picks = picked.entries.pool, picked.entries.page_table, picked.picks
+    return pool, pool.shape[0], pool.shape[1], table, table.stride(0), table.shape[1], picks, picks.stride(0)
 
 
 def attend(
     q: Tensor, sink: Tensor, rope: Tensor, rows: Rows, recent: Recent, window: int, picked: Picked | None
 ) -> Tensor:
     count, heads, _ = q.shape
+    fresh, ring = recent.fresh, recent.ring
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
-    paged: tuple[Tensor | int | None, ...] = (None, 0, 0, None, 0, 0, None, 0, 0)
-    top_k = 0
-    if picked:
-        pool, table, top_k = picked.entries.pool, picked.entries.page_table, picked.picks.shape[1]
-        paged = (
-            pool,
-            *pool.shape[:2],
-            table,
-            table.stride(0),
-            table.shape[1],
-            picked.picks,
-            picked.picks.stride(0),
-            top_k,
-        )
+    top_k = picked.picks.shape[1] if picked else 0
     processors = torch.cuda.get_device_properties(q.device).multi_processor_count
     load("attention.cu", MAX_WINDOW=_MAX_WINDOW, MAX_PICKS=_MAX_PICKS).launch(
         "attend",
         *(q, q.stride(0), count, heads, sink, rope, len(rope), rows.table, rows.table.stride(0)),
-        *(recent.fresh, recent.fresh.stride(0), recent.ring, recent.ring.stride(0), *recent.ring.shape[:2], window),
-        *paged,
+        *(fresh, fresh.stride(0), ring, ring.stride(0), ring.shape[0], ring.shape[1], window),
+        *_picked_arguments(picked),
+        top_k,
         out,
         *_plan(count, heads, -(-window // _TILE) + -(-top_k // _TILE), processors),
         processors,

@@ -4,13 +4,15 @@
 #include "attention_stream.cuh"
 
 template <int BLOCKS>
-int launch_split(const Problem& p, int group, cudaStream_t queue) {
+int launch_split(const Problem& p, int processors, cudaStream_t queue) {
   const auto kernel = split::attend<BLOCKS>;
   if (const cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1)) {
     return status;
   }
-  const dim3 grid(p.rows, BLOCKS, (p.heads + group - 1) / group);
-  return launch(kernel, {grid, split::kThreads, sizeof(split::Shared), dim3(1, BLOCKS)}, queue, p, group);
+  const dim3 grid(p.rows, BLOCKS, (p.heads + split::kHeads - 1) / split::kHeads);
+  // Asking for over half of a multiprocessor's memory keeps blocks from pairing up while other processors are idle.
+  const size_t bytes = grid.x * grid.y * grid.z <= processors ? 114 * 1024 : sizeof(split::Shared);
+  return launch(kernel, {grid, split::kThreads, bytes, dim3(1, BLOCKS)}, queue, p);
 }
 
 template <int BLOCKS>
@@ -19,7 +21,7 @@ int launch_stream(const Problem& p, int clusters, cudaStream_t queue) {
   return launch(stream::attend<BLOCKS>, shape, queue, p);
 }
 
-// A `cluster` of blocks shares the tiles of a row for a `group` of its heads.
+// A `cluster` of blocks shares the tiles of a row for a `group` of its heads, whose size selects the kernel.
 extern "C" int attend(const __nv_bfloat16* q, int64_t q_stride, int64_t rows, int64_t heads, const float* sink,
                       const float4* rope, int64_t positions, const int* row_table, int64_t field_stride,
                       const uint8_t* fresh, int64_t fresh_stride, const uint8_t* ring, int64_t ring_stride,
@@ -28,8 +30,10 @@ extern "C" int attend(const __nv_bfloat16* q, int64_t q_stride, int64_t rows, in
                       const int* picks, int64_t picks_stride, int64_t top_k, __nv_bfloat16* out, int64_t cluster,
                       int64_t group, int64_t processors, cudaStream_t queue) {
   if (window > MAX_WINDOW || top_k > MAX_PICKS || per_page & (per_page - 1)) return cudaErrorInvalidValue;
-  Problem p{q, sink, rope, row_table, fresh, ring, pool, page_table, picks, out,
-            q_stride, field_stride, fresh_stride, ring_stride, page_table_stride, picks_stride};
+  Problem p{q,           sink,         rope,         row_table,   fresh,
+            ring,        pool,         page_table,   picks,       out,
+            q_stride,    field_stride, fresh_stride, ring_stride, page_table_stride,
+            picks_stride};
   p.rows = rows, p.heads = heads, p.window = window, p.window_tiles = (window + kTile - 1) / kTile;
   p.ring_size = ring_size, p.page_shift = per_page ? __builtin_ctzll(per_page) : 0, p.top_k = top_k;
   p.positions = positions, p.slots = slots, p.pages_per_slot = pages_per_slot, p.pages = pages;
@@ -39,12 +43,19 @@ extern "C" int attend(const __nv_bfloat16* q, int64_t q_stride, int64_t rows, in
     return launch_stream<1>(p, rows < processors ? rows : processors, queue);
   }
   switch (cluster) {
-    case 1: return launch_split<1>(p, group, queue);
-    case 2: return launch_split<2>(p, group, queue);
-    case 3: return launch_split<3>(p, group, queue);
-    case 4: return launch_split<4>(p, group, queue);
-    case 5: return launch_split<5>(p, group, queue);
-    case 10: return launch_split<10>(p, group, queue);
-    default: return cudaErrorInvalidValue;
+    case 1:
+      return launch_split<1>(p, processors, queue);
+    case 2:
+      return launch_split<2>(p, processors, queue);
+    case 3:
+      return launch_split<3>(p, processors, queue);
+    case 4:
+      return launch_split<4>(p, processors, queue);
+    case 5:
+      return launch_split<5>(p, processors, queue);
+    case 10:
+      return launch_split<10>(p, processors, queue);
+    default:
+      return cudaErrorInvalidValue;
   }
 }

@@ -5,8 +5,9 @@
 // panel j as pair t of the 16-byte chunk c. Sums over features do not mind. In return one thread can unpack a piece
 // without bank conflicts, and what a thread holds of a query or a result in a product is 16 adjacent bytes of memory.
 #pragma once
-#include "attention_mma.cuh"
 #include "launch.cuh"
+#include "mma.cuh"
+#include "warp.cuh"
 
 constexpr int kHeadDim = 512;
 constexpr int kHalfDim = kHeadDim / 2;
@@ -28,6 +29,11 @@ constexpr float kNoPeak = -1e30f;                                         // fin
 
 using HalfTile = uint8_t[4][kPanelBytes];
 
+// Fetches 32 bytes into the L2 cache.
+__device__ __forceinline__ void prefetch_sector(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
 struct Problem {
   const __nv_bfloat16* q;
   const float* sink;
@@ -46,6 +52,7 @@ struct Problem {
   __device__ __forceinline__ unsigned field(int index, int row) const {
     return __ldcg(row_table + index * field_stride + row);
   }
+  __device__ __forceinline__ const uint8_t* record(uint32_t entry) const { return pool + uint64_t(entry) * kQ4Bytes; }
 };
 
 // A thread's share, among THREADS, of the indices that lead to a row's records. They are clamped before use, so it is
@@ -105,7 +112,8 @@ struct alignas(16) RowEntries {
       const bool seen = entry < p.window && entry <= position - at.floor;
       const unsigned back = seen ? entry : 0;
       const uint8_t* older = p.ring + slot * p.ring_stride + (position - back) % p.ring_size * kQ8Bytes;
-      recent[entry / kTile][entry % 16][entry / 16 % 4] = back > before ? older : p.fresh + (row - back) * p.fresh_stride;
+      recent[entry / kTile][entry % 16][entry / 16 % 4] =
+          back > before ? older : p.fresh + (row - back) * p.fresh_stride;
       count(entry, seen);
     }
 #pragma unroll
@@ -121,14 +129,32 @@ struct alignas(16) RowEntries {
   // For a whole warp.
   __device__ __forceinline__ int count_tiles(const Problem& p) const {
     const int tile = p.window_tiles + min(threadIdx.x % 32, kPickTiles);
-    return p.window_tiles + __popc(__ballot_sync(~0u, counts[tile][0]));
+    return p.window_tiles + __popc(__ballot_sync(ALL_LANES, counts[tile][0]));
   }
 
   __device__ __forceinline__ int seen(int tile) const { return counts[tile][0] + counts[tile][1]; }
 
+  // Fetches the records of every `step`th tile from `tile` on into the L2 cache.
+  template <int THREADS>
+  __device__ __forceinline__ void prefetch(const Problem& p, int tile, int tiles, int step) const {
+    constexpr int kSector = 32, kSharing = THREADS / kTile;
+    const unsigned entry = threadIdx.x % THREADS / kSharing;
+#pragma unroll 1
+    for (; tile < tiles; tile += step) {
+      const int pick_tile = tile - p.window_tiles;
+      const uint8_t* record =
+          pick_tile < 0 ? recent[tile][entry / 4][entry % 4] : p.record(picked[pick_tile][entry / 4][entry % 4]);
+      const int bytes = pick_tile < 0 ? kQ8Bytes : kQ4Bytes;
+#pragma unroll 1
+      for (int byte = threadIdx.x % kSharing * kSector; byte < bytes; byte += kSharing * kSector) {
+        prefetch_sector(record + byte);
+      }
+    }
+  }
+
  private:
   __device__ __forceinline__ void count(unsigned entry, bool seen) {
-    counts[entry / kTile][entry / 32 % 2] = __popc(__ballot_sync(~0u, seen));
+    counts[entry / kTile][entry / 32 % 2] = __popc(__ballot_sync(ALL_LANES, seen));
   }
 };
 
@@ -144,9 +170,7 @@ __device__ __forceinline__ uint32_t times_bf16(uint32_t a, uint32_t b) {
 
 // Two of the eight bytes in (a, b), each sign-extended to 16 bits.
 __device__ __forceinline__ uint32_t widen_bytes(uint32_t a, uint32_t b, int low, int high) {
-  uint32_t pair;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(0x8080 | low * 0x11 | high * 0x1100));
-  return pair;
+  return permute(a, b, 0x8080 | low * 0x11 | high * 0x1100);
 }
 
 // 32 features of a window record.
@@ -198,18 +222,18 @@ __device__ __forceinline__ uint4 own_picks(const Problem& p, const RowEntries& e
 
 __device__ __forceinline__ void load_picked(Q4Piece (&pieces)[4], const Problem& p, uint4 picks, int half) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) pieces[i].load(p.pool + uint64_t(word(picks, i)) * kQ4Bytes, 8 * half + threadIdx.x % 8);
+  for (int i = 0; i < 4; ++i) pieces[i].load(p.record(word(picks, i)), 8 * half + threadIdx.x % 8);
 }
 
 template <int FIRST = 0, int END = 4, typename Piece>
 __device__ __forceinline__ void unpack(const Piece (&pieces)[4], HalfTile& to) {
+  uint8_t* own = to[0] + swizzled(first_entry(), threadIdx.x % 8 * 16);
 #pragma unroll
   for (int i = FIRST; i < END; ++i) {
-    const Piece& piece = pieces[i];
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      *reinterpret_cast<uint4*>(to[j] + swizzled(first_entry(), threadIdx.x % 8 * 16) + i * 16 * 128) = {
-          piece.pair(0, j), piece.pair(1, j), piece.pair(2, j), piece.pair(3, j)};
+      const uint4 chunk = {pieces[i].pair(0, j), pieces[i].pair(1, j), pieces[i].pair(2, j), pieces[i].pair(3, j)};
+      *reinterpret_cast<uint4*>(own + j * kPanelBytes + i * 16 * 128) = chunk;
     }
   }
 }

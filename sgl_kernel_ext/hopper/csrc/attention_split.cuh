@@ -47,12 +47,13 @@ struct Mail {
 
 // A warp's part in the products. It scores 32 entries over 4 pieces, and sums 2 pieces over all entries.
 struct Warp {
-  uint4 queries[4][2];      // [panel, pair of pieces]
+  uint4 queries[4][2];       // [panel, pair of pieces]
   float sums[2][4][4] = {};  // [piece, panel, value]
   const unsigned index = threadIdx.x / 32, lane = threadIdx.x % 32;
 
   // Rows of the product beyond `heads` repeat the last.
-  __device__ __forceinline__ void load_queries(const Problem& p, int first_head, int heads, uint4 (&pieces)[4][2]) const {
+  __device__ __forceinline__ void load_queries(const Problem& p, int first_head, int heads,
+                                               uint4 (&pieces)[4][2]) const {
     const __nv_bfloat16* q = p.q + blockIdx.x * p.q_stride;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
@@ -140,7 +141,7 @@ struct Softmax {
 #pragma unroll
     for (int i = 0; i < 4; ++i) x[i] = int(first) + i < seen ? x[i] * kLogitScale : -INFINITY, best = fmaxf(best, x[i]);
 #pragma unroll
-    for (int apart = 1; apart < 16; apart *= 2) best = fmaxf(best, __shfl_xor_sync(~0u, best, apart));
+    for (int apart = 1; apart < 16; apart *= 2) best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, apart));
     const float risen = fmaxf(peak, best), decay = power_of_two(peak - risen);
     peak = risen;
     total *= decay;
@@ -153,7 +154,7 @@ struct Softmax {
   template <int BLOCKS>
   __device__ __forceinline__ void send(Shared& s, int rank) {
 #pragma unroll
-    for (int apart = 1; apart < 16; apart *= 2) total += __shfl_xor_sync(~0u, total, apart);
+    for (int apart = 1; apart < 16; apart *= 2) total += __shfl_xor_sync(ALL_LANES, total, apart);
     const int owner = threadIdx.x % 16;
     if (owner < Mail<BLOCKS>::kOwners) Mail<BLOCKS>::send(s, &s.softmax[rank][head], {peak, total}, owner);
   }
@@ -184,20 +185,6 @@ __device__ __forceinline__ uint4 merge(Shared& s, int piece, int head, int featu
     rotate(result.z, result.w, angles[1], -1.0f);
   }
   return result;
-}
-
-__device__ __forceinline__ void prefetch_tiles(const Problem& p, const Shared& s, int tile, int tiles, int step) {
-  const int entry = threadIdx.x / 4;
-#pragma unroll 1
-  for (; tile < tiles; tile += step) {
-    const bool recent = tile < p.window_tiles;
-    const uint8_t* record = recent ? s.entries.recent[tile][entry / 4][entry % 4]
-                                   : p.pool + uint64_t(s.entries.picked[tile - p.window_tiles][entry / 4][entry % 4]) * kQ4Bytes;
-#pragma unroll 1
-    for (int byte = threadIdx.x % 4 * 32; byte < (recent ? kQ8Bytes : kQ4Bytes); byte += 128) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(record + byte));
-    }
-  }
 }
 
 __device__ __forceinline__ void unpack_recent(Shared& s, int tile) {
@@ -232,7 +219,7 @@ template <int BLOCKS>
 __device__ __forceinline__ int begin(const Problem& p, Shared& s, Warp& warp, int first_head, int heads) {
   Indices<kThreads> guessed, actual;
   int tiles = locate(p, s, guessed);
-  if (BLOCKS > 1) prefetch_tiles(p, s, blockIdx.y, tiles, BLOCKS);
+  if (BLOCKS > 1) s.entries.prefetch<kThreads>(p, blockIdx.y, tiles, BLOCKS);
   await_predecessors();
   uint4 queries[4][2];
   warp.load_queries(p, first_head, heads, queries);
@@ -249,7 +236,8 @@ __device__ __forceinline__ int begin(const Problem& p, Shared& s, Warp& warp, in
 }
 
 // Runs through every `step`th tile from the block's first. The next picked records load while a tile is multiplied.
-__device__ __forceinline__ void absorb_tiles(const Problem& p, Shared& s, Warp& warp, Softmax& softmax, int tiles, int step) {
+__device__ __forceinline__ void absorb_tiles(const Problem& p, Shared& s, Warp& warp, Softmax& softmax, int tiles,
+                                             int step) {
   const int half = threadIdx.x / 128;
 #pragma unroll 1
   for (int tile = blockIdx.y; tile < tiles; tile += step) {
@@ -268,25 +256,28 @@ __device__ __forceinline__ void absorb_tiles(const Problem& p, Shared& s, Warp& 
   }
 }
 
-// The grid is [rows, BLOCKS, groups of `group` heads], and `group` is at most kHeads.
+// The grid is [rows, BLOCKS, groups of kHeads heads].
 template <int BLOCKS>
-__global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ Problem p, int group) {
+__global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ Problem p) {
   using M = Mail<BLOCKS>;
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared& s = *reinterpret_cast<Shared*>(memory);
   const int row = blockIdx.x, rank = blockIdx.y;
-  const int first_head = blockIdx.z * group, heads = min(group, p.heads - first_head);
+  const int first_head = blockIdx.z * kHeads, heads = min(kHeads, p.heads - first_head);
   release_successor();
   if (threadIdx.x < heads) s.sink[threadIdx.x] = p.sink[first_head + threadIdx.x];
-  if (BLOCKS > 1 && threadIdx.x == 0) s.delivered.init(1), s.delivered.arrive_expecting(M::bytes(heads)), publish_barriers();
+  if (BLOCKS > 1 && threadIdx.x == 0) {
+    s.delivered.init(1);
+    s.delivered.arrive_expecting(M::bytes(heads));
+    publish_barriers();
+  }
   Warp warp;
   Softmax softmax;
   const int tiles = begin<BLOCKS>(p, s, warp, first_head, heads);
   absorb_tiles(p, s, warp, softmax, tiles, BLOCKS);
 
   // The tiles' reads are complete, so the barrier need not order memory.
-  if (BLOCKS > 1) asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
-  if (BLOCKS == 1) __syncthreads();
+  BLOCKS > 1 ? meet_cluster() : __syncthreads();
   warp.send<BLOCKS>(s, rank, heads);
   softmax.send<BLOCKS>(s, rank);
   if (rank >= M::kOwners) return;

@@ -1,7 +1,6 @@
 // Attention for many rows of 64 heads. Each block streams its rows' tiles through four warpgroups: one unpacks them,
 // one scores them against the queries, and two sum the weighted values, half of the features each.
 //
-// The tensor cores take turns: tile i is summed after tile i + 1 has been scored, while that one's softmax runs.
 // With BLOCKS = 2, a cluster has a single row, of which each block takes every other tile.
 #pragma once
 #include "attention_entries.cuh"
@@ -10,7 +9,7 @@ namespace stream {
 
 constexpr int kHeads = 64;
 constexpr int kThreads = 512;
-constexpr int kSlots = 5;         // for half tiles: two tiles in use, and a start on the next
+constexpr int kSlots = 4;         // for half tiles
 constexpr int kRowsInFlight = 4;  // a row is located one ahead of its sums, and the other half's may be two behind
 using Slot = RingCursor<kSlots>;
 using Stage = RingCursor<2>;
@@ -19,7 +18,7 @@ using Stage = RingCursor<2>;
 struct Scores {
   float decays[kHeads];    // for the sums so far, since a peak may have risen
   float2 softmax[kHeads];  // peak and total, with a row's last tile
-  Barrier ready, turn[2], spent;
+  Barrier ready, spent;
 };
 
 struct Shared {
@@ -35,16 +34,19 @@ struct Shared {
   Barrier located[kRowsInFlight], unpacked[kSlots], freed[kSlots], vacant, delivered;
 };
 
-static_assert(sizeof(Shared) <= 227 * 1024);
+static_assert(sizeof(Shared) <= 195 * 1024, "any more leaves too little L1 cache for the loads in flight");
 
 template <int BLOCKS>
-__device__ __forceinline__ int first_tile() { return BLOCKS == 1 ? 0 : blockIdx.y; }
+__device__ __forceinline__ int first_tile() {
+  return BLOCKS == 1 ? 0 : blockIdx.y;
+}
 
 // The rows of this block.
 struct RowCursor {
   unsigned turn = 0;
 
   __device__ __forceinline__ int index() const { return blockIdx.x + turn * gridDim.x; }
+  __device__ __forceinline__ unsigned zero() const { return turn >> 31; }  // which the compiler cannot know
   __device__ __forceinline__ RowEntries& entries(Shared& s) const { return s.entries[turn % kRowsInFlight]; }
   __device__ __forceinline__ Barrier& located(Shared& s) const { return s.located[turn % kRowsInFlight]; }
 };
@@ -79,7 +81,15 @@ __device__ __forceinline__ void unpack_rows(const Problem& p, Shared& s) {
     const int tiles = entries.count_tiles(p);
     if (tile >= tiles) continue;
     Q4Piece pieces[2][4];
-    for (int half = 0; half < 2; ++half) load_picked(pieces[half], p, own_picks(p, entries, tile), half);
+    // Loads share one counter, so waiting for some is waiting for all. Each half's loads are therefore made to depend
+    // on the other's arrival; else the compiler would wait for them as soon as they had been issued.
+    const auto arrived = [&](int half) {
+      uint32_t bits = 0;
+      for (const Q4Piece& piece : pieces[half]) bits |= piece.codes.x | piece.scales;
+      return int(bits & row.zero());
+    };
+    load_picked(pieces[0], p, own_picks(p, entries, tile), 0);
+    load_picked(pieces[1], p, own_picks(p, entries, tile + arrived(0)), 1);
 #pragma unroll 1
     for (; tile < tiles; tile += BLOCKS) {
 #pragma unroll
@@ -89,7 +99,7 @@ __device__ __forceinline__ void unpack_rows(const Problem& p, Shared& s) {
         const uint4 next = own_picks(p, entries, min(tile + BLOCKS, tiles - 1));  // now that there are registers for it
         unpack<2, 4>(pieces[half], s.slots[slot.stage]);
         arrive_as_warp(s.unpacked[slot.stage]);
-        if (tile + BLOCKS < tiles) load_picked(pieces[half], p, next, half);
+        if (tile + BLOCKS + arrived(half ^ 1) < tiles) load_picked(pieces[half], p, next, half);
       }
     }
   }
@@ -100,13 +110,13 @@ __device__ __forceinline__ void load_query_half(const Problem& p, int row, int h
 #pragma unroll
   for (int c = 0; c < 8; ++c) {
 #pragma unroll
-    for (int h = 0; h < 2; ++h) pieces[c][h] = __ldcg(reinterpret_cast<const uint4*>(q + h * 8 * kHeadDim + c * 32));
+    for (int h = 0; h < 2; ++h) pieces[c][h] = __ldcs(reinterpret_cast<const uint4*>(q + h * 8 * kHeadDim + c * 32));
   }
 }
 
 __device__ __forceinline__ void load_queries(const Problem& p, Shared& s, RowCursor row, uint4 (&operands)[4][4]) {
   // Adding this zero keeps the compiler from holding the addresses below in registers from row to row.
-  const unsigned lane = threadIdx.x % 32 + (row.turn >> 31);
+  const unsigned lane = threadIdx.x % 32 + row.zero();
   uint4 pieces[8][2];
   load_query_half(p, row.index(), 0, pieces);
   sync_threads(2, 128);
@@ -114,7 +124,8 @@ __device__ __forceinline__ void load_queries(const Problem& p, Shared& s, RowCur
   for (int c = 0; c < 8; ++c) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      store_matrices(s.queries[lane / 8] + swizzled(own_head() / 16 * 16 + lane % 8, 16 * c) + h * 8 * 128, pieces[c][h]);
+      store_matrices(s.queries[lane / 8] + swizzled(own_head() / 16 * 16 + lane % 8, 16 * c) + h * 8 * 128,
+                     pieces[c][h]);
     }
   }
   load_query_half(p, row.index(), 1, pieces);
@@ -127,13 +138,14 @@ __device__ __forceinline__ void load_queries(const Problem& p, Shared& s, RowCur
   for (int i = 0; i < 16; ++i) operands[i / 4][i % 4] = query_operand(pieces[i % 4 * 2], pieces[i % 4 * 2 + 1], i / 4);
 }
 
-__device__ __forceinline__ void multiply_keys(Shared& s, Slot& slot, const uint4 (&operands)[4][4], float (&logits)[32]) {
+__device__ __forceinline__ void multiply_keys(Shared& s, Slot& slot, const uint4 (&operands)[4][4],
+                                              float (&logits)[32]) {
   const uint64_t queries = tile_descriptor(s.queries);
 #pragma unroll
   for (int half = 0; half < 2; ++half, slot.advance()) {
     const uint64_t keys = tile_descriptor(s.slots[slot.stage]);
     s.unpacked[slot.stage].wait(slot.parity);
-    publish_shared();  // KEYS
+    publish_shared();
     wgmma_begin();
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
@@ -146,7 +158,8 @@ __device__ __forceinline__ void multiply_keys(Shared& s, Slot& slot, const uint4
 }
 
 // One step of the running softmax for a thread's two heads. Turns logits into weights.
-__device__ __forceinline__ void weigh(float (&logits)[32], float (&peak)[2], float (&total)[2], int seen, Scores& scores) {
+__device__ __forceinline__ void weigh(float (&logits)[32], float (&peak)[2], float (&total)[2], int seen,
+                                      Scores& scores) {
   const int quad_lane = threadIdx.x % 4;
   if (seen < kTile) {
 #pragma unroll
@@ -157,8 +170,8 @@ __device__ __forceinline__ void weigh(float (&logits)[32], float (&peak)[2], flo
     float best = -INFINITY;
 #pragma unroll
     for (int j = 0; j < 8; ++j) best = fmaxf(best, fmaxf(logits[4 * j + 2 * h], logits[4 * j + 2 * h + 1]));
-    best = fmaxf(best, __shfl_xor_sync(~0u, best, 1));
-    best = fmaxf(best, __shfl_xor_sync(~0u, best, 2));
+    best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 1));
+    best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 2));
     const float risen = fmaxf(peak[h], best * kLogitScale), decay = power_of_two(peak[h] - risen);
     peak[h] = risen;
     total[h] *= decay;
@@ -184,8 +197,8 @@ __device__ __forceinline__ void store_weights(uint8_t* panel, const float (&weig
 __device__ __forceinline__ void store_softmax(Scores& scores, const float (&peak)[2], float (&total)[2]) {
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
-    total[h] += __shfl_xor_sync(~0u, total[h], 1);
-    total[h] += __shfl_xor_sync(~0u, total[h], 2);
+    total[h] += __shfl_xor_sync(ALL_LANES, total[h], 1);
+    total[h] += __shfl_xor_sync(ALL_LANES, total[h], 2);
     if (threadIdx.x % 4 == 0) scores.softmax[own_head() + 8 * h] = {peak[h], total[h]};
   }
 }
@@ -204,21 +217,19 @@ __device__ __forceinline__ void score_rows(const Problem& p, Shared& s) {
       Scores& scores = s.scores[at.stage];
       float logits[32];
       multiply_keys(s, slot, operands, logits);
-      if (tile >= BLOCKS) arrive_as_warp(s.scores[at.stage ^ 1].turn[0]);
       const int seen = row.entries(s).seen(tile);
       scores.spent.wait(at.parity ^ 1);
       wgmma_wait(logits);
       weigh(logits, peak, total, seen, scores);
       store_weights(s.weights[at.stage], logits);
       if (tile + BLOCKS >= tiles) store_softmax(scores, peak, total);
-      publish_shared();
       arrive_as_warp(scores.ready);
     }
-    arrive_as_warp(s.scores[at.stage ^ 1].turn[0]);
   }
 }
 
-__device__ __forceinline__ void store_result(const Problem& p, Shared& s, RowCursor row, int half, const float (&sums)[128], const float2 (&softmax)[2]) {
+__device__ __forceinline__ void store_result(const Problem& p, Shared& s, RowCursor row, int half,
+                                             const float (&sums)[128], const float2 (&softmax)[2]) {
   float factor[2];
   for (int h = 0; h < 2; ++h) factor[h] = normaliser(softmax[h].x, softmax[h].y, s.sink[own_head() + 8 * h]);
   const int feature = threadIdx.x % 4 * 8;
@@ -245,7 +256,8 @@ __device__ __forceinline__ void send_sums(Shared& s, const float (&sums)[128], c
   s.vacant.wait(0);
 #pragma unroll
   for (int i = 0; i < 32; ++i) {
-    send_to_peer(&s.inbox[i][thread], {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]}, s.delivered, peer);
+    send_to_peer(&s.inbox[i][thread], {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]}, s.delivered,
+                 peer);
   }
   send_to_peer(&s.inbox[32][thread], {softmax[0].x, softmax[0].y, softmax[1].x, softmax[1].y}, s.delivered, peer);
 }
@@ -277,9 +289,9 @@ __device__ __forceinline__ void locate_row(const Problem& p, Shared& s, RowCurso
   indices.load(p, row.index());
   row.entries(s).locate(p, row.index(), indices);
   arrive_as_warp(row.located(s));
-  if (row.turn > 0 && threadIdx.x % 128 == 0) {
-    prefetch_to_l2(p.q + row.index() * p.q_stride, kHeads * kHeadDim * sizeof(__nv_bfloat16));
-  }
+  const int thread = threadIdx.x % 128, later = row.index() + gridDim.x;
+  if (row.turn > 0 && thread == 0) prefetch_to_l2(p.q + row.index() * p.q_stride, kHeads * kHeadDim * sizeof(*p.q));
+  if (later < p.rows && 8 * thread < p.top_k) prefetch_sector(p.picks + later * p.picks_stride + 8 * thread);
 }
 
 __device__ __forceinline__ void multiply_values(const uint8_t* panel, const HalfTile& tile, float (&sums)[128]) {
@@ -299,7 +311,8 @@ __device__ __forceinline__ void sum_rows(const Problem& p, Shared& s, int half) 
   Stage at;
   if (half == 0) locate_row(p, s, {0});
   for (RowCursor row; row.index() < p.rows; ++row.turn) {
-    if (BLOCKS == 1 && half == 1) locate_row(p, s, {row.turn + 1});  // while the scorers are still loading this row's queries
+    // There is time for this while the scorers load the queries.
+    if (BLOCKS == 1 && half == 1) locate_row(p, s, {row.turn + 1});
     row.located(s).wait(row.turn / kRowsInFlight % 2);
     const int tiles = row.entries(s).count_tiles(p);
     float sums[128] = {};
@@ -308,14 +321,13 @@ __device__ __forceinline__ void sum_rows(const Problem& p, Shared& s, int half) 
     for (int tile = first_tile<BLOCKS>(); tile < tiles; tile += BLOCKS, at.advance(), slot = (slot + 2) % kSlots) {
       Scores& scores = s.scores[at.stage];
       scores.ready.wait(at.parity);
+      publish_shared();  // the weights; the scorers have less time to spare
       const float decay[2] = {scores.decays[own_head()], scores.decays[own_head() + 8]};
-      if (tile >= BLOCKS && __any_sync(~0u, decay[0] < 1 || decay[1] < 1)) {
+      if (tile >= BLOCKS && __any_sync(ALL_LANES, decay[0] < 1 || decay[1] < 1)) {
 #pragma unroll
         for (int i = 0; i < 128; ++i) sums[i] *= decay[i / 2 % 2];
       }
-      scores.turn[half].wait(at.parity);
       multiply_values(s.weights[at.stage], s.slots[slot], sums);
-      if (half == 0) arrive_as_warp(scores.turn[1]);  // one after the other, so that a slot is free sooner
       if (tile + BLOCKS >= tiles) softmax[0] = scores.softmax[own_head()], softmax[1] = scores.softmax[own_head() + 8];
       wgmma_wait(sums);
       arrive_as_warp(s.freed[slot]);
@@ -335,7 +347,7 @@ __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Pr
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared& s = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) {
-    for (Scores& scores : s.scores) scores.ready.init(4), scores.turn[0].init(4), scores.turn[1].init(4), scores.spent.init(8);
+    for (Scores& scores : s.scores) scores.ready.init(4), scores.spent.init(8);
     for (int i = 0; i < kSlots; ++i) s.unpacked[i].init(4), s.freed[i].init(4);
     for (Barrier& located : s.located) located.init(4);
     s.vacant.init(1), s.delivered.init(1);
@@ -344,7 +356,7 @@ __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Pr
   if (threadIdx.x < kHeads) s.sink[threadIdx.x] = p.sink[threadIdx.x];
   BLOCKS == 1 ? __syncthreads() : sync_cluster();
   await_predecessors();
-  const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
+  const int group = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
   if (group < 2) {
     grow_registers<160>();
     sum_rows<BLOCKS>(p, s, group);

@@ -1,5 +1,5 @@
 // The product of a few rows by a bfloat16 weight, straight from registers.
-#include "attention_mma.cuh"
+#include "mma.cuh"
 #include "launch.cuh"
 
 constexpr int WARPS = 16;

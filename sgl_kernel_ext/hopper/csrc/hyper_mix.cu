@@ -3,7 +3,7 @@
 // A sum does not care for the order of its inputs, so each lane of a tensor-core product takes eight adjacent ones.
 #include <cuda_pipeline.h>
 
-#include "attention_mma.cuh"
+#include "mma.cuh"
 #include "launch.cuh"
 #include "warp.cuh"
 

@@ -2,7 +2,7 @@
 #pragma once
 #include <cuda_fp8.h>
 
-#include "attention_mma.cuh"
+#include "mma.cuh"
 #include "launch.cuh"
 #include "warp.cuh"
 

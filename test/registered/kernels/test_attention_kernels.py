@@ -6,19 +6,21 @@ from dataclasses import dataclass, replace
 from testkit.kernels import DEVICE, assert_as_exact_as_reference, relative_error
 
 import torch
+import triton
+import triton.language as tl
 
 from sgl_kernel_ext.formats import Q4C, Q8
 from sgl_kernel_ext.hopper import attention as hopper
 from sgl_kernel_ext.ops import Shapes
 from sgl_kernel_ext.portable import attention as portable
+from sgl_kernel_ext.portable.launch import await_predecessors, chained
 from sgl_kernel_ext.reference import attention as reference
 from sgl_kernel_ext.rows import Paged, Recent, Rows
+from testkit.op_cases import ON_HOPPER
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
 register_cpu_ci(est_time=10, suite="base-a-test-cpu")
 register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")
-
-ON_HOPPER = DEVICE == "cuda" and torch.cuda.get_device_capability() == (9, 0)
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,17 @@ def make_inputs(layer, sequences):
     rope = torch.stack([angles.cos(), angles.sin()], -1)
     picked = make_picked(layer, len(sequences) + 1, rows) if layer.top_k else None
     return q, sink, rope, rows, make_recent(layer, sequences, rows), layer.window, picked
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["to", "source"])
+def copy_late(to, source, count, CHAINED: tl.constexpr):
+    """Lets the next kernel start, and writes only a while later."""
+    await_predecessors(CHAINED)
+    index = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    values = tl.load(source + index, index < count)
+    for _ in range(3000):
+        values = tl.minimum(values, tl.load(source + index, index < count, volatile=True))
+    tl.store(to + index, values, index < count)
 
 
 def shapes_of(layer):
@@ -202,6 +215,17 @@ class TestHopper(AttentionCase):
         for sequences in (SHORT, decoding(60), MIXED):
             self.check_padding(REAL, sequences)
             self.check_replay(REAL, sequences)
+
+    def test_indices_that_are_still_being_written(self):
+        for count in (2, 60):
+            inputs = make_inputs(REAL, decoding(count))
+            rows, picked, kernel = inputs[3], inputs[6], self.kernel(REAL)
+            expected = kernel(*inputs)
+            for indices in (picked.picks, picked.entries.page_table, *(rows.table[field] for field in (0, 1, 2, 4))):
+                right = indices.clone()
+                indices.random_(-(2**31), 2**31 - 1)
+                copy_late[(triton.cdiv(right.numel(), 1024),)](indices, right, right.numel(), **chained())
+                self.assertTrue(torch.equal(kernel(*inputs), expected))
 
 
 if __name__ == "__main__":
