@@ -88,7 +88,7 @@ class Bench:
         self.runner, self.plan = start_runner(args, self.config)
 
     def memory(self) -> dict[str, float]:
-        """After the hungriest steps. The allocator gives nothing back, so what is taken then is the peak."""
+        """After the hungriest steps. The allocator gives nothing back, so an unshared GPU then shows the peak."""
         runner, vocab_size = self.runner, self.config.vocab_size
         steps.fill_caches(runner.pools)
         torch.cuda.empty_cache()
@@ -99,7 +99,8 @@ class Bench:
         runner.launch(next(steps.decodes(runner, vocab_size, 64, CONTEXT)))
         torch.cuda.synchronize()
         peak = self._free_before - torch.cuda.mem_get_info()[0]
-        return {"planned_gib": sum(self.plan.device_bytes.values()) / GIB, "peak_gib": peak / GIB}
+        figures = {"planned": sum(self.plan.device_bytes.values()), "peak": peak, "torch": torch.cuda.memory_reserved()}
+        return {name: count / GIB for name, count in figures.items()}
 
     def load(self, placement: Placement) -> list[Table]:
         runner, family, files = self.runner, self.config.family, self.checkpoint
@@ -179,7 +180,7 @@ class Bench:
 
 
 def measure(bench: Bench) -> Iterator[tuple[str, dict[str, float]]]:
-    yield "memory", bench.memory()
+    yield "memory_gib", bench.memory()
     placed: dict[str, list[Table]] = {}
     seconds: dict[str, float] = {}
     for placement in PLACEMENTS:

@@ -1,4 +1,4 @@
-"""The two services of NVIDIA's driver that torch does not offer. Unlike the runtime's, their failures do not linger."""
+"""The services of NVIDIA's driver that torch does not offer. Unlike the runtime's, their failures do not linger."""
 
 import ctypes
 import functools
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 _MAP_TO_DEVICE = 2
+_WAIT_UNTIL_EQUAL = 1
 _pinned: list[NDArray[np.uint8]] = []  # a graph may read them at any time, so they live as long as the process
 
 
@@ -44,11 +45,20 @@ def pin(memory: NDArray[np.uint8]) -> Tensor:
     _call("cuMemHostRegister_v2", start, ctypes.c_size_t(memory.nbytes), _MAP_TO_DEVICE)
     _pinned.append(memory)
     _call("cuMemHostGetDevicePointer_v2", ctypes.byref(address), start, 0)
-    return torch.as_tensor(_DeviceArray(address.value, memory.shape))
+    return torch.as_tensor(_DeviceArray(address.value, memory.shape), device=torch.cuda.current_device())
 
 
 def queue_host_function(function: Any, argument: ctypes.Structure) -> None:
     """Have the current stream call a C function. `argument` must outlive the call, and any graph that captures it."""
-    _call(
-        "cuLaunchHostFunc", ctypes.c_void_p(torch.cuda.current_stream().cuda_stream), function, ctypes.byref(argument)
-    )
+    _call("cuLaunchHostFunc", _stream(), function, ctypes.byref(argument))
+
+
+def queue_handshake(flag: Tensor, value: int) -> None:
+    """Have the current stream write to a pinned int32, then wait until the host has made it 0."""
+    address = ctypes.c_uint64(flag.data_ptr())
+    _call("cuStreamWriteValue32_v2", _stream(), address, value, 0)
+    _call("cuStreamWaitValue32_v2", _stream(), address, 0, _WAIT_UNTIL_EQUAL)
+
+
+def _stream() -> ctypes.c_void_p:
+    return ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)

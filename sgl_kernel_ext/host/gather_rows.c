@@ -1,11 +1,13 @@
-// Copies scattered table rows into one buffer. It runs as a stream's host function, so it calls neither CUDA nor Python.
+// Copies scattered table rows into one buffer. A GPU stream waits for it, so it calls neither CUDA nor Python.
 #define _GNU_SOURCE
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <time.h>
 #include <unistd.h>
 
 enum {
@@ -16,6 +18,8 @@ enum {
   ROWS_PER_THREAD = 2048, // fewer do not repay starting a thread, unless they come from the disk
   MOST_THREADS = 16,
   COLD_RUNS = 64,         // how long one read from the disk makes us expect more
+  SPIN_US = 50000,        // longer than a decode step
+  LONGEST_NAP_US = 1000,
 };
 
 typedef struct {
@@ -40,6 +44,13 @@ typedef struct {
   Job job;
   _Atomic int64_t taken;
 } Progress;
+
+typedef struct {
+  Table* table;
+  _Atomic int32_t* flag;  // the GPU writes how many ids are ready, and waits for 0
+  _Atomic int64_t stopping;
+  pthread_t thread;
+} Watch;
 
 static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
@@ -101,4 +112,35 @@ void gather_rows(const Job* job) {
   while (started + 1 < threads && pthread_create(&helpers[started], NULL, take_runs, &progress) == 0) started++;
   take_runs(&progress);
   while (started > 0) pthread_join(helpers[--started], NULL);
+}
+
+static int64_t now_us(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
+static void* keep_watch(void* shared) {
+  Watch* watch = shared;
+  for (int64_t served = now_us(); !watch->stopping;) {
+    const Job job = {watch->table, *watch->flag};
+    const int64_t idle = now_us() - served;
+    if (job.count) {
+      gather_rows(&job);
+      *watch->flag = 0;
+      served = now_us();
+    } else if (idle < SPIN_US) {
+      sched_yield();
+    } else {
+      usleep(least(idle / 1000, LONGEST_NAP_US));
+    }
+  }
+  return NULL;
+}
+
+int start_watch(Watch* watch) { return pthread_create(&watch->thread, NULL, keep_watch, watch); }
+
+void stop_watch(Watch* watch) {
+  watch->stopping = 1;
+  pthread_join(watch->thread, NULL);
 }

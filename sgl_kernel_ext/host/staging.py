@@ -1,11 +1,13 @@
 """Bringing rows of a table in any host memory, pageable or a mapped file, to a GPU that never has to tell Python."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import shlex
 import subprocess
 import tempfile
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sgl_kernel_ext.host.driver import HostAccessError, queue_host_function
+from sgl_kernel_ext.host.driver import HostAccessError, queue_handshake, queue_host_function
 from sgl_kernel_ext.streams import SideStreams
 
 BUFFER_BYTES = 32 << 20  # a power of two, since the pinned allocator rounds up to one
@@ -38,6 +40,15 @@ class _Table(ctypes.Structure):
 
 class _Job(ctypes.Structure):
     _fields_ = [("table", ctypes.POINTER(_Table)), ("count", ctypes.c_int64)]
+
+
+class _Watch(ctypes.Structure):
+    _fields_ = [
+        ("table", ctypes.POINTER(_Table)),
+        ("flag", ctypes.c_void_p),
+        ("stopping", ctypes.c_int64),
+        ("thread", ctypes.c_ulong),
+    ]
 
 
 @functools.cache
@@ -71,13 +82,28 @@ class HostGather:
         """The argument with which `function` gathers the first `count` ids. It lives as long as this object."""
         return self._jobs.setdefault(count, _Job(ctypes.pointer(self._table), count))
 
+    def watch(self, flag: Tensor) -> Callable[[], None]:
+        """Start a thread that gathers as many ids as int32 `flag` says, then clears it. Returns what stops it."""
+        library, watch = _library(), _Watch(ctypes.pointer(self._table), flag.data_ptr())
+        if error := library.start_watch(ctypes.byref(watch)):
+            raise HostAccessError(f"no thread can be started ({os.strerror(error)})")
+
+        def stop(_in_use: object = (self, flag)) -> None:
+            library.stop_watch(ctypes.byref(watch))
+
+        return stop
+
 
 class RowStager:
     """It uses copy engines and host threads only, so it does not slow the kernels beside it. It can be captured."""
 
-    def __init__(self, codes: NDArray[np.uint8], scales: NDArray[np.uint8], threads: int) -> None:
+    def __init__(self, codes: NDArray[np.uint8], scales: NDArray[np.uint8], threads: int, polling: bool) -> None:
+        """The driver takes about 0.25 ms to call the host. `polling` saves that, and keeps a core busy while in use."""
         self._gather, self._lane = HostGather(codes, scales, threads, pinned=True), SideStreams(1)
-        queue_host_function(self._gather.function, self._gather.job(0))  # fails now if it ever will
+        self._flag = torch.zeros(1, dtype=torch.int32, pin_memory=True) if polling else None
+        if self._flag is not None:
+            weakref.finalize(self, _stop_when_idle, self._gather.watch(self._flag))
+        self._queue_gather(1)  # fails now if it ever will
         torch.cuda.synchronize()
 
     def start(self, ids: Tensor) -> Callable[[], Tensor]:
@@ -88,8 +114,22 @@ class RowStager:
         def stage() -> Tensor:
             for wanted, rows in zip(ids.split(len(gather.ids)), staged.split(len(gather.ids)), strict=True):
                 gather.ids[: len(wanted)].copy_(wanted, non_blocking=True)
-                queue_host_function(gather.function, gather.job(len(wanted)))
+                self._queue_gather(len(wanted))
                 rows.copy_(gather.out[: len(wanted)], non_blocking=True)
             return staged
 
         return self._lane.fork(stage)
+
+    def _queue_gather(self, count: int) -> None:
+        if self._flag is None:
+            queue_host_function(self._gather.function, self._gather.job(count))
+        else:
+            queue_handshake(self._flag, count)
+
+
+def _stop_when_idle(stop: Callable[[], None]) -> None:
+    """A lookup that is still queued would wait for ever."""
+    with contextlib.suppress(RuntimeError):
+        if not torch.cuda.is_current_stream_capturing():
+            torch.cuda.synchronize()
+    stop()

@@ -5,6 +5,7 @@ import errno
 import os
 import re
 import tempfile
+import time
 import types
 import unittest
 from pathlib import Path
@@ -25,6 +26,7 @@ from sgl_kernel_ext.host import driver, staging
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.selection import portable_kernels
 from sgl_kernel_ext.streams import Lanes, SideStreams
+from testkit.processes import wait_until
 from testkit.registry import register_cpu_ci, register_cuda_ci
 from testkit.tables import CONFIGS, write_sparse
 
@@ -120,6 +122,17 @@ class TestPlacements(Tables):
             gather.function(ctypes.byref(gather.job(count)))
             np.testing.assert_array_equal(gather.out[:count], np.hstack([self.codes[ids], self.scales[ids]]))
             self.assertFalse(gather.out[count:].any())
+
+    def test_a_watching_thread_answers_its_flag_while_spinning_and_after_a_nap(self):
+        gather = staging.HostGather(self.codes, self.scales, threads=2, pinned=False)
+        flag = torch.zeros(1, dtype=torch.int32)
+        self.addCleanup(gather.watch(flag))
+        for pause, count in [(0, 24), (0, 5000), (0.1, 1)]:
+            time.sleep(pause)
+            ids = gather.ids.random_(self.ROWS)[:count].numpy()
+            flag.fill_(count)
+            wait_until(lambda: not flag)
+            np.testing.assert_array_equal(gather.out[:count], np.hstack([self.codes[ids], self.scales[ids]]))
 
 
 class TestFarRows(Tables):

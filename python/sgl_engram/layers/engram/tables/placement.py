@@ -86,7 +86,7 @@ class _TableLoader:
         files, name = self.weights.files, self.weights.prefix + self.name
         assert files is not None
         try:
-            table = self._staged(files.map(f"{name}.weight"), files.map(f"{name}.scale"))
+            table = self._staged(files.map(f"{name}.weight"), files.map(f"{name}.scale"), polling=True)
         except HostAccessError as error:
             raise StartupError(f"{self._title} cannot be read from its file: {error}.") from None
         self._log("file", "read from the checkpoint as needed, through the page cache and without huge pages")
@@ -139,7 +139,7 @@ class _TableLoader:
             problems.append(f"cannot be pinned: {error}")
         if weights.device.type == "cuda":
             try:
-                tables.append(self._staged(records[:, : self.width], records[:, self.width :]))
+                tables.append(self._staged(records[:, : self.width], records[:, self.width :], polling=False))
             except HostAccessError as error:
                 problems.append(f"cannot be staged by the host: {error}")
         if not tables:
@@ -149,10 +149,11 @@ class _TableLoader:
             logger.warning("%s %s. As a fallback, %s all its rows.", self._title, problems[0], other)
         return PinnedTable(*tables) if len(tables) == 2 else tables[0]
 
-    def _staged(self, codes: NDArray[np.uint8], scales: NDArray[np.uint8]) -> Table:
+    def _staged(self, codes: NDArray[np.uint8], scales: NDArray[np.uint8], polling: bool) -> Table:
         weights = self.weights
         threads = min(len(os.sched_getaffinity(0)) // weights.parallel.layout.machine.count, _MOST_STAGING_THREADS)
-        stager = RowStager(codes, scales, threads) if weights.device.type == "cuda" else CpuStager(codes, scales)
+        on_gpu = weights.device.type == "cuda"
+        stager = RowStager(codes, scales, threads, polling) if on_gpu else CpuStager(codes, scales)
         return StagedTable(weights.ops, weights.dtype, self.width, stager)
 
     def _sharded(self, shard: Table, own: range) -> Table:
