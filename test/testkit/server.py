@@ -94,7 +94,8 @@ class Server:
 @contextlib.contextmanager
 def launch_server(*flags, model=TINY_CHECKPOINT, env=None):
     """Yields a healthy `Server` and ends it afterwards. In `setUpClass`, pass this to `cls.enterClassContext`."""
-    command = [sys.executable, "-m", "sgl_engram.launch_server", "--model-path", model, "--host", HOST, "--port", 0]
+    command = [sys.executable, "-m", "sgl_engram.launch_server", "--host", HOST, "--port", 0]
+    command += ["--model-path", model] if model else []
     with tempfile.NamedTemporaryFile(prefix="sgl-engram-", suffix=".log") as log:
         process = subprocess.Popen(
             [str(part) for part in (*command, *flags)],

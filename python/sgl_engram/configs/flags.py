@@ -5,7 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, fields
+from dataclasses import fields
 from typing import Any
 
 import msgspec.inspect as schema
@@ -49,8 +49,6 @@ def from_keywords(keywords: Mapping[str, Any]) -> ServerArgs:
     others = [name for name in given if name not in kinds and name not in LACKING_FLAGS]
     if unknown := [flag_name(name) for name in others if not is_hint(name)]:
         raise StartupError(f"There is no such flag as {', '.join(unknown)}.")
-    if "model_path" not in given:
-        raise StartupError("--model-path is required: a checkpoint's folder, or its name on the Hugging Face hub.")
     args = ServerArgs(**{name: _tidy(name, value, kinds[name]) for name, value in given.items() if name in kinds})
     known = {*LACKING_VARIABLES, *TIMEOUT_VARIABLES, HOST_TABLE, HOST_LAYOUT, DEFAULT_THINKING, DEFAULT_EFFORT}
     variables = [name for name in os.environ if name.startswith("SGLANG_") and name not in known]
@@ -130,13 +128,13 @@ def _spellings(name: str) -> list[str]:
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="sgl-engram serve",
-        usage="%(prog)s --model-path DIR [flags]",
+        usage="%(prog)s [--model-path DIR] [flags]",
         description="Serve a model over HTTP. Any unambiguous prefix of a flag will do.",
         argument_default=argparse.SUPPRESS,
     )
     kinds = _kinds()
     for setting in fields(ServerArgs):
-        default = "" if setting.default in (None, MISSING) or setting.default is False else f" [{setting.default}]"
+        default = "" if setting.default is None or setting.default is False else f" [{setting.default}]"
         options = _options(kinds[setting.name], setting.default)
         parser.add_argument(*_spellings(setting.name), help=setting.metadata["help"] + default, **options)
     for switch, asks_for_bounded in BOUNDED_REPLAY_SWITCHES.items():

@@ -1,7 +1,8 @@
 """Every setting of a server. The command line and `Engine`'s keywords are both derived from this one class."""
 
 import re
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_type_hints
 
 import msgspec
@@ -17,6 +18,7 @@ Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 
+NANO_PATH = str(Path(__file__).parents[1] / "data" / "v41-nano")
 PAGE_SIZES = tuple(2**power for power in range(9))
 
 
@@ -31,7 +33,7 @@ def _flag(default: Any, description: str, *, secret: bool = False) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class ServerArgs:
     # The model
-    model_path: Text = _flag(MISSING, "A checkpoint's folder, or its name on the Hugging Face hub.")
+    model_path: Text = _flag(NANO_PATH, "A checkpoint's folder, or its name on the Hugging Face hub.")
     tokenizer_path: Text | None = _flag(None, "Where tokenizer.json is, if not with the checkpoint.")
     load_format: Literal["auto", "safetensors", "dummy"] = _flag("auto", "dummy makes random weights from a config.")
     skip_tokenizer_init: bool = _flag(False, "Take and return token ids only.")
@@ -168,7 +170,7 @@ class ServerArgs:
 
     @property
     def model_name(self) -> str:
-        return self.served_model_name or self.model_path
+        return self.served_model_name or ("v41-nano" if self.model_path == NANO_PATH else self.model_path)
 
     def public(self) -> dict[str, Any]:
         """The settings without the keys."""

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
-from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.configs.server_args import NANO_PATH, ServerArgs
 from sgl_engram.entrypoints.rank_processes import SchedulerProcess, all_ready, rank_processes
 from sgl_engram.managers.front.errors import ServerError
 from sgl_engram.managers.front.tokenizer import Tokenizer
@@ -25,6 +25,8 @@ async def running(args: ServerArgs) -> AsyncIterator[TokenizerManager]:
     """A manager with a loaded scheduler behind it. If the scheduler ends, the manager is closed with the reason."""
     if args.node_rank:
         raise StartupError("Only machine 0 takes requests. Start the others with launch_server.")
+    if args.model_path == NANO_PATH:
+        logger.warning("This is v41-nano, a tiny demonstration model. Name a real one with --model-path.")
     began = time.monotonic()
     config = await asyncio.to_thread(ModelConfig.load, args)
     with rank_processes(args) as processes:

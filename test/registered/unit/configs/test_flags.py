@@ -126,7 +126,7 @@ class FlagsTest(unittest.TestCase):
         self.assertEqual(args, ServerArgs(model_path="m"))
         for keywords, name in (
             ({"modle_path": "m"}, "--modle-path"),
-            ({}, "--model-path"),
+            ({"model_path": ""}, "--model-path"),
             ({"model_path": "m", "page_size": "8"}, "--page-size"),
             ({"model_path": "m", "disable_radix_cache": "no"}, "--disable-radix-cache"),
         ):

@@ -11,6 +11,7 @@ from pathlib import Path
 from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
 
+from sgl_engram.configs.server_args import NANO_PATH
 from testkit.fixtures import REPOSITORY
 from testkit.registry import register_cpu_ci
 
@@ -84,13 +85,10 @@ class TestScripts(unittest.TestCase):
         self.assertEqual(self.calls("scripts/setup.sh", fail="python3 -c*", status=1), [])
         self.assertIn("Python 3.11", self.result.stderr)
 
-    def test_serve_falls_back_on_the_test_checkpoint_and_says_so(self):
-        call = self.calls("scripts/serve.sh", "--port", "1")[-1]
-        self.assertRegex(call, "launch_server --model-path .*/test/fixtures/v41-tiny/checkpoint .*--port 1$")
-        self.assertIn("weights are random", self.result.stderr)
-        for flags in ("--model-path x", "--model x", "--model-path=x"):
-            calls = self.calls("scripts/serve.sh", *flags.split())
-            self.assertEqual((calls, self.result.stderr), ([f"python -m sgl_engram.launch_server {flags}"], ""))
+    def test_serve_installs_and_hands_its_flags_on(self):
+        self.assertEqual(self.calls("scripts/serve.sh")[-1], "python -m sgl_engram.launch_server")
+        calls = self.calls("scripts/serve.sh", "--model-path", "x")
+        self.assertEqual((calls, self.result.stderr), (["python -m sgl_engram.launch_server --model-path x"], ""))
 
     def test_serve_pd_installs_the_router_and_ends_with_any_of_its_parts(self):
         self.calls("scripts/setup.sh")
@@ -116,7 +114,7 @@ class TestScripts(unittest.TestCase):
 
 
 class TestDistribution(unittest.TestCase):
-    def test_the_wheel_holds_both_packages_with_the_cuda_sources_and_nothing_else(self):
+    def test_the_wheel_holds_both_packages_with_the_cuda_sources_and_v41_nano_and_nothing_else(self):
         with tempfile.TemporaryDirectory() as folder:
             (wheel,) = WheelBuilder(str(REPOSITORY)).build(directory=folder, versions=["standard"])
             with zipfile.ZipFile(wheel) as archive:
@@ -124,6 +122,9 @@ class TestDistribution(unittest.TestCase):
         self.assertEqual({name.split("/")[0] for name in names}, {"sgl_engram", "sgl_kernel_ext"})
         sources = {str(path.relative_to(REPOSITORY)) for path in REPOSITORY.glob("sgl_kernel_ext/**/*.cu*")}
         self.assertTrue(sources and sources <= names)
+        nano = list(Path(NANO_PATH).iterdir())
+        self.assertLessEqual({f"sgl_engram/data/v41-nano/{file.name}" for file in nano}, names)
+        self.assertTrue(1e6 < sum(file.stat().st_size for file in nano) <= 6e6)
 
     def test_the_source_archive_leaves_the_fixtures_out(self):
         paths = {file.relative_path for file in SdistBuilder(str(REPOSITORY)).recurse_included_files()}

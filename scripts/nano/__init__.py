@@ -1,0 +1,1 @@
+"""Makes v41-nano, the demonstration model. See docs/nano.md."""
