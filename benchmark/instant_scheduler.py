@@ -8,8 +8,9 @@ from sgl_engram.batch.schedule_batch import ScheduleBatch, Span, SpanResult
 from sgl_engram.configs.ranks import Meeting
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.state import Cone, StateSpec
-from sgl_engram.distributed.groups import Parallel
+from sgl_engram.distributed.groups import HostGroup, Parallel
 from sgl_engram.grammar.guide import Guides
+from sgl_engram.managers.grammar_gate import GrammarGate
 from sgl_engram.managers.rank_link import RankLink
 from sgl_engram.managers.scheduler import Scheduler
 from sgl_engram.managers.scheduler_process import run
@@ -46,4 +47,8 @@ def serve(args: ServerArgs, channel: SchedulerChannel, _meeting: Meeting) -> Non
     spec, link = StateSpec((), (), Cone(40, 128, 20)), RankLink(channel, Parallel())
     memory = Memory(StatePools(spec, SIZES, torch.device("cpu")), None, caching=True)
     channel.send(Ready("cpu", SIZES.pages * SIZES.page_size, SIZES.slots, {}))
-    run(Scheduler(args, spec.cone, 8192, memory, _InstantRunner(), Guides(None), None, link.send), link)
+    run(
+        Scheduler(args, spec.cone, 8192, memory, _InstantRunner(), None, link.send),
+        link,
+        GrammarGate(Guides(None), HostGroup()),
+    )

@@ -53,15 +53,7 @@ def measure(speculating: bool, profile: bool) -> dict[str, float]:
     runner, plan = start_runner(args, config)
     assembly = Assembly(args, config, plan.chunk, runner)
     steps.fill_caches(runner.pools)
-    if speculator := assembly.speculator:
-        batches = whole_blocks(steps.decodes(runner, config.vocab_size, 1, 4096), speculator.block)
-        figures = {"dspark_step_1_4k_ms": steps.median_ms(speculator.launch, batches, 30)}
-        if profile:
-            print(profiling.summary(profiling.trace(functools.partial(speculator.launch, next(batches)))))
-    else:
-        figures = {
-            "decode_6_4k_ms": steps.median_ms(runner.launch, steps.decodes(runner, config.vocab_size, 6, 4096), 30)
-        }
+    speculator, figures = assembly.speculator, {}
     for size in (1, 64):
         scheduler = assembly.scheduler(lambda _: None)
         kind = "failing_drafts" if speculating else "plain"
@@ -69,6 +61,13 @@ def measure(speculating: bool, profile: bool) -> dict[str, float]:
         if speculating:
             load = scheduler.load()
             print(f"batch {size}: {load.num_verifies} verifies gave {load.num_verified_tokens} tokens")
+    if speculator is None:
+        batches = steps.decodes(runner, config.vocab_size, 6, 4096)
+        return figures | {"decode_6_4k_ms": steps.median_ms(runner.launch, batches, 30)}
+    batches = whole_blocks(steps.decodes(runner, config.vocab_size, 1, 4096), speculator.block)
+    figures["dspark_step_1_4k_ms"] = steps.median_ms(speculator.launch, batches, 30)
+    if profile:  # last, since the profiler slows later launches
+        print(profiling.summary(profiling.trace(functools.partial(speculator.launch, next(batches)))))
     return figures
 
 

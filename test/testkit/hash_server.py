@@ -3,7 +3,6 @@
 import torch
 
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.grammar.guide import Guides
 from sgl_engram.managers.scheduler import Scheduler
 from sgl_engram.mem_cache.memory import Memory
 from sgl_engram.mem_cache.routing_pool import RoutingPool
@@ -24,9 +23,7 @@ class HashServer:
         self.memory = Memory(pools, routing, caching=not args.disable_radix_cache)
         self.runner, self.replies = hash_model.HashRunner(pools), Replies()
         policy = VerifyPolicy(drafts, 3, None) if drafts else None
-        self.scheduler = Scheduler(
-            args, pools.spec.cone, chunk, self.memory, self.runner, Guides(None), policy, self.replies
-        )
+        self.scheduler = Scheduler(args, pools.spec.cone, chunk, self.memory, self.runner, policy, self.replies)
 
     def submit(self, prompt, max_new_tokens, stop=(), prompt_start=None, routing_start=None, salt="", priority=0):
         number = len(self.replies)

@@ -71,7 +71,8 @@ class InProcess:
         self._sent += 1
         params = SamplingParams(max_new_tokens, **{"temperature": 0.0} | sampling)
         asked = LogprobParams(prompt_start), routing_start
-        self.scheduler.handle(Generate(self._sent, list(ids), params, *asked, images=list(images), guidance=guidance))
+        guide = guidance and self.assembly.guides(guidance, params.stop_token_ids)
+        self.scheduler.handle(Generate(self._sent, list(ids), params, *asked, images=list(images)), guide)
         return self.replies.expect(self._sent)
 
     def drain(self):

@@ -135,8 +135,10 @@ class ServerArgs:
             raise StartupError(f"--page-size must be a power of two up to {PAGE_SIZES[-1]}, not {self.page_size}.")
         if self.chunked_prefill_size < 1 and self.chunked_prefill_size != -1:
             raise StartupError(f"--chunked-prefill-size must be positive or -1, not {self.chunked_prefill_size}.")
-        if self.speculative_algorithm == "none" and self.speculative_dspark_block_size:
-            raise StartupError("--speculative-dspark-block-size needs --speculative-algorithm DSPARK.")
+        if self.speculative_algorithm == "none" and (
+            self.speculative_dspark_block_size or self.speculative_verify != "adaptive"
+        ):
+            raise StartupError("The other --speculative flags need --speculative-algorithm DSPARK.")
         if self.speculative_algorithm != "none" and self.attn_dp_size > 1:
             raise StartupError("--speculative-algorithm cannot be combined with --attn-dp-size.")
         if self.disaggregation_mode != "null" and self.attn_dp_size > 1:

@@ -88,6 +88,7 @@ class Parallel:
     attention: Group = Group()  # the ranks that have the same requests
     across: Group = Group()  # one rank of each such group
     host: HostGroup = HostGroup()  # all ranks
+    peers: HostGroup = HostGroup()  # the ranks that have the same requests
     machine: HostGroup = HostGroup()  # the ranks on this machine
 
     def pool_rows(self, rows: Tensor, common: int, filler: int = 0) -> Tensor:

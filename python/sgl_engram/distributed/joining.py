@@ -74,8 +74,9 @@ def join(args: ServerArgs, meeting: Meeting, device: torch.device) -> tuple[Para
     across = world if heads == 1 else Group(split([range(i, layout.tp_size, heads) for i in range(heads)], backend))
     for group in (world, attention, across):  # NCCL allocates on first use, which has to precede the memory plan
         group.sum(torch.zeros(1, device=device))
+    peers = host if layout.dp_size == 1 else HostGroup(split(runs(heads), "gloo"))
     machine = HostGroup(split(runs(layout.machine.count), "gloo"))
-    return Parallel(layout, world, attention, across, host, machine), places.count(where)
+    return Parallel(layout, world, attention, across, host, peers, machine), places.count(where)
 
 
 def _connect(meeting: Meeting, ranks: int, timeout: datetime.timedelta) -> None:

@@ -24,6 +24,15 @@ class Guide:
         self._stop_token_ids, self._matcher = stop_token_ids, matcher
 
     @property
+    def ready(self) -> bool:
+        """Until then, the other methods wait for the grammar to compile."""
+        return self._matcher is None or self._matcher.done()
+
+    def discard(self) -> None:
+        if self._matcher:
+            self._matcher.cancel()
+
+    @property
     def active(self) -> bool:
         """Once false, the sample is free for good."""
         return self._matcher is not None or (self._reasoning_end is not None and self._budget is not None)
@@ -64,7 +73,7 @@ class Guide:
 
 
 class Guides:
-    """Makes guides. Their grammars compile on another thread while the prompts are prefilled."""
+    """Makes guides. Their grammars compile on another thread."""
 
     def __init__(self, compiler: GrammarCompiler | None) -> None:
         self._compiled = functools.lru_cache(REMEMBERED)(compiler.matcher) if compiler else None

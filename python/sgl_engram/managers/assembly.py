@@ -24,11 +24,11 @@ class Assembly:
     def __init__(self, args: ServerArgs, config: ModelConfig, chunk: int, runner: ModelRunner) -> None:
         self._args, self._config, self._chunk, self._runner = args, config, chunk, runner
         file = config.tokenizer_file
-        self._guides = Guides(GrammarCompiler(file, config.vocab_size, config.eos_token_ids) if file else None)
+        self.guides = Guides(GrammarCompiler(file, config.vocab_size, config.eos_token_ids) if file else None)
         self.speculator, self._costs = None, None
         if draft := runner.model.draft:
             with phase("Preparing speculation"):
-                self.speculator = Speculator(runner, draft, config.drafts)
+                self.speculator = Speculator(runner, draft, config.drafts, args.cuda_graph_max_bs)
                 if args.speculative_verify == "adaptive":
                     self._costs = measure_costs(self.speculator, runner, config.vocab_size)
 
@@ -44,6 +44,4 @@ class Assembly:
             routing = RoutingPool(pools.sizes.pages, args.page_size, config.num_layers, config.experts_per_token)
         memory = Memory(pools, routing, caching=not args.disable_radix_cache)
         policy = VerifyPolicy(speculator.block, speculator.most_requests, self._costs) if speculator else None
-        return Scheduler(
-            args, pools.spec.cone, self._chunk, memory, stepper or self.stepper, self._guides, policy, send
-        )
+        return Scheduler(args, pools.spec.cone, self._chunk, memory, stepper or self.stepper, policy, send)

@@ -8,7 +8,7 @@ from sgl_engram.batch.req import Req
 from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span, SpanResult
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.state import Cone
-from sgl_engram.grammar.guide import Guides
+from sgl_engram.grammar.guide import Guide
 from sgl_engram.managers.scheduling.batcher import Batcher
 from sgl_engram.managers.scheduling.planner import Planner
 from sgl_engram.managers.scheduling.results import NOT_FINITE, absorb, ending, settle
@@ -27,11 +27,10 @@ class Scheduler:
         chunk: int,
         memory: Memory,
         runner: Runner,
-        guides: Guides,
         verify_policy: VerifyPolicy | None,
         send: Callable[[ToFront], None],
     ) -> None:
-        self._memory, self._runner, self._guides, self._send = memory, runner, guides, send
+        self._memory, self._runner, self._send = memory, runner, send
         self._overlap, self._decode_interval = not args.disable_overlap_schedule, args.prefill_decode_interval
         planner = Planner(cone, args.decoder_replay, memory)
         self._batcher = Batcher(memory, planner, chunk, longest_prefix_first=args.schedule_policy == "lpm")
@@ -47,10 +46,9 @@ class Scheduler:
     def busy(self) -> bool:
         return self._in_flight is not None or (bool(self._reqs) and not self._paused)
 
-    def handle(self, message: ToScheduler) -> None:
+    def handle(self, message: ToScheduler, guide: Guide | None = None) -> None:
         match message:
             case messages.Generate():
-                guide = self._guides(message.guidance, message.sampling.stop_token_ids) if message.guidance else None
                 req = self._reqs[message.id] = Req(message, next(self._arrivals), guide)
                 self._batcher.waiting.add(req)
             case messages.Cancel():

@@ -9,6 +9,7 @@ from sgl_engram.configs.ranks import Meeting
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.disaggregation.setup import disaggregate
 from sgl_engram.managers.assembly import Assembly
+from sgl_engram.managers.grammar_gate import GrammarGate
 from sgl_engram.managers.rank_link import RankLink
 from sgl_engram.managers.scheduler import Scheduler
 from sgl_engram.mem_cache.state_pools import StatePools
@@ -39,7 +40,7 @@ def serve(args: ServerArgs, channel: SchedulerChannel, meeting: Meeting) -> None
         scheduler = assembly.scheduler(link.send, stepper)
         runner.parallel.host.barrier()
         channel.send(Ready(pools.device.type, sizes.pages * sizes.page_size, sizes.slots, implementations(runner.ops)))
-        run(scheduler, link)
+        run(scheduler, link, GrammarGate(assembly.guides, runner.parallel.peers))
     except Exception as error:
         if not isinstance(error, StartupError):
             logger.exception("The scheduler failed.")
@@ -47,11 +48,11 @@ def serve(args: ServerArgs, channel: SchedulerChannel, meeting: Meeting) -> None
         raise SystemExit(1) from None
 
 
-def run(scheduler: Scheduler, link: RankLink) -> None:
+def run(scheduler: Scheduler, link: RankLink, grammars: GrammarGate) -> None:
     gc.freeze()  # a full collection would walk everything that loading made, in the middle of a step
     while True:
-        for message in link.receive(scheduler.busy):
-            scheduler.handle(message)
+        for message, guide in grammars.sift(link.receive(scheduler.busy or grammars.busy)):
+            scheduler.handle(message, guide)
         scheduler.step()
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from sgl_engram.batch.req import Req
 from sgl_engram.batch.schedule_batch import Drafted
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 8, 128  # plain steps before drafts are tried again
+_FIRST_PAUSE, _LONGEST_PAUSE = 16, 128  # plain steps before drafts are tried again
 _MEMORY = 0.9  # what a step leaves of the earlier ones' weight
 _LEAST_GAIN = 1.02  # sampling a block and sharing it out are not in the costs
 

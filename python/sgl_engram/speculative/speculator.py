@@ -45,10 +45,10 @@ class _Buffers:
 class Speculator:
     """A draft is accepted when it equals the token that the model draws there, so the reply never depends on drafts."""
 
-    def __init__(self, runner: ModelRunner, draft: Draft, block: int) -> None:
+    def __init__(self, runner: ModelRunner, draft: Draft, block: int, largest_batch: int | None) -> None:
         self._runner, self._draft, self._pools = runner, draft, runner.pools
         self.ngram, self.idle, self.block = runner.ngram, runner.idle, block
-        self.most_requests = min(runner.pools.sizes.slots, MOST_SPECULATING)
+        self.most_requests = min(runner.pools.sizes.slots, MOST_SPECULATING, largest_batch or MOST_SPECULATING)
         self._buffers = _Buffers(self.most_requests, block, self._pools.padding_slot, self._pools.device)
         most_rows = len(self._buffers.rows)
         self.row_buckets = [size for size in _ROW_BUCKETS if size < most_rows] + [most_rows]

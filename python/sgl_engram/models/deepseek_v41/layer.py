@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
@@ -57,7 +58,7 @@ class Layer:
         if self._compressor:
             self._compressor(x, step)
         if residual.features is not None and self._feature is not None:
-            residual.features[:, self._feature] = streams.mean(1)
+            torch.mean(streams, 1, out=residual.features[:, self._feature])
         return residual._replace(streams=streams, x=x)
 
     def attend(self, entering: Residual, step: Step) -> Residual:

@@ -71,10 +71,7 @@ class DeepseekV41:
     def _run_layer(self, index: int, entering: Residual, step: Step) -> Residual | Features:
         ops, layer = self._ops, self._layers[index]
         if index + 1 == len(self._layers):
-            residual, output, mix = layer.feed_forward(layer.attend(entering, step), step)
-            if self._context and residual.features is not None:
-                self._context.store(residual.features, step)
-            return Features(ops.hyper_step(residual.streams, output, mix, self._norm, self._eps)[1], residual.routing)
+            return self._finish(layer, entering, step)
 
         # The next layer's table rows are fetched beside this one, but never across an indexer's graph break.
         following = self._layers[index + 1]
@@ -88,3 +85,12 @@ class DeepseekV41:
         else:
             streams, x = ops.hyper_step(residual.streams, output, mix, following.attn_norm, self._eps)
         return following.enter(residual, streams, x, step)
+
+    def _finish(self, last: Layer, entering: Residual, step: Step) -> Features:
+        context, features = self._context, entering.features
+        stored = step.lanes.fork(lambda: context.store(features, step)) if context and features is not None else None
+        residual, output, mix = last.feed_forward(last.attend(entering, step), step)
+        _, hidden = self._ops.hyper_step(residual.streams, output, mix, self._norm, self._eps)
+        if stored:
+            stored()
+        return Features(hidden, residual.routing)
