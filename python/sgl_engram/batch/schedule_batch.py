@@ -46,6 +46,11 @@ class ScheduleBatch:
     chunked_req: Req | None = None  # the request whose prefill this step leaves unfinished
     drafts: int = 0  # on verify: how many, over all spans
 
+    @property
+    def only_seats(self) -> bool:
+        """Whether it runs no row, since other servers have prefilled all its requests."""
+        return self.mode is ForwardMode.EXTEND and all(span.run.prefilled for span in self.spans)
+
     def draws(self, span: Span) -> bool:
         """Whether the span's last row gives its request a token."""
         return span.req is not self.chunked_req and span.end < span.req.max_len

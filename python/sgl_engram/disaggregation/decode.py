@@ -76,14 +76,14 @@ class DecodeGate(Gate):
                 finally:
                     starting.cancel()
             if not last.token_ids:  # only scores were asked for
-                self._outward.append(last)
+                self._tell_front(last)
                 return
             if not parcel.complete or len(last.token_ids) > 1 or not 0 <= last.token_ids[0] < self._vocab_size:
                 raise HandoffError("the prefill server's state or token does not fit the request")
-            self._outward.append(replace(last, token_ids=[], logprobs=[], finish=None))
+            self._tell_front(replace(last, token_ids=[], logprobs=[], finish=None))
             _, taken = self._arrived[request.id] = parcel, asyncio.Event()
             staging.callback(self._arrived.pop, request.id)
-            self._inward.append(
+            self._tell_scheduler(
                 replace(request, prefilled=Prefilled(last.token_ids[0], last.logprobs, last.cached_tokens))
             )
             await taken.wait()
@@ -106,7 +106,7 @@ class DecodeGate(Gate):
                     await link.send(frames.Done())
                     return replace(output, id=number)
                 case frames.Results(output):
-                    self._outward.append(replace(output, id=number))
+                    self._tell_front(replace(output, id=number))
                 case other:
                     raise HandoffError(f"the prefill server sent {type(other).__name__} in place of state")
 

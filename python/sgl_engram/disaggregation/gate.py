@@ -33,7 +33,7 @@ from sgl_engram.protocol.messages import (
 
 logger = logging.getLogger(__name__)
 
-_POLL_S = 0.001  # how often an idle scheduler looks for news while hand-offs are open
+_POLL_S = 0.001  # how often an idle scheduler looks for the front's messages while hand-offs are open
 
 
 class Gate(ABC):
@@ -46,12 +46,16 @@ class Gate(ABC):
         self._whole: set[int] = set()  # requests with no other half, such as health probes
         self._inward: deque[ToScheduler] = deque()
         self._outward: deque[Output] = deque()
+        self._news = threading.Event()  # of either queue
         self._failures = 0
         threading.Thread(target=self._loop.run_forever, name="hand-off", daemon=True).start()
 
     def receive(self, timeout: float) -> list[ToScheduler]:
-        patience = min(timeout, _POLL_S) if self._open else timeout  # read first: a task leaves its news, then closes
-        passed = list(filter(self._sift, self._channel.receive(0 if self._inward or self._outward else patience)))
+        if timeout and (self._open or self._news.is_set()):  # in this order: a task leaves its news, then closes
+            self._news.wait(min(timeout, _POLL_S))
+            timeout = 0
+        self._news.clear()
+        passed = list(filter(self._sift, self._channel.receive(timeout)))
         self._flush()
         news = [self._inward.popleft() for _ in range(len(self._inward))]
         self._held.difference_update([message.id for message in news if isinstance(message, Generate)])
@@ -83,6 +87,14 @@ class Gate(ABC):
     @abstractmethod
     def _divert(self, output: Output) -> bool:
         """Whether the scheduler's output has been taken, and is not for the front. Called on the scheduler's thread."""
+
+    def _tell_scheduler(self, message: ToScheduler) -> None:
+        self._inward.append(message)
+        self._news.set()
+
+    def _tell_front(self, output: Output) -> None:
+        self._outward.append(output)
+        self._news.set()
 
     def _sift(self, message: ToScheduler) -> bool:
         """Whether the scheduler gets it now."""
@@ -128,8 +140,8 @@ class Gate(ABC):
             if status := HandoffError.from_ending(error).status:
                 self._failures += 1
                 finish = Finish("error", f"The hand-off failed: {error}", status)
-            self._inward.append(Cancel([request.id]))
-            self._outward.append(Output(request.id, finish=finish))
+            self._tell_scheduler(Cancel([request.id]))
+            self._tell_front(Output(request.id, finish=finish))
 
     async def _refuse_all(self, refusal: Refuse) -> None:
         """One room at a time, so that a large batch opens no flood of connections."""

@@ -5,9 +5,9 @@ import contextlib
 import hmac
 import secrets
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -76,11 +76,11 @@ class Link:
 
     @classmethod
     async def connect(cls, host: str, port: int) -> "Link":
-        """It holds no thread while it waits, so an unreachable host delays no request for another."""
+        """Only a name's lookup holds a thread, so an unreachable host delays no request for another."""
         loop, failure = asyncio.get_running_loop(), None
         async with deadline(SILENCE_S, f"the prefill server at {host}:{port} did not answer"):
             try:
-                addresses = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+                addresses = await _resolve(host, port)
             except (OSError, UnicodeError) as error:
                 addresses, failure = [], error
             for family, *_, address in addresses:
@@ -207,6 +207,12 @@ class Link:
 
 
 _DECODER: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
+
+
+async def _resolve(host: str, port: int) -> Sequence[tuple[Any, ...]]:
+    with contextlib.suppress(socket.gaierror):
+        return socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+    return await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
 
 
 def _encode(frame: Frame) -> bytes:

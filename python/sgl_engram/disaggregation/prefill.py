@@ -70,7 +70,7 @@ class PrefillGate(Gate):
         place = self._enter((room.number, room.seat), "request")
         try:
             await _first_of(_until_closed(place), self._serve(request, place))
-            self._outward.append(Output(request.id, finish=Finish("length")))
+            self._tell_front(Output(request.id, finish=Finish("length")))
         except BaseException as error:
             place.close(HandoffError.from_ending(error))
             raise
@@ -134,9 +134,9 @@ class PrefillGate(Gate):
             await room.started.wait()
             export = self.exports[request.id] = Export(hello.wanted)
             first_token = replace(request.sampling, max_new_tokens=min(request.sampling.max_new_tokens, 1))
-            self._inward.append(replace(request, sampling=first_token))
+            self._tell_scheduler(replace(request, sampling=first_token))
             last = await self._stream(export, link)
-            self._outward.append(Output(request.id, cached_tokens=last.cached_tokens, queue_seconds=last.queue_seconds))
+            self._tell_front(Output(request.id, cached_tokens=last.cached_tokens, queue_seconds=last.queue_seconds))
             await _until_closed(room)  # by the peer, once it has everything
 
     async def _stream(self, export: Export, link: Link) -> Output:

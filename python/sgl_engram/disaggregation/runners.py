@@ -25,22 +25,28 @@ class Exporter:
         self.ngram, self.idle = runner.ngram, runner.idle
 
     def launch(self, batch: ScheduleBatch, catch_up: Callable[[], None]) -> Pending:
-        pending, pools = self._runner.launch(batch, catch_up), self._runner.pools
+        """The pages leave as soon as they are written, while the late layers still compute."""
+        pending = self._runner.launch(batch, catch_up, on_paged=lambda: self._export(batch, with_rings=False))
+        self._export(batch, with_rings=True)
+        return pending
+
+    def _export(self, batch: ScheduleBatch, with_rings: bool) -> None:
+        pools = self._runner.pools
         for span in batch.spans:
             if (export := self._gate.exports.get(span.req.id)) is None or not span.req.sampling.max_new_tokens:
                 continue
             written = max(span.end, span.run.plan.cached, export.sent)
             pieces = [
                 *pool_pieces(pools.spec, export.sent, written),
-                *(ring_pieces(pools.spec, span.end) if batch.draws(span) else ()),
+                *(ring_pieces(pools.spec, span.end) if with_rings and batch.draws(span) else ()),
             ]
             export.sent, copies = written, []
             for piece in (piece for piece in pieces if piece.name in export.wanted):
                 cache, index = pools.locate(span.run.lease.slot, piece.name, range(piece.start, piece.stop))
                 records = cache[index].contiguous()
                 copies.append((piece, download(records) if self._staging.type == "cpu" else records))
-            self._gate.queue(export, Exported(copies, mark()))
-        return pending
+            if copies:
+                self._gate.queue(export, Exported(copies, mark()))
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,9 @@ class Scheduler:
     def step(self) -> None:
         """Launch the next step, then collect the one before it while the device works."""
         batch = None if self._paused else self._next_batch()
+        if batch and batch.only_seats:  # too short to cover for the host, and its results are known: it is no step
+            self._take_all(self._runner.launch(batch, self._collect))
+            batch = self._next_batch()
         batch = self._runner.ngram.prepare_for_forward(batch, self._batcher.chunked_req)
         launched = self._runner.launch(batch, self._collect) if batch else None
         if launched:
@@ -113,8 +116,10 @@ class Scheduler:
 
     def _collect(self) -> None:
         pending, self._in_flight = self._in_flight, None
-        if pending is None:
-            return
+        if pending is not None:
+            self._take_all(pending)
+
+    def _take_all(self, pending: Pending) -> None:
         # A request may have ended while this step was in flight.
         results = [pair for pair in zip(pending.spans, pending.wait(), strict=True) if pair[0].req.run is pair[0].run]
         drafts = [(span.req, result.drafted, len(result.tokens) - 1) for span, result in results if result.drafted]

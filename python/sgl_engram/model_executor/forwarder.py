@@ -1,19 +1,19 @@
 """Running the model over a step's rows: eagerly or from graphs, and in step with other data-parallel groups."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from sgl_engram.batch.forward_batch import ForwardBatch
+from sgl_engram.batch.forward_batch import ForwardBatch, StageRows
 from sgl_engram.batch.schedule_batch import ForwardMode
 from sgl_engram.distributed.groups import Parallel
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.cursors import Cursors
 from sgl_engram.model_executor.prefill_graphs import PrefillGraphs
 from sgl_engram.model_executor.stages import run_directly, run_stages
-from sgl_engram.models.base import Features, Model
+from sgl_engram.models.base import Carry, Features, Model
 from sgl_kernel_ext.graphs import Buckets
 from sgl_kernel_ext.streams import Lanes, SideStreams
 from sgl_kernel_ext.transfer import upload
@@ -43,9 +43,17 @@ class Forwarder:
         decode = functools.partial(self._decode_whole, longest=self._pools.sizes.longest_sequence, lanes=SideStreams())
         self._decode_graphs = Buckets(decode, decode_sizes, pool)
 
-    def extend(self, batch: ForwardBatch, embedded: Tensor) -> Features | None:
+    def extend(self, batch: ForwardBatch, embedded: Tensor, on_paged: Callable[[], None]) -> Features | None:
+        """`on_paged` is called once all writes to the paged pools are queued, if the rows get that far."""
+
+        def run(stage: int, carry: Carry, rows: StageRows) -> Carry:
+            carry = self._run_stage(stage, carry, rows)
+            if stage == self._pools.spec.cone.last_source:
+                on_paged()
+            return carry
+
         _, common = self._agree(True, [len(stage.rows) for stage in batch.stages])
-        return run_stages(batch.in_step_with(common, self._pools.padding_slot), embedded, self._run_stage)
+        return run_stages(batch.in_step_with(common, self._pools.padding_slot), embedded, run)
 
     def decode(self, slots: list[int], longest: int) -> Features | None:
         """The first rows are those of `slots`. With none, this only keeps other groups company."""

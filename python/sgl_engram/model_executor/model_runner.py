@@ -39,9 +39,16 @@ class ModelRunner:
             self.forwarder.capture(decode_buckets, prefill_buckets)
 
     @torch.inference_mode()
-    def launch(self, batch: ScheduleBatch, catch_up: Callable[[], None] = lambda: None) -> PendingStep:
+    def launch(
+        self,
+        batch: ScheduleBatch,
+        catch_up: Callable[[], None] = lambda: None,
+        on_paged: Callable[[], None] = lambda: None,
+    ) -> PendingStep:
         """`catch_up` takes in the step before. It is called after the forward is queued, if a token mask needs it."""
-        return (self._extend if batch.mode is ForwardMode.EXTEND else self._decode)(batch, catch_up)
+        if batch.mode is ForwardMode.EXTEND:
+            return self._extend(batch, catch_up, on_paged)
+        return self._decode(batch, catch_up)
 
     @torch.inference_mode()
     def idle(self) -> None:
@@ -84,13 +91,13 @@ class ModelRunner:
             spans, self.sample(features.hidden[: len(spans)], spans, slots, positions, catch_up), routing
         )
 
-    def _extend(self, batch: ScheduleBatch, catch_up: Callable[[], None]) -> PendingStep:
+    def _extend(self, batch: ScheduleBatch, catch_up: Callable[[], None], on_paged: Callable[[], None]) -> PendingStep:
         tensors = ForwardBatch.extend(batch, self._vocab_size, self._device)
         self.ngram.begin_forward(tensors)
         embedded = self.model.embed(tensors.input_ids)
         if self._images:
             self._images.overlay(embedded, batch.spans)
-        features = self.forwarder.extend(tensors, embedded)
+        features = self.forwarder.extend(tensors, embedded, on_paged)
         if features is None:
             return PendingStep(batch.spans, None, {})
 

@@ -54,6 +54,7 @@ class PairTest(unittest.TestCase):
 
 class TestAnswers(PairTest):
     def test_every_prompt_with_all_its_results(self):
+        self.prefill.poison_free_memory()
         self.decode.poison_free_memory()
         requests = [self.request(name, prompt_start=0, routing_start=0) for name in GOLDENS]
         for (name, golden), reply in zip(GOLDENS.items(), hand_off(self.prefill, self.decode, *requests), strict=True):
@@ -121,6 +122,14 @@ class TestAnswers(PairTest):
         with mock.patch.object(DSpark, "__call__", rejected):
             self.assert_golden(hand_off(self.prefill, decode, self.request(name))[0], name)
         assert_close(torch.stack(seen[5:10]).cpu(), tensors[f"{name}.draft.logits"][0])
+
+    def test_an_arrival_costs_running_requests_no_step(self):
+        first, second = self.request(tokens=20), self.request("len17", 1)
+        steps = self.decode.scheduler.load().num_steps
+        running, joining = hand_off(self.prefill, self.decode, first, second)
+        self.assert_golden(running, "len33", 20)
+        self.assert_golden(joining, "len17", 1)
+        self.assertEqual(self.decode.scheduler.load().num_steps - steps, 19)
 
     def test_staging_is_taken_in_turn(self):
         with mock.patch.object(decode_side, "STAGED_BYTES", 1):
