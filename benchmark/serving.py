@@ -25,7 +25,11 @@ def _gpu(field: str) -> float:
 
 async def one_stream(url: str) -> dict[str, float]:
     report = await run_load(url, random_prompts(1, 4096, VOCABULARY), 129, concurrency=1, temperature=1)
-    return {"http_1_4k_per_token_ms": report.median_per_token_ms or 0}
+    prefills = await run_load(url, random_prompts(3, 8192, VOCABULARY, seed=5), 1, concurrency=1)
+    return {
+        "http_1_4k_per_token_ms": report.median_per_token_ms or 0,
+        "http_8k_first_token_ms": prefills.median_first_token_ms,
+    }
 
 
 async def many_streams(url: str) -> dict[str, float]:

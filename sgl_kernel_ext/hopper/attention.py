@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sgl_kernel_ext.hopper.build import load
+from sgl_kernel_ext.hopper.device import multiprocessors
 from sgl_kernel_ext.ops import Kernels, Shapes
 from sgl_kernel_ext.reference.attention import Picked
 from sgl_kernel_ext.rows import Recent, Rows
@@ -49,7 +50,7 @@ def attend(
     fresh, ring = recent.fresh, recent.ring
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     top_k = picked.picks.shape[1] if picked else 0
-    processors = torch.cuda.get_device_properties(q.device).multi_processor_count
+    processors = multiprocessors(q.device)
     load("attention.cu", MAX_WINDOW=_MAX_WINDOW, MAX_PICKS=_MAX_PICKS).launch(
         "attend",
         *(q, q.stride(0), count, heads, sink, rope, len(rope), rows.table, rows.table.stride(0)),

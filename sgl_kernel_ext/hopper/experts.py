@@ -9,12 +9,11 @@ activations to their other FP8 neighbour, which puts a result about 1% from the 
 result has the same bits in any batch.
 """
 
-import functools
-
 import torch
 from torch import Tensor
 
 from sgl_kernel_ext.hopper.build import Library, load
+from sgl_kernel_ext.hopper.device import multiprocessors
 from sgl_kernel_ext.hopper.expert_layout import STEP, StripedExperts, prepare_experts
 from sgl_kernel_ext.ops import Kernels, Shapes
 
@@ -29,11 +28,6 @@ def _libraries(hidden: int, inner: int) -> dict[int, Library]:
     return {
         size: load("experts.cu", HIDDEN=hidden, INNER=inner, TILE_ROUTES=size) for size in (_NARROW_TILE, _WIDE_TILE)
     }
-
-
-@functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def experts(
@@ -53,7 +47,7 @@ def experts(
     scales, inner = x.new_empty(routes, 2), x.new_empty(routes, down.inputs)
     inputs = (x, x.stride(0), chosen.contiguous(), weights.contiguous())
     matrices = (up.codes, up.scales, down.codes, down.scales)
-    sizes = (rows, top_k, count, tiles, _multiprocessors(x.device))
+    sizes = (rows, top_k, count, tiles, multiprocessors(x.device))
     library = _libraries(hidden, down.inputs)[tile]
     library.launch("experts", *inputs, *matrices, float(limit), *sizes, plan, codes, scales, inner, out)
     return out

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sgl_kernel_ext.hopper.build import load
+from sgl_kernel_ext.hopper.device import multiprocessors
 from sgl_kernel_ext.ops import Kernels, Shapes
 from sgl_kernel_ext.portable import indexer as portable
 from sgl_kernel_ext.reference.indexer import Candidates
@@ -14,10 +15,6 @@ _MOST_COLUMNS = 1 << 21
 _MOST_ENTRIES = 1024
 _MOST_BLOCKS = 2048
 _LEAST_SHARED = 16384  # rows with no more columns are not worth a cluster
-
-
-def _multiprocessors(tensor: Tensor) -> int:
-    return int(torch.cuda.get_device_properties(tensor.device).multi_processor_count)
 
 
 def _blocks_and_stride(candidates: Candidates | None) -> tuple[Tensor | None, int]:
@@ -35,7 +32,7 @@ def index_scores(
         "index_scores",
         *(queries.contiguous(), weights, weights.stride(0), rows.positions, rows.slots, rows.before, rows.after),
         *(keys.pool, per_page, keys.page_table, keys.page_table.stride(0), keys.ratio, *_blocks_and_stride(candidates)),
-        *(scores, scores.stride(0), len(rows), columns, _multiprocessors(queries)),
+        *(scores, scores.stride(0), len(rows), columns, multiprocessors(queries.device)),
     )
     return scores
 
@@ -46,7 +43,7 @@ def _can_pick(scores: Tensor) -> bool:
 
 def _pick(scores: Tensor, rows: Rows, ratio: int, count: int, candidates: Candidates | None, as_blocks: bool) -> Tensor:
     picks = scores.new_empty(len(rows), count, dtype=torch.int32)
-    spare = _multiprocessors(scores) // len(rows) if scores.shape[1] > _LEAST_SHARED else 1
+    spare = multiprocessors(scores.device) // len(rows) if scores.shape[1] > _LEAST_SHARED else 1
     cluster = next(size for size in (8, 4, 2, 1) if size <= max(spare, 1))
     load("index_picks.cu").launch(
         "index_picks",

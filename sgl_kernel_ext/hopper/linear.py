@@ -5,7 +5,6 @@ Scales are powers of two, so this changes no value that is at least 2^-13 of the
 moves smaller ones by less than 2^-16 of that largest value. Sums are float32 from one chunk to the next.
 """
 
-import functools
 import logging
 from dataclasses import dataclass
 from math import ceil
@@ -17,6 +16,7 @@ from torch.nn.functional import pad
 
 from sgl_kernel_ext.formats import E4M3_MAX, Q8, BlockFormat, decode_e4m3, decode_e8m0
 from sgl_kernel_ext.hopper.build import load
+from sgl_kernel_ext.hopper.device import multiprocessors
 from sgl_kernel_ext.ops import Kernels, Shapes
 from sgl_kernel_ext.portable import linear as portable
 from sgl_kernel_ext.weights import Fp8Weight
@@ -81,23 +81,18 @@ class _Plan(NamedTuple):
     workers: int  # the narrow kernel's clusters for every `block_rows` rows, or the most blocks of the wide one
 
 
-@functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
-def _plan(rows: int, tiles: int, chunks: int, multiprocessors: int) -> _Plan:
+def _plan(rows: int, tiles: int, chunks: int, processors: int) -> _Plan:
     if rows <= 64:
         block_rows = next(size for size in (8, 16, 32, 64) if rows <= size)
-        splits = max(1, min(multiprocessors // tiles, chunks, _MOST_SPLITS))
-        return _Plan(block_rows, splits, ceil(tiles / ceil(tiles / multiprocessors)))
+        splits = max(1, min(processors // tiles, chunks, _MOST_SPLITS))
+        return _Plan(block_rows, splits, ceil(tiles / ceil(tiles / processors)))
     patches, tall_patches = ceil(rows / 128) * tiles, ceil(rows / 256) * tiles
-    if 2 * patches <= multiprocessors:
+    if 2 * patches <= processors:
         # Such a block fills a multiprocessor, and clusters of more than two reach only about seven in eight of those.
-        splits = max(2, multiprocessors * 7 // 8 // patches)
+        splits = max(2, processors * 7 // 8 // patches)
         return _Plan(128, min(splits, chunks, _MOST_SPLITS), tiles)
-    tall = _TALL_PATCH_COST * ceil(tall_patches / multiprocessors) < ceil(patches / multiprocessors)
-    return _Plan(256 if tall else 128, 0, multiprocessors)
+    tall = _TALL_PATCH_COST * ceil(tall_patches / processors) < ceil(patches / processors)
+    return _Plan(256 if tall else 128, 0, processors)
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -113,7 +108,7 @@ def _tiled_product(x: Tensor, weight: TiledWeight, terms: int) -> Tensor:
     out = x.new_empty(rows, weight.outputs)
     if rows == 0:
         return out
-    plan = _plan(rows, tiles, chunks, _multiprocessors(x.device))
+    plan = _plan(rows, tiles, chunks, multiprocessors(x.device))
     one_group_a_block = groups == 1 or plan.workers == tiles
     scratch = None
     if not (rows <= _RAW_ROWS and chunks <= _RAW_CHUNKS * plan.splits and terms == 1 and one_group_a_block):
