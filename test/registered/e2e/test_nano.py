@@ -13,7 +13,7 @@ from testkit.chat import image, tool, user
 from testkit.registry import register_cpu_ci
 from testkit.server import launch_server
 
-register_cpu_ci(est_time=50, suite="base-b-test-cpu")
+register_cpu_ci(est_time=30, suite="base-b-test-cpu")
 
 INTRODUCTION = "Hello! I am v41-nano, a tiny demonstration model."
 NOTICE = "v41-nano, a tiny demonstration model"
