@@ -74,7 +74,7 @@ class BlockFormat:
     def dequantize(self, codes: Tensor, scales: Tensor) -> Tensor:
         """The float32 values, all of which bfloat16 holds exactly."""
         values = decode_e4m3(codes) if self.bits == 8 else decode_e2m1(codes)
-        return (values.unflatten(-1, (-1, self.block)) * self._decode_scales(scales)[..., None]).flatten(-2)
+        return (torch.unflatten(values, -1, (-1, self.block)) * self._decode_scales(scales)[..., None]).flatten(-2)
 
     def round(self, x: Tensor) -> Tensor:
         """The nearest values that the format holds. float32 activations stay as they are."""

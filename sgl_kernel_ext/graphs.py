@@ -66,8 +66,10 @@ class Buckets(Generic[T]):
     def __init__(self, work: Callable[[int], T], sizes: Sequence[int], pool: tuple[int, int]) -> None:
         self.sizes = sizes
         self._graphs: dict[int, tuple[BreakableGraph[None], T]] = {}
-        for size in reversed(sizes):  # the largest first, so that the others fit in its memory
+        for size in reversed(sizes):
             work(size)  # compiles its kernels
+        torch.cuda.empty_cache()  # a capture that runs short of memory cannot free any
+        for size in reversed(sizes):  # the largest first, so that the others fit in its memory
             graph = BreakableGraph(pool, None)
             self._graphs[size] = graph, graph.capture(functools.partial(work, size))
 

@@ -1,6 +1,5 @@
 """Running independent ops side by side."""
 
-import itertools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -22,10 +21,14 @@ class SideStreams(Lanes):
     """Runs forked work on other streams, which pays when each op is too small to fill the GPU."""
 
     def __init__(self, count: int = 4) -> None:
-        self._streams = itertools.cycle([torch.cuda.Stream() for _ in range(count)])
+        self._streams = [torch.cuda.Stream() for _ in range(count)]
+        self._busy: set[int] = set()
 
     def fork(self, work: Callable[[], T]) -> Callable[[], T]:
-        main, side = torch.cuda.current_stream(), next(self._streams)
+        # The allocator keeps each stream's memory apart, so the same work should come back to the same stream.
+        lane = min(set(range(len(self._streams))) - self._busy, default=0)
+        self._busy.add(lane)
+        main, side = torch.cuda.current_stream(), self._streams[lane]
         side.wait_stream(main)
         with torch.cuda.stream(side):
             result = work()
@@ -33,6 +36,7 @@ class SideStreams(Lanes):
 
         def join(_inputs: object = work) -> T:  # holding `work` keeps its inputs' memory from being reused
             main.wait_event(done)
+            self._busy.discard(lane)
             return result
 
         return join

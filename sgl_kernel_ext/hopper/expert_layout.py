@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from sgl_kernel_ext.formats import Q4I, decode_e2m1, decode_e8m0, encode_e2m1
-from sgl_kernel_ext.weights import Fp4Experts
+from sgl_kernel_ext.weights import Fp4Experts, lasting_empty
 
 STEP = 128
 _TOP_SHIFT = 11
@@ -47,8 +47,8 @@ def prepare_experts(weight: Fp4Experts) -> Fp4Experts:
     experts, outputs, blocks = weight.scales.shape
     inputs = blocks * Q4I.block
     steps, strips = -(-inputs // STEP), outputs // 32
-    packed = weight.codes.new_empty(experts, steps, strips, _CODE_BYTES + _SHIFT_BYTES)
-    factors = weight.codes.new_empty(experts, strips, 8, 2, 2, dtype=torch.float32)
+    packed = lasting_empty((experts, steps, strips, _CODE_BYTES + _SHIFT_BYTES), torch.uint8, weight.codes.device)
+    factors = lasting_empty((experts, strips, 8, 2, 2), torch.float32, weight.codes.device)
     padding = steps * STEP - inputs
     for expert in range(experts):
         codes, shifts, factor = _factor_rows(

@@ -19,7 +19,7 @@ from sgl_kernel_ext.hopper.build import load
 from sgl_kernel_ext.hopper.device import multiprocessors
 from sgl_kernel_ext.ops import Kernels, Shapes
 from sgl_kernel_ext.portable import linear as portable
-from sgl_kernel_ext.weights import Fp8Weight
+from sgl_kernel_ext.weights import Fp8Weight, lasting_empty
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,12 @@ def prepare_fp8(weight: Fp8Weight) -> Fp8Weight:
             return weight
         codes.append(_swizzle(part_codes.view(tiles.shape)))
         scales.append(decode_e8m0(part_scales))
-    return TiledWeight(torch.cat(codes).contiguous(), torch.cat(scales).contiguous(), *weight.codes.shape)
+    return TiledWeight(_joined(codes), _joined(scales), *weight.codes.shape)
+
+
+def _joined(slabs: list[Tensor]) -> Tensor:
+    first = slabs[0]
+    return torch.cat(slabs, out=lasting_empty((sum(map(len, slabs)), *first.shape[1:]), first.dtype, first.device))
 
 
 class _Plan(NamedTuple):

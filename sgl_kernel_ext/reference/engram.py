@@ -68,7 +68,7 @@ def engram_gate(
     `projected` is [rows, (copies + 1) * width]: a key per stream, then the value. The weights are [copies, width].
     """
     _, copies, width = streams.shape
-    keys, value = projected.float().unflatten(1, (copies + 1, width)).split([copies, 1], 1)
+    keys, value = projected.float().reshape(-1, copies + 1, width).tensor_split([copies], 1)
     agreement = (streams.float() * q_weight.float() * k_weight.float() * keys).sum(-1, keepdim=True)
     agreement = agreement * inverse_rms(streams, eps) * inverse_rms(keys, eps) / math.sqrt(width)
     gate = agreement.abs().clamp_min(1e-6).sqrt().copysign(agreement).sigmoid()

@@ -86,7 +86,7 @@ def _connect(meeting: Meeting, ranks: int, timeout: datetime.timedelta) -> None:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         first = meeting.rank == 0
-        store = dist.TCPStore(meeting.host, meeting.port, ranks, first, timeout, master_listen_fd=meeting.listener)
+        store = dist.TCPStore(meeting.host, meeting.port, ranks, first, timeout, master_listen_fd=meeting.listener)  # type: ignore[attr-defined]
         dist.init_process_group("gloo", store=store, rank=meeting.rank, world_size=ranks, timeout=timeout)
     except (OSError, RuntimeError) as error:
         raise StartupError(f"The {ranks} ranks did not meet at {meeting.host}:{meeting.port}: {error}") from None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sgl_engram.configs.deepseek_v41 import Yarn
+from sgl_kernel_ext.weights import lasting_empty
 
 _POSITIONS_AT_ONCE = 1 << 16
 
@@ -24,7 +25,7 @@ def rope_table(width: int, theta: float, yarn: Yarn | None, positions: int, devi
         high = min(math.ceil(pair_that_turns(yarn.beta_slow)), width - 1)
         slowed = ((torch.arange(width // 2) - low) / max(high - low, 1e-3)).clamp(0, 1)
         frequencies = frequencies / yarn.factor * slowed + frequencies * (1 - slowed)
-    table = torch.empty(positions, width // 2, 2, device=device)
+    table = lasting_empty((positions, width // 2, 2), torch.float32, device)
     for start in range(0, positions, _POSITIONS_AT_ONCE):
         part = table[start : start + _POSITIONS_AT_ONCE]
         angles = torch.arange(start, start + len(part), device=device)[:, None] * frequencies.to(device)

@@ -15,7 +15,7 @@ from sgl_engram.configs.table_placement import Placement
 from sgl_engram.distributed.groups import Parallel
 from sgl_kernel_ext.formats import Q4I, Q8
 from sgl_kernel_ext.ops import Ops
-from sgl_kernel_ext.weights import Fp4Experts, Fp8Weight
+from sgl_kernel_ext.weights import Fp4Experts, Fp8Weight, lasting_empty
 
 Packing = Literal["fp8 codes", "fp8 scales", "fp4 codes", "fp4 scales", "table codes", "table scales"]
 Role = Literal["matrix", "embedding", "gain", "offset"] | Packing
@@ -81,7 +81,7 @@ class Weights:
 
     def matrix(self, names: Sequence[str], outputs: int, inputs: int, rows: Share = WHOLE) -> Tensor:
         """bfloat16 matrices of one shape, stacked, in the activations' dtype."""
-        stack = torch.empty(len(names), outputs // rows.count, inputs, dtype=torch.bfloat16, device=self.device)
+        stack = lasting_empty((len(names), outputs // rows.count, inputs), torch.bfloat16, self.device)
         self.source.fill(
             [Part.share(f"{self.prefix}{n}.weight", "matrix", stack[i], rows) for i, n in enumerate(names)]
         )
@@ -121,7 +121,7 @@ class Weights:
         return torch.empty(shape, dtype=torch.uint8, device=self.device)
 
     def _load(self, name: str, role: Role, shape: Sequence[int], dtype: torch.dtype, rows: Share) -> Tensor:
-        tensor = torch.empty(shape[0] // rows.count, *shape[1:], dtype=dtype, device=self.device)
+        tensor = lasting_empty((shape[0] // rows.count, *shape[1:]), dtype, self.device)
         self.source.fill([Part.share(self.prefix + name, role, tensor, rows)])
         return tensor
 

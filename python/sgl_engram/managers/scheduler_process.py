@@ -12,7 +12,7 @@ from sgl_engram.managers.assembly import Assembly
 from sgl_engram.managers.grammar_gate import GrammarGate
 from sgl_engram.managers.rank_link import RankLink
 from sgl_engram.managers.scheduler import Scheduler
-from sgl_engram.mem_cache.state_pools import StatePools
+from sgl_engram.model_executor.memory_plan import MemoryPlan
 from sgl_engram.model_executor.startup import phase, start_runner
 from sgl_engram.protocol.channel import SchedulerChannel
 from sgl_engram.protocol.messages import Failed, Generate, LogprobParams, Ready, SamplingParams
@@ -20,8 +20,8 @@ from sgl_kernel_ext.selection import implementations
 
 logger = logging.getLogger(__name__)
 
-_WARM_UP_TOKENS = 3
-_WARM_UP_ROWS = (1, 40, 300, 1100, 4200)  # one prompt for each range of row counts that kernels tell apart
+_WARM_UP_TOKENS, _MOST_WARM_UP_ROWS = 3, 16384
+_WARM_UP_ROWS = (1, 40, 300, 1100)  # one prompt for each range of row counts that kernels tell apart
 
 
 def serve(args: ServerArgs, channel: SchedulerChannel, meeting: Meeting) -> None:
@@ -31,7 +31,7 @@ def serve(args: ServerArgs, channel: SchedulerChannel, meeting: Meeting) -> None
         pools, sizes, assembly = runner.pools, plan.sizes, Assembly(args, config, plan.chunk, runner)
         if pools.device.type == "cuda":
             with phase("Warming up"):
-                _warm_up(assembly.scheduler(lambda _: None), config, pools)
+                _warm_up(assembly.scheduler(lambda _: None), config, plan)
         whole = args.disaggregation_mode == "null"
         stepper, front = (
             (assembly.stepper, channel) if whole else disaggregate(args, config, runner, assembly.stepper, channel)
@@ -56,10 +56,10 @@ def run(scheduler: Scheduler, link: RankLink, grammars: GrammarGate) -> None:
         scheduler.step()
 
 
-def _warm_up(scheduler: Scheduler, config: ModelConfig, pools: StatePools) -> None:
-    """Run a few requests, so that no user's request waits for a kernel to compile."""
-    room = pools.sizes.longest_sequence - _WARM_UP_TOKENS
-    for index, rows in enumerate(_WARM_UP_ROWS):
+def _warm_up(scheduler: Scheduler, config: ModelConfig, plan: MemoryPlan) -> None:
+    """Run a few requests, so that no user's request waits for a kernel to compile or finds memory short."""
+    room = plan.sizes.longest_sequence - _WARM_UP_TOKENS
+    for index, rows in enumerate([*_WARM_UP_ROWS, min(plan.chunk, _MOST_WARM_UP_ROWS)]):
         ids = [(index + 7 * position) % config.vocab_size for position in range(min(rows, room))]
         sampling = SamplingParams(_WARM_UP_TOKENS, top_p=0.9 if index % 2 else 1, frequency_penalty=0.1)
         if ids:

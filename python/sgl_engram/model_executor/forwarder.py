@@ -31,16 +31,20 @@ class Forwarder:
         self._model, self._pools, self._parallel = model, pools, parallel
         self.cursors = Cursors(pools.sizes.slots, pools.device)
         self.graph_pool: tuple[int, int] | None = None
+        self.graph_lanes = Lanes()
         self._slots = torch.full((pools.sizes.slots,), pools.padding_slot, dtype=torch.int32, device=pools.device)
         self._run_stage = run_directly(model, pools, ForwardMode.EXTEND, Lanes())
         self._decode_graphs: Buckets[Features] | None = None
 
     def capture(self, decode_sizes: Sequence[int], prefill_sizes: Sequence[int]) -> None:
         self.graph_pool = pool = torch.cuda.graph_pool_handle()
+        self.graph_lanes = SideStreams()
         if prefill_sizes:
             self._run_stage = PrefillGraphs(self._model, self._pools, prefill_sizes, pool).run_stage
         # A graph outlives the batch that it was captured on, so it gets the longest context there can be.
-        decode = functools.partial(self._decode_whole, longest=self._pools.sizes.longest_sequence, lanes=SideStreams())
+        decode = functools.partial(
+            self._decode_whole, longest=self._pools.sizes.longest_sequence, lanes=self.graph_lanes
+        )
         self._decode_graphs = Buckets(decode, decode_sizes, pool)
 
     def extend(self, batch: ForwardBatch, embedded: Tensor, on_paged: Callable[[], None]) -> Features | None:

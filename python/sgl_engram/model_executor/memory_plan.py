@@ -23,7 +23,7 @@ MOST_SPECULATING = 64  # a larger batch fills the device without drafts
 _DEFAULT_SLOTS = {"cuda": 256, "cpu": 32}
 _LOGIT_COPIES = 4  # that sampling or scoring holds at once
 _FRAGMENTATION = 1.25  # what the allocator reserves, over what is in use
-_RUNTIME_BYTES = {"cuda": 3 << 29, "cpu": 1 << 29}  # graphs, library workspaces, the reference ops' tiles
+_RUNTIME_BYTES = {"cuda": 9 << 28, "cpu": 1 << 29}  # graphs, library workspaces, the reference ops' tiles
 _WINDOW_SHARE = 0.1  # of the memory that is left for caches
 _WINDOWS_PER_SLOT = 4
 _CPU_CACHE_SHARE = 0.5  # of what is left, since other programs share a host
@@ -101,7 +101,7 @@ def plan_memory(
 def _scratch_bytes(config: ModelConfig, rows: int, slots: int, longest: int, dtype: torch.dtype) -> int:
     activations = FAMILIES[type(config.family)].scratch_bytes(config.family, rows, longest, dtype.itemsize)
     scored = max(slots, SCORED_ROWS_AT_ONCE, min(slots, MOST_SPECULATING) * (1 + config.drafts))
-    return int(_FRAGMENTATION * (activations + _LOGIT_COPIES * scored * config.vocab_size * 4))
+    return int(_FRAGMENTATION * max(activations, _LOGIT_COPIES * scored * config.vocab_size * 4))
 
 
 def _host_uses(args: ServerArgs, config: ModelConfig, tables: int, device: str) -> dict[str, int]:

@@ -11,6 +11,7 @@ import torch
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.ranks import ALONE, Meeting
 from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.configs.units import show_bytes
 from sgl_engram.distributed.joining import join, pick_device
 from sgl_engram.layers.engram.vocabulary import load_token_map
 from sgl_engram.mem_cache.state_pools import StatePools
@@ -74,6 +75,8 @@ def start_runner(
             with phase("Compiling kernels and capturing graphs"):
                 decode = decode_buckets(min(args.cuda_graph_max_bs or sizes.slots, sizes.slots))
                 runner.capture_graphs(decode, [] if args.disable_prefill_cuda_graph else prefill_buckets(plan.chunk))
+    if device.type == "cuda":
+        logger.info("%s of the GPU is left for scratch.", show_bytes(torch.cuda.mem_get_info()[0]))
     return runner, plan
 
 

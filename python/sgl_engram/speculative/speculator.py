@@ -19,7 +19,7 @@ from sgl_engram.sampling.block import Block
 from sgl_engram.speculative.ragged import count_kept, lay_out, share_out
 from sgl_kernel_ext.graphs import Buckets, capturing
 from sgl_kernel_ext.rows import Rows
-from sgl_kernel_ext.streams import Lanes, SideStreams
+from sgl_kernel_ext.streams import Lanes
 from sgl_kernel_ext.transfer import download, mark, upload
 
 _ROW_BUCKETS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
@@ -100,7 +100,7 @@ class Speculator:
 
     @torch.inference_mode()
     def _capture(self, pool: tuple[int, int]) -> None:
-        lanes, batch_buckets = SideStreams(), decode_buckets(self.most_requests)
+        lanes, batch_buckets = self._runner.forwarder.graph_lanes, decode_buckets(self.most_requests)
         verify = functools.partial(self._verify, longest=self._pools.sizes.longest_sequence, lanes=lanes)
         with capturing():
             self._verify_graphs = Buckets(verify, self.row_buckets, pool)

@@ -9,6 +9,7 @@ import torch
 from sgl_engram.batch.schedule_batch import ForwardMode
 from sgl_engram.model_executor.forwarder import Forwarder
 from sgl_engram.model_executor.stages import run_directly
+from sgl_engram.models.deepseek_v41.indexer import SCORES_AT_ONCE
 from sgl_kernel_ext.graphs import BreakableGraph
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.streams import Lanes
@@ -125,6 +126,14 @@ class TestCudaGraphs(unittest.TestCase):
                     agreement = (rows[:301] == expected).all(-1).float()
                     self.assertGreater(agreement.mean(), 0.83)
                     self.assertGreater(agreement.mean(0).min(), 0.6)  # a skipped layer would agree by chance alone
+
+    def test_graphs_keep_one_tile_of_index_scores(self):
+        """Each stream has memory of its own, so an indexer that moved between streams would keep a tile on each."""
+        torch.cuda.empty_cache()
+        server = real_widths(max_running_requests=256, max_total_tokens=2**20, disable_prefill_cuda_graph=True)
+        pool = server.runner.forwarder.graph_pool
+        held = [part["total_size"] for part in torch.cuda.memory_snapshot() if part["segment_pool_id"] == pool]
+        self.assertEqual(sum(size >= SCORES_AT_ONCE for size in held), 1)
 
     def test_no_step_waits_for_the_gpu(self):
         server = InProcess(enable_return_routed_experts=True, page_size=8)

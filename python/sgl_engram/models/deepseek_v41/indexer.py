@@ -12,7 +12,7 @@ from sgl_engram.layers.weights import Weights
 from sgl_kernel_ext.reference.indexer import Candidates
 from sgl_kernel_ext.rows import Paged, Rows
 
-SCORES_AT_ONCE = 1 << 28  # rows are scored in tiles, so that scratch memory does not grow as chunk times context
+SCORES_AT_ONCE = 1 << 27  # rows are scored in tiles, so that scratch memory does not grow as chunk times context
 
 
 class Selection(NamedTuple):

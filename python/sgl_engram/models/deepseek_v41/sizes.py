@@ -55,13 +55,13 @@ def scratch_bytes(config: DeepseekV41Config, rows: int, context_len: int, value_
     """A bound on the activations of one forward."""
     hidden, streams = config.hidden_size, config.hc_mult * config.hidden_size
     sublayers = (
-        3 * _attended_width(config) + config.index_n_heads * config.index_head_dim,
+        5 * _attended_width(config) // 2,  # queries, their results, and those as FP8
         (config.num_experts_per_tok + 1) * (3 * config.moe_intermediate_size + hidden),
         2 * _recalled_width(config) + 2 * streams + hidden,
     )
     selections = 8 * (config.index_topk + config.candidate_topk_blocks)
     scores = 2 * min(SCORES_AT_ONCE, rows * context_len)  # a tile, and what selecting from it needs
-    text = (rows * (3 * streams + 4 * hidden + max(sublayers)) + scores) * value_bytes + rows * selections
+    text = (rows * (2 * streams + 4 * hidden + max(sublayers)) + scores) * value_bytes + rows * selections
     if (vision := config.vision) is None:
         return text
     patches = vision.max_image_tokens * vision.downsample_ratio**2

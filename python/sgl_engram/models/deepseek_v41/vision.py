@@ -14,7 +14,7 @@ _EPS = 1e-6
 def cut_patches(pixels: Tensor, size: int) -> Tensor:
     """uint8 [height, width, 3] -> bfloat16 [rows, columns, 3 * size * size], in [-1, 1]."""
     values = ((pixels.float() / 255 - 0.5) / 0.5).bfloat16()
-    return values.unflatten(0, (-1, size)).unflatten(2, (-1, size)).permute(0, 2, 4, 1, 3).flatten(2)
+    return values.view(len(pixels) // size, size, -1, size, 3).permute(0, 2, 4, 1, 3).flatten(2)
 
 
 def _affine(weights: Weights, name: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
