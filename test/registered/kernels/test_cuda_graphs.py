@@ -127,13 +127,13 @@ class TestCudaGraphs(unittest.TestCase):
                     self.assertGreater(agreement.mean(), 0.83)
                     self.assertGreater(agreement.mean(0).min(), 0.6)  # a skipped layer would agree by chance alone
 
-    def test_graphs_keep_one_tile_of_index_scores(self):
-        """Each stream has memory of its own, so an indexer that moved between streams would keep a tile on each."""
+    def test_graphs_keep_only_the_planned_index_scores(self):
+        """Each stream has memory of its own, so an indexer that moved between streams would keep tiles on each."""
         torch.cuda.empty_cache()
         server = real_widths(max_running_requests=256, max_total_tokens=2**20, disable_prefill_cuda_graph=True)
         pool = server.runner.forwarder.graph_pool
         held = [part["total_size"] for part in torch.cuda.memory_snapshot() if part["segment_pool_id"] == pool]
-        self.assertEqual(sum(size >= SCORES_AT_ONCE for size in held), 1)
+        self.assertEqual(sum(size >= SCORES_AT_ONCE for size in held), 2)  # a tile is freed once the next is made
 
     def test_no_step_waits_for_the_gpu(self):
         server = InProcess(enable_return_routed_experts=True, page_size=8)

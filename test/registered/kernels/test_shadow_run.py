@@ -3,6 +3,7 @@
 import dataclasses
 import random
 import unittest
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -21,16 +22,23 @@ register_cpu_ci(est_time=15, suite="base-a-test-cpu")
 register_cuda_ci(est_time=120, stage="base-b", runner_config="1-gpu-small")
 
 SPECULATE = {"speculative_algorithm": "dspark", "speculative_verify": "static"}  # so that the draft's ops run too
+RUN_OPS = {op for op in OP_NAMES if not op.startswith("prepare_")}
+FAITHFUL = {name: lambda *args, name=name: getattr(Ops, name)(*args) for name in OP_NAMES}
+
+
+def one_rank(tp_size, ep_size):
+    """Without peers its sums are partial and it gathers copies of itself, but its ops have their true shapes."""
+    alone = SimpleNamespace(sum=lambda tensor: tensor, gather=lambda tensor: torch.stack([tensor] * tp_size))
+    return mock.patch.object(
+        startup, "join", return_value=(Parallel(RankLayout(1, tp_size, ep_size), attention=alone), 1)
+    )
 
 
 @unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
 class TestKernelsInAForward(unittest.TestCase):
     def assert_passes(self, shadow):
         self.assertEqual(shadow.failures(), [])
-        self.assertEqual(
-            {op for op, _ in shadow.tallies},
-            {op for op in OP_NAMES if not op.startswith("prepare_")},
-        )
+        self.assertEqual({op for op, _ in shadow.tallies}, RUN_OPS)
 
     def test_tiny(self):
         shadow = Shadow()
@@ -59,8 +67,7 @@ class TestKernelsInAForward(unittest.TestCase):
         self.run_real_widths(kernels="portable")
 
     def run_one_rank(self, tp_size, ep_size):
-        """Without its peers, a rank's sums are partial, but its ops have their true shapes."""
-        with mock.patch.object(startup, "join", return_value=(Parallel(RankLayout(1, tp_size, ep_size)), 1)):
+        with one_rank(tp_size, ep_size):
             self.run_real_widths(tp_size=tp_size, ep_size=ep_size)
 
     def test_one_of_four_ranks_that_hold_whole_experts(self):
@@ -75,13 +82,21 @@ class TestShadowCatchesBugs(unittest.TestCase):
 
     def failing_ops(self, **faulty):
         shadow = Shadow()
-        faithful = {name: lambda *args, name=name: getattr(Ops, name)(*args) for name in OP_NAMES}
-        server = InProcess(wrap_ops=lambda _: shadow(Ops(faithful | faulty)), device="cpu")
+        server = InProcess(wrap_ops=lambda _: shadow(Ops(FAITHFUL | faulty)), device="cpu")
         server.generate(text_goldens()["len300"].input_ids[:70], 1)
         return {failure.split()[0] for failure in shadow.failures()}
 
     def test_faithful_kernels_pass(self):
         self.assertEqual(self.failing_ops(), set())
+
+    def test_one_rank_can_be_shadowed_alone(self):
+        shadow = Shadow()
+        with one_rank(4, 4):
+            server = InProcess(
+                wrap_ops=lambda _: shadow(Ops(FAITHFUL)), device="cpu", tp_size=4, ep_size=4, **SPECULATE
+            )
+        server.generate(text_goldens()["len300"].input_ids[:60], 4, temperature=1.0, top_k=50)
+        self.assertEqual((shadow.failures(), {op for op, _ in shadow.tallies}), ([], RUN_OPS))
 
     def test_each_fault_is_pinned_on_its_op(self):
         faulty = {

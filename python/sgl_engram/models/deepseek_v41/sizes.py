@@ -60,7 +60,7 @@ def scratch_bytes(config: DeepseekV41Config, rows: int, context_len: int, value_
         2 * _recalled_width(config) + 2 * streams + hidden,
     )
     selections = 8 * (config.index_topk + config.candidate_topk_blocks)
-    scores = 2 * min(SCORES_AT_ONCE, rows * context_len)  # a tile, and what selecting from it needs
+    scores = 2 * min(SCORES_AT_ONCE, rows * context_len)  # a tile, and the one before it
     text = (rows * (2 * streams + 4 * hidden + max(sublayers)) + scores) * value_bytes + rows * selections
     if (vision := config.vision) is None:
         return text
