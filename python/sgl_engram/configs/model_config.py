@@ -37,7 +37,7 @@ class ModelConfig:
     @classmethod
     def load(cls, args: ServerArgs) -> Self:
         dummy = args.load_format == "dummy"
-        path = _fetch(args.model_path, ["*.json"] if dummy else ["*.json", "*.safetensors"])
+        path = _fetch(args.model_path, ["*.json"])
         file = path / "config.json"
         raw = read_json(file)
         architectures = raw.get("architectures") or []
@@ -63,7 +63,7 @@ class ModelConfig:
         if tokenizer_file is None and not dummy:
             raise StartupError(f"{path} has no tokenizer.json; name one with --tokenizer-path")
         return cls(
-            path=path,
+            path=path if dummy else _fetch(args.model_path, ["*.json", "*.safetensors"]),  # only now, as they are large
             tokenizer_file=tokenizer_file,
             architectures=architectures,
             model_type=str(raw.get("model_type") or ""),
