@@ -63,7 +63,7 @@ def _transport(args: ServerArgs, device: torch.device) -> Transport:
     try:
         from sgl_engram.disaggregation.nixl_transport import NixlTransport
     except ImportError as error:
-        raise StartupError(f"The nixl transfer backend needs `pip install 'sgl-engram[nixl]'`: {error}") from None
+        raise StartupError(f"The nixl transfer backend needs `pip install '.[nixl]'`: {error}") from None
     return NixlTransport(device)
 
 
