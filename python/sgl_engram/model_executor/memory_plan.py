@@ -79,13 +79,14 @@ def plan_memory(
         room = min(room, int(args.mem_fraction_static * supply.total) - sum(uses.values()))
     elif device == "cpu" and not args.max_total_tokens:
         room = int(_CPU_CACHE_SHARE * room)
+    page_bytes = max(spec.page_bytes(page_size), 1)
+    wanted = -(-(args.max_total_tokens or 0) // page_size)
     windows = args.max_stored_windows
     if windows is None:
-        windows = min(_WINDOWS_PER_SLOT * slots, int(_WINDOW_SHARE * max(room, 0)) // max(spec.stored_window_bytes, 1))
+        spare = max(min(int(_WINDOW_SHARE * room), room - (wanted + 1) * page_bytes), 0)
+        windows = min(_WINDOWS_PER_SLOT * slots, spare // max(spec.stored_window_bytes, 1))
     windows *= args.stores_windows
-    page_bytes = max(spec.page_bytes(page_size), 1)
     fitting = (room - windows * spec.stored_window_bytes) // page_bytes - 1
-    wanted = -(-args.max_total_tokens // page_size) if args.max_total_tokens else None
     pages = wanted or max(1, min(fitting, slots * -(-context // page_size)))
 
     uses |= {"KV": (pages + 1) * page_bytes, "stored windows": windows * spec.stored_window_bytes, "scratch": scratch}

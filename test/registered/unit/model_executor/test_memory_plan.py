@@ -53,6 +53,13 @@ class TestMemoryPlan(unittest.TestCase):
         uses = plan(mem_fraction_static=0.75)[1].device_bytes
         self.assertAlmostEqual(sum(uses.values()) - uses["scratch"], 60 * GIB, delta=64 * 890)
 
+    def test_default_windows_give_way_to_a_pool_that_was_asked_for(self):
+        tokens = plan(max_stored_windows=0)[1].sizes.pages * 64
+        sizes = plan(max_total_tokens=tokens)[1].sizes
+        self.assertEqual(sizes, plan(max_stored_windows=0)[1].sizes)
+        with self.assertRaisesRegex(StartupError, "stored windows"):
+            plan(max_total_tokens=tokens, max_stored_windows=1)
+
     def test_scratch_does_not_grow_with_the_context(self):
         short, long = (plan(context_length=length)[1].device_bytes["scratch"] for length in (2**16, 2**20))
         self.assertEqual(short, long)
