@@ -91,7 +91,7 @@ def plan_memory(
 
     uses |= {"KV": (pages + 1) * page_bytes, "stored windows": windows * spec.stored_window_bytes, "scratch": scratch}
     if pages > fitting:
-        raise _device_refusal(args, uses, device, free)
+        raise _device_refusal(args, uses, device, free, supply.total)
     if args.enable_return_routed_experts:
         per_token = config.num_layers * config.experts_per_token * 2
         on_host["routing"] = pages * page_size * per_token * args.layout(0).machine.count
@@ -129,8 +129,13 @@ def _check_host(uses: dict[str, int], supply: Supply) -> None:
     )
 
 
-def _device_refusal(args: ServerArgs, uses: dict[str, int], device: str, free: int) -> StartupError:
-    share = f" and --mem-fraction-static is {args.mem_fraction_static}" if args.mem_fraction_static else ""
+def _device_refusal(args: ServerArgs, uses: dict[str, int], device: str, free: int, total: int) -> StartupError:
+    need, fraction = sum(uses.values()), args.mem_fraction_static
+    if fraction and need <= free:
+        return StartupError(
+            f"Each rank needs {show_bytes(need)} ({_listed(uses)}), but --mem-fraction-static {fraction} allows "
+            f"{show_bytes(int(fraction * total))} besides scratch. Raise --mem-fraction-static, or leave it out."
+        )
     owner, remedies = ("GPU", ["Raise --tp-size"]) if device == "cuda" else ("host", ["Free some memory"])
     if uses["tables"]:
         elsewhere = "cpu" if device == "cuda" else "disk"
@@ -140,8 +145,8 @@ def _device_refusal(args: ServerArgs, uses: dict[str, int], device: str, free: i
             "lower --max-total-tokens, --max-running-requests, --max-stored-windows or --chunked-prefill-size"
         )
     return StartupError(
-        f"Each rank needs {show_bytes(sum(uses.values()))} ({_listed(uses)}), but its {owner} has "
-        f"{show_bytes(free)} to give{share}. {', or '.join(remedies)}."
+        f"Each rank needs {show_bytes(need)} ({_listed(uses)}), but its {owner} has "
+        f"{show_bytes(free)} to give. {', or '.join(remedies)}."
     )
 
 

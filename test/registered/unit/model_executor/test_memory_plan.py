@@ -90,6 +90,14 @@ class TestMemoryPlan(unittest.TestCase):
             plan(host=4 * GIB, enable_return_routed_experts=True)
         plan(tables=189 * GIB, host=4 * GIB, engram_config=CONFIGS["file"])
 
+    def test_a_static_fraction_that_is_too_low_is_named_as_the_cause(self):
+        with self.assertRaisesRegex(
+            StartupError, r"fraction-static 0\.5 allows 40\.00 GiB.*Raise --mem-fraction-static"
+        ):
+            plan(mem_fraction_static=0.5)
+        with self.assertRaisesRegex(StartupError, r"78\.00 GiB to give\. Raise --tp-size\.$"):
+            plan(weights=475 * GIB, mem_fraction_static=0.5)
+
     def test_packed_weights_count_as_the_kernels_lay_them_out(self):
         def filled(*shape):
             return torch.full(shape, 120, dtype=torch.uint8)
