@@ -155,8 +155,14 @@ class ServerArgs:
             raise StartupError(f"--node-rank must be below --nnodes {self.nnodes}, not {self.node_rank}.")
         if self.nnodes > 1 and not self.dist_init_addr:
             raise StartupError("--nnodes needs --dist-init-addr HOST:PORT, the same on every machine.")
-        if self.dist_init_addr and not re.fullmatch(r".+:[0-9]{1,5}", self.dist_init_addr):
-            raise StartupError(f"--dist-init-addr must be HOST:PORT, not {self.dist_init_addr!r}.")
+        if self.dist_init_addr:
+            address = re.fullmatch(r".+:([0-9]{1,5})", self.dist_init_addr)
+            lowest = 1 if self.nnodes > 1 else 0  # other machines could not learn which port 0 became
+            if not address or not lowest <= int(address[1]) <= 65535:
+                raise StartupError(
+                    f"--dist-init-addr must be HOST:PORT with a port from {lowest} to 65535, "
+                    f"not {self.dist_init_addr!r}."
+                )
 
     def layout(self, rank: int) -> RankLayout:
         return RankLayout(rank, self.tp_size, self.ep_size, self.attn_dp_size, self.nnodes)

@@ -82,6 +82,8 @@ class FlagsTest(unittest.TestCase):
             "--tp 4 --ep 3": r"--ep-size 3.*\[1, 2, 4\]",
             "--tp 2 --dp-size 2": "--enable-dp-attention",
             "--tp 2 --nnodes 2": "--dist-init-addr",
+            "--tp 2 --dist-init-addr 127.0.0.1:99999": "from 0 to 65535",
+            "--tp 2 --nnodes 2 --dist-init-addr 127.0.0.1:0": "from 1 to 65535",
             "--node-rank 1": "--node-rank",
             "--engram-config {}x": "--engram-config",
             "--quantization awq --pp-size 4": "--pp-size.*--quantization",
