@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.ranks import ALONE, Meeting
 from sgl_engram.configs.server_args import ServerArgs
@@ -54,6 +55,8 @@ def start_runner(
     with phase("Checking the model"):
         dummy = args.load_format == "dummy"
         loader = ModelLoader(config, dummy, parallel.layout, args.table_placement, for_gpu=device.type == "cuda")
+        if args.nnodes > 1 and len(set(parallel.host.gather(loader.fingerprint()))) > 1:
+            raise StartupError("The machines have different models: their config.json or their weights differ.")
         token_map = load_token_map(config) if config.use_engram else []
         supply, own = measure_supply(device, parallel.host, sharers), loader.weight_bytes(dtype, packing)
         most = WeightBytes(max(count for (count,) in parallel.host.gather_integers([own.resident])), own.tables)

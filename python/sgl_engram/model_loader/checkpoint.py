@@ -22,6 +22,7 @@ _PIECE_BYTES = 32 << 20
 _READERS = 8
 LOADING_BYTES = _READERS * _PIECE_BYTES  # of host memory
 _SHOWN_PROBLEMS = 8
+_SAMPLED_TENSORS, _SAMPLED_BYTES = 64, 256
 
 _PACKED_DTYPES = {
     "fp8 codes": ("F8_E4M3",),
@@ -67,6 +68,15 @@ class Checkpoint:
             raise StartupError(f"cannot map tensor {name} from {stored.file}: {error.strerror}") from None
         mapping.madvise(mmap.MADV_RANDOM)  # or each row would bring megabytes of its neighbours
         return np.frombuffer(mapping, np.uint8, stored.nbytes, stored.offset).reshape(stored.shape)
+
+    def sample(self, names: Sequence[str]) -> bytes:
+        """The first bytes of a few of these tensors, which tell apart releases that share a config."""
+        heads = []
+        for name in sorted(names)[:: max(len(names) // _SAMPLED_TENSORS, 1)]:
+            head = torch.empty(1, min(self._tensors[name].nbytes, _SAMPLED_BYTES), dtype=torch.uint8, device="cpu")
+            self._read(name, 0, head.numel(), 0, head)
+            heads.append(head.numpy().tobytes())
+        return b"".join(heads)
 
     def drop_cache(self) -> None:
         for file in {stored.file for stored in self._tensors.values()}:

@@ -1,11 +1,13 @@
 """Building a model from its weights, once it is known that they are all there."""
 
+import hashlib
 import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Never
 
+import msgspec
 import torch
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
@@ -67,14 +69,21 @@ class ModelLoader:
         self._config, self._family = config, FAMILIES[type(config.family)]
         self._layout, self._placement, self._wanted = layout, placement, self._survey(layout)
         self._checkpoint = None if dummy else Checkpoint(config.path, pinned=for_gpu)
+        self._names: list[str] = []
         if self._checkpoint:
             everything = self._wanted if layout.ep_size == 1 else self._survey(RankLayout())
             self._checkpoint.check(everything.parts, self._family.unused_prefixes(config.family))
+            self._names = list({part.name for part in everything.parts})
 
     @property
     def parts(self) -> list[Part]:
         """What this rank reads, if its tables are on the device."""
         return self._wanted.parts
+
+    def fingerprint(self) -> bytes:
+        """Of the config and a few weights. It is the same for every rank and every copy of one checkpoint."""
+        weights = self._checkpoint.sample(self._names) if self._checkpoint else b""
+        return hashlib.sha256(msgspec.json.encode(self._config.family) + weights).digest()
 
     def weight_bytes(self, dtype: torch.dtype, packing: Layout) -> WeightBytes:
         """bfloat16 weights take the activations' dtype, and packed ones the kernels' layout."""

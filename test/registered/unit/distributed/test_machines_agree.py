@@ -1,0 +1,61 @@
+"""Machines that hold different models refuse to serve together."""
+
+import json
+import shutil
+import tempfile
+import unittest
+from pathlib import Path
+from unittest import mock
+
+from sgl_engram.configs.errors import StartupError
+from sgl_engram.configs.model_config import ModelConfig
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.distributed.groups import HostGroup, Parallel
+from sgl_engram.model_executor import startup
+from sgl_engram.model_loader.headers import read_headers
+from sgl_engram.model_loader.loader import ModelLoader
+from testkit.fixtures import TINY_CHECKPOINT
+from testkit.registry import register_cpu_ci
+
+register_cpu_ci(est_time=4, suite="base-a-test-cpu")
+
+FLAGS = {"device": "cpu", "tp_size": 2, "ep_size": 2, "nnodes": 2, "dist_init_addr": "127.0.0.1:1"}
+
+
+class TestMachinesAgree(unittest.TestCase):
+    def setUp(self):
+        self.copy = Path(self.enterContext(tempfile.TemporaryDirectory())) / "model"
+        shutil.copytree(TINY_CHECKPOINT, self.copy)
+
+    def start_beside_the_copy(self):
+        """As machine 0, up to the point of loading."""
+        ours, theirs = (ServerArgs(model_path=str(folder), **FLAGS) for folder in (TINY_CHECKPOINT, self.copy))
+        other = ModelLoader(ModelConfig.load(theirs), False, theirs.layout(1)).fingerprint()
+        with (
+            mock.patch.object(startup, "join", return_value=(Parallel(ours.layout(0)), 1)),
+            mock.patch.object(HostGroup, "gather", side_effect=lambda own: [own, other]),
+            mock.patch.object(ModelLoader, "load", side_effect=StartupError("went on to load")),
+            self.assertRaises(StartupError) as raised,
+        ):
+            startup.start_runner(ours, ModelConfig.load(ours))
+        return str(raised.exception)
+
+    def test_a_copy_is_accepted(self):
+        self.assertEqual(self.start_beside_the_copy(), "went on to load")
+
+    def test_another_config(self):
+        config = json.loads((self.copy / "config.json").read_text())
+        config["text_config"]["rope_theta"] *= 2
+        (self.copy / "config.json").write_text(json.dumps(config))
+        self.assertIn("different models", self.start_beside_the_copy())
+
+    def test_other_weights(self):
+        for stored in read_headers(self.copy).values():
+            with stored.file.open("r+b") as stream:
+                stream.seek(stored.offset)
+                stream.write(b"\1\2")
+        self.assertIn("different models", self.start_beside_the_copy())
+
+
+if __name__ == "__main__":
+    unittest.main()
