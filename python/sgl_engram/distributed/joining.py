@@ -94,7 +94,8 @@ def _connect(meeting: Meeting, ranks: int, timeout: datetime.timedelta) -> None:
 
 def _check_settings(args: ServerArgs, host: HostGroup) -> None:
     """Every rank runs its own scheduler, and they only stay in step if they are set up alike."""
-    first, *others = map(json.loads, host.gather(json.dumps(args.public()).encode()))
+    settings = args.public() | {"engram_config": args.table_placement}  # a placement has several spellings
+    first, *others = map(json.loads, host.gather(json.dumps(settings).encode()))
     differing = {name for other in others for name in first if other.get(name) != first[name]} - _MAY_DIFFER
     if differing:
         raise StartupError(f"The machines were given different {', '.join(map(flag_name, sorted(differing)))}.")

@@ -1,4 +1,4 @@
-"""Machines that hold different models refuse to serve together."""
+"""Machines that differ in model or settings refuse to serve together."""
 
 import json
 import shutil
@@ -10,6 +10,8 @@ from unittest import mock
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.configs.table_placement import HOST_TABLE, fold_variables
+from sgl_engram.distributed import joining
 from sgl_engram.distributed.groups import HostGroup, Parallel
 from sgl_engram.model_executor import startup
 from sgl_engram.model_loader.headers import read_headers
@@ -55,6 +57,20 @@ class TestMachinesAgree(unittest.TestCase):
                 stream.seek(stored.offset)
                 stream.write(b"\1\2")
         self.assertIn("different models", self.start_beside_the_copy())
+
+
+class TestSettingsAgree(unittest.TestCase):
+    def compare(self, *configs):
+        host, said = mock.Mock(), []
+        host.gather = lambda own: said.append(own) or said
+        for config in configs:
+            joining._check_settings(ServerArgs(engram_config=config, **FLAGS), host)
+
+    def test_a_placement_may_be_spelt_in_any_way(self):
+        self.compare(None, '{"placement": "gpu"}')
+        self.compare('{"placement":"cpu"}', fold_variables(None, {HOST_TABLE: "1"}))
+        with self.assertRaisesRegex(StartupError, "different --engram-config"):
+            self.compare('{"placement": "cpu"}', '{"placement": "disk"}')
 
 
 if __name__ == "__main__":
