@@ -113,6 +113,11 @@ def _fold_chat_variables(given: dict[str, Any]) -> None:
 def _fold_disaggregation(given: dict[str, Any]) -> None:
     if str(given.get("disaggregation_transfer_backend")).lower() == "mooncake":
         raise StartupError("--disaggregation-transfer-backend cannot be mooncake. For RDMA, choose nixl.")
+    if str(given.get("disaggregation_mode") or "null").lower() == "null":  # the variables may be set for a whole fleet
+        for setting in fields(ServerArgs):
+            changed = given.get(setting.name) not in (None, setting.default)
+            if changed and setting.name.startswith("disaggregation_") and setting.name != "disaggregation_mode":
+                raise StartupError(f"{flag_name(setting.name)} needs --disaggregation-mode prefill or decode.")
     for variable in TIMEOUT_VARIABLES:
         if seconds := os.environ.get(variable, "").strip():
             try:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, get_type_hints
 import msgspec
 from msgspec import Meta
 
+from sgl_engram.configs.allowed_hosts import AllowedHosts
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.ranks import RankLayout, divisors
 from sgl_engram.configs.reasoning_effort import parse_effort
@@ -144,6 +145,7 @@ class ServerArgs:
         if self.disaggregation_mode != "null" and self.attn_dp_size > 1:
             raise StartupError("--disaggregation-mode cannot be combined with --attn-dp-size.")
         self._check_ranks()
+        AllowedHosts(self.disaggregation_allowed_hosts or "")
         parse_placement(self.engram_config)
 
     def _check_ranks(self) -> None:

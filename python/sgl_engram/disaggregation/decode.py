@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-import ipaddress
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from sgl_engram.configs.allowed_hosts import AllowedHosts
 from sgl_engram.disaggregation import frames
 from sgl_engram.disaggregation.gate import Gate, terms_of
 from sgl_engram.disaggregation.link import Credentials, HandoffError, Link, Timeouts, deadline
@@ -18,22 +17,6 @@ from sgl_engram.protocol.channel import Channel
 from sgl_engram.protocol.messages import Generate, Output, Prefilled, Room
 
 STAGED_BYTES = 1 << 30  # of state that has been asked for but is not yet in the pools; one prompt may exceed it
-_NO_TRANSFER = "2.2.2.2"  # SGLang's marker for a request that has no prefill half
-
-
-@dataclass(frozen=True)
-class AllowedHosts:
-    """Loopback, and the names, addresses and networks in a list."""
-
-    listed: str
-
-    def admits(self, host: str) -> bool:
-        entries = [*self.listed.lower().replace(",", " ").split(), "localhost", "127.0.0.0/8", "::1"]
-        for entry in entries:
-            with contextlib.suppress(ValueError):
-                if entry == host.lower() or ipaddress.ip_address(host) in ipaddress.ip_network(entry, strict=False):
-                    return host != _NO_TRANSFER
-        return False
 
 
 class DecodeGate(Gate):

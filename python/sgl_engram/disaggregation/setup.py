@@ -8,10 +8,11 @@ import resource
 import msgspec
 import torch
 
+from sgl_engram.configs.allowed_hosts import AllowedHosts
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.disaggregation.decode import AllowedHosts, DecodeGate
+from sgl_engram.disaggregation.decode import DecodeGate
 from sgl_engram.disaggregation.link import Credentials, Timeouts
 from sgl_engram.disaggregation.prefill import PrefillGate
 from sgl_engram.disaggregation.runners import Exporter, Importer

@@ -90,6 +90,11 @@ class FlagsTest(unittest.TestCase):
             "--disaggregation-mode both": "--disaggregation-mode",
             "--disaggregation-transfer-backend Mooncake": "mooncake.*nixl",
             "--disaggregation-ib-device mlx5_0": "--disaggregation-ib-device.*UCX_NET_DEVICES",
+            "--disaggregation-secret word": "--disaggregation-secret needs --disaggregation-mode",
+            "--disaggregation-mode NULL --disaggregation-bootstrap-port 9000": "port needs --disaggregation-mode",
+            "--disaggregation-mode decode --disaggregation-allowed-hosts a,192.0.2.0/33": "hosts.*'192.0.2.0/33'",
+            "--disaggregation-mode decode --disaggregation-allowed-hosts 192.0.2": "hosts.*'192.0.2'",
+            "--disaggregation-mode decode --disaggregation-allowed-hosts prefill:8998": "hosts.*'prefill:8998'",
             "--page-size 48": "--page-size",
             "--page-size 512": "--page-size",
             "--chunked-prefill-size 0": "--chunked-prefill-size",
@@ -117,7 +122,7 @@ class FlagsTest(unittest.TestCase):
     def test_sglangs_timeouts_give_way_to_flags(self):
         os.environ |= {"SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": "600", "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": "7"}
         with self.assertNoLogs():
-            args = parse("--disaggregation-waiting-timeout 9")
+            args = parse("--disaggregation-mode decode --disaggregation-waiting-timeout 9")
         self.assertEqual((args.disaggregation_bootstrap_timeout, args.disaggregation_waiting_timeout), (600, 9))
         os.environ["SGLANG_DISAGGREGATION_WAITING_TIMEOUT"] = "soon"
         with self.assertRaisesRegex(StartupError, "SGLANG_DISAGGREGATION_WAITING_TIMEOUT"):

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
+from sgl_engram.configs.allowed_hosts import AllowedHosts
 from sgl_engram.disaggregation import decode as decode_side
 from sgl_engram.disaggregation import link
 from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
@@ -262,7 +263,7 @@ class TestNixl(PairTest):
 
 class TestAllowedHosts(unittest.TestCase):
     def test_loopback_and_what_is_listed(self):
-        hosts = decode_side.AllowedHosts("Prefill-0, 192.0.2.0/24 2.2.2.2")
+        hosts = AllowedHosts("Prefill-0, 192.0.2.0/24 2.2.2.2")
         self.assertTrue(all(map(hosts.admits, ["127.0.0.1", "::1", "LOCALHOST", "prefill-0", "192.0.2.7"])))
         self.assertFalse(any(map(hosts.admits, ["198.51.100.1", "prefill-1", "127.0.0.1.example", "2.2.2.2", ""])))
 
