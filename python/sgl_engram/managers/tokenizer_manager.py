@@ -18,7 +18,7 @@ from sgl_engram.managers.front.chat_planner import ChatPlanner
 from sgl_engram.managers.front.chat_request import Chat
 from sgl_engram.managers.front.control import ControlCalls
 from sgl_engram.managers.front.errors import ApiError, RequestError, ServerError
-from sgl_engram.managers.front.generation import Generation, raise_if_failed
+from sgl_engram.managers.front.generation import Generation
 from sgl_engram.managers.front.metrics import Metrics
 from sgl_engram.managers.front.planner import Plan, Planner
 from sgl_engram.managers.front.replies import GenerateReplies
@@ -155,7 +155,7 @@ class TokenizerManager:
         load = await self.load()
         if not (load.paused or load.num_running_reqs or load.num_waiting_reqs):
             with await self.submit([PROBE]) as generation:
-                raise_if_failed((await generation.finished())[0])
+                await generation.succeeded()
 
     def model_info(self) -> dict[str, Any]:
         return {

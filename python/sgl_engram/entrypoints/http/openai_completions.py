@@ -96,9 +96,7 @@ class CompletionReplies:
         }
 
     async def whole(self) -> Json:
-        async for samples in self._generation:
-            for sample in samples:
-                raise_if_failed(sample)
+        await self._generation.succeeded()
         choices = await self._generation.written(lambda: [choice.read() for choice in self._choices])
         return (
             self._head

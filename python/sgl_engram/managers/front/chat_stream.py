@@ -36,10 +36,7 @@ class ChatStream:
 
     async def whole(self) -> list[Update]:
         """One update for each sample."""
-        async for samples in self._generation:
-            for sample in samples:
-                raise_if_failed(sample)
-        return list(map(self._read, self._generation.samples))
+        return list(map(self._read, await self._generation.succeeded()))
 
     def _read(self, sample: Sample) -> Update:
         raise_if_failed(sample)

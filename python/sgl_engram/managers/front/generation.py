@@ -45,6 +45,13 @@ class Generation:
             pass
         return self.samples
 
+    async def succeeded(self) -> list[Sample]:
+        """As `finished`, but raises as soon as any sample fails."""
+        async for samples in self:
+            for sample in samples:
+                raise_if_failed(sample)
+        return self.samples
+
     async def written(self, write: Callable[[], T]) -> T:
         """The result of `write`, which formats the ended samples. Logprobs can take seconds, so they leave the loop."""
         return await asyncio.to_thread(write) if any(sample.plan.logprobs for sample in self.samples) else write()
