@@ -89,7 +89,7 @@ class Importer:
         runner.sampler.seat(spans)
         columns = list(zip(*((span.run.lease.slot, span.end, each.token) for span, each in arrivals), strict=True))
         slots, positions, tokens = upload(columns, torch.int32, runner.pools.device)
-        runner.feed_back(tokens[:, None], Block(spans, slots, positions[:, None], slots.new_empty(len(spans), 0)))
+        runner.feed_back(tokens[:, None], Block.without_drafts(spans, slots, positions))
 
     def _unpack(self, span: Span) -> None:
         pools = self._runner.pools

@@ -67,13 +67,11 @@ class HostGroup:
         """The first rank's data."""
         if self.handle is None:
             return data
-        size = torch.tensor(len(data))
-        dist.broadcast(size, group=self.handle, group_src=0)
+        group = Group(self.handle)
+        size = int(group.broadcast(torch.tensor(len(data))))
         if not size:
             return b""
-        buffer = _tensor(data.ljust(int(size), b"\0")[: int(size)])
-        dist.broadcast(buffer, group=self.handle, group_src=0)
-        return buffer.numpy().tobytes()
+        return group.broadcast(_tensor(data.ljust(size, b"\0")[:size])).numpy().tobytes()
 
     def barrier(self) -> None:
         self.gather_integers([0])

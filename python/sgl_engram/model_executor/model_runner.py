@@ -64,10 +64,7 @@ class ModelRunner:
             catch_up()
             return [[]] * len(spans)
 
-        logits, block = (
-            self.model.logits(hidden)[:, None],
-            Block(spans, slots, positions[:, None], slots.new_empty(len(spans), 0)),
-        )
+        logits, block = self.model.logits(hidden)[:, None], Block.without_drafts(spans, slots, positions)
         tokens = self.sampler(logits, block, no_drafts)
         self.feed_back(tokens, block)
         return Drawn(block, logits, tokens)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from torch import Tensor
 
@@ -16,3 +17,8 @@ class Block:
     slots: Tensor  # int32 [spans]
     positions: Tensor  # int32 [spans, width]
     drafts: Tensor  # int32 [spans, width - 1]
+
+    @classmethod
+    def without_drafts(cls, spans: Sequence[Span], slots: Tensor, positions: Tensor) -> Self:
+        """One draw for each span, at `positions` [spans]."""
+        return cls(spans, slots, positions[:, None], slots.new_empty(len(spans), 0))
