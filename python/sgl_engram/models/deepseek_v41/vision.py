@@ -71,9 +71,10 @@ class Vision:
         frequencies = 1 / config.rope_theta ** (torch.arange(count, device=device) / count)
         places = torch.cartesian_prod(torch.arange(rows, device=device), torch.arange(columns, device=device))
         angles = (places[..., None] * frequencies).flatten(1)
+        cos, sin = angles.cos(), angles.sin()
         x = linear(patches.flatten(0, 1).to(self._norm.dtype), *self._patch_embed)
         for block in self._blocks:
-            x = block(x, angles.cos(), angles.sin())
+            x = block(x, cos, sin)
         return rms_norm(x, self._norm, _EPS).view(rows, columns, -1)
 
     def align(self, features: Tensor) -> Tensor:
