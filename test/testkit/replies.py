@@ -7,7 +7,7 @@ import uuid
 import numpy as np
 import torch
 
-from testkit.fixtures import EXACT_TOLERANCE, TINY_CHECKPOINT
+from testkit.fixtures import EXACT_TOLERANCE, TINY_CHECKPOINT, tolerances
 from testkit.server import launch_server
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -125,3 +125,15 @@ def generate_with_retraction(server, request, flush):
     *_, reply = events
     assert reply["meta_info"]["num_retractions"] == 1
     return reply
+
+
+def assert_greedy_paths(case, goldens, replies):
+    """In the released tier, a reply leaves its golden path only at a narrow margin, and scores alike until then."""
+    limits, errors = tolerances("released"), []
+    for golden, reply in zip(goldens, replies, strict=True):
+        same = [ours == theirs for ours, theirs in zip(reply["output_ids"], golden.greedy_ids, strict=True)]
+        fork = [*same, False].index(False)
+        if not all(same):
+            case.assertLessEqual(golden.greedy_margins[fork], limits["greedy_fork_margin"], golden.name)
+        errors.extend(output_logprobs(reply)[:fork] - golden.greedy_logprobs[:fork])
+    case.assertLessEqual(np.abs(errors).mean(), limits["long"])

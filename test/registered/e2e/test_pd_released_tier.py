@@ -10,8 +10,8 @@ from testkit.registry import register_cpu_ci, register_cuda_ci
 from testkit.replies import (
     PROMPT_LOGPROBS,
     ROUTING,
+    assert_greedy_paths,
     fresh_salt,
-    output_logprobs,
     prompt_logprobs,
     request_for,
     routed_experts,
@@ -35,15 +35,8 @@ class TestReleasedTierSplit(unittest.TestCase):
         wait_until_idle(self.pair.prefill, self.pair.decode)
 
     def generate(self, **fields):
-        """The replies leave their golden paths only at narrow margins, and score the tokens before that alike."""
-        replies, errors = self.pair.post_together("/generate", [request_for(each, **fields) for each in GOLDENS]), []
-        for golden, reply in zip(GOLDENS, replies, strict=True):
-            same = [ours == theirs for ours, theirs in zip(reply["output_ids"], golden.greedy_ids, strict=True)]
-            fork = [*same, False].index(False)
-            if not all(same):
-                self.assertLessEqual(golden.greedy_margins[fork], LIMITS["greedy_fork_margin"], golden.name)
-            errors.extend(output_logprobs(reply)[:fork] - golden.greedy_logprobs[:fork])
-        self.assertLessEqual(np.abs(errors).mean(), LIMITS["long"])
+        replies = self.pair.post_together("/generate", [request_for(each, **fields) for each in GOLDENS])
+        assert_greedy_paths(self, GOLDENS, replies)
         return replies
 
     def test_with_the_prompts_results(self):

@@ -10,9 +10,9 @@ from testkit.replies import (
     DEVICE,
     PROMPT_LOGPROBS,
     ROUTING,
+    assert_greedy_paths,
     fresh_salt,
     greedy,
-    output_logprobs,
     prompt_logprobs,
     request_for,
     routed_experts,
@@ -41,17 +41,6 @@ class TestReleasedTier(unittest.TestCase):
             reply = cls.server.post("/generate", request_for(golden, **PROMPT_LOGPROBS, **ROUTING, **fresh_salt()))
             cls.replies[name] = reply
             cls.errors[name] = np.abs(prompt_logprobs(reply, golden.input_ids) - golden.next_logprobs)
-
-    def assert_greedy_paths(self, replies):
-        """Each reply leaves its golden path only at a narrow margin, and scores the tokens before that alike."""
-        errors = []
-        for golden, reply in zip(GOLDENS.values(), replies, strict=True):
-            same = [ours == theirs for ours, theirs in zip(reply["output_ids"], golden.greedy_ids, strict=True)]
-            fork = [*same, False].index(False)
-            if not all(same):
-                self.assertLessEqual(golden.greedy_margins[fork], LIMITS["greedy_fork_margin"], golden.name)
-            errors.extend(output_logprobs(reply)[:fork] - golden.greedy_logprobs[:fork])
-        self.assertLessEqual(np.abs(errors).mean(), LIMITS["long"])
 
     def test_long_prompts(self):
         self.assertLessEqual(np.concatenate([self.errors[name] for name in LONG]).mean(), LIMITS["long"])
@@ -88,14 +77,14 @@ class TestReleasedTier(unittest.TestCase):
         self.assertGreaterEqual(np.mean(equal), LIMITS["experts"])
 
     def test_greedy_paths(self):
-        self.assert_greedy_paths(self.replies.values())
+        assert_greedy_paths(self, GOLDENS.values(), self.replies.values())
 
     def test_greedy_paths_at_once_with_rows_skipped_cold_and_cached(self):
         salt = fresh_salt()
         requests = [request_for(golden, **salt) for golden in GOLDENS.values()]
         for least_hit in (0, 640):
             replies = self.server.post_together("/generate", requests)
-            self.assert_greedy_paths(replies)
+            assert_greedy_paths(self, GOLDENS.values(), replies)
             self.assertGreaterEqual(max(reply["meta_info"]["cached_tokens"] for reply in replies), least_hit)
 
 
