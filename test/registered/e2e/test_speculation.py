@@ -45,17 +45,36 @@ class TestSpeculation(unittest.TestCase):
         self.assertEqual(offsets, set(range(6)))
 
 
+class TestSpeculationWithOtherPlacements(unittest.TestCase):
+    def test_per_rank_and_file(self):
+        golden = GOLDENS["len17"]
+        request = request_for(golden, **ROUTING)
+        for config in ('{"placement": "cpu", "replication": "none"}', '{"placement": "disk"}'):
+            flags = ("--speculative-verify", "static", "--engram-config", config)
+            with self.subTest(config), serve(*SPECULATE, *flags) as server:
+                reply = server.post("/generate", request)
+                assert_exact(reply, request, golden)
+                self.assertGreater(reply["meta_info"]["spec_accept_length"], 1.2)
+
+
 class TestSpeculationOnTwoRanks(unittest.TestCase):
-    def test_measured_costs_and_retraction(self):
+    def generate_with_retraction(self, verify):
         flags = ("--tp-size", 2, "--ep-size", 2, "--page-size", 8, "--engram-config", '{"placement": "cpu"}')
         goldens = [shortened(GOLDENS[name], 24) for name in ("len1", "len2", "len17")]
         request = request_for(goldens[0], **ROUTING)
-        with serve(*SPECULATE, *flags, tokens=64, slots=3) as server:
+        with serve(*SPECULATE, *flags, "--speculative-verify", verify, tokens=64, slots=3) as server:
             replies = server.post("/generate", request | {"input_ids": [golden.input_ids for golden in goldens]})
         for reply, golden in zip(replies, goldens, strict=True):
             assert_exact(reply, request, golden)
-        for figure in ("spec_verify_ct", "num_retractions"):
-            self.assertGreater(sum(reply["meta_info"][figure] for reply in replies), 0, figure)
+        self.assertGreater(sum(reply["meta_info"]["num_retractions"] for reply in replies), 0)
+        return [reply["meta_info"].get("spec_verify_ct", 0) for reply in replies]
+
+    def test_every_request_is_verified(self):
+        self.assertGreater(min(self.generate_with_retraction("static")), 0)
+
+    def test_measured_costs(self):
+        """Which requests draft follows the machine's timings."""
+        self.assertGreater(sum(self.generate_with_retraction("adaptive")), 0)
 
 
 if __name__ == "__main__":
