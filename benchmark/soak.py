@@ -1,12 +1,11 @@
 """Mixed requests against v41-tiny's goldens, for long enough to show a rare wrong reply or a leak.
 
-python benchmark/soak.py [--requests N] [--dtype float32|bfloat16] [--output FILE]
+python benchmark/soak.py [--requests N] [--concurrency N] [--dtype float32|bfloat16] [--output FILE]
 
 float32 checks every reply against the exact tier. On a GPU, bfloat16 runs the kernels and graphs.
 """
 
 import asyncio
-import contextlib
 import random
 import statistics
 import subprocess
@@ -14,7 +13,6 @@ import threading
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +28,7 @@ from testkit.server import Server
 
 DRAFTING = ("--speculative-algorithm", "DSPARK", "--speculative-verify", "static")
 FLAGS = ("--page-size", 8, "--enable-return-routed-experts", *DRAFTING)
+TOKENS_PER_SLOT = 64  # far fewer than a request needs, so that the pool evicts and retracts
 PARTS = 10  # memory is read after each
 FLAT = 1.01  # the most that memory may grow in the second half of a run
 USUAL_PROMPT, USUAL_STREAMS, NEW_TOKENS = 700, 16, 8
@@ -56,12 +55,6 @@ class Tally:
             self.counts.update([kind, *(event for event, name in met.items() if meta.get(name))])
 
 
-@contextlib.contextmanager
-def soak_server(dtype: str, tokens: int, slots: int) -> Iterator[Server]:
-    with serve(*FLAGS, dtype=dtype, tokens=tokens, slots=slots) as server:
-        yield server
-
-
 def send_part(server: Server, requests: Requests, tally: Tally, numbers: range, concurrency: int) -> None:
     """Besides what the small pool retracts, everything that runs is retracted once. The pools end idle."""
     with ThreadPoolExecutor(concurrency) as pool:
@@ -72,9 +65,13 @@ def send_part(server: Server, requests: Requests, tally: Tally, numbers: range, 
     wait_until_idle(server)
 
 
+def process_ids(server: Server) -> list[int]:
+    return [server.process.pid, *children(server.process.pid)]
+
+
 def memory_mib(server: Server, measure: str = "VmRSS") -> float:
     """What the server's processes hold on the host and the GPU. `VmHWM` takes the host's peak instead."""
-    pids = [server.process.pid, *children(server.process.pid)]
+    pids = process_ids(server)
     lines = [line for pid in pids for line in Path(f"/proc/{pid}/status").read_text().splitlines()]
     total = sum(int(line.split()[1]) for line in lines if line.startswith(measure)) / 1024
     if DEVICE == "cuda":  # torch keeps what it has once taken, so this is a peak too
@@ -86,7 +83,7 @@ def memory_mib(server: Server, measure: str = "VmRSS") -> float:
 
 def cost(server: Server, streams: int, length: int) -> tuple[float, float]:
     """The seconds of one load, and the peak of memory during it."""
-    for pid in [server.process.pid, *children(server.process.pid)]:
+    for pid in process_ids(server):
         Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
     seconds = []
     for _ in range(3):
@@ -99,7 +96,10 @@ def growth(server: Server) -> dict[str, float]:
     """Ten times the work against the usual work, in time and in memory above the idle server's."""
     cost(server, 1, 16)
     idle, figures = memory_mib(server), {}
-    loads = {"prompt": [(1, USUAL_PROMPT), (1, 10 * USUAL_PROMPT)], "streams": [(USUAL_STREAMS, 64), (160, 64)]}
+    loads = {
+        "prompt": [(1, USUAL_PROMPT), (1, 10 * USUAL_PROMPT)],
+        "streams": [(USUAL_STREAMS, 64), (10 * USUAL_STREAMS, 64)],
+    }
     usual = {name: cost(server, *small) for name, (small, _) in loads.items()}
     for name, (_, large) in reversed(loads.items()):  # the lighter first, since memory is seldom given back
         seconds, peak = cost(server, *large)
@@ -108,17 +108,18 @@ def growth(server: Server) -> dict[str, float]:
     return figures
 
 
-def soak(server: Server, exact: bool, count: int, concurrency: int, say: Callable[[str], None]) -> dict[str, float]:
+def soak(server: Server, exact: bool, count: int, concurrency: int) -> dict[str, float]:
     requests, tally, memory, began = Requests(server, exact), Tally(), [], time.perf_counter()
     for part in range(PARTS):
         send_part(server, requests, tally, range(part * count // PARTS, (part + 1) * count // PARTS), concurrency)
         memory.append(memory_mib(server))
         done, seconds = (part + 1) * count // PARTS, time.perf_counter() - began
-        say(f"{done} requests after {seconds:.0f} s: {len(tally.failures)} wrong or lost, {memory[-1]:.0f} MiB")
+        print(f"{done} requests after {seconds:.0f} s: {len(tally.failures)} wrong or lost, {memory[-1]:.0f} MiB")
     for failure in tally.failures[:5]:
-        say(failure)
+        print(failure)
     return {
         "requests": count,
+        "concurrency": concurrency,
         "wrong_or_lost": len(tally.failures),
         **tally.counts,
         "seconds": seconds,
@@ -141,15 +142,15 @@ def complaints(figures: dict[str, float]) -> list[str]:
 def main() -> None:
     command = parser(__doc__)
     command.add_argument("--requests", type=int, default=20_000)
-    command.add_argument("--concurrency", type=int, default=512)
+    command.add_argument("--concurrency", type=int, default=512, help="the server gets as many slots")
     command.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     command.set_defaults(output=RESULTS.with_name("soak-h100.json"))
     options = command.parse_args()
-    if options.requests < PARTS or options.concurrency < 1:
-        command.error(f"--requests must be at least {PARTS}, and --concurrency positive")
-    with soak_server(options.dtype, tokens=32768, slots=512) as server:
-        figures = growth(server)
-        figures |= soak(server, options.dtype == "float32", options.requests, options.concurrency, print)
+    slots = options.concurrency
+    if options.requests < PARTS or slots < 10 * USUAL_STREAMS:
+        command.error(f"--requests must be at least {PARTS}, and --concurrency at least {10 * USUAL_STREAMS}")
+    with serve(*FLAGS, dtype=options.dtype, tokens=TOKENS_PER_SLOT * slots, slots=slots) as server:
+        figures = growth(server) | soak(server, options.dtype == "float32", options.requests, slots)
     record(options.output, {options.dtype: {name: round(value, 7) for name, value in figures.items()}})
     if failed := complaints(figures):
         raise SystemExit(f"Failed: {'; '.join(failed)}.")

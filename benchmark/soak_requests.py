@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from testkit.chat import chat_as_generate, chat_goldens, tool, user
-from testkit.fixtures import Golden, text_goldens, tolerances
-from testkit.replies import PROMPT_LOGPROBS, ROUTING, assert_exact, output_logprobs, request_for, shortened
+from testkit.fixtures import Golden, text_goldens
+from testkit.replies import PROMPT_LOGPROBS, ROUTING, assert_exact, errors_until_fork, request_for, shortened
 from testkit.server import Server
 
 Json = dict[str, Any]
@@ -96,14 +96,9 @@ class Requests:
         return self._check(reply, request, shortened(golden, len(reply["output_ids"])))
 
     def _check(self, reply: Json, request: Json, golden: Golden) -> Json:
-        same = [ours == theirs for ours, theirs in zip(reply["output_ids"], golden.greedy_ids, strict=True)]
-        fork = [*same, False].index(False)
-        self.errors.extend(abs(output_logprobs(reply)[:fork] - golden.greedy_logprobs[:fork]))
         if self._exact:
             assert_exact(reply, request, golden)
-        elif fork < len(same):
-            margin = golden.greedy_margins[fork]
-            assert margin <= tolerances("released")["greedy_fork_margin"], f"{golden.name} forks at a lead of {margin}"
+        self.errors.extend(errors_until_fork(reply, golden))
         return dict(reply["meta_info"])
 
 

@@ -127,13 +127,17 @@ def generate_with_retraction(server, request, flush):
     return reply
 
 
+def errors_until_fork(reply, golden):
+    """Of a reply's logprobs while it is on its golden path. The released tier lets it leave only at a narrow margin."""
+    same = [ours == theirs for ours, theirs in zip(reply["output_ids"], golden.greedy_ids, strict=True)]
+    fork = [*same, False].index(False)
+    if fork < len(same):
+        margin = golden.greedy_margins[fork]
+        assert margin <= tolerances("released")["greedy_fork_margin"], f"{golden.name} forks at a lead of {margin}"
+    return np.abs(output_logprobs(reply)[:fork] - golden.greedy_logprobs[:fork])
+
+
 def assert_greedy_paths(case, goldens, replies):
-    """In the released tier, a reply leaves its golden path only at a narrow margin, and scores alike until then."""
-    limits, errors = tolerances("released"), []
-    for golden, reply in zip(goldens, replies, strict=True):
-        same = [ours == theirs for ours, theirs in zip(reply["output_ids"], golden.greedy_ids, strict=True)]
-        fork = [*same, False].index(False)
-        if not all(same):
-            case.assertLessEqual(golden.greedy_margins[fork], limits["greedy_fork_margin"], golden.name)
-        errors.extend(output_logprobs(reply)[:fork] - golden.greedy_logprobs[:fork])
-    case.assertLessEqual(np.abs(errors).mean(), limits["long"])
+    """In the released tier, replies keep to their golden paths, and score alike on them."""
+    errors = [errors_until_fork(reply, golden) for golden, reply in zip(goldens, replies, strict=True)]
+    case.assertLessEqual(np.concatenate(errors).mean(), tolerances("released")["long"])
