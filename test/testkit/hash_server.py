@@ -25,9 +25,11 @@ class HashServer:
         policy = VerifyPolicy(drafts, 3, None) if drafts else None
         self.scheduler = Scheduler(args, pools.spec.cone, chunk, self.memory, self.runner, policy, self.replies)
 
-    def submit(self, prompt, max_new_tokens, stop=(), prompt_start=None, routing_start=None, salt="", priority=0):
+    def submit(
+        self, prompt, max_new_tokens, stop=(), prompt_start=None, routing_start=None, salt="", priority=0, top=0
+    ):
         number = len(self.replies)
-        sampling, logprobs = SamplingParams(max_new_tokens, stop_token_ids=stop), LogprobParams(prompt_start)
+        sampling, logprobs = SamplingParams(max_new_tokens, stop_token_ids=stop), LogprobParams(prompt_start, top)
         self.scheduler.handle(Generate(number, prompt, sampling, logprobs, routing_start, salt, priority))
         return self.replies.expect(number)
 

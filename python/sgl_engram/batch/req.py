@@ -62,6 +62,11 @@ class Req:
         return self.score_from is not None and self.score_from < self.prompt_len - 1
 
     @property
+    def scores_per_row(self) -> int:
+        """Its top and named logprobs."""
+        return self.logprobs.top + len(self.logprobs.token_ids) if self.logprobs else 0
+
+    @property
     def guided(self) -> bool:
         return self.guide is not None and self.guide.active
 

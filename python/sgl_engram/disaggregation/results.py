@@ -1,5 +1,6 @@
 """Checking a prefill server's results, since the front and the scheduler trust whatever reaches them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sgl_engram.configs.model_config import ModelConfig
@@ -48,5 +49,5 @@ class OwedResults:
             and self._are_tokens(scores.top_ids)
         )
 
-    def _are_tokens(self, ids: list[int]) -> bool:
+    def _are_tokens(self, ids: Sequence[int]) -> bool:
         return all(0 <= token < self.vocab_size for token in ids)

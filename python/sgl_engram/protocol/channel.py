@@ -19,7 +19,7 @@ import zmq.asyncio
 from sgl_engram.protocol.messages import ToFront, ToScheduler
 
 LAST_WORDS_MS = 2000  # how long a closing scheduler tries to deliver what it has sent
-BURST = 32  # the front takes no more at once, so that a flood cannot keep it from its clients
+BURST, BURST_BYTES = 32, 1 << 20  # the front stops at either, so that a flood cannot keep it from its clients
 
 
 def _is_readable(socket: zmq.Socket[Any]) -> bool:
@@ -77,11 +77,12 @@ class FrontChannel:
         self._decoder: msgspec.msgpack.Decoder[ToFront] = msgspec.msgpack.Decoder(ToFront)
 
     async def receive(self, timeout: float) -> list[ToFront]:
-        """What is waiting, up to `BURST` messages. If nothing is, waits up to `timeout` seconds for something."""
+        """What is waiting, up to a burst. If nothing is, waits up to `timeout` seconds for something."""
         await self._socket.poll(math.ceil(timeout * 1000))
-        messages: list[ToFront] = []
-        while len(messages) < BURST and _is_readable(self._socket):
-            messages.append(self._decoder.decode(await self._socket.recv()))
+        messages, size = list[ToFront](), 0
+        while len(messages) < BURST and size < BURST_BYTES and _is_readable(self._socket):
+            messages.append(self._decoder.decode(data := await self._socket.recv()))
+            size += len(data)
         return messages
 
     def send(self, message: ToScheduler) -> None:

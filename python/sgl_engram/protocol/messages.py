@@ -3,6 +3,8 @@
 The front checks every field before it sends one, so the scheduler trusts what it receives.
 """
 
+from array import array
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -213,9 +215,17 @@ class TokenLogprobs(Struct, frozen=True, array_like=True):
     """The scores at one position."""
 
     logprob: float  # of the token that stands there
-    top_ids: list[int]
-    top_logprobs: list[float]
-    asked_logprobs: list[float]  # one for each of `LogprobParams.token_ids`
+    top_ids: Sequence[int]
+    top_logprobs: Sequence[float]
+    asked_logprobs: Sequence[float]  # one for each of `LogprobParams.token_ids`
+
+    def packed(self) -> "TokenLogprobs":
+        """To be kept, and not sent on: lists of numbers take six times the memory."""
+        if not (self.top_ids or self.asked_logprobs):
+            return self
+        return TokenLogprobs(
+            self.logprob, array("i", self.top_ids), array("d", self.top_logprobs), array("d", self.asked_logprobs)
+        )
 
 
 class Finish(Struct, frozen=True):

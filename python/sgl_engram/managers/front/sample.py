@@ -69,9 +69,9 @@ class Sample:
         self.verified_drafts = max(self.verified_drafts, output.verified_drafts)
         self.queue_seconds = output.queue_seconds or self.queue_seconds
         self._routing += output.routing
-        self._unread.prompt_logprobs += output.prompt_logprobs
+        self._unread.prompt_logprobs += map(TokenLogprobs.packed, output.prompt_logprobs)
         for offset, token in enumerate(output.token_ids):
-            self._unread.logprobs += output.logprobs[offset : offset + 1]
+            self._unread.logprobs += map(TokenLogprobs.packed, output.logprobs[offset : offset + 1])
             if ending := self._append(token):
                 self.end(ending)
                 return

@@ -1,5 +1,6 @@
 """Which requests hold memory, and which of their rows make up the next step."""
 
+import math
 from collections.abc import Iterator
 
 from sgl_engram.batch.req import Req, Run
@@ -7,6 +8,9 @@ from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span
 from sgl_engram.managers.scheduling.planner import Planner
 from sgl_engram.managers.scheduling.waiting_queue import WaitingQueue
 from sgl_engram.mem_cache.memory import Content, Memory
+
+# Top and named logprobs of prompts in one step. Each becomes Python objects in two processes, while all streams wait.
+MOST_SCORES = 1 << 18
 
 
 class Batcher:
@@ -34,11 +38,13 @@ class Batcher:
 
     def next_prefill(self) -> ScheduleBatch | None:
         """The rest of the chunked request, then as many new ones as the chunk and the memory hold."""
-        admitted, spans, budget = self._admit(), [], self._chunk
-        while budget and (req := self.chunked_req or next(admitted, None)):
-            spans.append(self._launch(req, min(budget, self.running[req].prefill_end - self.running[req].launched)))
-            budget -= spans[-1].end - spans[-1].start
-            self.chunked_req = req if self.running[req].prefilling else None
+        admitted, spans, rows, scores = self._admit(), [], self._chunk, MOST_SCORES
+        while rows and scores > 0 and (req := self.chunked_req or next(admitted, None)):
+            run = self.running[req]
+            spans.append(span := self._launch(req, min(rows, _prefill_limit(req, run, scores) - run.launched)))
+            rows -= span.end - span.start
+            scores -= len(span.scored) * req.scores_per_row
+            self.chunked_req = req if run.prefilling else None
         return ScheduleBatch(ForwardMode.EXTEND, spans) if spans else None
 
     def decodable(self) -> list[Req]:
@@ -125,6 +131,14 @@ class Batcher:
         run = self.running[req]
         run.launched += rows
         return Span(req, run, run.launched - rows, run.launched)
+
+
+def _prefill_limit(req: Req, run: Run, scores: int) -> int:
+    """Where the prefill ends or, if sooner, where its next rows will have used up `scores`."""
+    if req.score_from is None or not req.scores_per_row:
+        return run.prefill_end
+    limit = max(req.score_from, run.launched) + math.ceil(scores / req.scores_per_row)
+    return limit if limit < req.prompt_len - 1 else run.prefill_end
 
 
 def _date(req: Req, era: int) -> None:

@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import json
 import socket
+import tracemalloc
 import unittest
 from unittest import mock
 
 from sgl_engram.entrypoints.http import chat, exchange, lazy_json, native, openai_completions
+from sgl_engram.managers.front.requests import parse_generate
 from sgl_engram.protocol import listening
 from testkit.chat import FrontCase
 from testkit.parrot_scheduler import Parrot
@@ -65,6 +67,14 @@ class TestWideReplies(FrontCase):
                     for line in b"".join(writes).splitlines():
                         if not line.startswith((b"event:", b"data: [DONE]")) and line:
                             json.loads(line.removeprefix(b"data: "))
+
+    async def test_logprobs_that_wait_to_be_read_are_kept_small(self):
+        wide = CALLS[0][1] | {"top_logprobs_num": 1000}
+        with await self.manager.submit(parse_generate(wide).prompts):
+            tracemalloc.start()
+            self.addCleanup(tracemalloc.stop)
+            self.manager.on_outputs([Parrot(self.sent[0], 1).step()])
+            self.assertLess(tracemalloc.get_traced_memory()[0], 16 * TOKENS * 1000)
 
 
 class TestUnreadReplies(unittest.TestCase):

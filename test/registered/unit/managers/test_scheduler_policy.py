@@ -4,6 +4,7 @@ import unittest
 from unittest import mock
 
 from sgl_engram.batch.schedule_batch import ForwardMode
+from sgl_engram.managers.scheduling.batcher import MOST_SCORES
 from sgl_engram.managers.scheduling.waiting_queue import MOST_OVERTAKEN
 from sgl_engram.mem_cache.memory import Content
 from sgl_engram.protocol.messages import (
@@ -40,6 +41,14 @@ class TestOrder(unittest.TestCase):
         server.drain()
         modes = "".join(batch.mode.name[0] for batch in server.runner.launched)
         self.assertEqual(modes[:11], "EDDEDDEDDED")
+
+    def test_wide_scores_of_prompts_are_spread_over_steps(self):
+        server = HashServer()
+        for first, start in enumerate([10, 0, 0]):
+            server.submit(prompt(first, start + (3 if first == 1 else 9)), 0, prompt_start=start, top=MOST_SCORES // 4)
+        server.drain()
+        steps = [[(span.start, span.end) for span in batch.spans] for batch in server.runner.launched]
+        self.assertEqual(steps, [[(0, 14)], [(14, 19)], [(0, 3), (0, 2)], [(2, 6)], [(6, 9)]])
 
     def test_the_next_step_is_launched_before_results_are_read(self):
         for serial, tokens_after_three_steps in [(False, 2), (True, 3)]:

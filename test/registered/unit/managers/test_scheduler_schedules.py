@@ -4,6 +4,7 @@ import random
 import unittest
 from collections import Counter
 
+from sgl_engram.managers.scheduling.batcher import MOST_SCORES
 from sgl_engram.protocol.messages import Cancel, Continue, FlushCache, Pause
 from testkit.hash_model import LAYERS, NAN_TOKEN, VOCABULARY, WINDOW, plain_reply, routed
 from testkit.hash_server import HashServer
@@ -72,6 +73,7 @@ class Schedule:
             "routing_start": draw.choice([None, None, None, 0, draw.randrange(len(prompt) + 3)]),
             "salt": draw.choice(["", "", "", "other"]),
             "priority": draw.choice([0, 0, 1]),
+            "top": draw.choice([0, 0, MOST_SCORES // 3]),
         }
         self.sent.append((request, self.server.submit(**request)))
 

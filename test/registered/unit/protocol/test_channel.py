@@ -5,7 +5,7 @@ import subprocess
 import sys
 import unittest
 
-from sgl_engram.protocol.channel import FrontChannel, SchedulerChannel
+from sgl_engram.protocol.channel import BURST_BYTES, FrontChannel, SchedulerChannel
 from sgl_engram.protocol.messages import Cancel, Failed, Generate, Output, Outputs, SamplingParams
 from testkit.registry import register_cpu_ci
 
@@ -52,6 +52,13 @@ class ChannelTest(unittest.IsolatedAsyncioTestCase):
         while len(ids) < 5000 and (messages := await self.front.receive(30)):
             ids += [message.outputs[0].id for message in messages]
         self.assertEqual(ids, list(range(5000)))
+
+    async def test_large_messages_are_taken_one_at_a_time(self):
+        scheduler = await self.connect()
+        for index in range(3):
+            scheduler.send(Outputs([Output(index, routing=bytes(BURST_BYTES))]))
+        await asyncio.sleep(0.1)
+        self.assertEqual([len(await self.front.receive(30)) for _ in range(3)], [1, 1, 1])
 
     async def test_sending_to_a_peer_that_has_gone_does_nothing(self):
         (await self.connect()).close()
