@@ -73,8 +73,9 @@ class Parrot:
 
 
 class Scheduler:
-    def __init__(self, channel, row_width):
+    def __init__(self, channel, row_width, grace):
         self.channel = channel
+        self.grace = grace
         self.row_width = row_width
         self.running = {}
         self.paused = False
@@ -100,7 +101,7 @@ class Scheduler:
                 if isinstance(command, m.Pause | m.Continue):
                     self.paused = isinstance(command, m.Pause)
                 if isinstance(command, m.LoadWeights) and command.model_path.endswith(".pipe"):
-                    self.channel.send(m.Pulse(watched=False))
+                    self.channel.send(m.Pulse(self.grace))
                     Path(command.model_path).read_bytes()
                 error = "Requests are running." if isinstance(command, m.FlushCache) and self.running else None
                 self.channel.send(m.ControlReply(message.id, self.load(), error))
@@ -149,7 +150,7 @@ def serve(args, channel, _meeting):
         case "helper":
             subprocess.Popen(["sleep", "600"])
     config = ModelConfig.load(args)
-    scheduler = Scheduler(channel, config.num_layers * config.experts_per_token)
+    scheduler = Scheduler(channel, config.num_layers * config.experts_per_token, args.weight_update_timeout)
     channel.send(m.Ready("cpu", args.max_total_tokens or POOL_TOKENS, 256, {"sample": "parrot"}))
     while True:
         scheduler.turn()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import signal
 import subprocess
@@ -29,9 +30,9 @@ class SchedulerProcess:
 
     def __init__(self, args: ServerArgs, meeting: Meeting) -> None:
         self.channel, self.rank = FrontChannel(), meeting.rank
-        self.silence = 0.0  # for how many seconds it has owed a sign of life
+        self.silence = -math.inf  # for how many seconds it has owed a sign of life
         self.on_pulse: Callable[[Pulse], None] = lambda _: None
-        self._watched = False  # not while it starts
+        self._grace = math.inf  # while it starts
         arguments = [
             self.channel.address,
             str(os.getpid()),
@@ -53,14 +54,16 @@ class SchedulerProcess:
             death = _obituary(self._child.pid)  # before listening, so that last words are heard first
             heard = await self.channel.receive(WATCH_SECONDS)
             # Counted in waits and not by the clock, so that a front that was held up itself blames nobody.
-            self.silence = self.silence + WATCH_SECONDS if self._watched and not heard else 0.0
+            self.silence += WATCH_SECONDS
             messages: list[ToFront] = []
             for message in heard:
                 if isinstance(message, Pulse):
-                    self._watched = message.watched
+                    self._grace = message.grace
                     self.on_pulse(message)
                 else:
                     messages.append(message)
+            if heard:
+                self.silence = -self._grace
             if messages:
                 return messages
             if death and not heard:

@@ -1,6 +1,7 @@
 """What a rank does between steps besides scheduling: showing that it is alive, profiles, and new weights."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
 
@@ -18,29 +19,33 @@ class Upkeep:
 
     def __init__(self, runner: ModelRunner, profiler: Profiler, tell: Callable[[Pulse], None]) -> None:
         self._runner, self._profiler, self._tell = runner, profiler, tell
-        self._pulse_due = 0.0
+        self._pulse_due = self._grace = 0.0
+        runner.updater.on_progress = self._pulse
 
     @property
     def unfit(self) -> str | None:
         return self._runner.updater.unfit
 
     def end_round(self) -> None:
-        if (now := time.monotonic()) >= self._pulse_due:
-            self._tell(Pulse())
-            self._pulse_due = now + PULSE_SECONDS
+        self._pulse()
         if self._profiler.end_round() and (error := self.do(messages.StopProfile())):
             logger.error("%s", error)
 
     def do(self, chore: Chore) -> str | None:
         """Returns why it failed, if it did on any rank."""
-        self._tell(Pulse(watched=False))
+        self._pulse(math.inf)  # nothing tells how far a trace has got, but an update goes on to name its own limits
         try:
             self._do(chore)
         except (ProfileError, UpdateRefused, UpdateBroken) as error:
             return str(error)
         finally:
-            self._tell(Pulse())
+            self._pulse()
         return None
+
+    def _pulse(self, grace: float = 0.0) -> None:
+        if (now := time.monotonic()) >= self._pulse_due or grace != self._grace:
+            self._tell(Pulse(grace))
+            self._pulse_due, self._grace = now + PULSE_SECONDS, grace
 
     def _do(self, chore: Chore) -> None:
         updater, images = self._runner.updater, self._runner.images

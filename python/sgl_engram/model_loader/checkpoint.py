@@ -6,8 +6,8 @@ import math
 import mmap
 import os
 import threading
-from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import numpy as np
@@ -29,9 +29,9 @@ _MADV_POPULATE_READ = 22  # since Linux 5.14
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, pinned: bool) -> None:
-        """`pinned` buffers speed up the way to a GPU."""
-        self._folder, self._tensors, self._pinned = folder, read_headers(folder), pinned
+    def __init__(self, folder: Path, pinned: bool, on_read: Callable[[], None] = lambda: None) -> None:
+        """`pinned` buffers speed up the way to a GPU. `fill` calls `on_read` for each piece that it has read."""
+        self._folder, self._tensors, self._pinned, self._on_read = folder, read_headers(folder), pinned, on_read
         self._readers = ThreadPoolExecutor(_READERS, "checkpoint")
         self._staging = threading.local()
 
@@ -42,12 +42,12 @@ class Checkpoint:
             raise StartupError(f"{self._folder} does not match its config.json:{listed}")
 
     def fill(self, parts: Sequence[Part]) -> None:
-        if any(
-            part.destination.is_cuda for part in parts
-        ):  # the memory may have been freed with work on it still queued
-            torch.cuda.current_stream().synchronize()
+        if any(part.destination.is_cuda for part in parts):
+            torch.cuda.current_stream().synchronize()  # the memory may have been freed with work on it still queued
         reads = [self._readers.submit(self._read, *piece) for part in parts for piece in self._pieces(part)]
-        for read in wait(reads).done:  # so that after a failure none is still writing
+        for _ in as_completed(reads):
+            self._on_read()
+        for read in reads:  # only now, so that after a failure none is still writing
             read.result()
 
     def map(self, name: str) -> NDArray[np.uint8]:

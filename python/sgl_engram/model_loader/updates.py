@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import msgspec
 import torch
@@ -58,6 +58,7 @@ class WeightUpdater:
         self._waiting: dict[Item, Tensor] = {}  # for their partners
         self._owed: set[str] = set()  # what failed updates were to write
         self._writing = False  # whether this rank has begun to, in the current update
+        self.on_progress: Callable[[float], None] = lambda _: None  # told how many seconds the next piece may take
 
     @property
     def unfit(self) -> str | None:
@@ -128,7 +129,9 @@ class WeightUpdater:
             try:
                 for batch in batches(items):
                     waiting = self._take(group, batch, waiting)
+                    self._progress()
             except Exception:
+                self._progress()
                 group.close()  # at once, or the GPU and the other ranks would go on waiting for a broadcast
                 raise
         written = {item.label for item in [*self._waiting, *used]} - {item.label for item in waiting}
@@ -150,7 +153,7 @@ class WeightUpdater:
         folds = config.use_engram and config.tokenizer_file and not self._args.tokenizer_path
         if folds and load_token_map(config) != self._token_map:
             raise StartupError(f"{config.tokenizer_file} folds tokens otherwise than the tokenizer that is served.")
-        checkpoint = Checkpoint(config.path, pinned=self._device.type == "cuda")
+        checkpoint = Checkpoint(config.path, pinned=self._device.type == "cuda", on_read=self._progress)
         checkpoint.check(self._inventory)
         dtypes = {name: dtype for mapped in self._mapped for name, dtype in mapped.dtypes.items()}
         changed = {name: f"is no longer {dtype}" for name, dtype in dtypes.items() if checkpoint.dtype(name) != dtype}
@@ -168,6 +171,9 @@ class WeightUpdater:
         self._writing |= bool(held)
         self._rewriter.write(source, source.by_name.keys())
         return waiting
+
+    def _progress(self) -> None:
+        self.on_progress(self._args.weight_update_timeout)
 
     def _group(self, name: str) -> TrainerGroup:
         if name not in self._groups:
@@ -199,6 +205,7 @@ class WeightUpdater:
     def _together(self, labels: Collection[str] = ()) -> Iterator[None]:
         """If the block fails on any rank, it does on all. `labels` are the tensors that it may write."""
         self._writing, problem = False, ""
+        self._progress()
         try:
             yield
         except (StartupError, OSError, MemoryError, torch.OutOfMemoryError) as error:
@@ -206,6 +213,7 @@ class WeightUpdater:
         if self._device.type == "cuda":
             torch.cuda.synchronize()
             torch.cuda.empty_cache()  # forwards may run on other streams, which could not use what is cached
+        self.on_progress(self._args.dist_timeout)  # the slowest rank may have far to go, and is watched itself
         problems = [text.decode() for text in self._host.gather(problem.encode(errors="replace")) if text]
         if not problems:
             return

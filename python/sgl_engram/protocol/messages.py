@@ -208,7 +208,7 @@ class Failed(Struct, frozen=True, tag=True):
 class Pulse(Struct, frozen=True, tag=True):
     """Each rank tells its own machine's front, every `PULSE_SECONDS` or so, that its loop is turning."""
 
-    watched: bool = True  # False announces a silence of any length, until the next pulse
+    grace: float = 0.0  # during a chore, when it answers nothing: how many seconds late the next pulse may be
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):

@@ -47,7 +47,7 @@ class ControlCalls:
 
     def hear(self, pulse: Pulse) -> None:
         """Only this tells of a chore that nobody asked for: a profile that has all its steps writes itself."""
-        self._silent = not pulse.watched
+        self._silent = pulse.grace > 0
         if self._silent and self._latest:
             for waiting in self._describing:
                 if not waiting.done():

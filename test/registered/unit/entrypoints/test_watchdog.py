@@ -25,10 +25,14 @@ TIMEOUT, BEYOND_IT = 1, 6  # seconds
 
 
 class TestWatchdog(unittest.TestCase):
+    def pipe(self):
+        os.mkfifo(pipe := Path(self.enterContext(tempfile.TemporaryDirectory()), "weights.pipe"))
+        return pipe
+
     def test_a_long_update_passes_and_a_step_that_holds_the_gil_does_not(self):
         with launch_server("--watchdog-timeout", TIMEOUT, env=ENVIRONMENT) as server, ThreadPoolExecutor(1) as pool:
             (rank,) = children(server.process.pid)
-            os.mkfifo(pipe := Path(self.enterContext(tempfile.TemporaryDirectory()), "weights.pipe"))
+            pipe = self.pipe()
             update = pool.submit(server.post, "/update_weights_from_disk", {"model_path": str(pipe)})
             with pipe.open("wb"):
                 time.sleep(BEYOND_IT)
@@ -51,14 +55,17 @@ class TestWatchdog(unittest.TestCase):
                 time.sleep(wait)
             server.get("/health")
 
-    def test_an_engine_fails_its_calls_and_ends_the_rank_with_its_helpers(self):
+    def test_a_stuck_update_fails_an_engines_calls_and_ends_the_rank_with_its_helpers(self):
         before = set(children(os.getpid()))
         with mock.patch.dict(os.environ, ENVIRONMENT | {"PARROT_START": "helper"}):
-            engine = self.enterContext(Engine(model_path=TINY_CHECKPOINT, watchdog_timeout=TIMEOUT, log_level="error"))
+            limits = {"watchdog_timeout": TIMEOUT, "weight_update_timeout": TIMEOUT}
+            engine = self.enterContext(Engine(model_path=TINY_CHECKPOINT, log_level="error", **limits))
         (rank,) = set(children(os.getpid())) - before
         (helper,) = children(rank)
         with self.assertRaisesRegex(RuntimeError, "no progress"):
-            engine.generate(**FROZEN)
+            engine.update_weights_from_disk(str(self.pipe()))
+        with self.assertRaisesRegex(RuntimeError, "no progress"):
+            engine.generate(input_ids=[5])
         wait_until(lambda: not is_running(rank) and not is_running(helper))
 
     def test_a_timeout_of_zero_or_less_is_unlimited(self):

@@ -153,7 +153,7 @@ class TestAdministration(unittest.IsolatedAsyncioTestCase):
         update = await self.begin(self.admin.update_from_disk(DISK))
         update.cancel()
         self.answering = False
-        self.manager.on_pulse(m.Pulse(watched=False))
+        self.manager.on_pulse(m.Pulse(grace=60))
         await asyncio.wait_for(self.manager.prove_generation(), 60)
         self.answering = True
         await self.answer_chore()
@@ -164,7 +164,7 @@ class TestAdministration(unittest.IsolatedAsyncioTestCase):
         await self.complete(self.admin.start_profile({"num_steps": 1}))
         self.answering = False
         asked_before = await self.begin(self.manager.load())
-        self.manager.on_pulse(m.Pulse(watched=False))
+        self.manager.on_pulse(m.Pulse(grace=60))
         await asyncio.wait_for(asyncio.gather(asked_before, self.manager.prove_generation()), 60)
         self.manager.on_pulse(m.Pulse())
         asked_after = await self.begin(self.manager.load())

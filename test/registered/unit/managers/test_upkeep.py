@@ -1,5 +1,6 @@
 """What a rank does around a weight update."""
 
+import math
 import unittest
 from types import SimpleNamespace
 from unittest import mock
@@ -18,11 +19,13 @@ SPAN = SimpleNamespace(req=SimpleNamespace(images=[Image(0, 1, b"digest", 1, 1, 
 
 
 class TestUpkeep(unittest.TestCase):
-    def test_an_update_is_not_watched_and_outdates_image_encodings_even_if_it_fails(self):
+    @mock.patch("sgl_engram.managers.upkeep.PULSE_SECONDS", math.inf)
+    def test_an_update_shows_its_progress_and_outdates_image_encodings_even_if_it_fails(self):
         events, weight, embedded = [], torch.zeros(1, 1), torch.empty(1, 1)
 
         def update(*_):
-            events.append("update")
+            for grace in (5, 5, 60):  # the second comes too soon to be passed on
+                runner.updater.on_progress(grace)
             weight.add_(1)
             raise UpdateBroken("Cut off.")
 
@@ -34,7 +37,7 @@ class TestUpkeep(unittest.TestCase):
             self.assertEqual(upkeep.do(chore), "Cut off.")
             images.overlay(embedded, [SPAN])
             self.assertEqual(embedded.item(), updates)
-        self.assertEqual(events, [Pulse(watched=False), "update", Pulse()] * 2)
+        self.assertEqual(events, [Pulse(math.inf), Pulse(5), Pulse(60), Pulse()] * 2)
 
 
 if __name__ == "__main__":

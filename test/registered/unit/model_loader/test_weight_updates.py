@@ -165,6 +165,16 @@ class TestFromATrainer(UpdateCase):
                 self.assertEqual(reply(server), reply(self.start(wrap_ops=wrap_ops)))
                 self.assertNotEqual(before.prompt_logprobs, reply(server).prompt_logprobs)
 
+    def test_each_piece_of_an_update_is_progress(self):
+        server, graces = self.start(weight_update_timeout=70, dist_timeout=900), []
+        updater, trainer = server.runner.updater, self.trainer(server)
+        updater.on_progress = graces.append
+        with mock.patch.object(shipment, "BATCH_BYTES", 1):
+            trainer.send(pick(OTHER, "head.", "norm."))
+        self.assertEqual(graces, [70, 900, 70, 70, 70, 900])  # the check, and then the start and each batch
+        updater.from_disk(str(TINY_CHECKPOINT))
+        self.assertGreater(graces.count(70), len(updater._inventory.forms))
+
     def test_bad_lists_change_nothing(self):
         server = self.start(engram_config=CONFIGS["file"])
         updater, trainer, good = server.runner.updater, self.trainer(server), pick(OTHER, "head.")
