@@ -150,7 +150,9 @@ def main() -> None:
     if options.requests < PARTS or slots < 10 * USUAL_STREAMS:
         command.error(f"--requests must be at least {PARTS}, and --concurrency at least {10 * USUAL_STREAMS}")
     with serve(*FLAGS, dtype=options.dtype, tokens=TOKENS_PER_SLOT * slots, slots=slots) as server:
-        figures = growth(server) | soak(server, options.dtype == "float32", options.requests, slots)
+        figures = growth(server)
+        print(", ".join(f"{name} {ratio:.1f}" for name, ratio in figures.items()))
+        figures |= soak(server, options.dtype == "float32", options.requests, slots)
     record(options.output, {options.dtype: {name: round(value, 7) for name, value in figures.items()}})
     if failed := complaints(figures):
         raise SystemExit(f"Failed: {'; '.join(failed)}.")
