@@ -16,7 +16,8 @@ enum {
   RUN = 64,               // rows that a thread takes at a time
   ROWS_PER_THREAD = 2048, // fewer do not repay starting a thread, unless they come from the disk
   MOST_THREADS = 16,
-  COLD_RUNS = 64,         // how long one read from the disk makes us expect more
+  MOST_COLD_RUNS = 64,    // for which reads from the disk make us expect more
+  BLOCKS_PER_PAGE = 8,    // as getrusage counts them
   SPIN_US = 50000,        // longer than a decode step
   LONGEST_NAP_US = 1000,
 };
@@ -37,7 +38,7 @@ typedef struct {
   const int64_t* ids;
   uint8_t* out;  // a row is its fields side by side
   int64_t threads;
-  _Atomic int64_t cold_runs;
+  _Atomic int64_t cold_runs;  // how many of the next runs request their pages first
 } Table;
 
 typedef struct {
@@ -58,6 +59,7 @@ typedef struct {
 } Watch;
 
 static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+static int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 
 static Piece locate(const Table* table, int64_t row, int64_t index) {
   const int64_t id = table->ids[row];
@@ -65,9 +67,10 @@ static Piece locate(const Table* table, int64_t row, int64_t index) {
   return (Piece){field->first + id / table->members * field->pitch, field->width};
 }
 
-static long disk_reads(void) {
+// The pages that this thread has read from the disk. Some file systems count no blocks, and show only its faults.
+static int64_t pages_read(void) {
   struct rusage usage;
-  return getrusage(RUSAGE_THREAD, &usage) ? 0 : usage.ru_majflt + usage.ru_inblock;
+  return getrusage(RUSAGE_THREAD, &usage) ? 0 : most(usage.ru_majflt, usage.ru_inblock / BLOCKS_PER_PAGE);
 }
 
 // Page faults would wait for the disk one at a time. This queues a whole run, at the price of a system call a field.
@@ -101,16 +104,15 @@ static void copy_rows(const Table* table, int64_t begin, int64_t end) {
 static void* take_runs(void* shared) {
   Progress* progress = shared;
   Table* table = progress->job.table;
-  long reads = disk_reads();
+  int64_t read = pages_read();
   for (int64_t begin; (begin = atomic_fetch_add(&progress->taken, RUN)) < progress->job.count;) {
-    const int64_t end = least(begin + RUN, progress->job.count);
-    if (table->cold_runs > 0) {
-      table->cold_runs--;
-      request_pages(table, begin, end);
-    }
+    const int64_t end = least(begin + RUN, progress->job.count), before = read;
+    if (table->cold_runs > 0) request_pages(table, begin, end);
     copy_rows(table, begin, end);
-    const long before = reads;
-    if ((reads = disk_reads()) > before) table->cold_runs = COLD_RUNS;
+    read = pages_read();
+    // Requesting a run's pages costs about as much as one fault, so it pays only if runs miss more than one each.
+    const int64_t cold_runs = table->cold_runs, next = least(most(cold_runs + read - before - 1, 0), MOST_COLD_RUNS);
+    if (next != cold_runs) table->cold_runs = next;
   }
   return NULL;
 }
