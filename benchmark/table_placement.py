@@ -48,14 +48,11 @@ SAMPLE_BYTES, PIECE_BYTES, READERS = GIB, 32 << 20, 8  # of the cold reads
 
 
 def write_tables(folder: Path, family: DeepseekV41Config) -> None:
-    """A file for each table, holding nothing else. They end up on the disk, and in the page cache too."""
+    """A file for each table, holding nothing else."""
 
     def write(layer: int, rows: int) -> None:
         name, width, file = f"layers.{layer}.engram.embed", family.engram_head_dim, folder / f"{layer}.safetensors"
         if file.exists():
-            with file.open("rb", buffering=0) as cached:
-                while cached.read(PIECE_BYTES):
-                    pass
             return
         codes, scales = (torch.empty(1 << 17, size, dtype=torch.uint8) for size in (width, width // Q8.block))
         parts = [Part.share(name, "table codes", codes), Part.share(name, "table scales", scales)]
@@ -76,6 +73,22 @@ def write_tables(folder: Path, family: DeepseekV41Config) -> None:
 
     with ThreadPoolExecutor() as threads:
         list(threads.map(write, family.engram_layer_ids, family.engram_num_embeddings))
+
+
+def fill_page_cache(folder: Path) -> None:
+    def read(file: Path) -> None:
+        piece = bytearray(PIECE_BYTES)
+        with file.open("rb", buffering=0) as stream:
+            while stream.readinto(piece):
+                pass
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(read, folder.glob("*.safetensors")))
+
+
+def gib_read() -> float:
+    """From the disk, by this process so far."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512 / GIB
 
 
 class Bench:
@@ -170,10 +183,10 @@ class Bench:
         self.checkpoint.drop_cache()
         yield "cold_read_gb_per_s", {"disk": self._disk_rate(), "loader": self._loader_rate()}
         self.checkpoint.drop_cache()
-        blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        before = gib_read()
         yield "file_cold_decode_ms", {str(size): self.decode_ms(size) for size in DECODE_STEPS}
         yield "file_cold_prefill_ms", {str(CHUNK): self.prefill_ms()}
-        yield "file_cold_read_gib", {"disk": (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - blocks) * 512 / GIB}
+        yield "file_cold_read_gib", {"disk": gib_read() - before}
 
     def _disk_rate(self) -> float:
         """Past the page cache, from the last table's file."""
@@ -199,13 +212,17 @@ def measure(bench: Bench) -> Iterator[tuple[str, dict[str, float]]]:
     yield "memory_gib", bench.memory_gib
     placed: dict[str, list[Table]] = {}
     seconds: dict[str, float] = {}
+    fill_page_cache(bench.config.path)
     for placement in PLACEMENTS:
         start = time.perf_counter()
         placed[placement] = bench.load(placement)
         seconds[placement] = time.perf_counter() - start
         bench.use(placed[placement], graphs=False)  # the first frees the GPU memory of the model's own tables
     yield "warm_load_s", seconds
+    fill_page_cache(bench.config.path)  # again, since some machines let go of it early
+    before = gib_read()
     yield from bench.compare(placed)
+    yield "file_warm_read_gib", {"disk": gib_read() - before}
     placed.clear()
     yield from bench.cold()
 
