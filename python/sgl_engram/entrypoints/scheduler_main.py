@@ -3,11 +3,13 @@
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import importlib
 import json
 import os
 import signal
 import sys
+from types import ModuleType
 
 from sgl_engram.configs.ranks import Meeting
 from sgl_engram.configs.server_args import ServerArgs
@@ -29,6 +31,15 @@ def die_with(front_pid: int) -> None:
         sys.exit(1)
 
 
+def _import_for_good(name: str) -> ModuleType:
+    """Importing torch leaves no garbage, and looking for some takes a tenth of its time."""
+    gc.disable()
+    module = importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
+    return module
+
+
 def main(address: str, front_pid: str, settings: str, place: str) -> None:
     die_with(int(front_pid))
     faulthandler.enable()
@@ -38,7 +49,7 @@ def main(address: str, front_pid: str, settings: str, place: str) -> None:
     speaks = args.layout(meeting.rank).machine.index == 0 or args.log_level != "info"
     configure_logging(args.log_level if speaks else "warning")  # a machine's other ranks would only repeat the first
     with contextlib.closing(SchedulerChannel(address)) as channel:
-        importlib.import_module(os.environ.get(SUBSTITUTE_VARIABLE, SCHEDULER_MODULE)).serve(args, channel, meeting)
+        _import_for_good(os.environ.get(SUBSTITUTE_VARIABLE, SCHEDULER_MODULE)).serve(args, channel, meeting)
 
 
 if __name__ == "__main__":
