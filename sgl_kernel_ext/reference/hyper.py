@@ -26,17 +26,22 @@ def _split(mix: Tensor, copies: int) -> tuple[Tensor, Tensor, Tensor]:
     return mix[..., :copies], mix[..., copies : 2 * copies], mix[..., 2 * copies :].unflatten(-1, (copies, copies))
 
 
+def _sinkhorn(matrices: Tensor, iterations: int, eps: float) -> Tensor:
+    """Normalise the columns of `matrices` [count, n, n], then the rows and columns in each further iteration."""
+    # These are most of the ops of a step. A CPU runs them faster along the count, and with eps already a tensor.
+    matrices, addend = matrices.permute(1, 2, 0).contiguous(), matrices.new_full((), eps)
+    for axis in [0] + [1, 0] * (iterations - 1):
+        matrices.div_(matrices.sum(axis, keepdim=True).add_(addend))
+    return matrices.permute(2, 0, 1)
+
+
 def hyper_mix(streams: Tensor, weights: HyperWeights) -> Tensor:
     """streams [rows, copies, width] -> the mix of the sublayer that they enter."""
     copies, eps = streams.shape[1], weights.eps
     flat = streams.flatten(1).float()
     raw = _split(flat @ weights.fn.T * inverse_rms(flat, weights.norm_eps), copies)
     read, write, carry = (r * s + b for r, s, b in zip(raw, weights.scale, _split(weights.base, copies), strict=True))
-    carry = carry.softmax(-1) + eps
-    carry = carry / (carry.sum(-2, keepdim=True) + eps)
-    for _ in range(weights.sinkhorn_iters - 1):
-        carry = carry / (carry.sum(-1, keepdim=True) + eps)
-        carry = carry / (carry.sum(-2, keepdim=True) + eps)
+    carry = _sinkhorn(carry.softmax(-1) + eps, weights.sinkhorn_iters, eps)
     return torch.cat([read.sigmoid() + eps, 2 * write.sigmoid(), carry.flatten(1)], 1)
 
 

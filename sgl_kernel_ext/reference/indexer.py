@@ -56,7 +56,8 @@ def index_scores(
     tile = max(1, _TILE_VALUES // (max(heads, dim) * len(entries)))
     for part in (slice(start, start + tile) for start in range(0, len(rows), tile)):
         slots, sequences = rows.slots[part].unique(return_inverse=True)
-        values = Q4I.unpack(keys.pool[keys.locate(slots[:, None], entries)])[sequences]
+        values = Q4I.unpack(keys.pool[keys.locate(slots[:, None], entries)])
+        values = values.index_select(0, sequences) if len(slots) > 1 else values[0]  # spares a copy for each row
         per_head = (queries[part].float() @ values.mT).to(dtype).relu() * weights[part, :, None]
         summed = per_head.float().sum(1).to(dtype)
         if candidates:
