@@ -2,9 +2,13 @@
 # Installs what is missing, then runs the linters and the tests. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-scripts/setup.sh test
+# The tests start hundreds of processes, and import a small part of what is installed. So that part alone is compiled,
+# once, when it is first imported.
+unset PYTHONDONTWRITEBYTECODE
+PIP_COMPILE=false scripts/setup.sh test
 export PATH=$PWD/.venv/bin:$PATH
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} # files run side by side, and the test models are too small for threads
+export MALLOC_MMAP_THRESHOLD_=$((1 << 30)) MALLOC_TRIM_THRESHOLD_=$((1 << 30)) # fresh pages cost a third of a prefill
 
 failed=()
 check() {
@@ -14,9 +18,14 @@ check() {
 
 check ruff check
 check ruff format --check
-check mypy
 check lint-imports --no-logo
-check pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"
+echo "+ mypy, beside the tests"
+mypy &
+typing=$!
+# One worker more than there are cores, since tests often wait for a server. conftest.py orders the files.
+workers=$(($(env -u OMP_NUM_THREADS nproc) + 1))
+check pytest --numprocesses "$workers" --maxprocesses 4 --dist loadfile --no-loadscope-reorder "$@"
+wait "$typing" || failed+=(mypy)
 
 if ((${#failed[@]})); then
     echo "Failed: ${failed[*]}" >&2

@@ -1,21 +1,29 @@
 """The shell scripts, in a scratch checkout where Python, pip and the tools only record how they were called."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
+import tomllib
 import unittest
 import zipfile
 from pathlib import Path
 
+import grimp
 from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from sgl_engram.configs.server_args import NANO_PATH
 from testkit.fixtures import REPOSITORY
 from testkit.registry import register_cpu_ci
 
 register_cpu_ci(est_time=5, suite="base-a-test-cpu")
+
+GPU_LIBRARIES = {"flashinfer": ["flashinfer-python"], "sgl_kernel": ["sglang-kernel"]}  # seldom installed to be asked
 
 # Stands in for every program. A call fails if it matches the pattern in FAIL.
 RECORDER = """#!/usr/bin/env bash
@@ -98,13 +106,13 @@ class TestScripts(unittest.TestCase):
 
     def test_ci_runs_every_check_and_ends_with_the_tests_summary(self):
         tools = [call.split()[0] for call in self.calls(".ci/run")]
-        self.assertEqual(tools[-5:], ["ruff", "ruff", "mypy", "lint-imports", "pytest"])
+        self.assertCountEqual(tools[-5:], ["ruff", "ruff", "mypy", "lint-imports", "pytest"])
         self.assertTrue(self.result.stdout.endswith("3 passed\n"))
 
     def test_any_failed_check_fails_the_run_without_hiding_the_others(self):
         for tool in ("ruff", "mypy", "lint-imports", "pytest"):
             calls = self.calls("scripts/test.sh", "-k", "name", fail=f"{tool}*", status=1)
-            self.assertRegex(calls[-1], "^pytest .* -k name$")
+            self.assertRegex("\n".join(calls), "(?m)^pytest .* -k name$")
             self.assertIn(f"Failed: {tool}", self.result.stderr)
 
     def test_rerun_hands_the_names_to_the_suite_runner(self):
@@ -125,6 +133,18 @@ class TestDistribution(unittest.TestCase):
         nano = list(Path(NANO_PATH).iterdir())
         self.assertLessEqual({f"sgl_engram/data/v41-nano/{file.name}" for file in nano}, names)
         self.assertTrue(1e6 < sum(file.stat().st_size for file in nano) <= 6e6)
+
+    def test_every_library_that_the_source_imports_is_required_or_in_an_extra_for_users(self):
+        project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+        extras = [line for name, lines in project["optional-dependencies"].items() if name != "test" for line in lines]
+        declared = {canonicalize_name(Requirement(line).name) for line in project["dependencies"] + extras}
+        own = {"sgl_engram", "sgl_kernel_ext"}
+        modules = grimp.build_graph(*own, include_external_packages=True, cache_dir=None).modules
+        libraries = {module.partition(".")[0] for module in modules} - own - sys.stdlib_module_names
+        providers = importlib.metadata.packages_distributions() | GPU_LIBRARIES
+        self.assertIn("torch", libraries)
+        for library in libraries:
+            self.assertTrue(declared & set(map(canonicalize_name, providers.get(library, [library]))), library)
 
     def test_the_source_archive_leaves_the_fixtures_out(self):
         paths = {file.relative_path for file in SdistBuilder(str(REPOSITORY)).recurse_included_files()}
