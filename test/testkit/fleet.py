@@ -3,17 +3,13 @@
 import contextlib
 import random
 import re
-import socket
-import subprocess
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 from testkit.processes import wait_until
 from testkit.replies import serve
-from testkit.server import HOST, Server
+from testkit.server import HOST, Server, free_ports, launch_process
 
 MODEL = "tiny"
 _BUSY = ("num_running_reqs", "num_waiting_reqs", "num_used_tokens", "num_handoffs")
@@ -35,12 +31,8 @@ def bootstrap_port(prefill):
     return int(re.search(r"awaited on port (\d+)", prefill.log())[1])
 
 
-def load(server):
-    return server.get("/server_info")["internal_states"][0]
-
-
 def wait_until_idle(*servers):
-    wait_until(lambda: not any(state[name] for state in map(load, servers) for name in _BUSY), 30)
+    wait_until(lambda: not any(state[name] for state in map(Server.load, servers) for name in _BUSY), 30)
     for server in servers:
         assert "Traceback" not in server.log(), server.log()
 
@@ -91,16 +83,10 @@ def launch_router(*flags):
     quick = ("--disable-tokenizer-autoload", "--worker-startup-check-interval", 1, "--policy", "round_robin")
     quick += ("--log-level", "warn")
     command = [str(part) for part in (sys.executable, "-m", "smg.launch_router", *listeners, *quick, *flags)]
-    with (
-        tempfile.NamedTemporaryFile(prefix="smg-", suffix=".log") as log,
-        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT) as process,
-    ):
-        try:
-            router = Server(process, port, Path(log.name))
-            wait_until(lambda: healthy_workers(router) == sum(part.startswith("http://") for part in command), 120)
-            yield router
-        finally:
-            process.kill()
+    with launch_process(command) as (process, log_path):
+        router = Server(process, port, log_path)
+        wait_until(lambda: healthy_workers(router) == sum(part.startswith("http://") for part in command), 120)
+        yield router
 
 
 def healthy_workers(router):
@@ -108,8 +94,3 @@ def healthy_workers(router):
     with contextlib.suppress(ConnectionError):
         return sum(worker["is_healthy"] for worker in router.get("/workers")["workers"])
     return 0
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]

@@ -23,7 +23,8 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from testkit.make_tokenizer import BOS, EOS, IMAGE, MARKERS, SYSTEM, build_tokenizer, count_engram_classes
+from testkit.make_tokenizer import BOS, EOS, IMAGE, MARKERS, SYSTEM, build_tokenizer
+from testkit.plain_weights import fold_vocabulary
 
 BLOCK = 32  # elements per scale, along every quantized axis
 HC = 4  # residual copies
@@ -171,7 +172,7 @@ def build_config(s, tok):
             "engram_n_heads": s.engram_heads,
             "engram_head_dim": s.engram_dim,
             "engram_pad_token_id": 2,
-            "engram_compressed_vocab_size": count_engram_classes(tok),
+            "engram_compressed_vocab_size": len(set(fold_vocabulary(tok))),
             "num_nextn_predict_layers": s.draft_stages,
             "dspark_block_size": s.draft_block,
             "dspark_noise_token_id": tok.token_to_id(SYSTEM),  # the real config does the same

@@ -2,8 +2,6 @@
 
 import collections
 import itertools
-import re
-import unicodedata
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
@@ -84,18 +82,3 @@ def build_tokenizer(vocab_size, rng):
     tok.add_tokens([AddedToken(t, normalized=False, special=False) for t in MARKERS])
     assert tok.get_vocab_size() == vocab_size
     return tok
-
-
-def count_engram_classes(tok):
-    """How many tokens stay distinct once case, accents, width and spacing are ignored."""
-    classes = set()
-    for i in range(tok.get_vocab_size()):
-        text = tok.decode([i], skip_special_tokens=False)
-        if "\ufffd" in text:  # part of a character: never folded
-            classes.add(tok.id_to_token(i))
-            continue
-        folded = unicodedata.normalize("NFKD", text)
-        folded = "".join(c for c in folded if not unicodedata.category(c).startswith("M")).lower()
-        folded = re.sub(r"[ \t\r\n]+", " ", folded)
-        classes.add(folded if folded == " " else folded.strip() or text)
-    return len(classes)

@@ -1,6 +1,7 @@
 """Asking a server what the model says, and holding its replies against goldens."""
 
 import base64
+import collections
 import dataclasses
 import uuid
 
@@ -15,10 +16,13 @@ PROMPT_LOGPROBS = {"logprob_start_len": 0}
 ROUTING = {"return_routed_experts": True}
 
 
-def serve(*flags, model=TINY_CHECKPOINT, dtype="float32", tokens=4096, slots=16):
-    """A server on the GPU if there is one. Its pools are small, so that many can share that GPU."""
-    sizes = ("--max-total-tokens", tokens, "--max-running-requests", slots)
-    return launch_server("--device", DEVICE, "--dtype", dtype, *sizes, *flags, model=model)
+def small_server(dtype="float32", tokens=4096, slots=16):
+    """The flags of a server on the GPU if there is one. Its pools are small, so that many can share that GPU."""
+    return "--device", DEVICE, "--dtype", dtype, "--max-total-tokens", tokens, "--max-running-requests", slots
+
+
+def serve(*flags, model=TINY_CHECKPOINT, env=None, **sizes):
+    return launch_server(*small_server(**sizes), *flags, model=model, env=env)
 
 
 def fresh_salt():
@@ -135,6 +139,15 @@ def errors_until_fork(reply, golden):
         margin = golden.greedy_margins[fork]
         assert margin <= tolerances("released")["greedy_fork_margin"], f"{golden.name} forks at a lead of {margin}"
     return np.abs(output_logprobs(reply)[:fork] - golden.greedy_logprobs[:fork])
+
+
+def assert_prompt_scores(case, goldens, replies):
+    """In the released tier, each group of prompts has a limit on the mean error of its logprobs."""
+    errors = collections.defaultdict(list)
+    for golden, reply in zip(goldens, replies, strict=True):
+        errors[golden.group].extend(prompt_logprobs(reply, golden.input_ids) - golden.next_logprobs)
+    for group, values in errors.items():
+        case.assertLessEqual(np.abs(values).mean(), tolerances("released")[group], group)
 
 
 def assert_greedy_paths(case, goldens, replies):

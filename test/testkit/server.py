@@ -6,6 +6,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -42,6 +43,10 @@ class Server:
 
     def log(self):
         return self.log_path.read_text(errors="replace")
+
+    def load(self):
+        """The scheduler's counts of requests, tokens and steps."""
+        return self.get("/server_info")["internal_states"][0]
 
     def request(self, method, path, body=None, headers=None):
         """Whatever the server answers. `body` is sent as JSON, unless it is bytes."""
@@ -93,12 +98,36 @@ class Server:
 
 def launch_server(*flags, model=TINY_CHECKPOINT, env=None, python=sys.executable):
     """Yields a healthy `Server` and ends it afterwards. In `setUpClass`, pass this to `cls.enterClassContext`."""
-    command = [python, "-m", "sgl_engram.launch_server", "--host", HOST, "--port", 0]
-    return launch_command([*command, *(["--model-path", model] if model else []), *flags], env)
+    return launch_command(_command(python, model, "--host", HOST, "--port", 0, *flags), env)
 
 
 @contextlib.contextmanager
 def launch_command(command, env=None):
+    with launch_process(command, env) as (process, log_path):
+        try:
+            yield _wait_until_healthy(process, log_path)
+        finally:
+            _end(process)
+
+
+def two_machines():
+    """The flags with which a server and a `launch_second_machine`, of one rank each, meet on loopback."""
+    return "--tp-size", 2, "--nnodes", 2, "--dist-init-addr", f"{HOST}:{free_ports(1)[0]}"
+
+
+def launch_second_machine(*flags, model=TINY_CHECKPOINT, env=None):
+    """Yields its process and its log's path at once, since it cannot get ready alone."""
+    return launch_process(_command(sys.executable, model, "--node-rank", 1, *flags), env)
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
+
+
+@contextlib.contextmanager
+def launch_process(command, env=None):
+    """Yields the process and its log's path, and kills it afterwards."""
     with tempfile.NamedTemporaryFile(prefix="sgl-engram-", suffix=".log") as log:
         process = subprocess.Popen(
             [str(part) for part in command],
@@ -108,9 +137,14 @@ def launch_command(command, env=None):
             env={"OMP_NUM_THREADS": "1", **os.environ, **(env or {})},  # threads only slow a tiny model down
         )
         try:
-            yield _wait_until_healthy(process, Path(log.name))
+            yield process, Path(log.name)
         finally:
-            _end(process)
+            process.kill()
+            process.wait()
+
+
+def _command(python, model, *flags):
+    return [python, "-m", "sgl_engram.launch_server", *(["--model-path", model] if model else []), *flags]
 
 
 def _wait_until_healthy(process, log_path):
@@ -135,6 +169,4 @@ def _end(process):
     try:
         process.wait(timeout=30)
     except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()
         raise AssertionError("the server ignored SIGTERM for 30 s") from None

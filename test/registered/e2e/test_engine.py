@@ -11,7 +11,7 @@ from sgl_engram import Engine
 from testkit.fixtures import TINY_CHECKPOINT, text_goldens
 from testkit.registry import register_cpu_ci
 
-register_cpu_ci(est_time=15, suite="base-a-test-cpu")
+register_cpu_ci(est_time=15, suite="base-b-test-cpu")
 
 GOLDENS = [golden for golden in text_goldens().values() if len(golden.input_ids) <= 33]
 GREEDY = {"max_new_tokens": 6, "temperature": 0, "ignore_eos": True}

@@ -13,7 +13,7 @@ from testkit.processes import wait_until
 from testkit.registry import register_cpu_ci
 from testkit.server import launch_server
 
-register_cpu_ci(est_time=25, suite="base-a-test-cpu")
+register_cpu_ci(est_time=25, suite="base-b-test-cpu")
 
 GOLDENS = text_goldens()
 GOLDEN = GOLDENS["len17"]
@@ -39,13 +39,10 @@ class HttpApiTest(unittest.TestCase):
 
     def tearDown(self):
         wait_until(lambda: self.unfinished() == 0)
-        self.assertEqual(self.load()["num_used_tokens"], 0)
-
-    def load(self):
-        return self.server.get("/server_info")["internal_states"][0]
+        self.assertEqual(self.server.load()["num_used_tokens"], 0)
 
     def unfinished(self):
-        load = self.load()
+        load = self.server.load()
         return load["num_running_reqs"] + load["num_waiting_reqs"]
 
     def generate(self, body):
@@ -146,9 +143,9 @@ class HttpApiTest(unittest.TestCase):
         self.assertRegex(response.json()["error"]["message"], "17.*9000.*KV pool")
 
     def test_health_generate(self):
-        steps = self.load()["num_steps"]
+        steps = self.server.load()["num_steps"]
         self.server.get("/health_generate")
-        self.assertGreater(self.load()["num_steps"], steps)
+        self.assertGreater(self.server.load()["num_steps"], steps)
 
     def test_the_openai_client(self):
         model = self.client.models.list().data[0].id

@@ -1,16 +1,12 @@
 """Two ranks with NCCL's collectives inside their graphs. Each is a "machine" of its own, so one GPU is enough."""
 
-import os
-import socket
-import subprocess
-import sys
 import tempfile
 import unittest
 
 from testkit.fixtures import TINY_CHECKPOINT, text_goldens
 from testkit.registry import register_cuda_ci
 from testkit.replies import DEVICE, assert_greedy_paths, request_for, shortened
-from testkit.server import launch_server
+from testkit.server import launch_second_machine, launch_server, two_machines
 from testkit.trainer import read_tensors, retrained, write_checkpoint
 
 register_cuda_ci(est_time=45, stage="base-b", runner_config="1-gpu-small")
@@ -29,12 +25,8 @@ class TestNcclRanks(unittest.TestCase):
         """The graphs are captured on other weights, so this covers an update as well."""
         folder = self.enterContext(tempfile.TemporaryDirectory())
         other = write_checkpoint(folder, TINY_CHECKPOINT, retrained(read_tensors(TINY_CHECKPOINT)))
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            flags += ("--tp-size", 2, "--nnodes", 2, "--dist-init-addr", f"127.0.0.1:{free.getsockname()[1]}", *SIZES)
-        command = [sys.executable, "-m", "sgl_engram.launch_server", "--model-path", other, "--node-rank", 1, *flags]
-        second = subprocess.Popen(list(map(str, command)), env=os.environ | own_host("second"))
-        self.addCleanup(second.wait)
-        self.addCleanup(second.kill)
+        flags += (*two_machines(), *SIZES)
+        self.enterContext(launch_second_machine(*flags, model=other, env=own_host("second")))
         with launch_server(*flags, model=other, env=own_host("first")) as server:
             self.assertIn("capturing graphs", server.log())
             server.post("/update_weights_from_disk", {"model_path": str(TINY_CHECKPOINT)})

@@ -2,17 +2,12 @@
 
 import os
 import signal
-import socket
-import subprocess
-import sys
-import tempfile
 import unittest
 
-from testkit.fixtures import TINY_CHECKPOINT, text_goldens
+from testkit.fixtures import text_goldens
 from testkit.processes import children, is_running, wait_until
 from testkit.registry import register_cpu_ci
 from testkit.replies import (
-    DEVICE,
     PROMPT_LOGPROBS,
     ROUTING,
     assert_exact,
@@ -22,9 +17,11 @@ from testkit.replies import (
     request_for,
     serve,
     shortened,
+    small_server,
 )
+from testkit.server import launch_second_machine, two_machines
 
-register_cpu_ci(est_time=90, suite="base-a-test-cpu")
+register_cpu_ci(est_time=90, suite="base-b-test-cpu")
 
 GOLDENS = {name: shortened(golden, 6) for name, golden in text_goldens().items()}
 MIXED = [GOLDENS[name] for name in ("len1", "len33", "len301")]
@@ -74,7 +71,7 @@ class TestDataParallelAttention(unittest.TestCase):
 
     def test_requests_are_spread_and_commands_reach_every_group(self):
         def cached_tokens():
-            return self.server.get("/server_info")["internal_states"][0]["num_cached_tokens"]
+            return self.server.load()["num_cached_tokens"]
 
         self.server.post("/flush_cache")
         request = request_for(GOLDENS["len300"])
@@ -93,23 +90,8 @@ class TestGroupsOfTwo(unittest.TestCase):
 
 class TestTwoMachines(unittest.TestCase):
     def start_second_machine(self, *flags):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            shared = ["--tp-size", "2", "--nnodes", "2", "--dist-init-addr", f"127.0.0.1:{free.getsockname()[1]}"]
-        sizes = ["--device", DEVICE, "--dtype", "float32", "--max-total-tokens", "4096", "--max-running-requests", "16"]
-        command = [
-            sys.executable,
-            "-m",
-            "sgl_engram.launch_server",
-            "--model-path",
-            TINY_CHECKPOINT,
-            "--node-rank",
-            "1",
-        ]
-        environment = os.environ | {"OMP_NUM_THREADS": "1"}
-        self.log = self.enterContext(tempfile.TemporaryFile("w+"))
-        second = subprocess.Popen([*command, *sizes, *shared, *flags], stderr=self.log, env=environment)
-        self.addCleanup(second.wait)
-        self.addCleanup(second.kill)
+        shared = two_machines()
+        second, self.log_path = self.enterContext(launch_second_machine(*small_server(), *shared, *flags))
         return second, shared
 
     def test_they_serve_together_and_end_together(self):
@@ -126,8 +108,7 @@ class TestTwoMachines(unittest.TestCase):
         with serve(*shared) as server:
             server.process.terminate()
             self.assertEqual((server.process.wait(60), second.wait(60)), (0, 1))
-        self.log.seek(0)
-        self.assertNotIn("Traceback", log := self.log.read())
+        self.assertNotIn("Traceback", log := self.log_path.read_text())
         self.assertRegex(log, r"error: Another rank has stopped or cannot be reached \(.*\)\.\n\Z")
 
     def test_differing_settings_are_refused(self):

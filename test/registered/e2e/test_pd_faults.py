@@ -14,7 +14,6 @@ from testkit.fleet import (
     half,
     healthy_workers,
     launch_router,
-    load,
     pd_workers,
     start_together,
     wait_until_idle,
@@ -84,8 +83,8 @@ class TestFaults(unittest.TestCase):
         self.assertEqual(self.failures[failures:], [])
 
     def await_work(self, server):
-        steps = load(server)["num_steps"]
-        wait_until(lambda: load(server)["num_steps"] > steps)
+        steps = server.load()["num_steps"]
+        wait_until(lambda: server.load()["num_steps"] > steps)
 
     def pause(self, mode):
         victim = self.servers[mode][0]

@@ -11,8 +11,8 @@ from testkit.replies import (
     PROMPT_LOGPROBS,
     ROUTING,
     assert_greedy_paths,
+    assert_prompt_scores,
     fresh_salt,
-    prompt_logprobs,
     request_for,
     routed_experts,
 )
@@ -40,10 +40,9 @@ class TestReleasedTierSplit(unittest.TestCase):
         return replies
 
     def test_with_the_prompts_results(self):
-        pairs = list(zip(GOLDENS, self.generate(**PROMPT_LOGPROBS, **ROUTING, **fresh_salt()), strict=True))
-        for group in ("long", "short"):
-            errors = [prompt_logprobs(r, g.input_ids) - g.next_logprobs for g, r in pairs if g.group == group]
-            self.assertLessEqual(np.abs(np.concatenate(errors)).mean(), LIMITS[group])
+        replies = self.generate(**PROMPT_LOGPROBS, **ROUTING, **fresh_salt())
+        assert_prompt_scores(self, GOLDENS, replies)
+        pairs = zip(GOLDENS, replies, strict=True)
         equal = [(routed_experts(r, g) == g.routed_experts)[: len(g.input_ids)] for g, r in pairs if g.group == "long"]
         self.assertGreaterEqual(np.concatenate(equal).all(-1).mean(), LIMITS["experts"])
 

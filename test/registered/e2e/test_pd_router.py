@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from testkit import split_cases
 from testkit.chat import chat_goldens
-from testkit.fleet import MODEL, launch_router, load, start_together
+from testkit.fleet import MODEL, launch_router, start_together
 from testkit.processes import wait_until
 from testkit.registry import register_cpu_ci
 from testkit.replies import (
@@ -87,15 +87,15 @@ class TestTcp(split_cases.SplitCase):
         self.prefill.post("/pause_generation", {"mode": "in_place"})
         with contextlib.closing(http.client.HTTPConnection(HOST, self.router.port)) as client:
             client.request("POST", "/generate", json.dumps(greedy([5, 6], 2)), {"Content-Type": "application/json"})
-            wait_until(lambda: load(self.prefill)["num_handoffs"] == load(self.decode)["num_waiting_reqs"] == 1)
-        wait_until(lambda: load(self.prefill)["num_handoffs"] == load(self.decode)["num_handoffs"] == 0)
+            wait_until(lambda: self.prefill.load()["num_handoffs"] == self.decode.load()["num_waiting_reqs"] == 1)
+        wait_until(lambda: self.prefill.load()["num_handoffs"] == self.decode.load()["num_handoffs"] == 0)
         self.prefill.post("/continue_generation")
 
     def test_each_side_proves_its_health_alone(self):
         for server in (self.prefill, self.decode):
-            steps = load(server)["num_steps"]
+            steps = server.load()["num_steps"]
             server.get("/health_generate")
-            self.assertGreater(load(server)["num_steps"], steps)
+            self.assertGreater(server.load()["num_steps"], steps)
             self.assertRegex(server.request("GET", "/metrics").body, rb"queue_time_seconds_count\S* [1-9]")
 
 
@@ -106,7 +106,7 @@ class TestReplicas(unittest.TestCase):
         router = self.enterContext(launch_router("--worker-urls", *(server.url for server in replicas)))
         for _ in replicas:
             check_alone(router, GOLDENS["len17"], **PROMPT_LOGPROBS)
-        self.assertTrue(all(load(server)["num_steps"] for server in replicas))
+        self.assertTrue(all(server.load()["num_steps"] for server in replicas))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from testkit.chat import chat_goldens
 from testkit.fixtures import text_goldens
 from testkit.registry import register_cpu_ci
 from testkit.replies import ROUTING, assert_exact, request_for, serve, shortened
+from testkit.tables import CONFIGS
 
 register_cpu_ci(est_time=30, suite="base-b-test-cpu")
 
@@ -24,7 +25,7 @@ class TestSpeculation(unittest.TestCase):
             reply = self.server.post("/generate", request | images)
             assert_exact(reply, request, golden)
             self.assertGreater(reply["meta_info"]["spec_accept_length"], 1.2)
-        self.assertGreater(self.server.get("/server_info")["internal_states"][0]["avg_spec_accept_length"], 1.2)
+        self.assertGreater(self.server.load()["avg_spec_accept_length"], 1.2)
 
     def test_a_stop_string_at_every_offset_of_a_block(self):
         golden, offsets = GOLDENS["len17"], set()
@@ -49,7 +50,7 @@ class TestSpeculationWithOtherPlacements(unittest.TestCase):
     def test_per_rank_and_file(self):
         golden = GOLDENS["len17"]
         request = request_for(golden, **ROUTING)
-        for config in ('{"placement": "cpu", "replication": "none"}', '{"placement": "disk"}'):
+        for config in (CONFIGS["per_rank"], CONFIGS["file"]):
             flags = ("--speculative-verify", "static", "--engram-config", config)
             with self.subTest(config), serve(*SPECULATE, *flags) as server:
                 reply = server.post("/generate", request)
@@ -59,7 +60,7 @@ class TestSpeculationWithOtherPlacements(unittest.TestCase):
 
 class TestSpeculationOnTwoRanks(unittest.TestCase):
     def generate_with_retraction(self, verify):
-        flags = ("--tp-size", 2, "--ep-size", 2, "--page-size", 8, "--engram-config", '{"placement": "cpu"}')
+        flags = ("--tp-size", 2, "--ep-size", 2, "--page-size", 8, "--engram-config", CONFIGS["shared"])
         goldens = [shortened(GOLDENS[name], 24) for name in ("len1", "len2", "len17")]
         request = request_for(goldens[0], **ROUTING)
         with serve(*SPECULATE, *flags, "--speculative-verify", verify, tokens=64, slots=3) as server:

@@ -13,10 +13,9 @@ from testkit.in_process import InProcess
 from testkit.processes import children
 from testkit.registry import register_cpu_ci
 from testkit.replies import DEVICE, PROMPT_LOGPROBS, assert_close, check_alone, check_together, serve, shortened
-from testkit.server import launch_server
 from testkit.tables import CONFIGS
 
-register_cpu_ci(est_time=35, suite="base-a-test-cpu")
+register_cpu_ci(est_time=35, suite="base-b-test-cpu")
 
 GOLDENS = [shortened(text_goldens()[name], 4) for name in ("len2", "len33")]
 
@@ -53,8 +52,7 @@ class TestTwoRanks(unittest.TestCase):
             self.assertEqual((len(first), first), (2, second))
 
     def test_per_rank_by_the_variables_with_an_idle_group(self):
-        flags = ("--device", DEVICE, "--dtype", "float32", "--max-total-tokens", 4096, "--tp-size", 2)
-        with launch_server(*flags, "--attn-dp-size", 2, env={HOST_TABLE: "1", HOST_LAYOUT: "per_rank"}) as server:
+        with serve("--tp-size", 2, "--attn-dp-size", 2, env={HOST_TABLE: "1", HOST_LAYOUT: "per_rank"}) as server:
             check_alone(server, GOLDENS[1], routed_dp_rank=1, **PROMPT_LOGPROBS)
             check_together(server, GOLDENS, **PROMPT_LOGPROBS)
             self.assertIn("placement per_rank:", server.log())

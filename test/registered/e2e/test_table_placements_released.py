@@ -2,17 +2,14 @@
 
 import unittest
 
-import numpy as np
-
-from testkit.fixtures import text_goldens, tolerances
+from testkit.fixtures import text_goldens
 from testkit.registry import register_cuda_ci
-from testkit.replies import DEVICE, PROMPT_LOGPROBS, output_logprobs, prompt_logprobs, request_for, serve
+from testkit.replies import DEVICE, PROMPT_LOGPROBS, assert_greedy_paths, assert_prompt_scores, request_for, serve
 from testkit.tables import CONFIGS
 
 register_cuda_ci(est_time=150, stage="base-b", runner_config="1-gpu-small")
 
 GOLDENS = text_goldens("released")
-LIMITS = tolerances("released")
 
 
 @unittest.skipUnless(DEVICE == "cuda", "needs a GPU")
@@ -24,16 +21,8 @@ class TestReleasedTier(unittest.TestCase):
         self.assertIn(f"placement {placement}:", log)
         self.assertNotIn("As a fallback", log)
         self.assertEqual("capturing graphs" in log, graphs)
-        errors = {"long": [], "short": [], "decoded": []}
-        for golden, reply in zip(GOLDENS.values(), replies, strict=True):
-            errors[golden.group].extend(prompt_logprobs(reply, golden.input_ids) - golden.next_logprobs)
-            same = [ours == theirs for ours, theirs in zip(reply["output_ids"], golden.greedy_ids, strict=True)]
-            fork = [*same, False].index(False)
-            if not all(same):
-                self.assertLessEqual(golden.greedy_margins[fork], LIMITS["greedy_fork_margin"], golden.name)
-            errors["decoded"].extend(output_logprobs(reply)[:fork] - golden.greedy_logprobs[:fork])
-        for group, limit in [("long", "long"), ("short", "short"), ("decoded", "long")]:
-            self.assertLessEqual(np.abs(errors[group]).mean(), LIMITS[limit], group)
+        assert_prompt_scores(self, GOLDENS.values(), replies)
+        assert_greedy_paths(self, GOLDENS.values(), replies)
 
     def test_shared(self):
         self.check("shared")

@@ -3,19 +3,14 @@
 import os
 import signal
 import socket
-import subprocess
-import sys
-import tempfile
 import time
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 
-from testkit.fixtures import TINY_CHECKPOINT
-from testkit.fleet import free_ports
 from testkit.processes import children, is_running, wait_until
 from testkit.registry import register_cpu_ci
 from testkit.replies import greedy
-from testkit.server import HOST, launch_server
+from testkit.server import HOST, launch_second_machine, launch_server, two_machines
 
 register_cpu_ci(est_time=60, suite="base-b-test-cpu", nightly=True)
 
@@ -24,13 +19,9 @@ TIMEOUT, BEYOND_IT = 3, 9  # seconds
 
 class TestWatchdogOnMachines(unittest.TestCase):
     def test_only_a_stuck_rank_trips_it(self):
-        flags = ["--device", "cpu", "--dtype", "float32", "--max-total-tokens", 256, "--tp-size", 2, "--nnodes", 2]
-        flags += ["--dist-init-addr", f"{HOST}:{free_ports(1)[0]}", "--watchdog-timeout", TIMEOUT]
-        flags += ["--weight-update-timeout", BEYOND_IT]
-        command = [sys.executable, "-m", "sgl_engram.launch_server", "--model", TINY_CHECKPOINT, "--node-rank", 1]
-        log = self.enterContext(tempfile.TemporaryFile("w+"))
-        follower = self.enterContext(subprocess.Popen(list(map(str, command + flags)), stderr=log))
-        self.addCleanup(follower.kill)
+        flags = ["--device", "cpu", "--dtype", "float32", "--max-total-tokens", 256, *two_machines()]
+        flags += ["--watchdog-timeout", TIMEOUT, "--weight-update-timeout", BEYOND_IT]
+        follower, log_path = self.enterContext(launch_second_machine(*flags))
         server, pool = self.enterContext(launch_server(*flags)), self.enterContext(ThreadPoolExecutor(1))
 
         server.post("/pause_generation", {"mode": "in_place"})
@@ -56,8 +47,7 @@ class TestWatchdogOnMachines(unittest.TestCase):
             os.kill(pid, signal.SIGSTOP)
         self.assertEqual((server.process.wait(60), follower.wait(60)), (1, 1))
         wait_until(lambda: not any(map(is_running, ranks)))
-        log.seek(0)
-        self.assertRegex(log.read(), r"(?s)stacks of rank 1:.*scheduler_process.*error: .*--watchdog-timeout")
+        self.assertRegex(log_path.read_text(), r"(?s)stacks of rank 1:.*scheduler_process.*error: .*--watchdog-timeout")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from testkit.replies import PROMPT_LOGPROBS, check_together, serve
 from testkit.tiny_llama import LLAMA3_ROPE, VOCABULARY, prompt, write_llama
 from testkit.transformers_oracle import assert_follows, check_batch, golden_from
 
-register_cpu_ci(est_time=35, suite="base-b-test-cpu")
+register_cpu_ci(est_time=35, suite="base-a-test-cpu")
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 NEW_SPELLING = {"rope_theta": None, "rope_scaling": None}
