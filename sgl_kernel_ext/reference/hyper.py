@@ -23,7 +23,8 @@ class HyperWeights:
 
 
 def _split(mix: Tensor, copies: int) -> tuple[Tensor, Tensor, Tensor]:
-    return mix[..., :copies], mix[..., copies : 2 * copies], mix[..., 2 * copies :].unflatten(-1, (copies, copies))
+    read, write, carry = mix.split([copies, copies, copies * copies], -1)
+    return read, write, carry.unflatten(-1, (copies, copies))
 
 
 def _sinkhorn(matrices: Tensor, iterations: int, eps: float) -> Tensor:

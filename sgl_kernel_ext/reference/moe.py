@@ -69,18 +69,18 @@ def swiglu(up: Tensor, limit: float) -> Tensor:
 
 def experts(x: Tensor, chosen: Tensor, weights: Tensor, up: Fp4Experts, down: Fp4Experts, limit: float) -> Tensor:
     """Each chosen expert's weighted output, [rows, top_k, width]. The weight enters before `down`'s rounding."""
-    outputs = x.new_zeros(*chosen.shape, x.shape[1])
+    outputs = x.new_zeros(chosen.numel(), x.shape[1])
     inputs = Q8.round(x).float()
     ids, routes = chosen.flatten().sort(stable=True)  # a search for each expert would wait for the GPU each time
-    found, counts = ids.unique_consecutive(return_counts=True)
-    for expert, own in zip(found.tolist(), routes.split(counts.tolist()), strict=True):
+    found, counts = (each.tolist() for each in ids.unique_consecutive(return_counts=True))
+    by_route = routes, routes // chosen.shape[1], weights.reshape(-1, 1)[routes]
+    for expert, own, rows, shares in zip(found, *(each.split(counts) for each in by_route), strict=True):
         if expert == NO_EXPERT:
             continue
-        rows, ranks = own // chosen.shape[1], own % chosen.shape[1]
-        inner = _activate((inputs[rows] @ up.values(expert).T).to(x.dtype), limit)
-        inner = Q8.round((weights[rows, ranks, None] * inner).to(x.dtype))
-        outputs[rows, ranks] = (inner.float() @ down.values(expert).T).to(x.dtype)
-    return outputs
+        inner = _activate((inputs.index_select(0, rows) @ up.values(expert).T).to(x.dtype), limit)
+        inner = Q8.round((shares * inner).to(x.dtype))
+        outputs.index_copy_(0, own, (inner.float() @ down.values(expert).T).to(x.dtype))
+    return outputs.unflatten(0, chosen.shape)
 
 
 def sum_experts(routed: Tensor, shared: Tensor) -> Tensor:

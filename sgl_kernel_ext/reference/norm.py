@@ -6,7 +6,7 @@ from torch import Tensor
 
 def inverse_rms(x: Tensor, eps: float) -> Tensor:
     """float32 [..., 1]."""
-    return torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps)
+    return x.float().square().mean(-1, keepdim=True).add_(eps).rsqrt_()
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -26,12 +26,13 @@ def rotate(x: Tensor, rope: Tensor, positions: Tensor, inverse: bool = False) ->
     `rope` is float32 [positions, pairs, 2], the cosine and sine of each pair's angle.
     """
     pairs = rope.shape[1]
-    cos, sin = rope[positions].view(len(x), *[1] * (x.dim() - 2), pairs, 2).unbind(-1)
+    cos, sin = rope.index_select(0, positions).view(len(x), *[1] * (x.dim() - 2), pairs, 2).unbind(-1)
     if inverse:
         sin = -sin
-    even, odd = x[..., -2 * pairs :].float().unflatten(-1, (pairs, 2)).unbind(-1)
+    kept, last = x.split([x.shape[-1] - 2 * pairs, 2 * pairs], -1)
+    even, odd = last.float().unflatten(-1, (pairs, 2)).unbind(-1)
     turned = torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(-2)
-    return torch.cat([x[..., : -2 * pairs], turned.to(x.dtype)], -1)
+    return torch.cat([kept, turned.to(x.dtype)], -1)
 
 
 def rotate_halves(x: Tensor, rope: Tensor, positions: Tensor) -> Tensor:
