@@ -79,7 +79,9 @@ def routed_experts(reply, golden):
     return np.sort(flat.reshape(-1, *np.shape(golden.routed_experts[0])), axis=-1)
 
 
-def assert_close(actual, expected, what):
+def assert_close(actual, expected, what=""):
+    """Within the exact tier's tolerance, and of one shape."""
+    actual, expected = np.asarray(actual, float), np.asarray(expected, float)
     assert np.isfinite(actual).all(), f"{what}: {actual}"
     np.testing.assert_allclose(actual, expected, rtol=0, atol=EXACT_TOLERANCE, err_msg=what, strict=True)
 
@@ -88,7 +90,7 @@ def assert_exact(reply, request, golden):
     """The reply has everything that `request` asked for, and all of it meets the exact tier."""
     if (start := request.get("logprob_start_len")) is not None:
         scores = prompt_logprobs(reply, golden.input_ids[start:])
-        assert_close(scores, np.array(golden.next_logprobs[start:]), f"prompt logprobs of {golden.name}")
+        assert_close(scores, golden.next_logprobs[start:], f"prompt logprobs of {golden.name}")
     assert reply["output_ids"] == golden.greedy_ids, f"{golden.name}: {reply['output_ids']} != {golden.greedy_ids}"
     assert_close(output_logprobs(reply), golden.greedy_logprobs, f"output logprobs of {golden.name}")
     if request.get("return_routed_experts"):

@@ -8,9 +8,10 @@ import numpy as np
 import openai
 import tokenizers
 
-from testkit.fixtures import EXACT_TOLERANCE, TINY_CHECKPOINT, text_goldens
+from testkit.fixtures import TINY_CHECKPOINT, text_goldens
 from testkit.processes import wait_until
 from testkit.registry import register_cpu_ci
+from testkit.replies import assert_close
 from testkit.server import launch_server
 
 register_cpu_ci(est_time=25, suite="base-b-test-cpu")
@@ -25,10 +26,6 @@ FLAGS += ["--enable-return-routed-experts", "--enable-cache-report"]
 def request(tokens, golden=GOLDEN, **options):
     sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True} | options
     return {"input_ids": golden.input_ids, "sampling_params": sampling}
-
-
-def assert_close(actual, expected):
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=EXACT_TOLERANCE)
 
 
 class HttpApiTest(unittest.TestCase):

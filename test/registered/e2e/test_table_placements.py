@@ -4,8 +4,6 @@ import re
 import unittest
 from pathlib import Path
 
-import numpy as np
-
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.table_placement import HOST_LAYOUT, HOST_TABLE
 from testkit.fixtures import TINY_CHECKPOINT, text_goldens
@@ -30,7 +28,7 @@ class TestOneRank(unittest.TestCase):
                 self.assertEqual(sum(f"placement {placement}:" in line for line in logs.output), 2)
                 for reply, golden in zip(replies, GOLDENS, strict=True):
                     self.assertEqual(reply.tokens, golden.greedy_ids)
-                    assert_close(np.array(reply.logprobs), np.array(golden.greedy_logprobs), golden.name)
+                    assert_close(reply.logprobs, golden.greedy_logprobs, golden.name)
 
     def test_random_weights_have_no_file(self):
         with self.assertRaisesRegex(StartupError, "--load-format dummy"):

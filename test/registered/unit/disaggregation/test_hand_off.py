@@ -16,18 +16,15 @@ from sgl_engram.disaggregation import link
 from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
 from sgl_engram.models.deepseek_v41.dspark import DSpark
 from sgl_engram.protocol.messages import Cancel, Continue, Control, Describe, FlushCache, Pause, Refuse, Relabel
-from testkit.fixtures import EXACT_TOLERANCE, golden_tensors, text_goldens
+from testkit.fixtures import golden_tensors, text_goldens
 from testkit.pair import Half, hand_off, request_for, turn_until
 from testkit.registry import register_cpu_ci, register_cuda_ci
+from testkit.replies import assert_close
 
 register_cpu_ci(est_time=30, suite="base-a-test-cpu")
 register_cuda_ci(est_time=40, stage="base-b", runner_config="1-gpu-small")
 
 GOLDENS = text_goldens()
-
-
-def assert_close(actual, expected):
-    np.testing.assert_allclose(actual, expected, atol=EXACT_TOLERANCE, rtol=0)
 
 
 class PairTest(unittest.TestCase):

@@ -38,11 +38,8 @@ class RoutesTest(unittest.TestCase):
         self.wait_for_running(0)
         self.assertNotIn("Traceback", self.server.log())
 
-    def load(self):
-        return self.server.get("/server_info")["internal_states"][0]
-
     def wait_for_running(self, count):
-        wait_until(lambda: self.load()["num_running_reqs"] == count)
+        wait_until(lambda: self.server.load()["num_running_reqs"] == count)
 
     @contextlib.contextmanager
     def unread_request(self, body):
@@ -139,9 +136,11 @@ class RoutesTest(unittest.TestCase):
 
     def test_health_checks_are_empty_and_one_generates(self):
         for path, steps in (("/ready", 0), ("/health", 0), ("/health_generate", 1)):
-            before = self.load()["num_steps"]
+            before = self.server.load()["num_steps"]
             response = self.server.request("GET", path)
-            self.assertEqual((response.status, response.body, self.load()["num_steps"] - before), (200, b"", steps))
+            self.assertEqual(
+                (response.status, response.body, self.server.load()["num_steps"] - before), (200, b"", steps)
+            )
 
     def test_tokenize_and_detokenize(self):
         texts = ["héllo", "<｜begin▁of▁sentence｜>a"]

@@ -67,7 +67,8 @@ class CompletionsTest(unittest.TestCase):
         extras = {"rid": "mine", "stop_regex": "w.r", "no_stop_trim": True, "return_routed_experts": True}
         reply = self.create(extra_body=extras | {"min_tokens": 6})
         self.assertEqual((reply.id, reply.choices[0].text), ("mine", PROMPT + "hello wör"))
-        self.assertEqual(len(base64.b64decode(reply.sglext["routed_experts"])) % (6 + 11 - 1), 0)
+        rows, row_bytes = 6 + 11 - 1, 12 * 3 * 4  # of 12 layers that choose 3 experts each
+        self.assertEqual(len(base64.b64decode(reply.sglext["routed_experts"])), rows * row_bytes)
         *_, last = self.create(extra_body=extras | {"min_tokens": 6}, stream=True)
         self.assertEqual((last.choices, last.sglext), ([], reply.sglext))
 

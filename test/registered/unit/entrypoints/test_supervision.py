@@ -82,7 +82,7 @@ class EndTest(unittest.TestCase):
         whole = self.pool.submit(self.server.request, "POST", "/generate", STALLED)
         stream = self.server.stream("/generate", STALLED)
         next(stream)
-        wait_until(lambda: self.server.get("/server_info")["internal_states"][0]["num_running_reqs"] == 2)
+        wait_until(lambda: self.server.load()["num_running_reqs"] == 2)
         os.kill(self.child, signal.SIGKILL)
         self.assertIn("signal 9", list(stream)[-1]["error"]["message"])
         self.assertEqual(whole.result().status, 503)

@@ -3,14 +3,14 @@
 import unittest
 from unittest import mock
 
-import numpy as np
 import torch
 
 from sgl_engram.models.deepseek_v41 import indexer
 from sgl_kernel_ext.ops import Ops
-from testkit.fixtures import EXACT_TOLERANCE, golden_tensors, text_goldens, tolerances
+from testkit.fixtures import golden_tensors, text_goldens, tolerances
 from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci, register_cuda_ci
+from testkit.replies import assert_close
 
 register_cpu_ci(est_time=25, suite="base-a-test-cpu")
 register_cuda_ci(est_time=40, stage="base-b", runner_config="1-gpu-small")
@@ -48,9 +48,7 @@ def start(**flags):
 class TestRows(unittest.TestCase):
     def assert_exact(self, reply, golden):
         self.assertEqual(reply.tokens, golden.greedy_ids[: len(reply.tokens)])
-        np.testing.assert_allclose(
-            reply.logprobs, golden.greedy_logprobs[: len(reply.tokens)], atol=EXACT_TOLERANCE, rtol=0
-        )
+        assert_close(reply.logprobs, golden.greedy_logprobs[: len(reply.tokens)])
 
     def first_rows(self, server, watch, hit=0, **request):
         """Each layer's first row for `LONG` after a hit, checking that it runs every row from there, once."""
@@ -96,9 +94,7 @@ class TestRows(unittest.TestCase):
         scored, plain = server.submit(GOLDENS["len300"].input_ids, 1, prompt_start=0), server.submit(LONG.input_ids, 1)
         server.drain()
         self.assertEqual(watch.positions[-1], [*range(300), *range(668, 700)])
-        np.testing.assert_allclose(
-            scored.prompt_logprobs, GOLDENS["len300"].next_logprobs, atol=EXACT_TOLERANCE, rtol=0
-        )
+        assert_close(scored.prompt_logprobs, GOLDENS["len300"].next_logprobs)
         self.assert_exact(plain, LONG)
 
     def test_retraction_and_slot_reuse_over_poisoned_memory(self):

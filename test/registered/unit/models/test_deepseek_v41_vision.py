@@ -3,16 +3,16 @@
 import unittest
 from unittest import mock
 
-import numpy as np
 import torch
 from msgspec.structs import replace
 
 from sgl_engram.model_executor import image_encodings
 from sgl_engram.models.deepseek_v41.vision import Vision, cut_patches
 from sgl_engram.multimodal.canvas import prepare_image
-from testkit.fixtures import EXACT_TOLERANCE, TINY_GOLDEN, golden_json, golden_tensors
+from testkit.fixtures import TINY_GOLDEN, golden_json, golden_tensors
 from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci, register_cuda_ci
+from testkit.replies import assert_close
 
 register_cpu_ci(est_time=10, suite="base-a-test-cpu")
 register_cuda_ci(est_time=20, stage="base-b", runner_config="1-gpu-small")
@@ -28,10 +28,6 @@ def load(server, file, start=0):
 def images(server):
     (prompt,) = (prompt for prompt in golden_json("manifest")["prompts"] if prompt["name"] == "image2")
     return [load(server, image["file"], image["start"]) for image in prompt["images"]]
-
-
-def assert_close(actual, expected):
-    np.testing.assert_allclose(actual, expected, atol=EXACT_TOLERANCE, rtol=0)
 
 
 class TestVision(unittest.TestCase):

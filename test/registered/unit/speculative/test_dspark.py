@@ -10,9 +10,10 @@ import torch
 from sgl_engram.grammar.compiler import GrammarCompiler
 from sgl_engram.models.deepseek_v41.dspark import DSpark
 from sgl_engram.protocol.messages import Continue, Control, FlushCache, Guidance, Pause
-from testkit.fixtures import EXACT_TOLERANCE, TINY_CHECKPOINT, golden_tensors, text_goldens
+from testkit.fixtures import TINY_CHECKPOINT, golden_tensors, text_goldens
 from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci, register_cuda_ci
+from testkit.replies import assert_close
 
 register_cpu_ci(est_time=50, suite="base-a-test-cpu")
 register_cuda_ci(est_time=90, stage="base-b", runner_config="1-gpu-small")
@@ -25,10 +26,6 @@ REAL_DRAFT = DSpark.__call__
 def start(**flags):
     speculation = {"speculative_algorithm": "dspark", "speculative_verify": "static"}
     return InProcess(**speculation | {"dtype": "float32", "page_size": 8, "enable_return_routed_experts": True} | flags)
-
-
-def assert_close(actual, expected):
-    np.testing.assert_allclose(actual, expected, atol=EXACT_TOLERANCE, rtol=0)
 
 
 def scripted(server, guess):
