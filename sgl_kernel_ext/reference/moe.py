@@ -80,7 +80,7 @@ def experts(x: Tensor, chosen: Tensor, weights: Tensor, up: Fp4Experts, down: Fp
         inner = _activate((inputs.index_select(0, rows) @ up.values(expert).T).to(x.dtype), limit)
         inner = Q8.round((shares * inner).to(x.dtype))
         outputs.index_copy_(0, own, (inner.float() @ down.values(expert).T).to(x.dtype))
-    return outputs.unflatten(0, chosen.shape)
+    return outputs.view(*chosen.shape, x.shape[1])
 
 
 def sum_experts(routed: Tensor, shared: Tensor) -> Tensor:
