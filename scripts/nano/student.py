@@ -31,8 +31,16 @@ class _RoundStraightThrough(torch.autograd.Function):
         return gradient
 
 
-class Student(PlainModel):
+def _rounded(x: torch.Tensor) -> torch.Tensor:
+    rounded: torch.Tensor = _RoundStraightThrough.apply(x)  # type: ignore[no-untyped-call]
+    return rounded
+
+
+class Student(PlainModel):  # type: ignore[misc]  # the plain model is test code, and has no types
     """It makes most of the served model's FP8 roundings, and does not rely on the indexer, which has no gradient."""
+
+    folded_ids: torch.Tensor
+    frequencies: list[torch.Tensor]
 
     def __init__(self, checkpoint: Path, device: torch.device) -> None:
         super().__init__(checkpoint)
@@ -78,10 +86,11 @@ class Student(PlainModel):
         return F.cross_entropy(logits.flatten(0, 2), wanted.flatten()) + _mean(doubt, wanted), _mean(~is_right, wanted)
 
     def _linear(self, name: str, x: torch.Tensor) -> torch.Tensor:
-        return super()._linear(name, _RoundStraightThrough.apply(x) if name in self.fp8_names else x)
+        product: torch.Tensor = super()._linear(name, _rounded(x) if name in self.fp8_names else x)
+        return product
 
     def _window_entries(self, layer: int, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        return _RoundStraightThrough.apply(super()._window_entries(layer, x, positions))
+        return _rounded(super()._window_entries(layer, x, positions))
 
     def _select(self, layer: int, x: torch.Tensor, latent: torch.Tensor, notes: Notes) -> None:
         """Any earlier entries, as if from any distance: what a long conversation will bring."""

@@ -122,7 +122,7 @@ def _orthogonalised(matrices: torch.Tensor) -> torch.Tensor:
     """Newton-Schulz steps, which bring every singular value of [count, rows, columns] near 1."""
     if matrices.shape[1] > matrices.shape[2]:
         return _orthogonalised(matrices.mT).transpose(1, 2)
-    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-20)
+    x: torch.Tensor = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-20)
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)

@@ -3,6 +3,7 @@
 import random
 import re
 import string
+from collections.abc import Callable
 
 GREETINGS = [
     "(Hello|Hello|Hi|Hi|Hey|Hiya|Howdy|Greetings|Good morning|Good afternoon|Good evening)(||| there| world| again)",
@@ -153,7 +154,7 @@ def pattern(rng: random.Random, patterns: list[str]) -> str:
 
 def fill(rng: random.Random, text: str, **given: object) -> str:
     """Fields that are not given get random contents."""
-    makers = {
+    makers: dict[str, Callable[[random.Random], object]] = {
         "words": words,
         "city": city,
         "number": lambda rng: rng.randrange(10 ** rng.randint(1, 2)),
