@@ -152,6 +152,11 @@ def pattern(rng: random.Random, patterns: list[str]) -> str:
     return text
 
 
+def _sky(rng: random.Random) -> str:
+    capitalised, sky = rng.choice([False, True]), rng.choice(SKIES)
+    return sky.capitalize() if capitalised else sky
+
+
 def fill(rng: random.Random, text: str, **given: object) -> str:
     """Fields that are not given get random contents."""
     makers: dict[str, Callable[[random.Random], object]] = {
@@ -160,7 +165,7 @@ def fill(rng: random.Random, text: str, **given: object) -> str:
         "number": lambda rng: rng.randrange(10 ** rng.randint(1, 2)),
         "large": lambda rng: rng.choice([rng.randint(31, 99), rng.randint(100, 2000), 50, 100, 1000]),
         "degrees": lambda rng: rng.choice([rng.randint(0, 40), rng.randint(-20, 100), rng.randint(0, 400) / 10]),
-        "sky": lambda rng: rng.choice([str, str.capitalize])(rng.choice(SKIES)),
+        "sky": _sky,
     }
     made = {name: make(rng) for name, make in makers.items() if f"{{{name}}}" in text}
     return text.format(**made | given)
