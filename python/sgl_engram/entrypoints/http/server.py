@@ -8,10 +8,10 @@ import socket
 from collections.abc import Iterator
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.http.app import build_app
+from sgl_engram.entrypoints.http.connection import Connection
 from sgl_engram.entrypoints.supervisor import SHUTTING_DOWN, running
 from sgl_engram.managers.front.errors import ServerError
 from sgl_engram.managers.tokenizer_manager import TokenizerManager
@@ -21,30 +21,9 @@ logger = logging.getLogger(__name__)
 logger.setLevel(logging.INFO)  # scripts wait for these lines, whatever the log level
 
 BACKLOG = 4096
-MAX_HEAD_BYTES = 2**20
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep idle connections, so that they are the ones to close them
 DRAIN_SECONDS = 30
 LAST_WRITES_SECONDS = 3
-
-
-class Connection(HttpToolsProtocol):
-    """The parser would gather a URL or headers for as long as they come, before any key is checked."""
-
-    _gathered = 0
-
-    def data_received(self, data: bytes) -> None:
-        self._gathered += len(data)
-        super().data_received(data)
-        if self._gathered > MAX_HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The URL and headers are larger than the limit of {MAX_HEAD_BYTES} bytes.")
-
-    def on_body(self, body: bytes) -> None:
-        self._gathered = 0
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        self._gathered = 0
-        super().on_message_complete()
 
 
 class Listener(uvicorn.Server):

@@ -6,8 +6,8 @@ import tempfile
 import unittest
 from pathlib import Path
 
+from sgl_engram.entrypoints.http.connection import MAX_HEAD_BYTES
 from sgl_engram.entrypoints.http.exchange import MAX_CONTAINERS, MAX_STRINGS
-from sgl_engram.entrypoints.http.server import MAX_HEAD_BYTES
 from sgl_engram.managers.front.tokenizer import MAX_TOKENS
 from testkit.chat import tool, user
 from testkit.fixtures import TINY_CHECKPOINT
@@ -70,12 +70,18 @@ class LimitsTest(ServedCase):
 
 
 class ConnectionsTest(unittest.TestCase):
-    def test_the_soft_limit_on_open_files_does_not_bound_them(self):
+    def test_silent_ones_make_room_at_the_hard_limit_on_open_files(self):
         serve = [sys.executable, "-m", "sgl_engram.launch_server", TINY_CHECKPOINT, "--port", 0]
-        with launch_command(["sh", "-c", 'ulimit -Sn 64; exec "$@"', "sh", *serve], ENVIRONMENT) as server:
-            for _ in range(100):
-                self.enterContext(socket.create_connection((HOST, server.port)))
-            server.get("/ready")
+        limited = ["sh", "-c", 'ulimit -Sn 64; ulimit -Hn 256; exec "$@"', "sh", *serve]
+        with launch_command(limited, ENVIRONMENT) as server:
+            events = server.stream("/generate", {"input_ids": [5], "cache_salt": "stall"})
+            next(events)
+            silent = [self.enterContext(socket.create_connection((HOST, server.port), 60)) for _ in range(300)]
+            server.post("/abort_request", {"abort_all": True})
+            self.assertEqual(list(events)[-1]["meta_info"]["finish_reason"]["type"], "abort")
+            self.assertEqual(silent[0].recv(1), b"")
+            silent[200].sendall(b"GET /ready HTTP/1.1\r\n\r\n")  # more stay than the soft limit would allow
+            self.assertEqual(silent[200].makefile("rb").readline(), b"HTTP/1.1 200 OK\r\n")
 
 
 class KilledTest(ServedCase):
