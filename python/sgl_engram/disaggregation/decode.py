@@ -56,7 +56,7 @@ class DecodeGate(Gate):
                 # The peer is heard while the request waits for room, since it may give up meanwhile.
                 starting = asyncio.create_task(self._start_fetch(link, len(request.input_ids), staging))
                 try:
-                    async with deadline(self._timeouts.waiting, "the state did not arrive"), self._counted():
+                    async with deadline(self._timeouts.waiting, "the state did not arrive"), self._met(request):
                         last, parcel = await self._fetch(link, request, starting), await starting
                 finally:
                     starting.cancel()

@@ -19,9 +19,11 @@ from sgl_engram.disaggregation.frames import Status
 from sgl_engram.disaggregation.link import Credentials, HandoffError
 from sgl_engram.protocol.channel import Channel
 from sgl_engram.protocol.messages import (
+    PAUSED,
     Cancel,
     Control,
     ControlReply,
+    EndUnmet,
     Finish,
     Generate,
     Output,
@@ -37,6 +39,7 @@ from sgl_engram.protocol.messages import (
 logger = logging.getLogger(__name__)
 
 _POLL_S = 0.001  # how often an idle scheduler looks for the front's messages while hand-offs are open
+_UNMET = Finish("error", "A weight update began before the request's other half came. Send it again.", 503)
 
 
 class Gate(ABC):
@@ -46,6 +49,7 @@ class Gate(ABC):
         self._channel, self._own, self._loop = channel, own, asyncio.new_event_loop()
         self._open: dict[int, concurrent.futures.Future[None]] = {}
         self._held: set[int] = set()  # the open ones that the scheduler has not seen
+        self._unmet: set[int] = set()  # the open ones whose other half has not come
         self._whole: set[int] = set()  # requests with no other half, such as health probes
         self._inward: deque[ToScheduler] = deque()
         self._outward: deque[Output] = deque()
@@ -104,8 +108,9 @@ class Gate(ABC):
         self._news.set()
 
     @contextlib.asynccontextmanager
-    async def _counted(self) -> AsyncIterator[None]:
+    async def _met(self, request: Generate) -> AsyncIterator[None]:
         """Around a hand-off whose halves have met."""
+        self._unmet.discard(request.id)
         began = time.monotonic()
         yield
         self._finished += 1
@@ -117,6 +122,7 @@ class Gate(ABC):
             case Generate(room=Room() as room):
                 number = message.id
                 self._held.add(number)
+                self._unmet.add(number)
                 task = self._open[number] = self._start(self._watch(message, room))
                 task.add_done_callback(lambda _: self._forget(number))
                 return False
@@ -131,10 +137,9 @@ class Gate(ABC):
             case Control(command=Relabel(version=version)):
                 self._relabel(version)
             case Control(command=Pause(mode="abort")):
-                self._inward.append(Cancel(ended := self._cancel(list(self._open))))
-                self._outward.extend(
-                    Output(number, finish=Finish("abort", "Generation was paused.")) for number in ended
-                )
+                self._end(list(self._open), PAUSED)
+            case Control(command=EndUnmet()):
+                self._end(list(self._unmet), _UNMET)
         return True
 
     def _relabel(self, version: str) -> None:
@@ -144,8 +149,13 @@ class Gate(ABC):
     def _cancel(self, ids: list[int]) -> list[int]:
         return [number for number in ids if (task := self._open.get(number)) and task.cancel()]
 
+    def _end(self, ids: list[int], finish: Finish) -> None:
+        self._inward.append(Cancel(ended := self._cancel(ids)))
+        self._outward.extend(Output(number, finish=finish) for number in ended)
+
     def _forget(self, number: int) -> None:
         self._held.discard(number)
+        self._unmet.discard(number)
         del self._open[number]
 
     def _start(self, work: Coroutine[None, None, None]) -> concurrent.futures.Future[None]:

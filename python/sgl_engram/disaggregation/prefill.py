@@ -153,7 +153,7 @@ class PrefillGate(Gate):
             for name, digest in terms_of(request).items():
                 if hello.terms.get(name) != digest:
                     raise HandoffError(f"the two servers were given different {name}", 400)
-            async with deadline(self._timeouts.waiting, "the state was not handed over"), self._counted():
+            async with deadline(self._timeouts.waiting, "the state was not handed over"), self._met(request):
                 await link.send(frames.Met())
                 await room.started.wait()
                 head_start.close()

@@ -17,7 +17,7 @@ from sgl_engram.managers.scheduling.waiting_queue import rank
 from sgl_engram.mem_cache.memory import Memory
 from sgl_engram.model_executor.runner import Pending, Runner
 from sgl_engram.protocol import messages
-from sgl_engram.protocol.messages import Command, Finish, Load, Output, Outputs, ToFront, ToScheduler
+from sgl_engram.protocol.messages import Command, Load, Output, Outputs, ToFront, ToScheduler
 from sgl_engram.speculative.policy import VerifyPolicy
 
 
@@ -172,6 +172,6 @@ class Scheduler:
             for req in list(self._batcher.running):
                 self._retract(req)
         elif command.mode == "abort" and (reqs := list(self._reqs.values())):
-            self._send(Outputs([ending(req, Finish("abort", "Generation was paused.")) for req in reqs]))
+            self._send(Outputs([ending(req, messages.PAUSED) for req in reqs]))
             for req in reqs:
                 self._drop(req)

@@ -122,6 +122,10 @@ class Describe(Struct, frozen=True, tag=True):
     """Change nothing. The reply shows that the scheduler's loop is turning."""
 
 
+class EndUnmet(Struct, frozen=True, tag=True):
+    """On a prefill or decode server, fail the requests whose other half has not come."""
+
+
 class Relabel(Struct, frozen=True, tag=True):
     """Follows every change of the weights or their label. In a new era, nothing cached in an earlier one is used."""
 
@@ -171,7 +175,7 @@ class StopProfile(Struct, frozen=True, tag=True):
 
 # Every rank does a chore with no step in flight. It may take long, and does not concern the scheduler's state.
 Chore = LoadWeights | ReceiveWeights | JoinGroup | LeaveGroup | StartProfile | StopProfile
-Command = FlushCache | Pause | Continue | Describe | Relabel | Chore
+Command = FlushCache | Pause | Continue | Describe | EndUnmet | Relabel | Chore
 
 
 class Control(Struct, frozen=True, tag=True):
@@ -232,6 +236,9 @@ class Finish(Struct, frozen=True):
     reason: Literal["stop", "length", "abort", "error"]  # after "stop", the last token sent is the stop token
     message: str = ""
     status: int = 500  # an error's HTTP status
+
+
+PAUSED = Finish("abort", "Generation was paused.")
 
 
 class Output(Struct, omit_defaults=True):

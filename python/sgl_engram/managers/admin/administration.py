@@ -25,6 +25,7 @@ P = ParamSpec("P")
 Fields = Mapping[str, Any]
 
 RETRY_SECONDS = 0.05
+MEETING_SECONDS = 5.0  # that an update waits for a request's other half, which that server may be holding back
 
 
 def _to_the_end(work: Callable[P, Coroutine[Any, Any, str]]) -> Callable[P, Coroutine[Any, Any, str]]:
@@ -189,6 +190,13 @@ class Administration:
         self._live.holding = True
         if abort:
             self._live.abort_sent()
+        try:
+            await asyncio.wait_for(self._until_at_rest(), MEETING_SECONDS)
+        except TimeoutError:
+            await self._controls.call(messages.EndUnmet())
+            await self._until_at_rest()
+
+    async def _until_at_rest(self) -> None:
         while self._live.sent and not self._paused:
             await asyncio.sleep(RETRY_SECONDS)
 

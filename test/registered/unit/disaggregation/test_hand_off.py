@@ -15,7 +15,17 @@ from sgl_engram.disaggregation import decode as decode_side
 from sgl_engram.disaggregation import link
 from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
 from sgl_engram.models.deepseek_v41.dspark import DSpark
-from sgl_engram.protocol.messages import Cancel, Continue, Control, Describe, FlushCache, Pause, Refuse, Relabel
+from sgl_engram.protocol.messages import (
+    Cancel,
+    Continue,
+    Control,
+    Describe,
+    EndUnmet,
+    FlushCache,
+    Pause,
+    Refuse,
+    Relabel,
+)
 from testkit.fixtures import golden_tensors, text_goldens
 from testkit.pair import Half, hand_off, request_for, turn_until
 from testkit.registry import register_cpu_ci, register_cuda_ci
@@ -240,6 +250,20 @@ class TestFaults(PairTest):
         for impatient, alone in [(self.prefill, self.prefill), (self.prefill, self.decode), (self.decode, self.decode)]:
             with mock.patch.object(impatient.gate, "_timeouts", link.Timeouts(0.05, 300)):
                 self.assert_fails(alone.accept(self.request()), 504, "did not come within 0.05 s")
+
+    def test_an_update_ends_only_the_halves_that_are_alone(self):
+        for updating, other in [(self.prefill, self.decode), (self.decode, self.prefill)]:
+            met, lonely = self.request(), self.request("len17")
+            self.prefill.inbox.append(Control(0, Pause("in_place")))
+            stub, reply, alone = self.prefill.accept(met), self.decode.accept(met), updating.accept(lonely)
+            turn_until(lambda: self.decode.gate._staged, self.prefill, self.decode)
+            updating.inbox.append(Control(0, EndUnmet()))
+            self.assert_fails(alone, 503, "A weight update began")
+            self.prefill.inbox.append(Control(0, Continue()))
+            ends = stub, reply, other.accept(lonely)
+            turn_until(lambda ends=ends: all(each.finish for each in ends), self.prefill, self.decode)
+            self.assert_golden(reply, "len33")
+            self.assertEqual(ends[2].finish.reason, "abort")
 
     def test_peers_that_differ(self):
         cases = {"weight_version": "2", "dtype": "bfloat16", "disaggregation_secret": "x", "load_format": "dummy"}

@@ -2,9 +2,11 @@
 
 import asyncio
 import unittest
+from unittest import mock
 
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.managers.admin import administration
 from sgl_engram.managers.front.errors import RequestError, ServerError
 from sgl_engram.managers.front.requests import parse_generate
 from sgl_engram.managers.tokenizer_manager import TokenizerManager
@@ -81,6 +83,14 @@ class TestAdministration(unittest.IsolatedAsyncioTestCase):
         self.assertEqual([(await self.meta_info(each))["weight_version"] for each in (earlier, later)], ["1", "2"])
         for info in (self.manager.model_info(), await self.manager.server_info()):
             self.assertEqual((info["model_path"], info["weight_version"]), ("new", "2"))
+
+    @mock.patch.object(administration, "MEETING_SECONDS", 0)
+    async def test_an_update_does_not_wait_long_for_a_half_that_the_other_server_holds(self):
+        await self.submit()
+        opening = await self.begin(self.admin.begin_update({}))
+        self.assertEqual((self.kinds(), opening.done()), (["Generate", "EndUnmet"], False))
+        self.finish_requests()
+        await opening
 
     async def test_abort_all_requests_spares_those_that_come_later(self):
         earlier = await self.submit()
