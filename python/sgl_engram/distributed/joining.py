@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 _MAY_DIFFER = {
     "model_path",
     "tokenizer_path",
+    "chat_template",
+    "allowed_local_media_path",
     "served_model_name",
     "base_gpu_id",
     "node_rank",

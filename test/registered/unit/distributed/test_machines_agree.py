@@ -60,11 +60,15 @@ class TestMachinesAgree(unittest.TestCase):
 
 
 class TestSettingsAgree(unittest.TestCase):
-    def compare(self, *configs):
+    def compare(self, *values, name="engram_config"):
         host, said = mock.Mock(), []
         host.gather = lambda own: said.append(own) or said
-        for config in configs:
-            joining._check_settings(ServerArgs(engram_config=config, **FLAGS), host)
+        for value in values:
+            joining._check_settings(ServerArgs(**{name: value}, **FLAGS), host)
+
+    def test_paths_may_differ(self):
+        for name in ("model_path", "tokenizer_path", "chat_template", "allowed_local_media_path"):
+            self.compare("here", "there", name=name)
 
     def test_a_placement_may_be_spelt_in_any_way(self):
         self.compare(None, '{"placement": "gpu"}')
