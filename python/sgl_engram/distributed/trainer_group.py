@@ -5,7 +5,7 @@ import datetime
 import os
 import socket
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from sgl_engram.distributed.joining import choose_interface
 
 _Result = TypeVar("_Result")
 _NCCL_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+_MARK = torch.tensor(list(b"not yet received"), dtype=torch.uint8)
 
 
 class TrainerGroup:
@@ -37,15 +38,23 @@ class TrainerGroup:
             lambda: self._connect(name, meeting, size, backend), f"meeting it at {meeting.host}:{meeting.port}"
         )
 
-    def receive(self, tensors: Sequence[Tensor]) -> None:
+    def receive(self, tensors: Mapping[str, Tensor]) -> None:
         """One broadcast for each, in order."""
-        group = self._group
+        group, buffers = self._group, {name: tensor.view(-1).view(torch.uint8) for name, tensor in tensors.items()}
+        # Gloo takes a broadcast that is too short without complaint, and leaves the rest of the buffer as it was.
+        tails = {name: raw[-len(_MARK) :] for name, raw in buffers.items() if raw.is_cpu and len(raw) >= len(_MARK)}
+        for tail in tails.values():
+            tail.copy_(_MARK)
 
         def receive_all() -> None:
-            for work in [group.broadcast(tensor.view(-1).view(torch.uint8), 0) for tensor in tensors]:
+            for work in [group.broadcast(raw, 0) for raw in buffers.values()]:
                 work.wait(self._timeout)
 
         self._in_time(receive_all, "receiving its tensors")
+        if short := [name for name, tail in tails.items() if tail.equal(_MARK)]:
+            raise StartupError(
+                f"The trainer broadcast fewer bytes for {short[0]} than its listed dtype and shape take."
+            )
 
     def close(self) -> None:
         """An orderly shutdown would wait for a trainer that may be gone."""

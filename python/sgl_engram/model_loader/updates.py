@@ -164,7 +164,7 @@ class WeightUpdater:
     def _take(self, group: TrainerGroup, batch: Sequence[Item], waiting: dict[Item, Tensor]) -> dict[Item, Tensor]:
         """Receive a batch, write what is complete, and return what is not."""
         arrived = {item: torch.empty(item.shape, dtype=item.dtype, device=group.device) for item in batch}
-        group.receive(list(arrived.values()))
+        group.receive({item.label: tensor for item, tensor in arrived.items()})
         held = waiting | arrived
         waiting = {item: held.pop(item) for item in unpaired(held)}
         source = Arrivals(held)

@@ -90,6 +90,10 @@ class TestTensorParallelWithSpeculation(Updates, unittest.TestCase):
         self.load(self.other)
         names = list(TRUE)
         buckets = [{name: TRUE[name] for name in names[first : first + 501]} for first in range(0, len(names), 501)]
+        with self.assertRaisesRegex(RuntimeError, "do not fit"):
+            example["Server"](self.server.url, self.RANKS - 1, backend="gloo")
+        with mock.patch("testkit.trainer.GROUP", "rl"):
+            self.trainer().close()  # one that died, and left its group on the server
         example["Server"](self.server.url, self.RANKS, backend="gloo").update(buckets, "3")
         self.assert_true_weights("3")
 

@@ -174,6 +174,7 @@ class Administration:
                 reply = await self._controls.chore(chore)
                 self._unfit = reply.unfit
                 if reply.error:
+                    logger.error("The weight update has failed: %s", reply.error)
                     if reply.unfit:
                         await self._relabel(None, flush=True)
                     raise RequestError(reply.error)

@@ -118,7 +118,7 @@ class TestAdministration(unittest.IsolatedAsyncioTestCase):
         self.assertEqual(self.sent[1:], [m.Relabel("1", era=0), m.Pause("in_place")])
 
     async def test_a_refusal_changes_nothing(self):
-        with self.assertRaisesRegex(RequestError, "No such folder"):
+        with self.assertRaisesRegex(RequestError, "No such folder"), self.assertLogs(administration.logger, "ERROR"):
             await self.complete(self.admin.update_from_disk(DISK), error="No such folder.")
         await self.submit()
         self.assertEqual(self.kinds(), ["LoadWeights", "Generate"])

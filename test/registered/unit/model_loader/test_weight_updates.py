@@ -23,7 +23,7 @@ from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci
 from testkit.replies import shortened
 from testkit.tables import CONFIGS
-from testkit.trainer import GROUP, listed, read_tensors, retrained, trainer_of, write_checkpoint
+from testkit.trainer import GROUP, Trainer, listed, read_tensors, retrained, trainer_of, write_checkpoint
 from testkit.transformers_oracle import assert_follows
 
 register_cpu_ci(est_time=20, suite="base-a-test-cpu")
@@ -221,6 +221,20 @@ class TestFromATrainer(UpdateCase):
             self.assertIn("half-way", updater.unfit)
             trainer.send(pick(TRUE, name))
         self.assertIsNone(updater.unfit)
+        assert_follows(reply(server), GOLDEN)
+
+    def test_a_trainer_that_sends_less_than_it_lists(self):
+        server, norm = self.start(), pick(OTHER, "norm.")
+        updater = server.runner.updater
+
+        def as_float32(**fields):
+            return updater.from_group(**fields | {"dtypes": ["float32"]})
+
+        with (
+            contextlib.closing(Trainer(updater.join_group, as_float32)) as trainer,
+            self.assertRaisesRegex(UpdateRefused, r"fewer bytes for norm\.weight"),
+        ):
+            trainer.send(norm)
         assert_follows(reply(server), GOLDEN)
 
     def test_a_trainer_that_sends_nothing(self):
