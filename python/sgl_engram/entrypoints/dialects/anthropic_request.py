@@ -26,7 +26,7 @@ from sgl_engram.entrypoints.dialects.fields import (
 from sgl_engram.entrypoints.dialects.thinking import read_thinking
 from sgl_engram.managers.front.chat_request import Chat
 from sgl_engram.managers.front.replies import Json
-from sgl_engram.managers.front.requests import MAX_STOPS, Label, Stop, checked, refuse_unsupported
+from sgl_engram.managers.front.requests import MAX_STOPS, Label, checked, refuse_unsupported
 
 UNSUPPORTED = ("mcp_servers", "container", "logprobs", "top_logprobs", "response_format")
 
@@ -64,7 +64,7 @@ class ToolEntry(Struct):
 
 
 class Choice(Struct, frozen=True):
-    type: str = "auto"
+    type: str | None = None
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
@@ -76,7 +76,7 @@ class OutputConfig(Struct, frozen=True):
 class MessagesRequest(Struct):
     messages: Turns[Turn] = []
     system: str | list[Block] = ""
-    stop_sequences: Annotated[list[Stop], Meta(max_length=MAX_STOPS)] | None = None
+    stop_sequences: Annotated[list[Label], Meta(max_length=MAX_STOPS)] | None = None
     tools: Tools[ToolEntry] = []
     tool_choice: Choice = Choice()
     output_config: OutputConfig = OutputConfig()
@@ -158,7 +158,7 @@ def _tool(name: str, entry: ToolEntry) -> Tool:
 
 def _choice(request: MessagesRequest) -> ToolChoice:
     choice = request.tool_choice
-    kind = one_of("tool_choice.type", choice.type, ("auto", "none", "any", "tool"))
+    kind = one_of("tool_choice.type", choice.type or "auto", ("auto", "none", "any", "tool"))
     if kind == "tool":
         return ToolChoice(name=needed("tool_choice.name", choice.name))
     return ToolChoice("required" if kind == "any" else kind, parallel=not choice.disable_parallel_tool_use)

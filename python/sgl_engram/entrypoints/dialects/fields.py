@@ -94,7 +94,7 @@ class ToolChoice:
 
     @classmethod
     def from_mode(cls, mode: str, parallel: bool) -> Self:
-        return cls(one_of("tool_choice", mode, MODES), parallel=parallel)
+        return cls(one_of("tool_choice", mode or "auto", MODES), parallel=parallel)
 
 
 def one_of(name: str, value: str, choices: Sequence[Word]) -> Word:

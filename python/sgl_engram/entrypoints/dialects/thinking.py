@@ -61,9 +61,8 @@ THINKING_FIELDS = _Fields.__struct_fields__
 def read_thinking(fields: Mapping[str, Any], args: ServerArgs) -> Thinking:
     given = checked(fields, _Fields)
     options, switch = given.chat_template_kwargs, given.thinking
-    asked = first_given(
-        options.reasoning_effort, given.reasoning_effort, given.reasoning.effort, given.output_config.effort
-    )
+    efforts = options.reasoning_effort, given.reasoning_effort, given.reasoning.effort, given.output_config.effort
+    asked = first_given(*(effort for effort in efforts if effort != ""))
     try:
         effort = None if asked is None else parse_effort(asked)
     except ValueError as error:

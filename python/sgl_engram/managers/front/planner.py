@@ -259,13 +259,18 @@ class Planner:
 
     def _stops(self, options: SamplingOptions, regexes: dict[str, StopRegex]) -> list[Stop]:
         """`regexes` holds those that the request has used so far."""
-        strings, patterns = ([stop] if isinstance(stop, str) else stop for stop in (options.stop, options.stop_regex))
+        strings, patterns = _listed(options.stop), _listed(options.stop_regex)
         if strings or patterns:
             self.tokenizer_for("A stop string or regex")
         if len({*regexes, *patterns}) > MAX_STOP_REGEXES:
             raise RequestError(f"One request may use {MAX_STOP_REGEXES} different `stop_regex` patterns.")
         regexes |= {pattern: StopRegex(pattern) for pattern in patterns if pattern not in regexes}
         return [*map(StopString, strings), *(regexes[pattern] for pattern in patterns)]
+
+
+def _listed(stops: str | list[str]) -> list[str]:
+    """An empty one is what a client sends for a field that its user left blank."""
+    return list(filter(None, [stops] if isinstance(stops, str) else stops))
 
 
 def _filled(given: object, defaults: Mapping[str, float]) -> dict[str, float]:

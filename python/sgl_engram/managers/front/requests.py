@@ -23,11 +23,10 @@ MAX_BIASES = 2**18  # over all the samples of a request; the scheduler applies e
 LONG_CHARACTERS = 2**18  # a request with more takes long enough to encode that others should not wait for it
 MAX_LABEL_LENGTH = 1024  # of a rid, a salt or a stop
 
-Count = Annotated[int, Meta(ge=0)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Seed = Annotated[int, Meta(ge=-(2**63))]
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 Label = Annotated[str, Meta(max_length=MAX_LABEL_LENGTH)]
-Stop = Annotated[str, Meta(min_length=1, max_length=MAX_LABEL_LENGTH)]
 Bias = Annotated[float, Meta(ge=-1e30, le=1e30)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
@@ -54,14 +53,14 @@ class SamplingOptions(Struct, frozen=True, forbid_unknown_fields=True):
     sampling_seed: Seed | None = None
     temperature: Annotated[float, Meta(ge=0, le=1e9)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Meta(ge=0.001, le=2)] | None = None
     logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_BIASES)] = {}
-    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
-    stop_regex: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOP_REGEXES)] = []
+    stop: Label | Annotated[list[Label], Meta(max_length=MAX_STOPS)] = []
+    stop_regex: Label | Annotated[list[Label], Meta(max_length=MAX_STOP_REGEXES)] = []
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOP_TOKENS)] = []
     ignore_eos: bool = False
     no_stop_trim: bool = False
@@ -149,9 +148,9 @@ class _Streaming(Struct):
 
 
 def checked(fields: Mapping[str, Any], kind: type[S]) -> S:
-    """`fields` as a `kind`. A null counts as absent."""
+    """`fields` as a `kind`. A null counts as absent, and 8.0 and "8" are 8, as on SGLang's OpenAI routes."""
     try:
-        return msgspec.convert(_without_nulls(fields), kind, str_keys=True)
+        return msgspec.convert(_without_nulls(fields), kind, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
         raise RequestError(str(error).replace("`$.", "`")) from None
     except RecursionError:

@@ -151,6 +151,14 @@ class ClientsTest(unittest.TestCase):
             if case["developer_role"] == "system":
                 self.assertEqual(self.post("/tokenize", case["request"]).json()["tokens"], expected_ids(case), name)
 
+    def test_blank_fields_count_as_absent(self):
+        for path, plain, blanks in [
+            ("/tokenize", {"tools": [tool()]}, {"reasoning_effort": "", "tool_choice": "", "stop": ""}),
+            ("/v1/messages/count_tokens", {}, {"tool_choice": {"type": None}, "stop_sequences": [""]}),
+        ]:
+            expected, reply = (self.post(path, {"messages": HELLO} | plain | more) for more in ({}, blanks))
+            self.assertEqual((reply.status, reply.body), (200, expected.body))
+
     def test_errors_have_each_protocols_shape(self):
         failing = {"model": "m", "extra_body": {"cache_salt": "fail"}}
         for stream in (False, True):

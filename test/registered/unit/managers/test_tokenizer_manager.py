@@ -160,7 +160,7 @@ class RequestsTest(ManagerCase):
             (ids | {"return_routed_experts": True, "routed_experts_start_len": 3}, "routed_experts_start_len"),
             (sampling(temprature=1), "temprature"),
             (sampling(temperature=float("nan")), "temperature"),
-            (sampling(top_p=0), "top_p"),
+            (sampling(top_p=-0.1), "top_p"),
             (sampling(n=10**9), r"\bn\b"),
             (sampling(max_new_tokens=-1), "max_new_tokens"),
             (sampling(max_new_tokens=2, min_new_tokens=3), "at least 3"),
@@ -170,7 +170,8 @@ class RequestsTest(ManagerCase):
             (sampling(json_schema={"description": "x" * 2**16}, n=1024), "grammar in all"),
             (sampling(stop_token_ids=[1536]), "stop_token_ids"),
             (sampling(stop=["a"] * 65), "stop"),
-            (sampling(stop=""), "stop"),
+            (sampling(max_new_tokens=1.5), "max_new_tokens"),
+            (sampling(max_new_tokens="9" * 4300), "max_new_tokens"),
             (sampling(stop_regex="("), "stop_regex"),
             ({"input_ids": [[5]] * 17, "sampling_params": [{"stop_regex": str(k)} for k in range(17)]}, "16 different"),
             (sampling(json_schema="{"), "json_schema"),
@@ -181,6 +182,13 @@ class RequestsTest(ManagerCase):
             (sampling(structural_tag="{}"), "structural_tag"),
         ):
             await self.assert_refused(body, cause)
+
+    async def test_numbers_and_blanks_as_clients_write_them(self):
+        loose = sampling(max_new_tokens=3.0, temperature="0.5", ignore_eos="true", top_p=0, stop=[""], stop_regex="")
+        reply = await self.generate(loose)
+        sent = self.sent[0].sampling
+        self.assertEqual((sent.temperature, sent.stop_token_ids, sent.top_p), (0.5, (), 1e-6))
+        self.assertEqual((reply["output_ids"], reply["meta_info"]["finish_reason"]["type"]), ([5, 6, 5], "length"))
 
     async def test_the_pool_limits_a_request_and_the_default_length_shrinks_to_fit(self):
         self.start(pool_tokens=10)
