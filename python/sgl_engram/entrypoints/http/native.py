@@ -14,7 +14,7 @@ HEALTH_SECONDS = 20
 
 
 async def generate(manager: TokenizerManager, exchange: Exchange) -> None:
-    request = parse_generate(exchange.fields)
+    request = await asyncio.to_thread(parse_generate, exchange.fields)  # a large batch is slow to check
     with await manager.submit(request.prompts, booking=exchange.booking) as generation:
         replies = GenerateReplies(generation, request.batched, manager.tokenizer, LazyList)
         if request.stream:

@@ -1,5 +1,6 @@
 """OpenAI's /v1/completions and /v1/models."""
 
+import asyncio
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
@@ -52,7 +53,7 @@ async def models(manager: TokenizerManager, exchange: Exchange) -> None:
 
 async def completions(manager: TokenizerManager, exchange: Exchange) -> None:
     request = checked(exchange.fields, CompletionRequest)
-    prompts = _prompts(request, exchange.fields)
+    prompts = await asyncio.to_thread(_prompts, request, exchange.fields)
     if request.echo or request.logprobs is not None:
         manager.planner.tokenizer_for("`echo` or `logprobs`")
     with await manager.submit(prompts, DEFAULT_NEW_TOKENS, exchange.booking) as generation:
