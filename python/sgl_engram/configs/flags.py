@@ -29,8 +29,11 @@ ALIASES = {
     "data_parallel_size": "dp_size",
 }
 # Each prefix, and any longer one, keeps its flag although other flags now begin the same way.
-KEPT_PREFIXES = {"--ch": "--chunked-prefill-size", "--we": "--weight-version"}
-KEPT_PREFIXES |= {"--no-e": "--no-enable-decoder-swa-bounded-replay"}
+KEPT_PREFIXES = {
+    "--ch": "--chunked-prefill-size",
+    "--we": "--weight-version",
+    "--no-e": "--no-enable-decoder-swa-bounded-replay",
+}
 VALUE_ALIASES = {"bf16": "bfloat16", "fp32": "float32", "float": "float32", "warn": "warning"}
 # SGLang's switches for `decoder_replay`, each with the value that asks for bounded replay.
 BOUNDED_REPLAY_SWITCHES = {"enable_decoder_swa_bounded_replay": True, "disable_decoder_bounded_replay": False}
@@ -42,10 +45,11 @@ TIMEOUT_VARIABLES = {f"SGLANG_DISAGGREGATION_{wait}_TIMEOUT" for wait in ("BOOTS
 VARIABLES = {*TIMEOUT_VARIABLES, HOST_TABLE, HOST_LAYOUT, DEFAULT_THINKING, DEFAULT_EFFORT, PROFILE_FOLDER}
 
 
-def from_command_line(argv: Sequence[str]) -> ServerArgs:
+def from_command_line(argv: Sequence[str], **presets: Any) -> ServerArgs:
+    """`presets` count as flags in front of `argv`."""
     if argv and not argv[0].startswith("-"):
         argv = ["--model-path", *argv]
-    return from_keywords(vars(_parser(argv).parse_args(list(map(_spell_out, argv)))))
+    return from_keywords(presets | vars(_parser(argv).parse_args(list(map(_spell_out, argv)))))
 
 
 def from_keywords(keywords: Mapping[str, Any]) -> ServerArgs:

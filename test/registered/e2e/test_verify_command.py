@@ -9,6 +9,7 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
+from sgl_engram.configs.flags import from_keywords
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.scheduler_main import SUBSTITUTE_VARIABLE
@@ -84,6 +85,13 @@ class TestVerify(unittest.TestCase):
         self.assertEqual((status, rows["batching"]), (2, "DIFFERS"))
         for rung in compare.call_args.args[0]:
             ModelConfig.load(rung.args)
+
+    def test_it_takes_a_servers_command_line_and_a_fleets_variables(self):
+        self.enterContext(mock.patch.dict(os.environ, SGLANG_DISAGGREGATION_WAITING_TIMEOUT="600"))
+        with mock.patch.object(command, "compare", side_effect=RuntimeError) as compare, self.assertRaises(SystemExit):
+            command.main([str(TINY_CHECKPOINT), "--lengths", "9"])
+        own = compare.call_args.args[0][-1].args
+        self.assertEqual((own.model_path, from_keywords(vars(own))), (str(TINY_CHECKPOINT), own))
 
     def test_what_cannot_be_checked_is_refused_at_once(self):
         for flags, cause in [

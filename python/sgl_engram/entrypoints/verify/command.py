@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.family import Dtype
-from sgl_engram.configs.flags import from_command_line
+from sgl_engram.configs.flags import TIMEOUT_VARIABLES, from_command_line
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.table_placement import HOST_LAYOUT, HOST_TABLE
@@ -38,8 +38,10 @@ def main(argv: Sequence[str]) -> None:
     own, others = parser.parse_known_args(argv)
     if min(own.new_tokens, *own.lengths or LENGTHS) < 1 or not 0 <= (own.tolerance or 0) < math.inf:
         parser.error("--lengths and --new-tokens must be positive, and --tolerance a number from 0 up")
+    for variable in TIMEOUT_VARIABLES:  # a fleet may set them, but a whole server refuses them once they are flags
+        os.environ.pop(variable, None)
     try:
-        args = from_command_line(["--log-level", "warning", *others])
+        args = from_command_line(others, log_level="warning")
         differences, dtype = _measure(args, own.lengths, own.new_tokens, own.text)
     except (StartupError, ValueError, RuntimeError) as error:
         sys.exit(f"error: {error}")
