@@ -171,7 +171,7 @@ FORMS = {
     "messages/count_tokens": ((*_OPENAI, MessagesRequest), _MESSAGES),
     "tokenize": ((TokenizeRequest, ChatCompletionRequest), [{"prompt": "Hi"}, {"prompt": ["a", ""]}, *_CHATS]),
     "detokenize": ((DetokenizeRequest,), [{"tokens": [5, 6]}, {"tokens": [[5], []]}]),
-    None: ((requests.AbortRequest, requests.PauseRequest, *_ADMIN), [_ADMINISTRATION]),
+    None: (_ADMIN, [_ADMINISTRATION]),
 }
 GENERATING = ("generate", "completions", "chat/completions", "responses", "messages")
 

@@ -1,12 +1,11 @@
 """Finding a checkpoint and reading its `config.json`."""
 
 import contextlib
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import msgspec
 
@@ -19,7 +18,7 @@ from sgl_engram.configs.longcat import LongcatConfig
 from sgl_engram.configs.ranks import RankLayout, divisors
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.state import StateSpec
-from sgl_engram.configs.text_files import typed_path
+from sgl_engram.configs.text_files import read_json, typed_path
 from sgl_engram.configs.vision import VisionConfig
 
 FAMILIES: dict[str, type[FamilyConfig]] = {
@@ -131,19 +130,6 @@ class ModelConfig:
     @property
     def use_ngram_embedding(self) -> bool:
         return self.ngram_embedding_n > 0
-
-
-def read_json(file: Path) -> dict[str, Any]:
-    """The object in a JSON file, in any of the encodings that editors save."""
-    try:
-        value = json.loads(file.read_bytes())
-    except OSError as error:
-        raise StartupError(f"cannot read {file}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise StartupError(f"{file} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise StartupError(f"{file} does not hold a JSON object")
-    return value
 
 
 @contextlib.contextmanager

@@ -1,8 +1,10 @@
 """Reading the text files that people edit, and the paths that they type."""
 
 import codecs
+import json
 import os
 from pathlib import Path
+from typing import Any
 
 from sgl_engram.configs.errors import StartupError
 
@@ -24,3 +26,16 @@ def read_text(file: Path) -> str:
         raise StartupError(f"cannot read {file}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise StartupError(f"{file} is not UTF-8: {error.reason} at byte {error.start}. Save it as UTF-8.") from None
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """The object in a JSON file, in any of the encodings that editors save."""
+    try:
+        value = json.loads(file.read_bytes())
+    except OSError as error:
+        raise StartupError(f"cannot read {file}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{file} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise StartupError(f"{file} does not hold a JSON object")
+    return value

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from sgl_engram.configs.errors import StartupError
-from sgl_engram.configs.model_config import read_json
+from sgl_engram.configs.text_files import read_json
 
 Json = dict[str, Any]
 

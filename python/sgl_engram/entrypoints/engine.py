@@ -14,15 +14,17 @@ from sgl_engram.entrypoints.logs import configure_logging
 from sgl_engram.managers.admin.administration import Administration
 from sgl_engram.managers.admin.requests import (
     DEFAULT_GROUP,
+    AbortRequest,
     DiskUpdate,
     GroupJoining,
     GroupUpdate,
+    PauseRequest,
     ProfileRequest,
 )
 from sgl_engram.managers.front.errors import RequestError
 from sgl_engram.managers.front.generation import Generation
 from sgl_engram.managers.front.replies import Json
-from sgl_engram.managers.front.requests import AbortRequest, PauseRequest, checked
+from sgl_engram.managers.front.requests import checked
 from sgl_engram.managers.tokenizer_manager import TokenizerManager
 
 T = TypeVar("T")

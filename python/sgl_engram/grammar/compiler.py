@@ -38,10 +38,10 @@ class GrammarCompiler:
             spec |= splitting("never")
         return LLTokenizer(_without_spellings(spec), self._vocab_size, self._eos or None)
 
-    def check(self, kind: Kind, source: str | dict[str, Any]) -> str:
+    def check(self, kind: Kind, source: str) -> str:
         """The grammar as `matcher` takes it, once it is known to compile and to allow its first tokens."""
         try:
-            text = source.removeprefix("\ufeff") if isinstance(source, str) else json.dumps(source)
+            text = source.removeprefix("\ufeff")
             if len(text) > MAX_GRAMMAR_CHARACTERS:
                 raise ValueError(f"it has over {MAX_GRAMMAR_CHARACTERS} characters")
             grammar = _translate(kind, text)

@@ -12,7 +12,7 @@ from typing import Annotated
 import msgspec
 
 from sgl_engram.configs.errors import StartupError
-from sgl_engram.configs.model_config import read_json
+from sgl_engram.configs.text_files import read_json
 from sgl_engram.configs.units import show_bytes
 
 INDEX_FILE = "model.safetensors.index.json"

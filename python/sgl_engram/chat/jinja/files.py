@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from sgl_engram.configs.errors import StartupError
-from sgl_engram.configs.model_config import read_json
-from sgl_engram.configs.text_files import read_text, typed_path
+from sgl_engram.configs.text_files import read_json, read_text, typed_path
 
 
 def find_template(named: str | None, folder: Path) -> str | None:

@@ -5,8 +5,9 @@ from collections.abc import Awaitable, Callable
 
 from sgl_engram.entrypoints.http.exchange import Exchange
 from sgl_engram.managers.admin.administration import Administration, Fields
+from sgl_engram.managers.admin.requests import AbortRequest, PauseRequest
 from sgl_engram.managers.front.errors import RequestError
-from sgl_engram.managers.front.requests import AbortRequest, PauseRequest, checked
+from sgl_engram.managers.front.requests import checked
 from sgl_engram.managers.tokenizer_manager import TokenizerManager
 
 Handler = Callable[[TokenizerManager, Exchange], Awaitable[None]]

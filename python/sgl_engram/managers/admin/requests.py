@@ -1,15 +1,31 @@
-"""The fields of the calls that replace weights and take profiles."""
+"""The fields of the calls that abort, pause, replace weights and take profiles."""
 
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from sgl_engram.managers.front.errors import RequestError
 from sgl_engram.managers.front.requests import Label
 
 DEFAULT_GROUP = "weight_update_group"
 
 Name = Annotated[str, Meta(min_length=1, max_length=4096, pattern=r"\A[^\x00-\x1f\x7f]*\Z")]  # these are logged
 Size = Annotated[int, Meta(ge=0, le=2**62)]
+
+
+class AbortRequest(Struct, frozen=True):
+    rid: Label = ""
+    abort_all: bool = False
+
+    @property
+    def prefix(self) -> str:
+        if not self.rid and not self.abort_all:
+            raise RequestError("Give a `rid`, or set `abort_all`.")
+        return "" if self.abort_all else self.rid
+
+
+class PauseRequest(Struct, frozen=True):
+    mode: Literal["abort", "retract", "in_place"] = "abort"
 
 
 class WeightUpdate(Struct, frozen=True, kw_only=True):

@@ -5,7 +5,7 @@ Every protocol is translated into `Prompt`s.
 
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -126,21 +126,6 @@ class GenerateRequest(Struct, frozen=True):
     prompts: list[Prompt]
     batched: bool  # whether the reply is a list
     stream: bool
-
-
-class AbortRequest(Struct, frozen=True):
-    rid: Label = ""
-    abort_all: bool = False
-
-    @property
-    def prefix(self) -> str:
-        if not self.rid and not self.abort_all:
-            raise RequestError("Give a `rid`, or set `abort_all`.")
-        return "" if self.abort_all else self.rid
-
-
-class PauseRequest(Struct, frozen=True):
-    mode: Literal["abort", "retract", "in_place"] = "abort"
 
 
 class _Streaming(Struct):

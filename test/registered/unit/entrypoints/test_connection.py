@@ -26,7 +26,7 @@ class ConnectionTest(unittest.IsolatedAsyncioTestCase):
     async def asyncSetUp(self):
         self.release = asyncio.Event()
         config = uvicorn.Config(self.echo, http=Connection, lifespan="off", log_config=None, interface="asgi3")
-        config.timeout_keep_alive = 0.2
+        config.timeout_keep_alive = config.timeout_graceful_shutdown = 0.5
         self.listener, listening = Listener(config), socket.create_server((HOST, 0))
         self.port = listening.getsockname()[1]
         self.serving = asyncio.create_task(self.listener.serve([listening]))

@@ -26,6 +26,7 @@ SCHEMA = {
     "required": ["ok"],
     "additionalProperties": False,
 }
+WIDE = {"type": "object", "properties": {f"p{at}": {"type": "string"} for at in range(600)}}
 
 
 class TestGuidedSamples(unittest.TestCase):
@@ -38,7 +39,7 @@ class TestGuidedSamples(unittest.TestCase):
 
     def test_each_kind_beside_a_free_request(self):
         golden = text_goldens()["len17"]
-        kinds = {"json_schema": SCHEMA, "regex": r"[a-c]{3}-é\d", "ebnf": 'root ::= "yes" | "no" [0-9]'}
+        kinds = {"json_schema": json.dumps(SCHEMA), "regex": r"[a-c]{3}-é\d", "ebnf": 'root ::= "yes" | "no" [0-9]'}
         replies = [self.submit(Guidance(COMPILER.check(*kind)), temperature=1.0) for kind in kinds.items()]
         self.assertEqual(self.server.generate(golden.input_ids, 12).tokens, golden.greedy_ids[:12])
         self.assertEqual([reply.tokens[-1] for reply in replies], [EOS] * 3)
@@ -96,10 +97,9 @@ class TestGuidedSamples(unittest.TestCase):
         self.assertEqual(compiler.matcher.call_count, 1)
 
     def test_a_grammar_that_fails_in_the_middle_is_named_as_the_cause(self):
-        many = {"type": "object", "properties": {f"p{at}": {"type": "string"} for at in range(600)}}
-        nested = {"type": "object", "properties": {"abcdefgh": many}, "required": ["abcdefgh"]}
+        nested = {"type": "object", "properties": {"abcdefgh": WIDE}, "required": ["abcdefgh"]}
         for kind, source, text, cause in (
-            ("json_schema", nested, '{"abcdefgh":{"', "too complex to enforce: .*2000"),
+            ("json_schema", json.dumps(nested), '{"abcdefgh":{"', "too complex to enforce: .*2000"),
             ("lark", 'start: "abcdefgh" X\nX: /a/ & /b/', "abcdefgh", "no text fits"),
         ):
             guide = Guides(COMPILER)(guidance := Guidance(COMPILER.check(kind, source)), [EOS])
@@ -114,8 +114,8 @@ class TestGuidedSamples(unittest.TestCase):
         bad = [
             ("regex", "("),
             ("json_schema", "{"),
-            ("json_schema", {"type": "tree"}),
-            ("json_schema", {"type": "object", "properties": {f"p{at}": {"type": "string"} for at in range(600)}}),
+            ("json_schema", '{"type": "tree"}'),
+            ("json_schema", json.dumps(WIDE)),
             ("ebnf", "root ::= a"),
             ("lark", "x"),
         ]
