@@ -109,6 +109,25 @@ class TestRows(unittest.TestCase):
                 self.assertEqual(len(reply.tokens), 20)
                 self.assert_exact(reply, GOLDENS[name])
 
+    def test_the_longest_prompt_is_scored_in_tiles_beside_a_stream(self):
+        longest, budget, sizes = GOLDENS["len300"], 5000, []
+
+        def measured(ops):
+            def index_scores(*arguments):
+                sizes.append((scores := ops.index_scores(*arguments)).numel())
+                return scores
+
+            return Ops(vars(ops) | {"index_scores": index_scores})
+
+        server = InProcess(wrap_ops=measured, dtype="float32", context_length=len(longest.input_ids) + 2)
+        stream = server.submit(GOLDENS["len17"].input_ids, 5)
+        server.scheduler.step()
+        with mock.patch.object(indexer, "SCORES_AT_ONCE", budget):
+            self.assert_exact(server.generate(longest.input_ids, 2), longest)
+        self.assert_exact(stream, GOLDENS["len17"])
+        self.assertEqual(len(stream.tokens), 5)
+        self.assertTrue(budget / 2 < max(sizes) <= budget, max(sizes))
+
 
 class TestPicks(unittest.TestCase):
     def picks(self, name, **flags):
