@@ -88,11 +88,17 @@ class Recent:
 
     def look_back(self, rows: Rows, reach: int, part: slice = slice(None)) -> Tensor:
         """[rows in `part`, reach, record], oldest first and ending at each row. Positions below 0 hold anything."""
-        back = torch.arange(reach - 1, -1, -1, device=self.fresh.device)
-        own = torch.arange(len(rows), device=back.device)[part, None]
-        rows = rows[part]
-        older = self.ring[rows.slots[:, None], (rows.positions[:, None] - back) % self.ring.shape[1]]
-        return torch.where((back <= rows.before[:, None])[..., None], self.fresh[(own - back).clamp_min(0)], older)
+        is_fresh, in_fresh, in_ring = rows.once(_places_behind, reach, self.ring.shape[1])
+        older = torch.embedding(self.ring.flatten(0, 1), in_ring[part])
+        return torch.embedding(self.fresh, in_fresh[part]).where(is_fresh[part], older)
+
+
+def _places_behind(rows: Rows, reach: int, ring_size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each row's last `reach` positions: whether it is one of the rows, which one, and its place in the rings."""
+    back = torch.arange(reach - 1, -1, -1, device=rows.table.device)
+    own = torch.arange(len(rows), device=back.device)[:, None]
+    in_ring = rows.slots[:, None] * ring_size + (rows.positions[:, None] - back) % ring_size
+    return (back <= rows.before[:, None])[..., None], (own - back).clamp_min(0), in_ring
 
 
 @dataclass(frozen=True)

@@ -78,10 +78,13 @@ def _softmax_sum(q: Tensor, sink: Tensor, entries: Tensor, seen: Tensor) -> Tens
 def _entries(rows: Rows, part: slice, recent: Recent, window: int, picked: Picked | None) -> tuple[Tensor, Tensor]:
     """The values, float32 [rows, entries, head_dim], and which of them count, bool [rows, entries]."""
     entries = Q8.unpack(recent.look_back(rows, window, part))
-    rows = rows[part]
-    seen = torch.arange(window - 1, -1, -1, device=entries.device) <= (rows.positions - rows.floors)[:, None]
+    seen = rows.once(_above_floor, window)[part]
     if picked is None:
         return entries, seen
     picks = picked.picks[part]
-    records = picked.entries.pool[picked.entries.locate(rows.slots[:, None], picks.clamp_min(0))]
+    records = picked.entries.pool[picked.entries.locate(rows.slots[part, None], picks.clamp_min(0))]
     return torch.cat([entries, Q4C.unpack(records)], 1), torch.cat([seen, picks >= 0], 1)
+
+
+def _above_floor(rows: Rows, window: int) -> Tensor:
+    return torch.arange(window - 1, -1, -1, device=rows.table.device) <= (rows.positions - rows.floors)[:, None]

@@ -14,9 +14,13 @@ def window_records(kv: Tensor, norm: Tensor, eps: float, rope: Tensor, rows: Row
 
 def store_recent(recent: Recent, rows: Rows) -> None:
     """Move each sequence's last fresh records into its ring, once nothing needs the ones that they replace."""
-    size = recent.ring.shape[1]
+    kept, places = rows.once(_ring_places, recent.ring.shape[1])
+    recent.ring[places] = recent.fresh.index_select(0, kept)
+
+
+def _ring_places(rows: Rows, size: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     kept = (rows.after < size).nonzero()[:, 0]
-    recent.ring[rows.slots[kept], rows.positions[kept] % size] = recent.fresh[kept]
+    return kept, (rows.slots[kept].long(), rows.positions[kept].long() % size)
 
 
 def pool_groups(recent: Recent, rows: Rows, ratio: int, norm: Tensor, eps: float) -> Tensor:
@@ -27,7 +31,7 @@ def pool_groups(recent: Recent, rows: Rows, ratio: int, norm: Tensor, eps: float
     """
     values, gates = recent.look_back(rows, ratio).chunk(2, -1)
     pooled = rms_norm((gates.softmax(1) * values).sum(1).to(norm.dtype), norm, eps)
-    return pooled.where(_writes(rows, ratio)[:, None], 0)
+    return pooled.where(rows.once(_writes, ratio)[:, None], 0)
 
 
 def _writes(rows: Rows, ratio: int) -> Tensor:
@@ -39,15 +43,15 @@ def _group_starts(rows: Rows, ratio: int) -> Tensor:
 
 
 def _store(records: Tensor, rows: Rows, paged: Paged) -> None:
-    writes = _writes(rows, paged.ratio).nonzero()[:, 0]
+    writes = rows.once(_writes, paged.ratio).nonzero()[:, 0]
     paged.pool[paged.locate(rows.slots[writes], rows.positions[writes] // paged.ratio)] = records[writes]
 
 
 def store_compressed(latent: Tensor, rope: Tensor, rows: Rows, paged: Paged) -> None:
     """Rows that end a group store `latent` [rows, head_dim] as Q4C, rotated to the group's first position."""
-    _store(Q4C.pack(rotate(latent, rope, _group_starts(rows, paged.ratio))), rows, paged)
+    _store(Q4C.pack(rotate(latent, rope, rows.once(_group_starts, paged.ratio))), rows, paged)
 
 
 def store_index_keys(keys: Tensor, norm: Tensor, eps: float, rope: Tensor, rows: Rows, paged: Paged) -> None:
     """Rows that end a group store `keys` [rows, index_dim] as Q4I, normalised and rotated likewise."""
-    _store(Q4I.pack(rotate(rms_norm(keys, norm, eps), rope, _group_starts(rows, paged.ratio))), rows, paged)
+    _store(Q4I.pack(rotate(rms_norm(keys, norm, eps), rope, rows.once(_group_starts, paged.ratio))), rows, paged)

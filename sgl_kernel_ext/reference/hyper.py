@@ -5,6 +5,7 @@ stream i into stream j, row by row. A sublayer's read weights serve the sublayer
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,10 +30,11 @@ def _split(mix: Tensor, copies: int) -> tuple[Tensor, Tensor, Tensor]:
 
 def _sinkhorn(matrices: Tensor, iterations: int, eps: float) -> Tensor:
     """Normalise the columns of `matrices` [count, n, n], then the rows and columns in each further iteration."""
-    # These are most of the ops of a step. A CPU runs them faster along the count, and with eps already a tensor.
-    matrices, addend = matrices.permute(1, 2, 0).contiguous(), matrices.new_full((), eps)
+    # These calls are a third of a step's. They are quicker along the count, and on a CPU through NumPy's view.
+    matrices = matrices.permute(1, 2, 0).contiguous()
+    values: Any = matrices.numpy() if matrices.is_cpu else matrices
     for axis in [0] + [1, 0] * (iterations - 1):
-        matrices.div_(matrices.sum(axis, keepdim=True).add_(addend))
+        values /= values.sum(axis, keepdims=True) + eps
     return matrices.permute(2, 0, 1)
 
 

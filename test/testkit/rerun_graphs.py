@@ -5,6 +5,7 @@ from unittest import mock
 import torch
 
 from sgl_engram.model_executor import prefill_graphs
+from sgl_kernel_ext.rows import Rows
 
 
 class Rerun:
@@ -19,7 +20,9 @@ class Rerun:
 
     def replay(self, live):
         self.live = live
-        self.work()
+        # A graph's rows change between replays, so the references may keep nothing that they derive from them.
+        with mock.patch.object(Rows, "once", lambda rows, function, *args: function(rows, *args)):
+            self.work()
 
 
 @torch.inference_mode()
