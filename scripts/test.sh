@@ -8,7 +8,8 @@ unset PYTHONDONTWRITEBYTECODE
 PIP_COMPILE=false scripts/setup.sh test
 export PATH=$PWD/.venv/bin:$PATH
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} # files run side by side, and the test models are too small for threads
-export MALLOC_MMAP_THRESHOLD_=$((1 << 30)) MALLOC_TRIM_THRESHOLD_=$((1 << 30)) # fresh pages cost a third of a prefill
+# A heap that keeps its pages, and huge ones: fresh pages would cost a third of a prefill.
+export GLIBC_TUNABLES=glibc.malloc.mmap_threshold=0x40000000:glibc.malloc.trim_threshold=0x40000000:glibc.malloc.hugetlb=1
 
 failed=()
 check() {

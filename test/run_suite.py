@@ -20,8 +20,8 @@ from testkit.suites import RegistrationError, find_test_files, read_registration
 
 TEST_ROOT = Path(__file__).resolve().parent
 IMPORT_ROOTS = (TEST_ROOT.parent / "python", TEST_ROOT.parent, TEST_ROOT)
-# As in scripts/test.sh: one thread, and a heap that keeps its pages.
-QUICK_ON_TOYS = {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+# As in scripts/test.sh: a heap that keeps its pages, and huge ones.
+HEAP = "glibc.malloc.mmap_threshold=0x40000000:glibc.malloc.trim_threshold=0x40000000:glibc.malloc.hugetlb=1"
 
 
 class Run:
@@ -109,7 +109,7 @@ def choose_by_suite(hw, suite, nightly):
 
 
 def environment(hw):
-    env = {**QUICK_ON_TOYS, **os.environ}
+    env = {"OMP_NUM_THREADS": "1", "GLIBC_TUNABLES": HEAP, **os.environ}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [*map(str, IMPORT_ROOTS), env.get("PYTHONPATH")]))
     if hw == "cpu":
         env["CUDA_VISIBLE_DEVICES"] = ""

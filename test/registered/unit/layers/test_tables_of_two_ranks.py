@@ -53,8 +53,7 @@ class TestTwoRanks(unittest.TestCase):
     def start(cls, folder, rank, port, *listener):
         command = [*cls.prefix, sys.executable, "-m", "testkit.table_rank", folder, ROWS, rank, port, *listener]
         kit = Path(testkit.__file__).parents[1]
-        # A heap that kept one placement's pages would hide the next one's.
-        env = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+        env = os.environ | {"GLIBC_TUNABLES": ""}  # a heap that kept one placement's pages would hide the next one's
         process = subprocess.Popen(list(map(str, command)), cwd=kit, env=env, stdout=subprocess.PIPE, pass_fds=listener)
         cls.enterClassContext(process)
         cls.addClassCleanup(process.kill)
