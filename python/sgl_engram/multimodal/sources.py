@@ -4,6 +4,8 @@ import base64
 import binascii
 import contextlib
 import http.client
+import logging
+import os
 import socket
 import threading
 import time
@@ -15,6 +17,8 @@ from urllib.parse import SplitResult, quote, unquote, unquote_to_bytes, urljoin,
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.text_files import typed_path
 from sgl_engram.multimodal.errors import ImageError
+
+logger = logging.getLogger(__name__)
 
 MAX_BYTES = 32 << 20
 FETCH_SECONDS = 10.0  # for one image, redirects included
@@ -33,7 +37,12 @@ class ImageSources:
     @classmethod
     def from_args(cls, args: ServerArgs) -> Self:
         folder = typed_path(args.allowed_local_media_path).resolve() if args.allowed_local_media_path else None
-        return cls(frozenset((args.allowed_media_domains or "").lower().replace(",", " ").split()), folder)
+        hosts = (args.allowed_media_domains or "").lower().replace(",", " ").split()
+        if useless := [host for host in hosts if "/" in host or "*" in host]:
+            logger.warning("--allowed-media-domains takes HOST or HOST:PORT, so these allow nothing: %s", useless)
+        if folder and not os.path.isdir(folder):  # noqa: PTH112 - Path raises where permission is lacking
+            logger.warning("--allowed-local-media-path %s is not a folder.", folder)
+        return cls(frozenset(hosts), folder)
 
     def read(self, source: str) -> bytes:
         """`source` is a data URL, bare base64, an HTTP(S) or file URL, or an absolute path."""
@@ -99,9 +108,8 @@ class ImageSources:
 def _get(place: SplitResult, deadline: float) -> tuple[int, str | None, bytes]:
     """The status, the URL redirected to, and the body."""
     kind = http.client.HTTPSConnection if place.scheme == "https" else http.client.HTTPConnection
-    with contextlib.closing(
-        kind(place.hostname or "", place.port, timeout=max(deadline - time.monotonic(), 1e-3))
-    ) as link:
+    port = place.port or _PORTS[place.scheme]  # without one, the end of an IPv6 address would be taken for it
+    with contextlib.closing(kind(place.hostname or "", port, timeout=max(deadline - time.monotonic(), 1e-3))) as link:
         link.connect()
         # A socket's timeout is for each read, so a host that drips its answer would never meet it.
         cutoff = threading.Timer(deadline - time.monotonic(), _hang_up, [link.sock])

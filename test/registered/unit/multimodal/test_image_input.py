@@ -17,6 +17,7 @@ import msgspec
 import PIL.Image
 
 from benchmark.slice_config import PUBLISHED
+from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.vision import VisionConfig
 from sgl_engram.multimodal import canvas, sources
 from sgl_engram.multimodal.canvas import canvas_size, fitted_size, prepare_image
@@ -132,6 +133,18 @@ class TestSources(unittest.TestCase):
             self.assert_refused(allowed, f"http://{first}/to?http://{second}/red", "not allowed")
             self.assert_refused(allowed, f"http://{first}@{second}/red", "not allowed")
             self.assertEqual(asked_second, [])
+
+    def test_an_ipv6_address_without_a_port_is_dialled_whole(self):
+        with mock.patch("socket.create_connection", side_effect=OSError) as dial:
+            self.assert_refused(ImageSources(frozenset({"[::1]"})), "http://[::1]/red", "could not be fetched")
+        self.assertEqual(dial.call_args.args[0], ("::1", 80))
+
+    def test_entries_that_allow_nothing_are_pointed_out(self):
+        hosts = "good.example, https://a.example,*.b.example"
+        with self.assertLogs("sgl_engram") as logs:
+            ImageSources.from_args(ServerArgs(allowed_media_domains=hosts, allowed_local_media_path=__file__))
+        self.assertRegex(logs.output[0], r"nothing: \['https://a.example', '\*.b.example'\]")
+        self.assertIn("is not a folder", logs.output[1])
 
     def test_fetches_are_limited(self):
         with mock_host() as (host, _):
