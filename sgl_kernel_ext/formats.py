@@ -32,7 +32,7 @@ def _e2m1_pairs(device: torch.device) -> Tensor:
 
 def decode_e2m1(codes: Tensor) -> Tensor:
     """uint8 [..., n / 2] -> float32 [..., n]."""
-    return _e2m1_pairs(codes.device)[codes.int()].flatten(-2)
+    return torch.embedding(_e2m1_pairs(codes.device), codes.int()).flatten(-2)
 
 
 def encode_e2m1(x: Tensor) -> Tensor:
