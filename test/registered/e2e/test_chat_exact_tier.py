@@ -11,7 +11,7 @@ from testkit.chat import CASES, COLOURS, END_THINK, chat_as_generate, chat_golde
 from testkit.registry import register_cpu_ci, register_cuda_ci
 from testkit.replies import PROMPT_LOGPROBS, ROUTING, assert_exact, fresh_salt, request_for, serve, shortened
 
-register_cpu_ci(est_time=30, suite="base-b-test-cpu")
+register_cpu_ci(est_time=65, suite="base-b-test-cpu")
 register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")
 
 GOLDENS = chat_goldens("exact")

@@ -10,7 +10,7 @@ from testkit.fixtures import tolerances
 from testkit.registry import register_cpu_ci, register_cuda_ci
 from testkit.replies import PROMPT_LOGPROBS, ROUTING, fresh_salt, prompt_logprobs, request_for, routed_experts, serve
 
-register_cpu_ci(est_time=25, suite="base-b-test-cpu")
+register_cpu_ci(est_time=70, suite="base-b-test-cpu")
 register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")
 
 GOLDENS = chat_goldens("released")

@@ -6,7 +6,7 @@ from testkit.fixtures import text_goldens
 from testkit.registry import register_cpu_ci, register_cuda_ci
 from testkit.replies import DEVICE, PROMPT_LOGPROBS, check_alone, check_together, fresh_salt, serve
 
-register_cpu_ci(est_time=100, suite="base-b-test-cpu")
+register_cpu_ci(est_time=390, suite="base-b-test-cpu")
 register_cuda_ci(est_time=120, stage="base-b", runner_config="1-gpu-small")
 
 GOLDENS = list(text_goldens().values())

@@ -14,7 +14,7 @@ from testkit.registry import register_cpu_ci
 from testkit.replies import assert_close
 from testkit.server import launch_server
 
-register_cpu_ci(est_time=25, suite="base-b-test-cpu")
+register_cpu_ci(est_time=15, suite="base-b-test-cpu")
 
 GOLDENS = text_goldens()
 GOLDEN = GOLDENS["len17"]

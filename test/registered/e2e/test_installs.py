@@ -17,7 +17,7 @@ from testkit.fixtures import REPOSITORY
 from testkit.registry import register_cpu_ci
 from testkit.server import launch_server
 
-register_cpu_ci(est_time=30, suite="base-b-test-cpu")
+register_cpu_ci(est_time=15, suite="base-b-test-cpu")
 
 
 class TestInstalls(unittest.TestCase):

@@ -18,7 +18,7 @@ from testkit.replies import (
     serve,
 )
 
-register_cpu_ci(est_time=40, suite="base-b-test-cpu")
+register_cpu_ci(est_time=55, suite="base-b-test-cpu")
 register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")
 
 NEW_TOKENS = 10

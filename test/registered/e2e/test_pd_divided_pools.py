@@ -9,7 +9,7 @@ from testkit.replies import check_alone, check_together, serve
 from testkit.tiny_llama import prompt, write_llama
 from testkit.transformers_oracle import golden_from
 
-register_cpu_ci(est_time=35, suite="base-b-test-cpu")
+register_cpu_ci(est_time=20, suite="base-b-test-cpu")
 
 
 class TestDividedPools(unittest.TestCase):

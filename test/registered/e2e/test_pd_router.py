@@ -24,7 +24,7 @@ from testkit.replies import (
 from testkit.server import HOST
 from testkit.split_cases import GOLDENS, needs
 
-register_cpu_ci(est_time=50, suite="base-b-test-cpu")
+register_cpu_ci(est_time=75, suite="base-b-test-cpu")
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -8,7 +8,7 @@ from testkit.fixtures import golden_tensors, text_goldens
 from testkit.registry import register_cpu_ci, register_cuda_ci
 from testkit.replies import assert_close, check_alone, check_together, continued, greedy, serve, shortened
 
-register_cpu_ci(est_time=60, suite="base-b-test-cpu")
+register_cpu_ci(est_time=220, suite="base-b-test-cpu")
 register_cuda_ci(est_time=80, stage="base-b", runner_config="1-gpu-small")
 
 WHOLE = text_goldens()

@@ -14,7 +14,7 @@ from testkit.processes import children, is_running, wait_until
 from testkit.registry import register_cpu_ci
 from testkit.server import launch_server
 
-register_cpu_ci(est_time=25, suite="base-b-test-cpu")
+register_cpu_ci(est_time=15, suite="base-b-test-cpu")
 
 FLAGS = ["--device", "cpu", "--dtype", "float32", "--max-total-tokens", "8192"]
 ENDLESS = {"input_ids": [5, 6], "sampling_params": {"max_new_tokens": 8000, "ignore_eos": True}}

@@ -14,7 +14,7 @@ from testkit.registry import register_cpu_ci
 from testkit.replies import greedy
 from testkit.server import HOST, launch_server
 
-register_cpu_ci(est_time=25, suite="base-b-test-cpu")
+register_cpu_ci(est_time=35, suite="base-b-test-cpu")
 
 FLAGS = ["--device", "cpu", "--dtype", "float32", "--max-total-tokens", 1024, "--tp-size", 2, "--attn-dp-size", 2]
 FLAGS += ["--engram-config", '{"placement": "cpu"}']

@@ -17,7 +17,7 @@ from testkit.registry import register_cpu_ci
 from testkit.server import launch_command
 from testkit.suites import find_test_files
 
-register_cpu_ci(est_time=20, suite="base-b-test-cpu")
+register_cpu_ci(est_time=7, suite="base-b-test-cpu")
 
 README = (REPOSITORY / "README.md").read_text()
 

@@ -6,7 +6,7 @@ from testkit.fuzzing import REAL_MODEL, fuzz
 from testkit.parrot_scheduler import ENVIRONMENT
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
-register_cpu_ci(est_time=30, suite="base-b-test-cpu")
+register_cpu_ci(est_time=55, suite="base-b-test-cpu")
 register_cuda_ci(est_time=50, stage="base-b", runner_config="1-gpu-small")
 
 

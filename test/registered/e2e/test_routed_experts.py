@@ -16,7 +16,7 @@ from testkit.replies import (
     shortened,
 )
 
-register_cpu_ci(est_time=50, suite="base-b-test-cpu")
+register_cpu_ci(est_time=160, suite="base-b-test-cpu")
 register_cuda_ci(est_time=70, stage="base-b", runner_config="1-gpu-small")
 
 GOLDENS = text_goldens()

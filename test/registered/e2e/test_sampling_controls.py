@@ -10,7 +10,7 @@ from testkit.oracle import tiny_model
 from testkit.registry import register_cpu_ci, register_cuda_ci
 from testkit.replies import assert_close, generate_with_retraction, output_logprobs, serve
 
-register_cpu_ci(est_time=25, suite="base-b-test-cpu")
+register_cpu_ci(est_time=45, suite="base-b-test-cpu")
 register_cuda_ci(est_time=40, stage="base-b", runner_config="1-gpu-small")
 
 GOLDENS = text_goldens()

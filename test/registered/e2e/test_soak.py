@@ -7,7 +7,7 @@ from benchmark.soak_requests import Requests
 from testkit.registry import register_cpu_ci
 from testkit.replies import serve
 
-register_cpu_ci(est_time=45, suite="base-b-test-cpu")
+register_cpu_ci(est_time=75, suite="base-b-test-cpu")
 
 
 class TestSoak(unittest.TestCase):

@@ -8,7 +8,7 @@ from testkit.registry import register_cpu_ci
 from testkit.replies import ROUTING, assert_exact, request_for, serve, shortened
 from testkit.tables import CONFIGS
 
-register_cpu_ci(est_time=30, suite="base-b-test-cpu")
+register_cpu_ci(est_time=70, suite="base-b-test-cpu")
 
 SPECULATE = ("--speculative-algorithm", "DSPARK", "--enable-return-routed-experts")
 GOLDENS = text_goldens()

@@ -12,7 +12,7 @@ from testkit.replies import check_alone, request_for, serve, shortened
 from testkit.tables import CONFIGS
 from testkit.trainer import Trainer, listed, read_tensors, retrained, write_checkpoint
 
-register_cpu_ci(est_time=30, suite="base-b-test-cpu")
+register_cpu_ci(est_time=40, suite="base-b-test-cpu")
 
 GOLDEN = shortened(text_goldens()["len33"], 4)
 TRUE = read_tensors(TINY_CHECKPOINT)

@@ -13,7 +13,7 @@ from sgl_kernel_ext.rows import NEVER, Paged, Recent
 from testkit.op_cases import EPS, ON_GPU, assert_rounds_like_reference, make_rows, randn, replayed, strided
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
-register_cpu_ci(est_time=10, suite="base-a-test-cpu")
+register_cpu_ci(est_time=4, suite="base-a-test-cpu")
 register_cuda_ci(est_time=30, stage="base-b", runner_config="1-gpu-small")
 
 SLOTS, POSITIONS = 6, 1024

@@ -14,7 +14,7 @@ from sgl_kernel_ext.rows import Paged, Rows
 from testkit.op_cases import ON_GPU, ON_HOPPER
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
-register_cpu_ci(est_time=15, suite="base-a-test-cpu")
+register_cpu_ci(est_time=4, suite="base-a-test-cpu")
 register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")
 
 on_gpu = unittest.skipUnless(ON_GPU, "needs a GPU")

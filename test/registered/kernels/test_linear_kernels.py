@@ -12,7 +12,7 @@ from sgl_kernel_ext.portable import linear as portable
 from testkit.op_cases import ON_GPU, ON_HOPPER, assert_rounds_like_reference, fp8_weight, randn, replayed, strided
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
-register_cpu_ci(est_time=10, suite="base-a-test-cpu")
+register_cpu_ci(est_time=30, suite="base-a-test-cpu")
 register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")
 
 # outputs, inputs

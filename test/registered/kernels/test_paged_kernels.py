@@ -16,7 +16,7 @@ from testkit.op_checks import check_paged_attend, check_rotate_and_store
 from testkit.paged_cases import DECODES, LLAMA, LONGCAT, PREFILLS, SMOL, TOY, TOY_LATENT, attention_case
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
-register_cpu_ci(est_time=10, suite="base-a-test-cpu")
+register_cpu_ci(est_time=20, suite="base-a-test-cpu")
 register_cuda_ci(est_time=80, stage="base-b", runner_config="1-gpu-small")
 
 TOY_BATCHES = [[(0, 1), (150, 1), (63, 1)], [(0, 3), (60, 44), (7, 1)]]

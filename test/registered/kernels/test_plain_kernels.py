@@ -11,7 +11,7 @@ from testkit.op_cases import ON_GPU, randn, strided
 from testkit.op_checks import check_add_rms_norm, check_mask_tokens, check_sort_routes, check_swiglu, shadowed
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
-register_cpu_ci(est_time=8, suite="base-a-test-cpu")
+register_cpu_ci(est_time=2, suite="base-a-test-cpu")
 register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")
 
 

@@ -18,7 +18,7 @@ from testkit.in_process import InProcess
 from testkit.real_widths import real_widths
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
-register_cpu_ci(est_time=15, suite="base-a-test-cpu")
+register_cpu_ci(est_time=7, suite="base-a-test-cpu")
 register_cuda_ci(est_time=120, stage="base-b", runner_config="1-gpu-small")
 
 SPECULATE = {"speculative_algorithm": "dspark", "speculative_verify": "static"}  # so that the draft's ops run too

@@ -19,7 +19,7 @@ from testkit.fixtures import text_goldens
 from testkit.pair import Half, hand_off, request_for, turn_until
 from testkit.registry import register_cpu_ci
 
-register_cpu_ci(est_time=12, suite="base-a-test-cpu")
+register_cpu_ci(est_time=20, suite="base-a-test-cpu")
 
 GOLDEN = text_goldens()["len17"]
 SCORE = TokenLogprobs(-1.0, [], [], [])

@@ -31,7 +31,7 @@ from testkit.pair import Half, hand_off, request_for, turn_until
 from testkit.registry import register_cpu_ci, register_cuda_ci
 from testkit.replies import assert_close
 
-register_cpu_ci(est_time=30, suite="base-a-test-cpu")
+register_cpu_ci(est_time=40, suite="base-a-test-cpu")
 register_cuda_ci(est_time=40, stage="base-b", runner_config="1-gpu-small")
 
 GOLDENS = text_goldens()

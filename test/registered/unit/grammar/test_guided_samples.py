@@ -13,7 +13,7 @@ from testkit.fixtures import TINY_CHECKPOINT, text_goldens
 from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
-register_cpu_ci(est_time=10, suite="base-a-test-cpu")
+register_cpu_ci(est_time=20, suite="base-a-test-cpu")
 register_cuda_ci(est_time=20, stage="base-b", runner_config="1-gpu-small")
 
 EOS = 1

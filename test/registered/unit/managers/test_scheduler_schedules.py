@@ -10,7 +10,7 @@ from testkit.hash_model import LAYERS, NAN_TOKEN, VOCABULARY, WINDOW, plain_repl
 from testkit.hash_server import HashServer
 from testkit.registry import register_cpu_ci
 
-register_cpu_ci(est_time=45, suite="base-a-test-cpu")
+register_cpu_ci(est_time=100, suite="base-a-test-cpu")
 
 SCHEDULES = 2000
 

@@ -15,7 +15,7 @@ from testkit.tiny_llama import prompt, write_llama
 from testkit.tiny_longcat import write_longcat
 from testkit.trainer import read_tensors, retrained, trainer_of, write_checkpoint
 
-register_cpu_ci(est_time=10, suite="base-a-test-cpu")
+register_cpu_ci(est_time=4, suite="base-a-test-cpu")
 register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")
 
 

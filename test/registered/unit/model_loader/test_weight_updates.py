@@ -26,7 +26,7 @@ from testkit.tables import CONFIGS
 from testkit.trainer import GROUP, Trainer, listed, read_tensors, retrained, trainer_of, write_checkpoint
 from testkit.transformers_oracle import assert_follows
 
-register_cpu_ci(est_time=20, suite="base-a-test-cpu")
+register_cpu_ci(est_time=55, suite="base-a-test-cpu")
 
 GOLDEN = shortened(text_goldens()["len33"], 3)
 TRUE = read_tensors(TINY_CHECKPOINT)

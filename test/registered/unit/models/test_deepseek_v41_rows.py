@@ -12,7 +12,7 @@ from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci, register_cuda_ci
 from testkit.replies import assert_close
 
-register_cpu_ci(est_time=25, suite="base-a-test-cpu")
+register_cpu_ci(est_time=50, suite="base-a-test-cpu")
 register_cuda_ci(est_time=40, stage="base-b", runner_config="1-gpu-small")
 
 GOLDENS = text_goldens()

@@ -19,7 +19,7 @@ from testkit.tables import CONFIGS
 from testkit.tiny_longcat import goldens_of, prompt, write_config, write_longcat
 from testkit.transformers_oracle import assert_follows, check_batch, golden_along, golden_from
 
-register_cpu_ci(est_time=35, suite="base-a-test-cpu")
+register_cpu_ci(est_time=15, suite="base-a-test-cpu")
 
 PLAIN = dict.fromkeys(NGRAMS) | {"architectures": ["LongcatFlashForCausalLM"]}
 VARIANTS = {
