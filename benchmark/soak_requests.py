@@ -6,9 +6,10 @@ import random
 from collections.abc import Callable
 from typing import Any
 
-from testkit.chat import chat_as_generate, chat_goldens, tool, user
+from testkit.chat import tool, user
+from testkit.chat_goldens import chat_as_generate, chat_goldens
 from testkit.fixtures import Golden, text_goldens
-from testkit.replies import PROMPT_LOGPROBS, ROUTING, assert_exact, errors_until_fork, request_for, shortened
+from testkit.replies import PROMPT_LOGPROBS, ROUTING, assert_exact, check_until_fork, request_for, shortened
 from testkit.server import Server
 
 Json = dict[str, Any]
@@ -98,7 +99,7 @@ class Requests:
     def _check(self, reply: Json, request: Json, golden: Golden) -> Json:
         if self._exact:
             assert_exact(reply, request, golden)
-        self.errors.extend(errors_until_fork(reply, golden))
+        self.errors.extend(check_until_fork(reply, golden))
         return dict(reply["meta_info"])
 
 

@@ -1,22 +1,13 @@
-"""Chat cases, scripted replies, and a front process whose scheduler is the test."""
+"""Writing conversations: messages, tools, scripted replies, and the token ids that they should become."""
 
-import asyncio
 import base64
 import io
 import json
-import re
-import unittest
 
 import PIL.Image
 import tokenizers
 
-from sgl_engram.configs.model_config import ModelConfig
-from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.entrypoints.dialects.chat_completions_request import read_chat_completion
-from sgl_engram.managers.front.tokenizer import Tokenizer
-from sgl_engram.managers.tokenizer_manager import TokenizerManager
-from sgl_engram.protocol.messages import Ready
-from testkit.fixtures import REPOSITORY, TINY_CHECKPOINT, TINY_GOLDEN, Golden, golden_json
+from testkit.fixtures import REPOSITORY, TINY_CHECKPOINT
 
 _FIXTURE = json.loads((REPOSITORY / "test" / "fixtures" / "chat" / "cases.json").read_text(encoding="utf-8"))
 CASES = {case["id"]: case for case in _FIXTURE["cases"]}
@@ -91,59 +82,3 @@ def picture(colour, size=(64, 64)):
     file = io.BytesIO()
     PIL.Image.new("RGB", size, colour).save(file, "PNG")
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
-
-
-def data_url(file):
-    return "data:image/png;base64," + base64.b64encode((TINY_GOLDEN / file).read_bytes()).decode()
-
-
-class FrontCase(unittest.IsolatedAsyncioTestCase):
-    """`sent` has what the latest request sent to the scheduler."""
-
-    async def asyncSetUp(self):
-        asyncio.get_running_loop().set_debug(False)
-        self.start()
-
-    def start(self, **flags):
-        self.sent = []
-        self.args = ServerArgs(**{"model_path": str(TINY_CHECKPOINT)} | flags)
-        config = ModelConfig.load(self.args)
-        ready = Ready("cpu", 10**6, 8, {})
-        self.manager = TokenizerManager(self.args, config, Tokenizer(config.tokenizer_file), ready, self.sent.append)
-
-    async def submit(self, body, read=read_chat_completion):
-        """The first message to the scheduler."""
-        self.sent.clear()
-        chat, self.request = read(body, self.args)
-        self.generation = await self.manager.submit_chat(chat)
-        return self.sent[0]
-
-    async def assert_refused(self, body, cause, read=read_chat_completion):
-        with self.subTest(cause=cause):
-            with self.assertRaisesRegex(ValueError, cause) as raised:
-                await self.submit(body, read)
-            self.assertEqual((raised.exception.status, self.sent), (400, []))
-
-
-def chat_goldens(tier):
-    """For `chat`, `image1` and `image2`: the golden, the fields that ask /generate for it, and its messages."""
-    goldens = {}
-    for prompt in golden_json("plain")["prompts"]:
-        if "messages" in prompt:
-            urls = [data_url(entry["file"]) for entry in prompt.get("images", [])]
-            native = {"input_ids": prompt.get("input_ids_unexpanded", prompt["input_ids"]), "image_data": urls}
-            messages = json.loads(re.sub(r"\w+\.png", lambda file: data_url(file[0]), json.dumps(prompt["messages"])))
-            golden = Golden(prompt["name"], prompt["group"], prompt["input_ids"], **prompt[tier])
-            goldens[prompt["name"]] = golden, native, messages
-    return goldens
-
-
-def chat_as_generate(server, messages, request):
-    """Asks chat for what the /generate body `request` asks, and returns the reply in /generate's shape."""
-    fields = {name: value for name, value in request.items() if name not in ("input_ids", "sampling_params")}
-    extras = {"messages": messages, "logprobs": True, "return_meta_info": True, "return_token_ids": True}
-    (choice,) = server.post("/v1/chat/completions", fields | request["sampling_params"] | extras)["choices"]
-    assert choice["prompt_token_ids"] == request["input_ids"]
-    scores = [entry[0] for entry in choice["meta_info"]["output_token_logprobs"]]
-    assert [entry["logprob"] for entry in choice["logprobs"]["content"]] == scores
-    return {"output_ids": choice["token_ids"], "meta_info": choice["meta_info"]}

@@ -133,8 +133,8 @@ def generate_with_retraction(server, request, flush):
     return reply
 
 
-def errors_until_fork(reply, golden):
-    """Of a reply's logprobs while it is on its golden path. The released tier lets it leave only at a narrow margin."""
+def check_until_fork(reply, golden):
+    """Assert that a reply leaves its golden path only at a narrow margin. Returns its logprobs' errors until then."""
     same = [ours == theirs for ours, theirs in zip(reply["output_ids"], golden.greedy_ids, strict=True)]
     fork = [*same, False].index(False)
     if fork < len(same):
@@ -154,5 +154,5 @@ def assert_prompt_scores(case, goldens, replies):
 
 def assert_greedy_paths(case, goldens, replies):
     """In the released tier, replies keep to their golden paths, and score alike on them."""
-    errors = [errors_until_fork(reply, golden) for golden, reply in zip(goldens, replies, strict=True)]
+    errors = [check_until_fork(reply, golden) for golden, reply in zip(goldens, replies, strict=True)]
     case.assertLessEqual(np.concatenate(errors).mean(), tolerances("released")["long"])

@@ -3,7 +3,7 @@
 import importlib.util
 import unittest
 
-from testkit.chat import chat_as_generate, chat_goldens
+from testkit.chat_goldens import chat_as_generate, chat_goldens
 from testkit.fixtures import text_goldens
 from testkit.fleet import MODEL, Pair, half, launch_router, pd_workers, start_together, wait_until_idle
 from testkit.replies import (

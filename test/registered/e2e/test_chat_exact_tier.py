@@ -7,7 +7,8 @@ import unittest
 
 import numpy as np
 
-from testkit.chat import CASES, COLOURS, END_THINK, chat_as_generate, chat_goldens, ids, image, tool, user
+from testkit.chat import CASES, COLOURS, END_THINK, ids, image, tool, user
+from testkit.chat_goldens import chat_as_generate, chat_goldens
 from testkit.registry import register_cpu_ci, register_cuda_ci
 from testkit.replies import PROMPT_LOGPROBS, ROUTING, assert_exact, fresh_salt, request_for, serve, shortened
 

@@ -5,10 +5,20 @@ import unittest
 
 import numpy as np
 
-from testkit.chat import IMAGE, chat_as_generate, chat_goldens
+from testkit.chat import IMAGE
+from testkit.chat_goldens import chat_as_generate, chat_goldens
 from testkit.fixtures import tolerances
 from testkit.registry import register_cpu_ci, register_cuda_ci
-from testkit.replies import PROMPT_LOGPROBS, ROUTING, fresh_salt, prompt_logprobs, request_for, routed_experts, serve
+from testkit.replies import (
+    PROMPT_LOGPROBS,
+    ROUTING,
+    check_until_fork,
+    fresh_salt,
+    prompt_logprobs,
+    request_for,
+    routed_experts,
+    serve,
+)
 
 register_cpu_ci(est_time=70, suite="base-b-test-cpu")
 register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")
@@ -23,12 +33,6 @@ class TestChatReleasedTier(unittest.TestCase):
         flags = ("--chunked-prefill-size", 32, "--page-size", 8, "--enable-return-routed-experts")
         cls.server = cls.enterClassContext(serve(*flags, dtype="bfloat16"))
 
-    def assert_greedy_path(self, reply, golden):
-        for ours, theirs, margin in zip(reply["output_ids"], golden.greedy_ids, golden.greedy_margins, strict=True):
-            if ours != theirs:
-                self.assertLessEqual(margin, LIMITS["greedy_fork_margin"], golden.name)
-                return
-
     def check(self, ask):
         """`ask(name, request)` answers a /generate body whose ids are the golden's."""
         errors, same_experts = {"short": [], "image": []}, []
@@ -38,10 +42,10 @@ class TestChatReleasedTier(unittest.TestCase):
             errors[golden.group].extend(np.abs(prompt_logprobs(reply, golden.input_ids) - golden.next_logprobs))
             spans = np.flatnonzero(np.equal(golden.input_ids, IMAGE))
             same_experts.extend((routed_experts(reply, golden) == golden.routed_experts).all(-1)[spans])
-            self.assert_greedy_path(reply, golden)
+            check_until_fork(reply, golden)
             cached = ask(name, request_for(golden, **salt))
             self.assertEqual(cached["meta_info"]["cached_tokens"], (len(golden.input_ids) - 1) // 8 * 8)
-            self.assert_greedy_path(cached, golden)
+            check_until_fork(cached, golden)
         for group, values in errors.items():
             self.assertLessEqual(np.mean(values), LIMITS[group], group)
         self.assertGreaterEqual(np.mean(same_experts), LIMITS["image_experts"])

@@ -7,7 +7,7 @@ import unittest
 from concurrent.futures import ThreadPoolExecutor
 
 from testkit import split_cases
-from testkit.chat import chat_goldens
+from testkit.chat_goldens import chat_goldens
 from testkit.fleet import MODEL, launch_router, start_together
 from testkit.processes import wait_until
 from testkit.registry import register_cpu_ci

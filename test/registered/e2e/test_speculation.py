@@ -2,7 +2,7 @@
 
 import unittest
 
-from testkit.chat import chat_goldens
+from testkit.chat_goldens import chat_goldens
 from testkit.fixtures import text_goldens
 from testkit.registry import register_cpu_ci
 from testkit.replies import ROUTING, assert_exact, request_for, serve, shortened

@@ -10,8 +10,9 @@ from sgl_engram.grammar.compiler import GrammarCompiler
 from sgl_engram.managers.front.chat_stream import ChatStream
 from sgl_engram.managers.front.requests import parse_generate
 from sgl_engram.protocol.messages import Finish, Output
-from testkit.chat import END_THINK, EOS, FULL, D, FrontCase, calls, ids, invoke, tool, user
+from testkit.chat import END_THINK, EOS, FULL, D, calls, ids, invoke, tool, user
 from testkit.fixtures import TINY_CHECKPOINT
+from testkit.front_case import FrontCase
 from testkit.registry import register_cpu_ci
 
 register_cpu_ci(est_time=5, suite="base-a-test-cpu")

@@ -18,7 +18,8 @@ from sgl_engram.managers.front import images
 from sgl_engram.managers.front.errors import RequestError
 from sgl_engram.managers.front.requests import parse_generate
 from sgl_engram.protocol.messages import Guidance, Image
-from testkit.chat import CAMERA, CASES, COLOURS, END_THINK, FULL, IMAGE, FrontCase, expected_ids, image, tool, user
+from testkit.chat import CAMERA, CASES, COLOURS, END_THINK, FULL, IMAGE, expected_ids, image, tool, user
+from testkit.front_case import FrontCase
 from testkit.registry import register_cpu_ci
 
 register_cpu_ci(est_time=4, suite="base-a-test-cpu")

@@ -12,7 +12,8 @@ from sgl_engram.entrypoints.dialects.chat_completions_reply import ChatCompletio
 from sgl_engram.entrypoints.dialects.responses_reply import ResponsesWriter
 from sgl_engram.managers.front.chat_stream import ChatStream
 from sgl_engram.protocol.messages import Finish, Output
-from testkit.chat import EOS, D, FrontCase, calls, ids, invoke, parameter, plain_ids, tool, user
+from testkit.chat import EOS, D, calls, ids, invoke, parameter, plain_ids, tool, user
+from testkit.front_case import FrontCase
 from testkit.parrot_scheduler import scores
 from testkit.registry import register_cpu_ci
 

@@ -19,7 +19,8 @@ from sgl_engram.managers.front.chat_stream import ChatStream
 from sgl_engram.managers.front.requests import parse_generate
 from sgl_engram.managers.front.tokenizer import Detokenizer, Tokenizer
 from sgl_engram.protocol.messages import Output
-from testkit.chat import COLOURS, FrontCase, tool, user
+from testkit.chat import COLOURS, tool, user
+from testkit.front_case import FrontCase
 from testkit.processes import children
 from testkit.registry import register_cpu_ci
 from testkit.text_models import BOS, CONFIG, EOS, SPECIAL, STYLES, UNFLAGGED, write_text_model

@@ -11,7 +11,7 @@ from unittest import mock
 from sgl_engram.entrypoints.http import chat, exchange, lazy_json, native, openai_completions
 from sgl_engram.managers.front.requests import parse_generate
 from sgl_engram.protocol import listening
-from testkit.chat import FrontCase
+from testkit.front_case import FrontCase
 from testkit.parrot_scheduler import Parrot
 from testkit.registry import register_cpu_ci
 

@@ -6,7 +6,7 @@ import unittest
 from sgl_engram.managers.front.errors import ApiError
 from sgl_engram.managers.front.requests import parse_generate
 from sgl_engram.protocol.messages import Finish, Output, Refuse, Room
-from testkit.chat import FrontCase
+from testkit.front_case import FrontCase
 from testkit.registry import register_cpu_ci
 
 register_cpu_ci(est_time=2, suite="base-a-test-cpu")
