@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 
 from sgl_engram.configs.errors import StartupError
@@ -19,6 +20,7 @@ from sgl_engram.protocol.channel import FrontChannel
 from sgl_engram.protocol.listening import listen
 from sgl_engram.protocol.messages import Failed, Pulse, Ready, Starting, ToFront
 
+SIGNAL_SECONDS = 0.2  # for a rank to act on one
 WATCH_SECONDS = 0.1
 
 
@@ -69,10 +71,12 @@ class SchedulerProcess:
             if death and not heard:
                 return [Failed(death)]
 
-    def dump_stacks(self) -> None:
-        """Has it write every thread's stack to its standard error, even if it has been stopped."""
-        os.kill(self._child.pid, scheduler_main.DUMP_SIGNAL)
-        os.kill(self._child.pid, signal.SIGCONT)
+    def dump_stack(self) -> None:
+        """Has it write its main thread's stack to its standard error, even if it has been stopped."""
+        # In turn, since a signal goes to the main thread only once that is awake, and stacks must not mingle.
+        for number in (signal.SIGCONT, scheduler_main.DUMP_SIGNAL):
+            os.kill(self._child.pid, number)
+            time.sleep(SIGNAL_SECONDS)
 
     def close(self) -> None:
         # It has nothing to save. Its group includes any compiler that it has started, which may have outlived it.

@@ -43,7 +43,8 @@ def _import_for_good(name: str) -> ModuleType:
 def main(address: str, front_pid: str, settings: str, place: str) -> None:
     die_with(int(front_pid))
     faulthandler.enable()
-    faulthandler.register(DUMP_SIGNAL)  # its handler needs no GIL
+    # Its handler needs no GIL, so it could crash on the frames of another thread that is running.
+    faulthandler.register(DUMP_SIGNAL, all_threads=False)
     args = ServerArgs(**json.loads(settings), disaggregation_secret=os.environ.pop(SECRET_VARIABLE, "") or None)
     meeting = Meeting(**json.loads(place))
     speaks = args.layout(meeting.rank).machine.index == 0 or args.log_level != "info"

@@ -6,7 +6,6 @@ It is judged from the front process, so it does not matter whether the rank hold
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Iterator
 
 from sgl_engram.entrypoints.rank_processes import SchedulerProcess
@@ -15,7 +14,6 @@ from sgl_engram.protocol.messages import PULSE_SECONDS
 logger = logging.getLogger(__name__)
 
 _SLACK_SECONDS = 3 * PULSE_SECONDS  # a healthy rank can be this quiet on top of its longest step
-_DUMP_SECONDS = 0.2  # for each rank to write its stacks, so that they do not mingle
 
 
 @contextlib.contextmanager
@@ -30,9 +28,8 @@ def watchdog(processes: list[SchedulerProcess], timeout: float) -> Iterator[asyn
     finally:
         if not stuck.cancel():
             for process in processes:  # the others wait for a stuck rank, so only the stacks tell which one it is
-                logger.error("The stacks of rank %d:", process.rank)
-                process.dump_stacks()
-                time.sleep(_DUMP_SECONDS)  # blocking, so that an engine's shutdown cannot cut it short
+                logger.error("The stack of rank %d:", process.rank)
+                process.dump_stack()  # blocking, so that an engine's shutdown cannot cut it short
 
 
 async def _until_stuck(processes: list[SchedulerProcess], timeout: float) -> str:

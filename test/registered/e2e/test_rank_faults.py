@@ -70,7 +70,7 @@ class TestRankFaults(unittest.TestCase):
             wait_until(lambda: server.request("GET", "/health").status == 503)
             self.assertEqual(server.process.wait(120), 1)
             self.assertRegex(
-                server.log(), r"(?s)stacks of rank 0:.*scheduler_process.*stacks of rank 1:.*scheduler_process"
+                server.log(), r"(?s)stack of rank 0:.*scheduler_process.*stack of rank 1:.*scheduler_process"
             )
 
     def test_junk_on_any_listener_is_dropped_and_a_killed_rank_takes_the_rest_with_it(self):
