@@ -7,7 +7,7 @@ import openai
 
 from sgl_engram import Engine
 from testkit.chat import WEATHER, image, picture, tool, user
-from testkit.registry import register_cpu_ci
+from testkit.registry import nightly_on_cpu, register_cpu_ci
 from testkit.server import launch_server
 
 register_cpu_ci(est_time=30, suite="base-b-test-cpu")
@@ -69,6 +69,7 @@ class TestNano(unittest.TestCase):
                 self.assertEqual(message.content, "The first image is {} and the second is {}.".format(*colours))
 
 
+@nightly_on_cpu("test_a_tool_round_trip")
 class TestNanoWithSpeculation(TestNano):
     flags = ("--speculative-algorithm", "DSPARK")
 

@@ -4,7 +4,7 @@ import unittest
 
 from testkit.oracle import NARROW, POOLED, follow, make_golden, temporary_checkpoint
 from testkit.plain_model import PlainModel
-from testkit.registry import register_cpu_ci, register_cuda_ci
+from testkit.registry import nightly_on_cpu, register_cpu_ci, register_cuda_ci
 from testkit.replies import (
     PROMPT_LOGPROBS,
     ROUTING,
@@ -59,6 +59,7 @@ class TestNarrowShape(unittest.TestCase):
             assert_exact(reply, request, follow(self.model, request["input_ids"], reply["output_ids"], bounded=True))
 
 
+@nightly_on_cpu("test_bounded_replay")
 class TestPooledShape(TestNarrowShape):
     SHAPE = POOLED
 

@@ -6,7 +6,7 @@ import unittest
 
 from testkit.fixtures import text_goldens
 from testkit.processes import children, is_running, wait_until
-from testkit.registry import register_cpu_ci
+from testkit.registry import nightly_on_cpu, register_cpu_ci
 from testkit.replies import (
     PROMPT_LOGPROBS,
     ROUTING,
@@ -27,6 +27,7 @@ GOLDENS = {name: shortened(golden, 6) for name, golden in text_goldens().items()
 MIXED = [GOLDENS[name] for name in ("len1", "len33", "len301")]
 
 
+@nightly_on_cpu("test_tp_4")
 class TestTensorAndExpertParallelism(unittest.TestCase):
     def check(self, *flags):
         with serve(*flags, "--chunked-prefill-size", 200) as server:

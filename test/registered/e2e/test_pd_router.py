@@ -10,7 +10,7 @@ from testkit import split_cases
 from testkit.chat_goldens import chat_goldens
 from testkit.fleet import MODEL, launch_router, start_together
 from testkit.processes import wait_until
-from testkit.registry import register_cpu_ci
+from testkit.registry import nightly_on_cpu, register_cpu_ci
 from testkit.replies import (
     PROMPT_LOGPROBS,
     assert_exact,
@@ -24,12 +24,13 @@ from testkit.replies import (
 from testkit.server import HOST
 from testkit.split_cases import GOLDENS, needs
 
-register_cpu_ci(est_time=75, suite="base-b-test-cpu")
+register_cpu_ci(est_time=35, suite="base-b-test-cpu")
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
 @needs("nixl_cu12")
+@nightly_on_cpu()
 class TestNixl(split_cases.SplitCase):
     BACKEND = "nixl"
 

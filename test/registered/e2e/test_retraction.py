@@ -3,7 +3,7 @@
 import unittest
 
 from testkit.fixtures import text_goldens
-from testkit.registry import register_cpu_ci, register_cuda_ci
+from testkit.registry import nightly_on_cpu, register_cpu_ci, register_cuda_ci
 from testkit.replies import (
     PROMPT_LOGPROBS,
     ROUTING,
@@ -61,6 +61,11 @@ class TestSmallPool(unittest.TestCase):
         check_alone(self.server, GOLDENS["len3"])
 
 
+@nightly_on_cpu(
+    "test_a_pause_retracts_and_the_stream_goes_on",
+    "test_long_and_short_requests_outgrow_the_pool",
+    "test_prompt_logprobs_and_routing_survive",
+)
 class TestSmallPoolWithoutCacheOrOverlap(TestSmallPool):
     FLAGS = ("--disable-radix-cache", "--disable-overlap-schedule")
 

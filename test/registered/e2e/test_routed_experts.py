@@ -4,7 +4,7 @@ import unittest
 
 from testkit.fixtures import text_goldens
 from testkit.oracle import follow, tiny_model
-from testkit.registry import register_cpu_ci, register_cuda_ci
+from testkit.registry import nightly_on_cpu, register_cpu_ci, register_cuda_ci
 from testkit.replies import (
     ROUTING,
     assert_exact,
@@ -16,11 +16,12 @@ from testkit.replies import (
     shortened,
 )
 
-register_cpu_ci(est_time=160, suite="base-b-test-cpu")
+register_cpu_ci(est_time=90, suite="base-b-test-cpu")
 register_cuda_ci(est_time=70, stage="base-b", runner_config="1-gpu-small")
 
 GOLDENS = text_goldens()
 ROWS = {"len300": 331, "len301": 332}
+BRIEF = {name: shortened(GOLDENS[name], 4) for name in ROWS}
 
 
 class TestExactReplay(unittest.TestCase):
@@ -54,18 +55,18 @@ class TestExactReplay(unittest.TestCase):
         for name in ROWS:
             with self.subTest(name):
                 self.server.post("/flush_cache")
-                self.server.post("/generate", request_for(GOLDENS[name]))
+                self.server.post("/generate", request_for(BRIEF[name]))
                 check_alone(self.server, GOLDENS[name], **ROUTING)
-                self.assertGreaterEqual(check_alone(self.server, GOLDENS[name], **ROUTING)["cached_tokens"], 256)
+                self.assertGreaterEqual(check_alone(self.server, BRIEF[name], **ROUTING)["cached_tokens"], 256)
 
     def test_a_repeat_and_a_branch_take_rows_from_the_cache(self):
         for name, cached_tokens in (("len300", 0), ("len300", 256), ("len301", 128), ("len301", 256)):
-            self.assertEqual(check_alone(self.server, GOLDENS[name], **ROUTING)["cached_tokens"], cached_tokens)
+            self.assertEqual(check_alone(self.server, BRIEF[name], **ROUTING)["cached_tokens"], cached_tokens)
 
     def test_rows_from_a_given_position(self):
         for start in (299, 150, 1):
             with self.subTest(start=start):
-                check_alone(self.server, shortened(GOLDENS["len300"], 4), **ROUTING, routed_experts_start_len=start)
+                check_alone(self.server, BRIEF["len300"], **ROUTING, routed_experts_start_len=start)
 
     def test_all_rows_after_a_retraction(self):
         request = request_for(GOLDENS["len301"], **ROUTING)
@@ -76,6 +77,7 @@ class TestBoundedReplay(TestExactReplay):
     MODE = "bounded"
 
 
+@nightly_on_cpu()
 class TestNoReplay(TestExactReplay):
     MODE = "off"
 

@@ -7,12 +7,12 @@ import transformers
 from huggingface_hub import snapshot_download
 
 from testkit.pair import Half, hand_off, request_for
-from testkit.registry import register_cpu_ci
+from testkit.registry import nightly_on_cpu, register_cpu_ci
 from testkit.replies import PROMPT_LOGPROBS, fresh_salt, greedy, output_logprobs, prompt_logprobs
 from testkit.server import launch_server
 from testkit.transformers_oracle import assert_follows, golden_along
 
-register_cpu_ci(est_time=50, suite="base-b-test-cpu")
+register_cpu_ci(est_time=15, suite="base-b-test-cpu")
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOLERANCE, NEW_TOKENS = 1e-3, 16
@@ -23,6 +23,7 @@ QUESTIONS = [
 ]
 
 
+@nightly_on_cpu("test_alone")
 class TestSmolLM2(unittest.TestCase):
     @classmethod
     def setUpClass(cls):

@@ -4,16 +4,17 @@ import unittest
 
 from testkit.chat_goldens import chat_goldens
 from testkit.fixtures import text_goldens
-from testkit.registry import register_cpu_ci
+from testkit.registry import nightly_on_cpu, register_cpu_ci
 from testkit.replies import ROUTING, assert_exact, request_for, serve, shortened
 from testkit.tables import CONFIGS
 
-register_cpu_ci(est_time=70, suite="base-b-test-cpu")
+register_cpu_ci(est_time=25, suite="base-b-test-cpu")
 
 SPECULATE = ("--speculative-algorithm", "DSPARK", "--enable-return-routed-experts")
 GOLDENS = text_goldens()
 
 
+@nightly_on_cpu("test_a_stop_string_at_every_offset_of_a_block")
 class TestSpeculation(unittest.TestCase):
     @classmethod
     def setUpClass(cls):
@@ -46,6 +47,7 @@ class TestSpeculation(unittest.TestCase):
         self.assertEqual(offsets, set(range(6)))
 
 
+@nightly_on_cpu()
 class TestSpeculationWithOtherPlacements(unittest.TestCase):
     def test_per_rank_and_file(self):
         golden = GOLDENS["len17"]
@@ -58,6 +60,7 @@ class TestSpeculationWithOtherPlacements(unittest.TestCase):
                 self.assertGreater(reply["meta_info"]["spec_accept_length"], 1.2)
 
 
+@nightly_on_cpu("test_measured_costs")
 class TestSpeculationOnTwoRanks(unittest.TestCase):
     def generate_with_retraction(self, verify):
         flags = ("--tp-size", 2, "--ep-size", 2, "--page-size", 8, "--engram-config", CONFIGS["shared"])

@@ -8,11 +8,11 @@ from sgl_engram.managers.scheduling.batcher import MOST_SCORES
 from sgl_engram.protocol.messages import Cancel, Continue, FlushCache, Pause
 from testkit.hash_model import LAYERS, NAN_TOKEN, VOCABULARY, WINDOW, plain_reply, routed
 from testkit.hash_server import HashServer
-from testkit.registry import register_cpu_ci
+from testkit.registry import nightly_on_cpu, register_cpu_ci
 
-register_cpu_ci(est_time=100, suite="base-a-test-cpu")
+register_cpu_ci(est_time=40, suite="base-a-test-cpu")
 
-SCHEDULES = 2000
+SEEDS = range(2000)
 
 
 class Schedule:
@@ -88,6 +88,7 @@ class Schedule:
         )
 
 
+@nightly_on_cpu("test_the_other_schedules")
 class TestRandomSchedules(unittest.TestCase):
     def check(self, schedule, seen):
         for number, (request, reply) in enumerate(schedule.sent):
@@ -112,9 +113,15 @@ class TestRandomSchedules(unittest.TestCase):
         self.assertEqual((load.num_used_tokens, load.num_cached_tokens, load.num_stored_windows), (0, 0, 0))
         self.assertEqual((load.num_running_reqs, load.num_waiting_reqs), (0, 0))
 
-    def test_every_schedule(self):
+    def test_the_first_schedules(self):
+        self.check_all(SEEDS[:500])
+
+    def test_the_other_schedules(self):
+        self.check_all(SEEDS[500:])
+
+    def check_all(self, seeds):
         seen = Counter()
-        for seed in range(SCHEDULES):
+        for seed in seeds:
             schedule = Schedule(seed)
             try:
                 schedule.run()
@@ -123,7 +130,7 @@ class TestRandomSchedules(unittest.TestCase):
                 error.add_note(f"seed {seed}")
                 raise
         for outcome in ("stop", "length", "abort", "error", "cancelled", "hit", "retracted"):
-            self.assertGreater(seen[outcome], SCHEDULES // 20, outcome)
+            self.assertGreater(seen[outcome], len(seeds) // 20, outcome)
 
 
 if __name__ == "__main__":

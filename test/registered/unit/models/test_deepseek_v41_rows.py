@@ -9,7 +9,7 @@ from sgl_engram.models.deepseek_v41 import indexer
 from sgl_kernel_ext.ops import Ops
 from testkit.fixtures import golden_tensors, text_goldens, tolerances
 from testkit.in_process import InProcess
-from testkit.registry import register_cpu_ci, register_cuda_ci
+from testkit.registry import nightly_on_cpu, register_cpu_ci, register_cuda_ci
 from testkit.replies import assert_close
 
 register_cpu_ci(est_time=50, suite="base-a-test-cpu")
@@ -129,6 +129,7 @@ class TestRows(unittest.TestCase):
         self.assertTrue(budget / 2 < max(sizes) <= budget, max(sizes))
 
 
+@nightly_on_cpu("test_released_tier")
 class TestPicks(unittest.TestCase):
     def picks(self, name, **flags):
         """[positions, index sources, top-k] for the prompt."""

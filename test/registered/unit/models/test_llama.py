@@ -13,7 +13,7 @@ from sgl_engram.grammar.compiler import GrammarCompiler
 from sgl_engram.protocol.messages import Guidance
 from testkit.in_process import InProcess
 from testkit.pair import Half, hand_off, request_for
-from testkit.registry import register_cpu_ci
+from testkit.registry import nightly_on_cpu, register_cpu_ci
 from testkit.replies import PROMPT_LOGPROBS, check_together, serve
 from testkit.tiny_llama import LLAMA3_ROPE, VOCABULARY, prompt, write_llama
 from testkit.transformers_oracle import assert_follows, check_batch, golden_from
@@ -142,6 +142,7 @@ class TestServingModes(unittest.TestCase):
         self.assertLess(errors.mean(), 0.1)
 
 
+@nightly_on_cpu("test_four_ranks_repeat_two_kv_heads_and_an_odd_head")
 class TestRanks(unittest.TestCase):
     def check(self, *flags, **changes):
         with tempfile.TemporaryDirectory() as folder:
