@@ -8,7 +8,7 @@ import numpy as np
 from testkit.chat import IMAGE
 from testkit.chat_goldens import chat_as_generate, chat_goldens
 from testkit.fixtures import tolerances
-from testkit.registry import nightly_on_cpu, register_cpu_ci, register_cuda_ci
+from testkit.registry import register_cpu_ci, register_cuda_ci
 from testkit.replies import (
     PROMPT_LOGPROBS,
     ROUTING,
@@ -20,14 +20,13 @@ from testkit.replies import (
     serve,
 )
 
-register_cpu_ci(est_time=30, suite="base-b-test-cpu")
+register_cpu_ci(est_time=70, suite="base-b-test-cpu", nightly=True)
 register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")
 
 GOLDENS = chat_goldens("released")
 LIMITS = tolerances("released")
 
 
-@nightly_on_cpu("test_chat_completions")
 class TestChatReleasedTier(unittest.TestCase):
     @classmethod
     def setUpClass(cls):

@@ -6,7 +6,7 @@ from testkit.fixtures import text_goldens
 from testkit.registry import nightly_on_cpu, register_cpu_ci, register_cuda_ci
 from testkit.replies import DEVICE, PROMPT_LOGPROBS, check_alone, check_together, fresh_salt, serve
 
-register_cpu_ci(est_time=170, suite="base-b-test-cpu")
+register_cpu_ci(est_time=110, suite="base-b-test-cpu")
 register_cuda_ci(est_time=120, stage="base-b", runner_config="1-gpu-small")
 
 GOLDENS = list(text_goldens().values())
@@ -33,7 +33,7 @@ class TestUnlimitedChunks(unittest.TestCase):
         check_together(self.server, GOLDENS, **fresh_salt())
 
 
-@nightly_on_cpu("test_each_prompt_alone")
+@nightly_on_cpu("test_each_prompt_alone", "test_all_prompts_at_once")
 class TestChunksOf64WithoutOverlap(TestUnlimitedChunks):
     FLAGS = ("--chunked-prefill-size", 64, "--disable-overlap-schedule")
 

@@ -8,7 +8,7 @@ from testkit.fixtures import golden_tensors, text_goldens
 from testkit.registry import nightly_on_cpu, register_cpu_ci, register_cuda_ci
 from testkit.replies import assert_close, check_alone, check_together, continued, greedy, serve, shortened
 
-register_cpu_ci(est_time=200, suite="base-b-test-cpu")
+register_cpu_ci(est_time=170, suite="base-b-test-cpu")
 register_cuda_ci(est_time=80, stage="base-b", runner_config="1-gpu-small")
 
 WHOLE = text_goldens()
@@ -113,7 +113,11 @@ class TestStoredWindows(unittest.TestCase):
         self.assert_hit(BRIEF["len33"], 0)
 
 
-@nightly_on_cpu("test_a_branch_in_mid_prefix_leaves_both_sides_intact", "test_a_repeat_runs_at_least_its_last_token")
+@nightly_on_cpu(
+    "test_a_branch_in_mid_prefix_leaves_both_sides_intact",
+    "test_a_repeat_runs_at_least_its_last_token",
+    "test_turns_that_resume_from_what_earlier_hits_left",
+)
 class TestCone(TestStoredWindows):
     FLAGS = ("--max-stored-windows", 0)
 
@@ -123,6 +127,7 @@ class TestCone(TestStoredWindows):
     "test_a_repeat_runs_at_least_its_last_token",
     "test_hits_around_the_window_and_page_edges",
     "test_cached_rows_are_run_again_for_their_logprobs",
+    "test_long_hits",
 )
 class TestSmallestPagesInChunksWithoutOverlap(TestStoredWindows):
     FLAGS = ("--max-stored-windows", 1, "--chunked-prefill-size", 75, "--disable-overlap-schedule")

@@ -22,6 +22,7 @@ GOLDENS = text_goldens()
 POOL = 352  # len301 and its reply fill all but two pages
 
 
+@nightly_on_cpu("test_long_and_short_requests_outgrow_the_pool")
 class TestSmallPool(unittest.TestCase):
     FLAGS = ()
 

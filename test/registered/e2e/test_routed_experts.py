@@ -73,6 +73,9 @@ class TestExactReplay(unittest.TestCase):
         assert_exact(generate_with_retraction(self.server, request, flush=True), request, GOLDENS["len301"])
 
 
+@nightly_on_cpu(
+    "test_all_rows_after_a_plain_request_cached_the_prompt", "test_a_repeat_and_a_branch_take_rows_from_the_cache"
+)
 class TestBoundedReplay(TestExactReplay):
     MODE = "bounded"
 

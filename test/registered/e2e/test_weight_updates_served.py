@@ -7,7 +7,7 @@ import unittest
 from unittest import mock
 
 from testkit.fixtures import REPOSITORY, TINY_CHECKPOINT, text_goldens
-from testkit.registry import register_cpu_ci
+from testkit.registry import nightly_on_cpu, register_cpu_ci
 from testkit.replies import check_alone, request_for, serve, shortened
 from testkit.tables import CONFIGS
 from testkit.trainer import Trainer, listed, read_tensors, retrained, write_checkpoint
@@ -98,6 +98,7 @@ class TestTensorParallelWithSpeculation(Updates, unittest.TestCase):
         self.assert_true_weights("3")
 
 
+@nightly_on_cpu("test_from_disk_and_from_a_trainer")
 class TestExpertAndDataParallel(Updates, unittest.TestCase):
     FLAGS, GROUPS = ("--ep-size", 2, "--attn-dp-size", 2), ({"routed_dp_rank": 0}, {"routed_dp_rank": 1})
 
