@@ -45,6 +45,7 @@ class TestWatchdog(unittest.TestCase):
             self.assertIn("--watchdog-timeout", list(stream)[-1]["error"]["message"])
             self.assertEqual((server.process.wait(60), is_running(rank)), (1, False))
             self.assertRegex(server.log(), r"stack of rank 0:\n(.*\n)+.* in freeze\n(.*\n)+error: .*no progress")
+            self.assertNotRegex(server.log(), "(?i)thread 0x")  # reading other threads' stacks can crash the rank
 
     def test_a_front_that_was_held_up_blames_nobody(self):
         with launch_server("--watchdog-timeout", TIMEOUT, env=ENVIRONMENT) as server:
