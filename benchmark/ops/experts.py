@@ -56,7 +56,7 @@ def _measure_layer(ops: Ops, name: str, experts: int, inner: int, row_counts: Se
             name,
             rows,
             _floor_us(routings, inner),
-            lambda i: ops.experts(x, routings[i], weights, up, down, _LIMIT),
+            lambda i: ops.experts(x, routings[i], weights, up, down, _LIMIT, 0, experts),
             *([peer] if inner == _INNER else []),
             calls=len(routings),
         )

@@ -1,5 +1,6 @@
 """Attention straight from the packed records, for heads of 512 features of which 64 rotate."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 from torch import Tensor
@@ -17,11 +18,20 @@ _MAX_PICKS = 512
 _TILE = 64
 _STREAM_HEADS = 64
 _SPLIT_HEADS = 16
+_LEAST_NARROW_TILES = 24  # for each multiprocessor: that kernel's blocks are slow until several share one
+
+
+class _Kernel(IntEnum):
+    """As in attention.cu. Each has a header of its name."""
+
+    SPLIT = 0
+    NARROW = 1
+    STREAM = 2
 
 
 class _Plan(NamedTuple):
-    cluster: int  # the blocks that share a row's tiles
-    heads: int  # of a cluster; `_STREAM_HEADS` selects the streaming kernel
+    kernel: _Kernel
+    cluster: int = 1  # the blocks that share a row's tiles
 
 
 def _plan(rows: int, heads: int, tiles: int, processors: int) -> _Plan:
@@ -31,10 +41,12 @@ def _plan(rows: int, heads: int, tiles: int, processors: int) -> _Plan:
     groups = processors // 16 - 1
     for size in (10, 5, 4, 3, 2):
         if size <= tiles and clusters <= (processors // 2 if size == 2 else groups * (16 // size)):
-            return _Plan(size, _SPLIT_HEADS)
-    if heads != _STREAM_HEADS or (tiles <= 2 and clusters <= processors):
-        return _Plan(1, _SPLIT_HEADS)
-    return _Plan(2 if 2 * rows <= processors and tiles > 4 else 1, _STREAM_HEADS)
+            return _Plan(_Kernel.SPLIT, size)
+    if heads != _STREAM_HEADS:
+        return _Plan(_Kernel.NARROW if clusters * tiles >= _LEAST_NARROW_TILES * processors else _Kernel.SPLIT)
+    if tiles <= 2 and clusters <= processors:
+        return _Plan(_Kernel.SPLIT)
+    return _Plan(_Kernel.STREAM, 2 if 2 * rows <= processors and tiles > 4 else 1)
 
 
 def _picked_arguments(picked: Picked | None) -> tuple[Tensor | int | None, ...]:
@@ -106,7 +118,7 @@ def attend_and_project(
         projection.round_input
         and isinstance(down, TiledWeight)
         and isinstance(up, TiledWeight)
-        and _plan_for(q, window, picked) == _Plan(1, _STREAM_HEADS)
+        and _plan_for(q, window, picked) == _Plan(_Kernel.STREAM)
         and linear.can_quantize_result(count, groups, down)
     ):
         attended = attend(q, sink, rope, rows, recent, window, picked).view(count, groups, -1)

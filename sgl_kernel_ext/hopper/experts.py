@@ -9,46 +9,74 @@ activations to their other FP8 neighbour, which puts a result about 1% from the 
 result has the same bits in any batch.
 """
 
+import functools
+from math import ceil
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from sgl_kernel_ext.hopper.build import Library, load
-from sgl_kernel_ext.hopper.device import multiprocessors
+from sgl_kernel_ext.hopper.device import aligned, multiprocessors
 from sgl_kernel_ext.hopper.expert_layout import STEP, StripedExperts, prepare_experts
 from sgl_kernel_ext.ops import Kernels, Shapes
 
-_NARROW_TILE, _WIDE_TILE = 32, 176  # routes
+
+class _Tiling(NamedTuple):
+    """The macros of experts.cu, which explains them."""
+
+    TILE_ROUTES: int
+    WARPS: int
+    RING_STAGES: int
+
+
+_SPREAD = _Tiling(TILE_ROUTES=8, WARPS=4, RING_STAGES=12)  # slower for its size, but reaches more multiprocessors
+_NARROW = _Tiling(TILE_ROUTES=32, WARPS=8, RING_STAGES=5)
+_WIDE = _Tiling(TILE_ROUTES=176, WARPS=8, RING_STAGES=5)
 _MOST_NARROW_MEAN = 24  # routes per expert; above it, many experts would need a second narrow tile
 _LEAST_HIDDEN = 1024  # a smaller model would not repay the compiling
 _TILE_HEADER = 4  # integers before a tile's routes, and before the first tile
 
 
-def _libraries(hidden: int, inner: int) -> dict[int, Library]:
-    """By tile size. Both are built together, so that neither is compiled while serving."""
-    return {
-        size: load("experts.cu", HIDDEN=hidden, INNER=inner, TILE_ROUTES=size) for size in (_NARROW_TILE, _WIDE_TILE)
-    }
+@functools.cache
+def _libraries(hidden: int, inner: int) -> dict[_Tiling, Library]:
+    """All are built together, so that none is compiled while serving."""
+    tilings = (_SPREAD, _NARROW, _WIDE)
+    return {tiling: load("experts.cu", HIDDEN=hidden, INNER=inner, **tiling._asdict()) for tiling in tilings}
+
+
+def _tiling(routes: float, up: StripedExperts) -> _Tiling:
+    """For the number of routes that these experts can expect."""
+    count, _, strips, _ = up.codes.shape
+    if routes * ceil(strips / _SPREAD.WARPS) <= multiprocessors(up.codes.device):
+        return _SPREAD
+    return _NARROW if routes <= _MOST_NARROW_MEAN * count else _WIDE
 
 
 def experts(
-    x: Tensor, chosen: Tensor, weights: Tensor, up: StripedExperts, down: StripedExperts, limit: float
+    x: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+    up: StripedExperts,
+    down: StripedExperts,
+    limit: float,
+    first: int,
+    total: int,
 ) -> Tensor:
     (rows, hidden), top_k, routes = x.shape, chosen.shape[1], chosen.numel()
     out = x.new_empty(rows, top_k, hidden)
     if routes == 0:
         return out
-    if x.data_ptr() % 16 or x.stride(0) % 8:
-        x = x.clone(memory_format=torch.contiguous_format)
-    count = len(up.codes)
-    tile = _NARROW_TILE if routes <= _MOST_NARROW_MEAN * count else _WIDE_TILE
-    tiles = min(routes, count + routes // tile)
-    plan = chosen.new_empty(_TILE_HEADER + tiles * (_TILE_HEADER + tile))
+    x, count = aligned(x), len(up.codes)
+    tiling = _tiling(routes * count / total, up)
+    tiles = min(routes, count + routes // tiling.TILE_ROUTES)
+    plan = chosen.new_empty(_TILE_HEADER + tiles * (_TILE_HEADER + tiling.TILE_ROUTES))
     codes = x.new_empty(max(rows * up.codes.shape[1], routes * down.codes.shape[1]) * STEP, dtype=torch.uint8)
     scales, inner = x.new_empty(routes, 2), x.new_empty(routes, down.inputs)
     inputs = (x, x.stride(0), chosen.contiguous(), weights.contiguous())
     matrices = (up.codes, up.scales, down.codes, down.scales)
-    sizes = (rows, top_k, count, tiles, multiprocessors(x.device))
-    library = _libraries(hidden, down.inputs)[tile]
+    sizes = (rows, top_k, first, count, tiles, multiprocessors(x.device))
+    library = _libraries(hidden, down.inputs)[tiling]
     library.launch("experts", *inputs, *matrices, float(limit), *sizes, plan, codes, scales, inner, out)
     return out
 

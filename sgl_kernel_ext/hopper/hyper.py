@@ -14,16 +14,15 @@ class _MixTiling(NamedTuple):
     """The macros of hyper_mix.cuh, which explains them."""
 
     TILES: int
-    ROW_WARPS: int
-    DEPTH_WARPS: int
+    WARPS: int
     SPLITS: int
-    BUFFERS: int
+    BUFFERS: int  # steps in shared memory
 
 
 _FEW_ROWS = 512
 # The splits do not follow the row count, so that a row's mix is the same in every large batch.
-_MANY = _MixTiling(TILES=4, ROW_WARPS=1, DEPTH_WARPS=4, SPLITS=4, BUFFERS=3)
-_ADVANCING = _MixTiling(TILES=4, ROW_WARPS=1, DEPTH_WARPS=8, SPLITS=8, BUFFERS=2)
+_MANY = _MixTiling(TILES=4, WARPS=4, SPLITS=4, BUFFERS=3)
+_ADVANCING = _MixTiling(TILES=4, WARPS=8, SPLITS=8, BUFFERS=2)
 _MOST_ADVANCING_WIDTH = 6144  # for which what is read fits in shared memory
 _PARTIAL_PITCH = 32
 
@@ -41,7 +40,7 @@ def _launch_mix(name: str, tiling: _MixTiling, weights: HyperWeights, streams: T
 
 def hyper_mix(streams: Tensor, weights: HyperWeights) -> Tensor:
     rows, _, width = streams.shape
-    few = _MixTiling(TILES=1, ROW_WARPS=1, DEPTH_WARPS=8, SPLITS=width // 64, BUFFERS=0)
+    few = _MixTiling(TILES=1, WARPS=8, SPLITS=width // 64, BUFFERS=0)
     return _launch_mix("hyper_mix", few if rows <= _FEW_ROWS else _MANY, weights, streams)
 
 

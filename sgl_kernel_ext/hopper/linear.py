@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 
 from sgl_kernel_ext.formats import E4M3_MAX, Q8, BlockFormat, decode_e4m3, decode_e8m0
 from sgl_kernel_ext.hopper.build import load
-from sgl_kernel_ext.hopper.device import multiprocessors
+from sgl_kernel_ext.hopper.device import aligned, multiprocessors
 from sgl_kernel_ext.ops import Kernels, Shapes
 from sgl_kernel_ext.portable import linear as portable
 from sgl_kernel_ext.weights import Fp8Weight, lasting_empty
@@ -100,13 +100,6 @@ def _plan(rows: int, tiles: int, chunks: int, processors: int) -> _Plan:
     return _Plan(256 if tall else 128, 0, processors)
 
 
-def _aligned(x: Tensor) -> Tensor:
-    """The same values, where 16-byte loads can read them."""
-    if x.data_ptr() % 16 or any(stride % 8 for stride in x.stride()[:-1]):
-        return x.clone(memory_format=torch.contiguous_format)
-    return x
-
-
 @dataclass(frozen=True)
 class QuantizedInput:
     """Room for a product's input, which the kernel that makes that input may fill (see csrc/linear_input.cuh)."""
@@ -141,7 +134,7 @@ def _tiled_product(x: Tensor, weight: TiledWeight, terms: int) -> Tensor:
     if not (rows <= _RAW_ROWS and chunks <= _RAW_CHUNKS * plan.splits and terms == 1 and one_group_a_block):
         scratch = QuantizedInput.empty(rows, groups, weight, terms)
         memory, padded_rows = scratch.memory, scratch.padded_rows
-    x = _aligned(x)
+    x = aligned(x)
     operands = (x, x.stride(0), x.stride(1), weight.codes, weight.scales, memory, out, None)
     load("linear.cu").launch("linear", *operands, rows, padded_rows, groups, inputs, weight.outputs, terms, *plan)
     return out
@@ -179,7 +172,7 @@ def dense(x: Tensor, weight: Tensor, keep_float32: bool) -> Tensor:
     beats_blas = ceil(rows / 8) * ceil(outputs / 8) <= 256 or (rows <= 8 and inputs >= 4096)
     if rows == 0 or inputs % 8 or not beats_blas:
         return portable.dense(x, weight, keep_float32)
-    x, weight = _aligned(x), _aligned(weight.contiguous())
+    x, weight = aligned(x), aligned(weight.contiguous())
     out = x.new_empty(rows, outputs, dtype=torch.float32 if keep_float32 else x.dtype)
     load("dense.cu").launch("dense", x, x.stride(0), weight, out, rows, inputs, outputs, keep_float32)
     return out

@@ -36,7 +36,7 @@ def _list_routes(chosen: tl.tensor, routes: tl.tensor, expert: tl.tensor, listed
     tl.store(listed, count)
 
 
-@triton.jit(do_not_specialize=["stride", "rows", "experts"], do_not_specialize_on_alignment=["x", "chosen"])
+@triton.jit(do_not_specialize=["stride", "rows", "lowest", "experts"], do_not_specialize_on_alignment=["x", "chosen"])
 def _prepare(
     x: tl.tensor,
     stride: tl.tensor,
@@ -45,6 +45,7 @@ def _prepare(
     rounded: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
+    lowest: tl.tensor,
     experts: tl.tensor,
     TOP_K: tl.constexpr,
     HIDDEN: tl.constexpr,
@@ -54,7 +55,7 @@ def _prepare(
     await_predecessors(CHAINED)
     program = tl.program_id(0).to(tl.int64)
     if program < experts:
-        _list_routes(chosen, rows * TOP_K, program, lists + program * (rows * TOP_K + 1))
+        _list_routes(chosen, rows * TOP_K, lowest + program, lists + program * (rows * TOP_K + 1))
     else:
         row = program - experts
         for first in range(0, HIDDEN, _SCAN):
@@ -62,7 +63,8 @@ def _prepare(
             values = tl.load(x + row * stride + column, column < HIDDEN, other=0.0).to(tl.float32)
             tl.store(rounded + row * HIDDEN + column, to_bf16(round_q8(values)), column < HIDDEN)
             for rank in tl.static_range(TOP_K):
-                absent = tl.load(chosen + row * TOP_K + rank) < 0
+                expert = tl.load(chosen + row * TOP_K + rank) - lowest
+                absent = (expert < 0) | (expert >= experts)
                 tl.store(out + (row * TOP_K + rank) * HIDDEN + column, 0.0, absent & (column < HIDDEN))
 
 
@@ -162,15 +164,17 @@ def _down(
         tl.store(out + route[:, None] * HIDDEN + column, to_bf16(sums), real[:, None] & (column < HIDDEN))
 
 
-def experts(x: Tensor, chosen: Tensor, weights: Tensor, up: Fp4Experts, down: Fp4Experts, limit: float) -> Tensor:
+def experts(
+    x: Tensor, chosen: Tensor, weights: Tensor, up: Fp4Experts, down: Fp4Experts, limit: float, first: int, total: int
+) -> Tensor:
     (rows, hidden), top_k, routes = x.shape, chosen.shape[1], chosen.numel()
     count, inner_width = len(up.codes), up.codes.shape[1] // 2
     lists = chosen.new_empty(count, routes + 1)
     rounded, inner, out = x.new_empty(rows, hidden), x.new_empty(routes, inner_width), x.new_empty(rows, top_k, hidden)
-    tile = _FEW_ROUTES if routes <= 2 * _FEW_ROUTES * count else _MANY_ROUTES
+    tile = _FEW_ROUTES if routes <= 2 * _FEW_ROUTES * total else _MANY_ROUTES
     sizes = {"HIDDEN": hidden, "INNER": inner_width, "ROUTES": tile, **chained()}
     _prepare[(count + rows,)](
-        x, x.stride(0), chosen.contiguous(), lists, rounded, out, rows, count, top_k, hidden, **chained()
+        x, x.stride(0), chosen.contiguous(), lists, rounded, out, rows, first, count, top_k, hidden, **chained()
     )
     _up[inner_width // _UP_COLUMNS, count](
         rounded, lists, weights.contiguous(), up.codes, up.scales, inner, routes, float(limit), top_k,

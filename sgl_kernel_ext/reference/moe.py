@@ -67,15 +67,21 @@ def swiglu(up: Tensor, limit: float) -> Tensor:
     return _activate(up, limit).to(up.dtype)
 
 
-def experts(x: Tensor, chosen: Tensor, weights: Tensor, up: Fp4Experts, down: Fp4Experts, limit: float) -> Tensor:
-    """Each chosen expert's weighted output, [rows, top_k, width]. The weight enters before `down`'s rounding."""
+def experts(
+    x: Tensor, chosen: Tensor, weights: Tensor, up: Fp4Experts, down: Fp4Experts, limit: float, first: int, total: int
+) -> Tensor:
+    """Each chosen expert's weighted output, [rows, top_k, width]. The weight enters before `down`'s rounding.
+
+    `up` and `down` hold the experts from `first` on, and any other choice gives zeros. There are `total` experts to
+    choose from, which tells a kernel how much work to expect.
+    """
     outputs = x.new_zeros(chosen.numel(), x.shape[1])
     inputs = Q8.round(x).float()
     ids, routes = chosen.flatten().sort(stable=True)  # a search for each expert would wait for the GPU each time
     found, counts = (each.tolist() for each in ids.unique_consecutive(return_counts=True))
     by_route = routes, routes // chosen.shape[1], weights.reshape(-1, 1)[routes]
-    for expert, own, rows, shares in zip(found, *(each.split(counts) for each in by_route), strict=True):
-        if expert == NO_EXPERT:
+    for choice, own, rows, shares in zip(found, *(each.split(counts) for each in by_route), strict=True):
+        if (expert := choice - first) not in range(len(up.codes)):
             continue
         inner = _activate((inputs.index_select(0, rows) @ up.values(expert).T).to(x.dtype), limit)
         inner = Q8.round((shares * inner).to(x.dtype))

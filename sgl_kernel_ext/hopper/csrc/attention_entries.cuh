@@ -1,9 +1,10 @@
-// What both attention kernels share: finding a row's records, and unpacking them into tiles of bfloat16.
+// What the attention kernels share: finding a row's records, and unpacking them into bfloat16.
 //
-// A tile is 64 entries, all from the window or all picked. Each half of its 512 features is four swizzled panels
-// [64 entries, 64 features], in a shuffled order: a half is 8 pieces of 32 features, and pair 4t + j of piece c lies in
-// panel j as pair t of the 16-byte chunk c. Sums over features do not mind. In return one thread can unpack a piece
-// without bank conflicts, and what a thread holds of a query or a result in a product is 16 adjacent bytes of memory.
+// A tile is 64 entries, all from the window or all picked. Unpacked into shared memory, each half of its 512 features
+// is four swizzled panels [64 entries, 64 features], in a shuffled order: a half is 8 pieces of 32 features, and pair
+// 4t + j of piece c lies in panel j as pair t of the 16-byte chunk c. Sums over features do not mind. In return one
+// thread can unpack a piece without bank conflicts, and what a thread holds of a query or a result in a product is 16
+// adjacent bytes of memory.
 #pragma once
 #include "launch.cuh"
 #include "mma.cuh"
@@ -26,6 +27,8 @@ constexpr float kTileUnit = 0x1p32f;
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLogitScale = 0.04419417382415922f * kLog2E * kTileUnit;  // 1 / sqrt(kHeadDim), for powers of two
 constexpr float kNoPeak = -1e30f;                                         // finite, so that differences are too
+// A head's running peak may lag by so many powers of two, which spares most tiles the rescaling of the sums.
+constexpr float kPeakSlack = 3;
 
 using HalfTile = uint8_t[4][kPanelBytes];
 
@@ -173,6 +176,22 @@ __device__ __forceinline__ uint32_t widen_bytes(uint32_t a, uint32_t b, int low,
   return permute(a, b, 0x8080 | low * 0x11 | high * 0x1100);
 }
 
+// The same bytes as e4m3 codes, moved into a pair of bfloat16.
+__device__ __forceinline__ uint32_t e4m3_bits(uint32_t a, uint32_t b, int low, int high) {
+  return widen_bytes(a, b, low, high) << 4 & 0x87F087F0;
+}
+
+constexpr uint32_t kE2M1Bits = 0x81C081C0;  // where a pair of bfloat16 takes two e2m1 codes
+
+// What turns such bits into tile values, under two Q8 scales in the halves of a word.
+__device__ __forceinline__ uint32_t q8_factors(uint32_t scales) { return (scales + (120 - 32) * 0x10001) << 7; }
+
+// The same for two Q4 scales, which are e4m3.
+__device__ __forceinline__ uint32_t q4_factors(uint32_t scales) {
+  constexpr uint32_t kTwoTo120 = (127 + 120) * 0x00800080, kTwoTo94 = (127 + 126 - 32) * 0x00800080;
+  return times_bf16(times_bf16(scales << 4 & 0x07F007F0, kTwoTo120), kTwoTo94);
+}
+
 // 32 features of a window record.
 struct Q8Piece {
   uint4 codes[2];
@@ -185,8 +204,8 @@ struct Q8Piece {
   }
 
   __device__ __forceinline__ uint32_t pair(int t, int j) const {
-    const uint32_t bytes = widen_bytes(word(codes[t / 2], t % 2 * 2 + j / 2), 0, j % 2 * 2, j % 2 * 2 + 1);
-    return times_bf16(bytes << 4 & 0x87F087F0, (scale + 120 - 32) * 0x00800080);
+    const uint32_t bits = e4m3_bits(word(codes[t / 2], t % 2 * 2 + j / 2), 0, j % 2 * 2, j % 2 * 2 + 1);
+    return times_bf16(bits, q8_factors(scale * 0x10001));
   }
 };
 
@@ -201,10 +220,9 @@ struct Q4Piece {
   }
 
   __device__ __forceinline__ uint32_t pair(int t, int j) const {
-    constexpr uint32_t kTwoTo120 = (127 + 120) * 0x00800080, kTwoTo94 = (127 + 126 - 32) * 0x00800080;
-    const uint32_t both = times_bf16(times_bf16(widen_bytes(scales, 0, 0, 1) << 4 & 0x07F007F0, kTwoTo120), kTwoTo94);
+    const uint32_t both = q4_factors(widen_bytes(scales, 0, 0, 1));
     const uint32_t nibbles = widen_bytes(word(codes, t) << 4, word(codes, t), j, 4 + j);
-    return times_bf16(nibbles << 2 & 0x81C081C0, __byte_perm(both, 0, t < 2 ? 0x1010 : 0x3232));
+    return times_bf16(nibbles << 2 & kE2M1Bits, __byte_perm(both, 0, t < 2 ? 0x1010 : 0x3232));
   }
 };
 
@@ -263,6 +281,13 @@ __device__ __forceinline__ float power_of_two(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
+}
+
+// Lets a running peak catch up with the best new logit if it must. Returns the factor for what was summed under it.
+__device__ __forceinline__ float raise_peak(float& peak, float best) {
+  const float old = peak;
+  peak = best > old + kPeakSlack ? best : old;
+  return power_of_two(old - peak);
 }
 
 // What turns a head's weighted sum of tile values into its result.

@@ -1,4 +1,4 @@
-// Attention for few rows or few heads. A cluster takes 16 heads of one row: its blocks share out the row's tiles, and
+// Attention for few rows. A cluster takes 16 heads of one row: its blocks share out the row's tiles, and
 // then merge their sums through each other's shared memory.
 #pragma once
 #include "attention_entries.cuh"

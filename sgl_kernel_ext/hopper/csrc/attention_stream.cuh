@@ -12,8 +12,6 @@ constexpr int kHeads = 64;
 constexpr int kThreads = 512;
 constexpr int kSlots = 4;         // for half tiles
 constexpr int kRowsInFlight = 4;  // a row is located one ahead of its sums, and the other half's may be two behind
-// A head's running peak may lag by so many powers of two, which spares most tiles the rescaling of the sums.
-constexpr float kPeakSlack = 3;
 using Slot = RingCursor<kSlots>;
 using Stage = RingCursor<2>;
 
@@ -175,9 +173,7 @@ __device__ __forceinline__ void weigh(float (&logits)[32], float (&peak)[2], flo
     for (int j = 0; j < 8; ++j) best = fmaxf(best, fmaxf(logits[4 * j + 2 * h], logits[4 * j + 2 * h + 1]));
     best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 1));
     best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 2));
-    best *= kLogitScale;
-    const float risen = best > peak[h] + kPeakSlack ? best : peak[h], decay = power_of_two(peak[h] - risen);
-    peak[h] = risen;
+    const float decay = raise_peak(peak[h], best * kLogitScale);
     total[h] *= decay;
     if (quad_lane == 0) scores.decays[own_head() + 8 * h] = decay;
   }

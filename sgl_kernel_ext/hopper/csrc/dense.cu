@@ -1,6 +1,6 @@
 // The product of a few rows by a bfloat16 weight, straight from registers.
-#include "mma.cuh"
 #include "launch.cuh"
+#include "mma.cuh"
 
 constexpr int WARPS = 16;
 constexpr int LOADS = 10;  // of 16 bytes per thread, all in flight at once

@@ -1,18 +1,16 @@
 // The routed experts, as four kernels: plan and quantise, the up product, quantise, the down product.
-// Macros: HIDDEN and INNER are the model's widths, and TILE_ROUTES is the most routes in a tile.
-#include <cuda_fp8.h>
-
+// Macros: HIDDEN and INNER are the model's widths, and TILE_ROUTES is the most routes in a tile. WARPS and RING_STAGES
+// shape a product's block (see experts_product.cuh).
 #include <algorithm>
 
 #include "experts_product.cuh"
+#include "mma.cuh"
 
 constexpr int INPUT_THREADS = 320;
 constexpr int INNER_THREADS = 96;
 constexpr int ROUTES_PER_PLANNER = 2560;
 constexpr int MOST_PLANNERS = 64;
 constexpr int UP_PREVIEW_SHARE = 4, DOWN_PREVIEW_SHARE = 3;  // in all, about what memory delivers in 2 us
-// More than half of a multiprocessor's: two blocks of a product must not share one while another stands idle.
-constexpr size_t LEAST_SHARED_BYTES = 114 * 1024;
 
 __host__ __device__ constexpr int padded(int width) { return ceil_div(width, STEP) * STEP; }
 
@@ -26,7 +24,7 @@ struct Preview {
   __device__ __forceinline__ void fetch(const Routing& routing, int block) const {
     const int first = block * share, count = min(share, strips_per_expert - first);
     for (int rank = threadIdx.x; rank < routing.top_k && count > 0; rank += blockDim.x) {
-      const int64_t expert = __ldcg(routing.chosen + rank);
+      const int64_t expert = routing.expert_of(rank);
       if (routing.is_local(expert)) prefetch_to_l2(strips + expert * strips_per_expert + first, count * sizeof(Strip));
     }
   }
@@ -45,14 +43,6 @@ __device__ __forceinline__ uint32_t block_max(uint32_t value) {
   peaks[threadIdx.x / 32] = __reduce_max_sync(ALL_LANES, value);
   __syncthreads();
   return __reduce_max_sync(ALL_LANES, peaks[threadIdx.x % 32 % (THREADS / 32)]);
-}
-
-__device__ __forceinline__ uint32_t encode_four(uint32_t first, uint32_t second, float multiplier) {
-  const auto encode_two = [&](uint32_t pair) -> uint32_t {
-    const float2 scaled = {__uint_as_float(pair << 16) * multiplier, __uint_as_float(pair & 0xFFFF0000) * multiplier};
-    return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, __NV_E4M3);
-  };
-  return encode_two(first) | encode_two(second) << 16;
 }
 
 // Rounds a row to e4m3 under the Q8 scale of its largest block. Scales are powers of two, so this is Q8's rounding
@@ -79,8 +69,8 @@ __device__ __forceinline__ void quantize_row(const __nv_bfloat16* row, const Qua
 #pragma unroll
   for (int i = 0; i < PASSES; ++i) {
     const int chunk = i * THREADS + threadIdx.x, t = threadIdx.x / 4 % 4, j = threadIdx.x % 4;
-    const uint32_t low = encode_four(values[i].x, values[i].y, multiplier);
-    const uint32_t high = encode_four(values[i].z, values[i].w, multiplier);
+    const uint32_t low = narrow_to_e4m3(values[i].x, values[i].y, multiplier);
+    const uint32_t high = narrow_to_e4m3(values[i].z, values[i].w, multiplier);
     const uint32_t other = __shfl_xor_sync(ALL_LANES, t % 2 ? low : high, 4);  // to write 8 adjacent bytes each
     uint8_t* to = into.codes + index * padded(WIDTH) + chunk / 16 * STEP + 32 * j + 16 * (t % 2) + 8 * (t / 2);
     if (chunk < padded(WIDTH) / 8) *reinterpret_cast<uint2*>(to) = t % 2 ? uint2{other, high} : uint2{low, other};
@@ -94,12 +84,14 @@ __global__ void __launch_bounds__(INPUT_THREADS)
   release_successor();
   await_predecessors();
   const int row = int(blockIdx.x) - planners;
-  if (row < 0)
-    make_plan(routing, blockIdx.x, planners, plan);
-  else if (row < rows)
-    quantize_row<HIDDEN, INPUT_THREADS>(x + row * stride, quantized, row);
-  else
+  if (row >= rows)
     up.fetch(routing, row - rows);
+  else if (row >= 0)
+    quantize_row<HIDDEN, INPUT_THREADS>(x + row * stride, quantized, row);
+  else if (routing.routes > 32)
+    make_plan(routing, blockIdx.x, planners, plan);
+  else if (threadIdx.x < 32)
+    make_short_plan(routing, plan);
 }
 
 // The first blocks quantise a route each, and the rest preview. The up product has waited before releasing this
@@ -109,7 +101,7 @@ __global__ void __launch_bounds__(INNER_THREADS)
   release_successor();
   const int64_t route = blockIdx.x;
   if (route >= routing.routes) return down.fetch(routing, route - routing.routes);
-  const bool local = routing.is_local(__ldcg(routing.chosen + route));
+  const bool local = routing.is_local(routing.expert_of(route));
   await_predecessors();
   if (local)
     quantize_row<INNER, INNER_THREADS>(inner + route * INNER, quantized, route);
@@ -120,7 +112,7 @@ __global__ void __launch_bounds__(INNER_THREADS)
 template <int INPUTS, int OUTPUTS, bool ACTIVATED>
 int launch_product(const Product& product, int tiles, int multiprocessors, cudaStream_t stream) {
   using Thread = ProductThread<INPUTS, OUTPUTS, ACTIVATED>;
-  constexpr size_t BYTES = std::max(sizeof(typename Thread::Shared), LEAST_SHARED_BYTES);
+  constexpr size_t BYTES = std::max(sizeof(typename Thread::Shared), EXCLUSIVE_SHARED_BYTES);
   static_assert(BYTES <= 227 * 1024);
   const int blocks = std::min(multiprocessors, tiles * Thread::ITEMS_PER_TILE);
   return launch(expert_product<INPUTS, OUTPUTS, ACTIVATED>, {dim3(blocks), PRODUCT_THREADS, BYTES}, stream, product);
@@ -129,10 +121,10 @@ int launch_product(const Product& product, int tiles, int multiprocessors, cudaS
 // `plan` has room for `tiles` tiles. `codes` and `scales` serve both products, one after the other.
 extern "C" int experts(const __nv_bfloat16* x, int64_t stride, const int* chosen, const float* weights,
                        const Strip* up_strips, const float4* up_factors, const Strip* down_strips,
-                       const float4* down_factors, float limit, int64_t rows, int64_t top_k, int64_t experts,
-                       int64_t tiles, int64_t multiprocessors, Plan* plan, uint8_t* codes, __nv_bfloat162* scales,
-                       __nv_bfloat162* inner, __nv_bfloat162* out, cudaStream_t stream) {
-  const Routing routing{chosen, int(rows * top_k), int(top_k), int(experts)};
+                       const float4* down_factors, float limit, int64_t rows, int64_t top_k, int64_t first_expert,
+                       int64_t experts, int64_t tiles, int64_t multiprocessors, Plan* plan, uint8_t* codes,
+                       __nv_bfloat162* scales, __nv_bfloat162* inner, __nv_bfloat162* out, cudaStream_t stream) {
+  const Routing routing{chosen, int(rows * top_k), int(top_k), int(first_expert), int(experts)};
   const Quantized quantized{codes, scales};
   const Product up{{up_strips, up_factors}, plan, codes, scales, int(top_k), weights, limit, inner};
   const Product down{{down_strips, down_factors}, plan, codes, scales, 1, nullptr, 0, out};

@@ -25,8 +25,10 @@ struct Routing {
   const int* chosen;  // [routes]
   int routes;
   int top_k;
-  int experts;
+  int first_expert, experts;  // those that are here
 
+  // A route's expert, counted from the first that is here.
+  __device__ __forceinline__ int expert_of(int route) const { return __ldcg(chosen + route) - first_expert; }
   __device__ __forceinline__ bool is_local(int expert) const { return unsigned(expert) < unsigned(experts); }
 
   // The block calls visit(route, expert) for the local routes from `begin` up to `end`, with many loads in flight.
@@ -36,7 +38,7 @@ struct Routing {
     for (int first = begin + threadIdx.x; first < end; first += BATCH * blockDim.x) {
       int ids[BATCH];
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) ids[i] = first + i * blockDim.x < end ? chosen[first + i * blockDim.x] : -1;
+      for (int i = 0; i < BATCH; ++i) ids[i] = first + i * blockDim.x < end ? expert_of(first + i * blockDim.x) : -1;
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
         if (is_local(ids[i])) visit(first + i * blockDim.x, ids[i]);
@@ -67,6 +69,22 @@ __device__ __forceinline__ void lay_out_tiles(ExpertTally* tallies, int experts,
     }
   }
   if (write) plan->tile_count = tile_count;
+}
+
+// With no more routes than lanes, one warp finds those that share an expert without counting for each expert.
+__device__ __forceinline__ void make_short_plan(const Routing& routing, Plan* plan) {
+  const int route = threadIdx.x, expert = route < routing.routes ? routing.expert_of(route) : -1;
+  const uint32_t earlier = (1u << route) - 1, fellows = __match_any_sync(ALL_LANES, expert);
+  const int place = __popc(fellows & earlier), count = __popc(fellows);
+  const bool local = routing.is_local(expert), opens = local && place % TILE_ROUTES == 0;
+  const uint32_t openers = __ballot_sync(ALL_LANES, opens);
+  if (route == 0) plan->tile_count = __popc(openers);
+  if (!local) return;
+  // The route's tile is that of the last of its fellows, up to itself, that opens one.
+  const int opener = 31 - __clz(openers & fellows & (earlier << 1 | 1));
+  Tile& tile = plan->tiles[__popc(openers & ((1u << opener) - 1))];
+  tile.routes[place % TILE_ROUTES] = route;
+  if (opens) tile.expert = expert, tile.count = min(count - place, TILE_ROUTES), tile.alone = count <= TILE_ROUTES;
 }
 
 // Each of `blocks` blocks counts all routes and files its own share of them, so that none waits for another.

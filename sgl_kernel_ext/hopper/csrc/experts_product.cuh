@@ -9,8 +9,6 @@
 #include "experts_weights.cuh"
 #include "launch.cuh"
 
-constexpr int RING_STAGES = 5;
-constexpr int WARPS = 8;
 constexpr int GATHERERS = WIDE ? 96 : 32;
 constexpr int PRODUCT_THREADS = 32 * WARPS + 32 + GATHERERS;
 
@@ -181,7 +179,7 @@ struct ProductThread {
         for (int i = first; i < first + GROUP; ++i)
           wgmma_from_registers(sums[i / 4], widener.operands[i - first], inputs + i % 4 * 2);
         wgmma_commit();
-        if (first > 0) asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+        if (first > 0) wgmma_wait<1>();
         if (first + GROUP < 8) widener.advance(first + GROUP, shared.strips[stage][warp], lane);
       }
       if (step + 1 < STEPS) await_stage();

@@ -2,8 +2,6 @@
 //
 // A cluster of SPLITS blocks shares BLOCK_ROWS rows. In a step, a block takes SLICE vectors of each stream: its
 // threads renew them in shared memory, and then its warps multiply them. What is read waits there for its norm.
-#include <cuda_pipeline.h>
-
 #include "hyper_mix.cuh"
 
 constexpr int SLICE = STEP / 8 / COPIES;
@@ -93,7 +91,7 @@ __device__ __forceinline__ void fetch_step(const Operands& p, Shared& shared, co
       start_copy<16>(&stage.weights.at(output, chunk), fn + output * (INPUTS / 4));
     }
   }
-  __pipeline_commit();
+  close_batch();
 }
 
 __device__ __forceinline__ void send_squares(Shared& shared, OwnRow (&own)[OWN_ROWS]) {
@@ -146,7 +144,7 @@ __global__ void __launch_bounds__(THREADS, 1) advance(const __grid_constant__ Op
 #pragma unroll 1
   for (int step = 0; step < STEPS; ++step) {
     Stage& stage = shared.stages[step % BUFFERS];
-    __pipeline_wait_prior(BUFFERS - 1);  // a thread renews only what it fetched itself
+    await_batches<BUFFERS - 1>();  // a thread renews only what it fetched itself
 #pragma unroll
     for (int turn = 0; turn < OWN_ROWS; ++turn)
       own[turn].renew(p, stage, first_column(step) + threadIdx.x % SLICE).store(&shared.mixed[step][turn][threadIdx.x]);

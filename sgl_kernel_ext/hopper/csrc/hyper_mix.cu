@@ -1,6 +1,4 @@
-// The mix of streams that are in global memory. Shared memory holds BUFFERS steps of them.
-#include <cuda_pipeline.h>
-
+// The mix of streams that are in global memory. Shared memory holds BUFFERS steps of them, or none.
 #include "hyper_mix.cuh"
 
 #if BUFFERS == 0
@@ -13,14 +11,14 @@ __device__ __forceinline__ void multiply(const Place& place, const uint4* stream
   Weights weights[COLUMN_TILES];
 #pragma unroll
   for (int tile = 0; tile < COLUMN_TILES; ++tile) {
-    const float4* source = fn + (8 * tile + place.output) * (INPUTS / 4) + 2 * place.octet;
+    const float4* source = fn + (8 * tile + place.first) * (INPUTS / 4) + 2 * place.octet;
     weights[tile] = Weights(source[0], source[1]);
   }
   await_predecessors();
   uint4 values[2 * TILES];
 #pragma unroll
   for (int i = 0; i < 2 * TILES; ++i) {
-    values[i] = streams[min(place.row + 8 * i, rows - 1) * (INPUTS / 8) + place.octet];
+    values[i] = streams[min(place.first + 8 * i, rows - 1) * (INPUTS / 8) + place.octet];
   }
   sums.add(values, weights);
 }
@@ -36,7 +34,7 @@ __device__ __forceinline__ void fetch_tile(Tile<Chunk, ROWS, CHUNKS, FLIP>& tile
   source += row * ROW_STRIDE + step * CHUNKS + chunk;
 #pragma unroll
   for (int down = 0; down < ROWS; down += PASS) {
-    if (down < rows - row) __pipeline_memcpy_async(target + down * CHUNKS, source + down * ROW_STRIDE, sizeof(Chunk));
+    if (down < rows - row) start_copy<sizeof(Chunk)>(target + down * CHUNKS, source + down * ROW_STRIDE);
   }
 }
 
@@ -53,14 +51,14 @@ __device__ __forceinline__ void multiply(const Place& place, const uint4* stream
       fetch_tile(stages[step % BUFFERS].values, streams, step, rows);
       fetch_tile(stages[step % BUFFERS].weights, fn, step, OUTPUTS);
     }
-    __pipeline_commit();
+    close_batch();
   };
   await_predecessors();
 #pragma unroll 1
   for (int step = 0; step < BUFFERS - 1; ++step) fetch(step);
 #pragma unroll 1
   for (int step = 0; step < STEPS; ++step) {
-    __pipeline_wait_prior(BUFFERS - 2);
+    await_batches<BUFFERS - 2>();
     __syncthreads();
     fetch(step + BUFFERS - 1);
     Stage& stage = stages[step % BUFFERS];

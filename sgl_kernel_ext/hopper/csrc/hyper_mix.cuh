@@ -11,19 +11,17 @@ constexpr int PITCH = 32;  // of a row's partial sums: the outputs, then the sum
 constexpr int PARTS = 3;   // bfloat16 values that add up to a float32 exactly
 constexpr int COLUMN_TILES = OUTPUTS / 8;
 
-// A block is ROW_WARPS x DEPTH_WARPS warps, and takes 1 / SPLITS of the inputs in steps.
-// In a step, a warp multiplies TILES tiles of 16 rows by 32 inputs.
-constexpr int WARP_ROWS = 16 * TILES;
-constexpr int BLOCK_ROWS = ROW_WARPS * WARP_ROWS;
-constexpr int THREADS = 32 * ROW_WARPS * DEPTH_WARPS;
-constexpr int STEP = 32 * DEPTH_WARPS;
+// Macros: a block takes TILES tiles of 16 rows, and 1 / SPLITS of their inputs in steps.
+// In a step, each of its WARPS warps multiplies 32 inputs.
+constexpr int BLOCK_ROWS = 16 * TILES;
+constexpr int THREADS = 32 * WARPS;
+constexpr int STEP = 32 * WARPS;
 constexpr int STEPS = INPUTS / (SPLITS * STEP);
 static_assert(STEPS * SPLITS * STEP == INPUTS);
 
-// A lane has the inputs 8 * octet and on, of every eighth row from `row` and every eighth output from `output`.
+// A lane has the inputs 8 * octet and on, of every eighth row and every eighth output from `first` on.
 struct Place {
-  int warp = threadIdx.x / 32, member = threadIdx.x % 4, output = threadIdx.x % 32 / 4;
-  int depth = warp % DEPTH_WARPS, octet = 4 * depth + member, row = warp / DEPTH_WARPS * WARP_ROWS + output;
+  int warp = threadIdx.x / 32, member = threadIdx.x % 4, first = threadIdx.x % 32 / 4, octet = 4 * warp + member;
 };
 
 struct Weights {
@@ -46,7 +44,7 @@ struct Weights {
 };
 
 struct Sums {
-  using ByWarp = float2[DEPTH_WARPS][BLOCK_ROWS][OUTPUTS / 2 + 1];
+  using ByWarp = float2[WARPS][BLOCK_ROWS][OUTPUTS / 2 + 1];
 
   float products[TILES][COLUMN_TILES][4] = {};
   float squares[2 * TILES] = {};
@@ -83,7 +81,7 @@ struct Sums {
   __device__ __forceinline__ void store(const Place& place, ByWarp& by_warp, float2* partials, int rows) const {
 #pragma unroll
     for (int i = 0; i < 2 * TILES; ++i) {
-      float2* row = by_warp[place.depth][place.row + 8 * i];
+      float2* row = by_warp[place.warp][place.first + 8 * i];
 #pragma unroll
       for (int tile = 0; tile < COLUMN_TILES; ++tile) {
         const float* pair = products[i / 2][tile] + i % 2 * 2;
@@ -99,8 +97,8 @@ struct Sums {
       const int pair = threadIdx.x % (PITCH / 2);
       float2 total = {};
 #pragma unroll
-      for (int depth = 0; depth < DEPTH_WARPS; ++depth) {
-        const float2 part = by_warp[depth][row][min(pair, OUTPUTS / 2)];
+      for (int warp = 0; warp < WARPS; ++warp) {
+        const float2 part = by_warp[warp][row][min(pair, OUTPUTS / 2)];
         total = {total.x + part.x, total.y + part.y};
       }
       partials[row * (SPLITS * PITCH / 2) + pair] = total;
@@ -124,12 +122,12 @@ __device__ __forceinline__ void add_step(Sums& sums, const Place& place, WeightT
   Weights weights[COLUMN_TILES];
 #pragma unroll
   for (int i = 0; i < COLUMN_TILES; ++i) {
-    const int output = 8 * i + place.output;
+    const int output = 8 * i + place.first;
     weights[i] = Weights(fn.at(output, 2 * place.octet), fn.at(output, 2 * place.octet + 1));
   }
   uint4 values[2 * TILES];
 #pragma unroll
-  for (int i = 0; i < 2 * TILES; ++i) values[i] = tile.at(place.row + 8 * i, chunk);
+  for (int i = 0; i < 2 * TILES; ++i) values[i] = tile.at(place.first + 8 * i, chunk);
   sums.add(values, weights);
 }
 

@@ -22,7 +22,7 @@ constexpr int MOST_OWN = CAPACITY / THREADS;  // keys of one thread
 constexpr uint32_t BOTH = 0x10001;  // copies a key into both halves of a word
 constexpr uint32_t NEWEST = 0xFFFE;  // a key above any score's, with room for one more
 constexpr int WHOLE_ROW_SHIFT = 30;
-constexpr int LEAST_SHARED = 2 * CAPACITY;  // a cluster shares the reading of rows with more columns than this
+constexpr int LEAST_SHARED = 2 * CAPACITY;  // a cluster shares the first level of rows with more columns than this
 
 struct Problem {
   const __nv_bfloat16* scores;
@@ -52,9 +52,11 @@ struct Level {
   const int* starts;  // null for the whole row
   int columns, span_shift, part_shift;
 
-  __device__ Level(const int* starts, int columns, int span_shift, int final_shift)
+  // The parts are the narrowest whose keys fit in `blocks` blocks.
+  __device__ Level(const int* starts, int columns, int span_shift, int final_shift, int blocks = 1)
       : starts(starts), columns(columns), span_shift(span_shift) {
-    part_shift = columns <= CAPACITY ? final_shift : max(VECTOR_SHIFT, 32 - __clz((columns - 1) / CAPACITY));
+    const int fills = (columns - 1) / CAPACITY / blocks;
+    part_shift = columns <= CAPACITY ? final_shift : max(VECTOR_SHIFT, 32 - __clz(fills));
   }
 
   __device__ int parts() const { return ((columns - 1) >> part_shift) + 1; }
@@ -130,19 +132,19 @@ __device__ __forceinline__ void gather_columns(const __nv_bfloat16* row, int see
       reinterpret_cast<uint4*>(keys)[i * THREADS + threadIdx.x] = entry_keys(scores[i], left[i]);
 }
 
-// Writes the keys of a level whose parts are wider. Blocks `rank` of `ranks` take turns.
+// Writes the keys of `count` wider parts from part `first` on. Both are multiples of eight.
 template <bool BLOCKS>
 __device__ __forceinline__ void gather_maxima(const __nv_bfloat16* row, int seen, const Level& level, uint16_t* keys,
-                                              int rank, int ranks) {
-  const int stride = ranks * THREADS * VECTOR, lanes = (1 << level.part_shift) / VECTOR;
-  const int padded = (level.parts() + VECTOR - 1) & -VECTOR;  // keys are read eight at a time
-  for (int base = rank * THREADS * VECTOR; base < level.columns; base += LOADS * stride) {
-    const int first = base + threadIdx.x * VECTOR;
+                                              int first, int count) {
+  constexpr int STRIDE = THREADS * VECTOR;
+  const int lanes = (1 << level.part_shift) / VECTOR, skipped = first << level.part_shift;
+  for (int base = 0; base < count << level.part_shift; base += LOADS * STRIDE) {
+    const int own = base + threadIdx.x * VECTOR;
     uint4 scores[LOADS];
     int left[LOADS];
     uint32_t pairs[LOADS / 2];
 #pragma unroll
-    for (int i = 0; i < LOADS; ++i) left[i] = load_scores(row, seen, level, first + i * stride, scores[i]);
+    for (int i = 0; i < LOADS; ++i) left[i] = load_scores(row, seen, level, skipped + own + i * STRIDE, scores[i]);
 #pragma unroll
     for (int i = 0; i < LOADS; i += 2) pairs[i / 2] = vector_keys<BLOCKS>(scores + i, left + i);
 #pragma unroll 1
@@ -151,8 +153,8 @@ __device__ __forceinline__ void gather_maxima(const __nv_bfloat16* row, int seen
       for (uint32_t& pair : pairs) pair = __vmaxu2(pair, __shfl_xor_sync(ALL_LANES, pair, lane));
 #pragma unroll
     for (int i = 0; i < LOADS; ++i)
-      if ((first + i * stride) >> level.part_shift < padded && (threadIdx.x & (lanes - 1)) == 0)
-        keys[(first + i * stride) >> level.part_shift] = pairs[i / 2] >> i % 2 * 16;
+      if (const int part = (own + i * STRIDE) >> level.part_shift; part < count && (threadIdx.x & (lanes - 1)) == 0)
+        keys[part] = pairs[i / 2] >> i % 2 * 16;
   }
 }
 
@@ -267,17 +269,16 @@ __device__ __forceinline__ void choose(Shared& shared, const uint32_t* pairs, in
   }
 }
 
-// Writes the indices of the `count` best of the level's keys to `chosen`, ascending.
+// The block holds the keys of `held` parts from part `first` on. Writes the team's `count` best parts to `chosen`.
 template <int OWN>
-__device__ __forceinline__ void choose_parts(Shared& shared, int parts, int count, int* chosen) {
-  const int first = threadIdx.x * OWN;
+__device__ __forceinline__ void choose_parts(Shared& shared, int first, int held, int count, Team team, int* chosen) {
+  const int own = threadIdx.x * OWN;
   alignas(16) uint32_t pairs[OWN / 2] = {};
 #pragma unroll
   for (int i = 0; i < OWN; i += VECTOR)
-    if (first + i < parts)
-      *reinterpret_cast<uint4*>(pairs + i / 2) = *reinterpret_cast<uint4*>(shared.keys + first + i);
-  choose<OWN>(shared, pairs, parts, count, Team{0, 1}, [&](int i, uint32_t is_chosen, int place) {
-    if (is_chosen) chosen[place] = first + i;
+    if (own + i < held) *reinterpret_cast<uint4*>(pairs + i / 2) = *reinterpret_cast<uint4*>(shared.keys + own + i);
+  choose<OWN>(shared, pairs, held, count, team, [&](int i, uint32_t is_chosen, int place) {
+    if (is_chosen) chosen[place] = first + own + i;
   });
 }
 
@@ -330,27 +331,29 @@ __device__ __forceinline__ void pick_at_once(Shared& shared, const Row& row, int
   choose<OWN>(shared, reinterpret_cast<uint32_t*>(vectors), row.seen, count, team, emit);
 }
 
-// Narrows down the row level by level. The cluster shares the first reading, and leaves the rest to its first block.
+// Narrows down the row level by level. The cluster shares the first level, and leaves the rest to its first block.
 template <bool BLOCKS>
 __device__ __forceinline__ void pick_by_levels(Shared& shared, const Row& row, int count) {
   constexpr int FINAL_SHIFT = BLOCKS ? VECTOR_SHIFT : 0;
-  const int rank = blockIdx.y, ranks = gridDim.y;
-  const bool together = ranks > 1 && row.seen > LEAST_SHARED;
-  if (rank > 0 && !together) return;
-  Level level(nullptr, row.seen, WHOLE_ROW_SHIFT, FINAL_SHIFT);
-  for (int depth = 0;; ++depth) {
-    const bool split = together && depth == 0;
-    uint16_t* keys = split ? cooperative_groups::this_cluster().map_shared_rank(shared.keys, 0) : shared.keys;
+  Team team{int(blockIdx.y), row.seen > LEAST_SHARED ? int(gridDim.y) : 1};
+  if (team.rank >= team.size) return;
+  Level level(nullptr, row.seen, WHOLE_ROW_SHIFT, FINAL_SHIFT, team.size);
+  for (int depth = 0;; ++depth, team.size = 1) {
+    const int held = ((level.parts() - 1) / team.size + VECTOR) & -VECTOR, first = team.rank * held;
     if (!BLOCKS && level.part_shift == 0) gather_columns(row.scores, row.seen, level, shared.keys);
-    else gather_maxima<BLOCKS>(row.scores, row.seen, level, keys, rank, split ? ranks : 1);
-    if (split) sync_cluster();
-    else __syncthreads();
-    if (rank > 0) return;
-    int* chosen = shared.starts[depth % 2];
-    if (level.parts() <= CAPACITY / 2) choose_parts<MOST_OWN / 2>(shared, level.parts(), count, chosen);
-    else choose_parts<MOST_OWN>(shared, level.parts(), count, chosen);
+    else gather_maxima<BLOCKS>(row.scores, row.seen, level, shared.keys, first, held);
     __syncthreads();
+    int* chosen = shared.starts[depth % 2];
     const bool last = level.part_shift == FINAL_SHIFT;
+    const bool direct = BLOCKS && last && depth == 0;  // the parts are the row's blocks, so the chosen are the picks
+    int* common = team.size > 1 ? cooperative_groups::this_cluster().map_shared_rank(chosen, 0) : chosen;
+    if (direct) common = row.picks;
+    if (held <= CAPACITY / 2) choose_parts<MOST_OWN / 2>(shared, first, held, count, team, common);
+    else choose_parts<MOST_OWN>(shared, first, held, count, team, common);
+    if (direct) return;
+    if (team.size > 1) sync_cluster();
+    else __syncthreads();
+    if (team.rank > 0) return;
 #pragma unroll 1
     for (int i = threadIdx.x; i < count; i += THREADS) {
       const int column = level.column(chosen[i] << level.part_shift);

@@ -10,11 +10,10 @@
 // work follows what the rows see, however uneven they are.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
-#include <cuda_fp8.h>
 
 #include "launch.cuh"
+#include "mma.cuh"
 #include "warp.cuh"
-#include "wgmma.cuh"
 
 constexpr int THREADS = 128, WARPS = THREADS / 32;
 constexpr int RESIDENT = 3;  // blocks on a multiprocessor: one multiplies while the others decode or sum
@@ -100,23 +99,19 @@ DEFINE_KEY_PRODUCT(128, 32, "%35, %36, %37")
 // As `wgmma_wait`.
 template <int PENDING, int PAIRS>
 __device__ __forceinline__ void await_dots(uint32_t (&dots)[PAIRS]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+  wgmma_wait<PENDING>();
 #pragma unroll
   for (uint32_t& pair : dots) asm volatile("" : "+r"(pair)::"memory");
 }
 
-__device__ __forceinline__ uint32_t encode_e4m3(float a, float b, float c, float d) {
-  return __nv_cvt_float2_to_fp8x2({a, b}, __NV_SATFINITE, __NV_E4M3) |
-         uint32_t(__nv_cvt_float2_to_fp8x2({c, d}, __NV_SATFINITE, __NV_E4M3)) << 16;
-}
-
-__device__ __forceinline__ float power_of_two(int biased_exponent) { return __int_as_float(biased_exponent << 23); }
+__device__ __forceinline__ float from_exponent(int biased) { return __int_as_float(biased << 23); }
 
 // One block of one head of a row's query: thread i has block i % 4 of head i / 4.
 struct QueryBlock {
   union {
     uint4 vectors[4];
     __nv_bfloat162 pairs[16];
+    uint32_t words[16];
   };
   __nv_bfloat16 weight;
 
@@ -136,14 +131,13 @@ struct QueryBlock {
     int exponent = max(__bfloat16_as_ushort(__hmax(peaks.x, peaks.y)) >> 7, 32);
     exponent = max(exponent, __shfl_xor_sync(ALL_LANES, exponent, 1));
     exponent = max(exponent, __shfl_xor_sync(ALL_LANES, exponent, 2));
-    const float scale = power_of_two(254 + 3 - exponent);
+    const float scale = from_exponent(254 + 3 - exponent);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const float2 a = __bfloat1622float2(pairs[2 * i]), b = __bfloat1622float2(pairs[2 * i + 1]);
       *reinterpret_cast<uint32_t*>(operand + swizzled(line, 16 * i + threadIdx.x % 4 * 4)) =
-          encode_e4m3(a.x * scale, a.y * scale, b.x * scale, b.y * scale);
+          narrow_to_e4m3(words[2 * i], words[2 * i + 1], scale);
     }
-    return __bfloat162float(weight) * power_of_two(exponent - 3 - 2 - 6);
+    return __bfloat162float(weight) * from_exponent(exponent - 3 - 2 - 6);
   }
 };
 
@@ -163,7 +157,7 @@ struct Keys {
       const uint32_t peaks = __vmaxu2(permute(exponents, 0, 0x4140), permute(exponents, 0, 0x4342));
       const int peak = max(peaks & 0xFF, peaks >> 16), own = permute(exponents, 0, 0x4440 + threadIdx.x % 4);
       const uint2 table = magnitudes[min(peak - own, GAPS - 1)];
-      scales[i] = power_of_two(peak);
+      scales[i] = from_exponent(peak);
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
         const uint32_t word = record[threadIdx.x % 4 * 4 + step], sizes = word & 0x77777777;
@@ -214,15 +208,13 @@ struct KeyStream {
     uint8_t* to = stages + i % STAGES * STAGE_BYTES + threadIdx.x / 8 * PIECE_BYTES + part * 16;
 #pragma unroll
     for (int offset = 0; offset < PIECE_BYTES; offset += 128)
-      if (piece >= 0 && offset + part * 16 < PIECE_BYTES)
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to + offset)), "l"(from + offset)
-                     : "memory");
-    asm volatile("cp.async.commit_group;" ::: "memory");
+      if (piece >= 0 && offset + part * 16 < PIECE_BYTES) start_copy<16>(to + offset, from + offset);
+    close_batch();
   }
 
   __device__ __forceinline__ void take(int tile, Keys& keys, const uint2* magnitudes) {
     const unsigned i = tile - first;
-    asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
+    await_batches<STAGES - 1>();
     __syncwarp();
     keys.decode(stages + i % STAGES * STAGE_BYTES, magnitudes);
     __syncwarp();
@@ -238,8 +230,8 @@ __device__ __forceinline__ void publish_rows(Weights* weights, int rows) {
     const float weight = weights[row].raw[threadIdx.x % 32];
     const int exponent = max(__reduce_max_sync(ALL_LANES, __float_as_uint(fabsf(weight)) >> 23), 1);
     __syncwarp();
-    weights[row].scaled[threadIdx.x % 32] = __float2half(weight * power_of_two(254 - 5 - exponent));
-    weights[row].scale = power_of_two(exponent + 5);
+    weights[row].scaled[threadIdx.x % 32] = __float2half(weight * from_exponent(254 - 5 - exponent));
+    weights[row].scale = from_exponent(exponent + 5);
   }
   __syncthreads();
 }
@@ -389,9 +381,9 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) score(const __grid_constant
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   release_successor();
   if (threadIdx.x < GAPS) {
-    const float one = power_of_two(127 + 2 - threadIdx.x);
-    shared.magnitudes[threadIdx.x] = {encode_e4m3(0, one / 2, one, 1.5f * one),
-                                      encode_e4m3(2 * one, 3 * one, 4 * one, 6 * one)};
+    const float one = from_exponent(127 + 2 - threadIdx.x);
+    shared.magnitudes[threadIdx.x] = {pack_e4m3(0, one / 2, one, 1.5f * one),
+                                      pack_e4m3(2 * one, 3 * one, 4 * one, 6 * one)};
   }
   await_predecessors();
 

@@ -11,6 +11,9 @@ __device__ __forceinline__ void release_successor() { asm volatile("griddepcontr
 // an earlier kernel may still be using the memory that this one's outputs were given.
 __device__ __forceinline__ void await_predecessors() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
+// Blocks that ask for this much shared memory cannot pair up on one multiprocessor while another stands idle.
+constexpr size_t EXCLUSIVE_SHARED_BYTES = 114 * 1024;
+
 struct LaunchShape {
   dim3 grid;
   dim3 block;

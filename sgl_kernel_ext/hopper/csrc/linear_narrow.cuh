@@ -244,9 +244,8 @@ int run(Product p, RawInput x, uint16_t* out, int splits, int clusters, cudaStre
   const dim3 grid(splits, clusters, (p.rows + ROWS - 1) / ROWS);
   const int unused_slots = PASSES > 0 ? RAW_CHUNKS - (p.chunks + splits - 1) / splits : 0;
   size_t bytes = sizeof(Shared<ROWS, (PASSES > 0)>) - unused_slots * ROWS * CHUNK;
-  // Taking just over half of the shared memory keeps two of our blocks off one multiprocessor, where both would lag.
-  // Larger clusters cannot reach every multiprocessor, so they have to double up.
-  if (splits <= 2) bytes = max(bytes, size_t(114 * 1024));
+  // Larger clusters cannot reach every multiprocessor, so their blocks have to double up.
+  if (splits <= 2) bytes = max(bytes, EXCLUSIVE_SHARED_BYTES);
   const cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributeClusterSchedulingPolicyPreference,
                                                   cudaClusterSchedulingPolicyLoadBalancing);
   return status ? status : launch(kernel, {grid, CONSUMERS + 32, bytes, dim3(splits)}, stream, p, x, out);

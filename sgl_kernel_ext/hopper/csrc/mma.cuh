@@ -1,6 +1,7 @@
-// bfloat16 matrix products of a warp and of a warpgroup, with the loads and stores of their operands.
+// bfloat16 matrix products of a warp and of a warpgroup, with the packing, loads and stores of operands.
 #pragma once
 #include <cuda_bf16.h>
+#include <cuda_fp8.h>
 
 #include "wgmma.cuh"
 
@@ -12,6 +13,17 @@ __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
 
 __device__ __forceinline__ float2 unpack_bf16(uint32_t pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+}
+
+__device__ __forceinline__ uint32_t pack_e4m3(float a, float b, float c, float d) {
+  return __nv_cvt_float2_to_fp8x2({a, b}, __NV_SATFINITE, __NV_E4M3) |
+         uint32_t(__nv_cvt_float2_to_fp8x2({c, d}, __NV_SATFINITE, __NV_E4M3)) << 16;
+}
+
+// Two pairs of bfloat16, times a factor, as e4m3.
+__device__ __forceinline__ uint32_t narrow_to_e4m3(uint32_t first, uint32_t second, float factor) {
+  const float2 a = unpack_bf16(first), b = unpack_bf16(second);
+  return pack_e4m3(a.x * factor, a.y * factor, b.x * factor, b.y * factor);
 }
 
 // Four 8x8 matrices. Lane l points at row l % 8 of matrix l / 8, and holds pair l % 4 of row l / 4 of each.

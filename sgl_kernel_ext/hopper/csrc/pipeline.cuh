@@ -56,18 +56,12 @@ struct Barrier {
   // Waits for the end of the phase with this parity. On a new barrier, parity 1 counts as ended.
   __device__ __forceinline__ void wait(int parity) {
     uint32_t ended;
-#ifdef BOUNDED_WAITS
-    const long long start = clock64();
-#endif
     do {
       asm volatile(
           "{\n.reg .pred p;\nmbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;\nselp.u32 %0, 1, 0, p;\n}"
           : "=r"(ended)
           : "r"(shared_address(this)), "r"(parity)
           : "memory");
-#ifdef BOUNDED_WAITS
-      if (!ended && clock64() - start > 4000000000ll) __trap();
-#endif
     } while (!ended);
   }
 };
@@ -105,8 +99,8 @@ __device__ __forceinline__ void bulk_load_once(void* to, const void* from, int b
 // The same into every block of the cluster whose bit is set in `ranks`, counted by each block's own `done`.
 __device__ __forceinline__ void bulk_broadcast(void* to, const void* from, int bytes, Barrier& done, uint16_t ranks) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;" ::
-          "r"(shared_address(to)),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(&done)), "h"(ranks)
       : "memory");
 }
@@ -143,6 +137,15 @@ __device__ __forceinline__ void start_copy(void* to, const void* from) {
 // Makes one of the barrier's arrivals once this thread's started copies are in.
 __device__ __forceinline__ void arrive_after_copies(Barrier& done) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&done)) : "memory");
+}
+
+// Makes a batch of the copies that this thread has started since the last one.
+__device__ __forceinline__ void close_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until all but this thread's last PENDING batches are in.
+template <int PENDING>
+__device__ __forceinline__ void await_batches() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
 __device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

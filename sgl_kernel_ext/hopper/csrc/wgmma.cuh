@@ -14,10 +14,16 @@ __device__ __forceinline__ uint64_t tile_descriptor(const void* tile) {
 __device__ __forceinline__ void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits until at most PENDING committed groups are running, and keeps reads of their result `d` behind the wait.
-template <int PENDING = 0, int N>
-__device__ __forceinline__ void wgmma_wait(float (&d)[N]) {
+// Waits until at most PENDING committed groups are running.
+template <int PENDING>
+__device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Waits for them all, and keeps reads of their result `d` behind the wait.
+template <int N>
+__device__ __forceinline__ void wgmma_wait(float (&d)[N]) {
+  wgmma_wait<0>();
 #pragma unroll
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }

@@ -2,6 +2,7 @@
 
 import unittest
 from dataclasses import dataclass, replace
+from unittest import mock
 
 from testkit.kernels import DEVICE, assert_as_exact_as_reference, relative_error
 
@@ -217,6 +218,23 @@ class TestHopper(AttentionCase):
         for sequences in (SHORT, decoding(60), MIXED):
             self.check_padding(REAL, sequences)
             self.check_replay(REAL, sequences)
+
+    def test_few_heads_of_many_rows(self):
+        for heads in (16, 8):
+            layer, sequences = replace(REAL, heads=heads), [*MIXED, (2000, 200, 0)]
+            self.check(layer, sequences)
+            self.check_padding(layer, sequences)
+            self.check_replay(layer, sequences)
+
+    def test_layers_on_the_kernel_for_few_heads(self):
+        with mock.patch.object(hopper, "_plan", return_value=hopper._Plan(hopper._Kernel.NARROW)):
+            for changes in (
+                {"heads": 16, "ratio": 1, "per_page": 256, "sharpness": 3.0},
+                {"heads": 5, "ring": 128, "per_page": 1, "top_k": 100},
+                {"heads": 22, "window": 133, "sharpness": 8.0},
+                {"heads": 8, "window": 20, "top_k": 0},
+            ):
+                self.check(replace(REAL, **changes), MIXED)
 
     def test_projecting_at_once_changes_no_bit(self):
         links = Ops({"attend": hopper.attend, "linear": linear.linear, "grouped_linear": linear.grouped_linear})

@@ -11,6 +11,7 @@ from sgl_kernel_ext.hopper import expert_layout
 from sgl_kernel_ext.hopper import experts as hopper
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.portable import experts as portable
+from sgl_kernel_ext.reference.moe import NO_EXPERT
 from sgl_kernel_ext.shadow import Tally
 from sgl_kernel_ext.weights import Fp4Experts
 from testkit.op_cases import ON_GPU, ON_HOPPER, assert_rounds_like_reference, randn, replayed, strided
@@ -42,16 +43,18 @@ def make_routes(rows, hidden, experts, top_k):
 
 class Layer:
     def __init__(self, ops, hidden, inner, experts):
-        self.ops = ops
+        self.ops, self.count = ops, experts
         self.stored = make_matrices(experts, 2 * inner, hidden), make_matrices(experts, hidden, inner)
         self.prepared = [ops.prepare_experts(weight) for weight in self.stored]
 
-    def __call__(self, x, chosen, weights):
-        return replayed(self.ops.experts, x, chosen, weights, *self.prepared, LIMIT)
+    def __call__(self, x, chosen, weights, first=0):
+        return replayed(self.ops.experts, x, chosen, weights, *self.prepared, LIMIT, first, first + self.count)
 
     def results(self, x, chosen, weights):
         """The kernel's, the reference's and that of float32."""
-        expected = (Ops.experts(inputs, chosen, weights, *self.stored, LIMIT) for inputs in (x, x.float()))
+        expected = (
+            Ops.experts(inputs, chosen, weights, *self.stored, LIMIT, 0, self.count) for inputs in (x, x.float())
+        )
         return self(x, chosen, weights), *expected
 
 
@@ -72,10 +75,13 @@ class ExpertCases:
 
     def test_absent_experts_give_zeros(self):
         layer = Layer(self.ops, *self.odd, 3)
-        x, chosen, weights = make_routes(5, self.odd[0], 3, 2)
-        for absent in (torch.rand(chosen.shape, device=DEVICE) < 0.5, torch.ones_like(chosen, dtype=torch.bool)):
+        for rows, share in [(5, 0.5), (5, 1), *[(30, 0.5)] * ON_GPU]:
+            x, chosen, weights = make_routes(rows, self.odd[0], 3, 2)
+            absent = torch.rand(chosen.shape, device=DEVICE) < share
             expected = layer(x, chosen, weights).masked_fill(absent[..., None], 0)
-            self.assertTrue(torch.equal(layer(x, chosen.masked_fill(absent, -1), weights), expected))
+            for first, elsewhere in [(0, NO_EXPERT), (6, 5), (6, 9)]:
+                shifted = (chosen + first).masked_fill(absent, elsewhere)
+                self.assertTrue(torch.equal(layer(x, shifted, weights, first), expected))
 
     def test_bad_rows_harm_no_other(self):
         layer = Layer(self.ops, *self.odd, 2)
@@ -100,7 +106,12 @@ class TestPortable(ExpertCases, unittest.TestCase):
 class TestHopper(ExpertCases, unittest.TestCase):
     ops = Ops({"prepare_experts": expert_layout.prepare_experts, "experts": hopper.experts})
     odd = 1056, 288
-    cases = [(*odd, 384, 6, (1, 8, 300, 4000)), (*odd, 5, 3, (2, 30, 3000)), (5120, 2304, 12, 6, (1, 8, 33, 200, 1031))]
+    cases = [
+        (*odd, 384, 6, (1, 5, 8, 300, 4000)),
+        (*odd, 5, 3, (2, 30, 3000)),
+        (*odd, 2, 2, (13, 16, 17)),  # the most routes that one warp plans, in several tiles and in one
+        (5120, 2304, 12, 6, (1, 8, 33, 200, 1031)),
+    ]
 
     def assert_close(self, actual, reference, exact):
         """The shadow run's rule, which allows for the short sums of FP8 tensor cores, and no route far off."""

@@ -167,6 +167,7 @@ class Checks:
         self.check_entries([(0, 2), (510, 4), (4094, 3), (8190, 3), (16_383, 2), (65_530, 8)], 65_544, 512)
         self.check_entries([(300, 1), (131_072, 1), (300_003, 1), ((1 << 20) - 2, 2)], 1 << 20, 512)
         self.check_entries([(8191, 2), (20_000, 1), (57_343, 2), (65_534, 3)], 1 << 20, 512)
+        self.check_entries([(65_536, 1), (524_287, 2), ((1 << 21) - 1, 1)], 1 << 21, 1024, kinds=["normal", "ties"])
         self.check_entries([(4000, 20), (16_370, 20), (32_760, 20)], 40_000, 1024)
         self.check_entries([(0, 3000)], 1504, 512, ratio=2, kinds=["normal"])
         self.check_entries([(40_000, 300)], 40_304, 100, kinds=["ties"])
@@ -179,6 +180,7 @@ class Checks:
     @on_gpu
     def test_blocks(self):
         self.check_blocks([(0, 1), (16_382, 12), (65_535, 2), (300_003, 1), ((1 << 20) - 1, 1)], 1 << 20, 8, 2048)
+        self.check_blocks([(16_384, 1), (70_001, 1), (524_287, 2), ((1 << 20) - 9, 2)], 1 << 20, 8, 2048)
         self.check_blocks([(0, 600)], 304, 8, 5, ratio=2)
 
     @on_gpu

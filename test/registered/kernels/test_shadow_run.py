@@ -75,6 +75,9 @@ class TestKernelsInAForward(unittest.TestCase):
     def test_one_of_four_ranks_that_hold_whole_experts(self):
         self.run_one_rank(4, 4)
 
+    def test_one_of_four_ranks_that_share_every_expert(self):
+        self.run_one_rank(4, 1)
+
     def test_one_of_eight_ranks_that_share_every_expert(self):
         self.run_one_rank(8, 1)
 
