@@ -1,5 +1,6 @@
 """Engram's gather from a table of 64 GiB in host memory, where address translation takes most of the time."""
 
+import os
 import sys
 from collections.abc import Iterator
 
@@ -23,7 +24,6 @@ _GIB = 64
 _COLUMNS, _DIM = 24, 256
 _RECORD = Q8.record_bytes(_DIM)
 _ROWS = (_GIB << 30) // _RECORD
-_STAGING_THREADS = 8
 
 
 def _table() -> tuple[NDArray[np.uint8], Tensor]:
@@ -44,7 +44,7 @@ def _gather(ops: Ops, records: Tensor, table_rows: Tensor) -> Tensor:
 
 def _staged(ops: Ops, records: NDArray[np.uint8], wanted: Tensor) -> Call:
     """Host threads collect the rows, as they do for a prompt in the server."""
-    stager = RowStager([[records]], _STAGING_THREADS, polling=False)
+    stager = RowStager([[records]], len(os.sched_getaffinity(0)), polling=False)
     in_order = torch.arange(wanted[0].numel(), device=wanted.device).view(wanted[0].shape)
     return lambda i: _gather(ops, stager.start(wanted[i].flatten())(), in_order)
 

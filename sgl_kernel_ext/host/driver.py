@@ -55,9 +55,13 @@ def queue_host_function(function: Any, argument: ctypes.Structure) -> None:
 
 def queue_handshake(flag: Tensor, value: int) -> None:
     """Have the current stream write to a pinned int32, then wait until the host has made it 0."""
-    address = ctypes.c_uint64(flag.data_ptr())
-    _call("cuStreamWriteValue32_v2", _stream(), address, value, 0)
-    _call("cuStreamWaitValue32_v2", _stream(), address, 0, _WAIT_UNTIL_EQUAL)
+    _call("cuStreamWriteValue32_v2", _stream(), ctypes.c_uint64(flag.data_ptr()), value, 0)
+    queue_wait_for_zero(flag)
+
+
+def queue_wait_for_zero(counter: Tensor) -> None:
+    """Have the current stream wait until a pinned int32 is 0."""
+    _call("cuStreamWaitValue32_v2", _stream(), ctypes.c_uint64(counter.data_ptr()), 0, _WAIT_UNTIL_EQUAL)
 
 
 def _stream() -> ctypes.c_void_p:

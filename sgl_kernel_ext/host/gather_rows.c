@@ -1,9 +1,15 @@
 // Copies scattered table rows into one buffer. A GPU stream waits for it, so it calls neither CUDA nor Python.
+//
+// The buffer fills part by part, so that the GPU can fetch one part while the next ones are gathered.
 #define _GNU_SOURCE
+#include <errno.h>
 #include <pthread.h>
 #include <sched.h>
+#include <semaphore.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -14,13 +20,18 @@ enum {
   CACHE_LINE = 64,
   LOOK_AHEAD = 8,         // rows whose cache misses overlap
   RUN = 64,               // rows that a thread takes at a time
-  ROWS_PER_THREAD = 2048, // fewer do not repay starting a thread, unless they come from the disk
-  MOST_THREADS = 16,
+  ROWS_PER_THREAD = 2048, // fewer do not repay waking a thread, unless they come from the disk
+  PART_ROWS = 16384,
+  MOST_THREADS = 12,      // each waits for address translation, so the time falls in proportion
   MOST_COLD_RUNS = 64,    // for which reads from the disk make us expect more
   BLOCKS_PER_PAGE = 8,    // as getrusage counts them
   SPIN_US = 50000,        // longer than a decode step
   LONGEST_NAP_US = 1000,
 };
+
+_Static_assert(PART_ROWS % RUN == 0, "a run lies in one part");
+_Static_assert(PART_ROWS >= ROWS_PER_THREAD, "the parts after the first are left to helpers");
+const int64_t part_rows = PART_ROWS;
 
 typedef struct {
   const uint8_t* first;
@@ -32,24 +43,29 @@ typedef struct {
   int64_t width;
 } Piece;
 
+// A table's helpers. They outlive its lookups, and no lookup waits for one that has yet to wake.
+typedef struct {
+  _Atomic uint64_t cursor;    // the lookup's rows << 32 | the first not taken; in one word, they belong together
+  _Atomic int64_t cold_runs;  // how many of the next runs request their pages first
+  _Atomic bool stopping;
+  sem_t calls;
+  int size;
+  pthread_t threads[MOST_THREADS];
+} Crew;
+
 typedef struct {
   const Field* fields;  // [members, fields_per_row]; id r is row r / members of member r % members
   int64_t members, fields_per_row, row_bytes;
   const int64_t* ids;
-  uint8_t* out;  // a row is its fields side by side
-  int64_t threads;
-  _Atomic int64_t cold_runs;  // how many of the next runs request their pages first
+  uint8_t* out;              // a row is its fields side by side
+  _Atomic int32_t* missing;  // for each part of `out`, the rows that it still lacks
+  Crew* crew;
 } Table;
 
 typedef struct {
   Table* table;
   int64_t count;
 } Job;
-
-typedef struct {
-  Job job;
-  _Atomic int64_t taken;
-} Progress;
 
 typedef struct {
   Table* table;
@@ -101,31 +117,66 @@ static void copy_rows(const Table* table, int64_t begin, int64_t end) {
   }
 }
 
-static void* take_runs(void* shared) {
-  Progress* progress = shared;
-  Table* table = progress->job.table;
-  int64_t read = pages_read();
-  for (int64_t begin; (begin = atomic_fetch_add(&progress->taken, RUN)) < progress->job.count;) {
-    const int64_t end = least(begin + RUN, progress->job.count), before = read;
-    if (table->cold_runs > 0) request_pages(table, begin, end);
-    copy_rows(table, begin, end);
-    read = pages_read();
-    // Requesting a run's pages costs about as much as one fault, so it pays only if runs miss more than one each.
-    const int64_t cold_runs = table->cold_runs, next = least(most(cold_runs + read - before - 1, 0), MOST_COLD_RUNS);
-    if (next != cold_runs) table->cold_runs = next;
+// `read` follows the thread's pages_read(). Returns whether there was a run left.
+static bool take_run(const Table* table, int64_t* read) {
+  Crew* crew = table->crew;
+  const uint64_t cursor = atomic_fetch_add(&crew->cursor, RUN);
+  const int64_t begin = (uint32_t)cursor, end = least(begin + RUN, cursor >> 32), before = *read;
+  if (begin >= end) return false;
+  if (crew->cold_runs > 0) request_pages(table, begin, end);
+  copy_rows(table, begin, end);
+  table->missing[begin / PART_ROWS] -= end - begin;
+  *read = pages_read();
+  // Requesting a run's pages costs about as much as one fault, so it pays only if runs miss more than one each.
+  const int64_t cold_runs = crew->cold_runs, next = least(most(cold_runs + *read - before - 1, 0), MOST_COLD_RUNS);
+  if (next != cold_runs) crew->cold_runs = next;
+  return true;
+}
+
+// Returns once the first part is complete. The next lookup must wait until no part lacks a row.
+void gather_rows(const Job* job) {
+  const Table* table = job->table;
+  Crew* crew = table->crew;
+  for (int64_t row = 0; row < job->count; row += PART_ROWS)
+    table->missing[row / PART_ROWS] = least(job->count - row, PART_ROWS);
+  crew->cursor = (uint64_t)job->count << 32;
+  const int64_t helpers = least((job->count - 1) / (crew->cold_runs > 0 ? RUN : ROWS_PER_THREAD), crew->size);
+  for (int64_t i = 0; i < helpers; i++) sem_post(&crew->calls);
+  for (int64_t read = pages_read(); table->missing[0] && take_run(table, &read);) continue;
+  while (table->missing[0]) sched_yield();
+}
+
+static void* help(void* shared) {
+  const Table* table = shared;
+  while (!table->crew->stopping) {
+    sem_wait(&table->crew->calls);
+    for (int64_t read = pages_read(); take_run(table, &read);) continue;
   }
   return NULL;
 }
 
-void gather_rows(const Job* job) {
-  Progress progress = {*job, 0};
-  const int64_t worthwhile = job->count / (job->table->cold_runs > 0 ? RUN : ROWS_PER_THREAD);
-  const int64_t threads = least(least(job->table->threads, MOST_THREADS), worthwhile);
-  pthread_t helpers[MOST_THREADS];
-  int started = 0;
-  while (started + 1 < threads && pthread_create(&helpers[started], NULL, take_runs, &progress) == 0) started++;
-  take_runs(&progress);
-  while (started > 0) pthread_join(helpers[--started], NULL);
+void stop_crew(Table* table) {
+  Crew* crew = table->crew;
+  crew->stopping = true;
+  for (int i = 0; i < crew->size; i++) sem_post(&crew->calls);
+  for (int i = 0; i < crew->size; i++) pthread_join(crew->threads[i], NULL);
+  sem_destroy(&crew->calls);
+  free(crew);
+}
+
+// Returns an errno, or 0 if at least one thread runs.
+int start_crew(Table* table, int size) {
+  Crew* crew = table->crew = calloc(1, sizeof(Crew));
+  if (!crew) return ENOMEM;
+  sem_init(&crew->calls, 0, 0);
+  int error = 0;
+  while (crew->size < least(most(size, 1), MOST_THREADS)) {
+    if ((error = pthread_create(&crew->threads[crew->size], NULL, help, table))) break;
+    crew->size++;
+  }
+  if (crew->size) return 0;
+  stop_crew(table);
+  return error;
 }
 
 static int64_t now_us(void) {

@@ -16,10 +16,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sgl_kernel_ext.host.driver import HostAccessError, queue_handshake, queue_host_function
+from sgl_kernel_ext.host.driver import HostAccessError, queue_handshake, queue_host_function, queue_wait_for_zero
 from sgl_kernel_ext.streams import SideStreams
 
-BUFFER_BYTES = 32 << 20  # a power of two, since the pinned allocator rounds up to one
+BUFFER_BYTES = 64 << 20  # holds the rows of 8k tokens; a power of two, since the pinned allocator rounds up to one
 
 # A table's members, each as its fields, uint8 [rows, bytes]. Of n members, id r is row r // n of member r % n.
 Members = Sequence[Sequence[NDArray[np.uint8]]]
@@ -39,8 +39,8 @@ class _Table(ctypes.Structure):
         ("row_bytes", ctypes.c_int64),
         ("ids", ctypes.c_void_p),
         ("out", ctypes.c_void_p),
-        ("threads", ctypes.c_int64),
-        ("cold_runs", ctypes.c_int64),
+        ("missing", ctypes.c_void_p),
+        ("crew", ctypes.c_void_p),
     ]
 
 
@@ -72,19 +72,31 @@ def _library() -> ctypes.CDLL:
         raise HostAccessError(f"{_SOURCE.name} cannot be built; set CC to a C compiler ({cause})") from None
 
 
+def _check_started(error: int) -> None:
+    if error:
+        raise HostAccessError(f"no thread can be started ({os.strerror(error)})")
+
+
 class HostGather:
-    """Native threads that copy the rows named in `ids` to `out`, each as its fields side by side."""
+    """Native threads that copy the rows named in `ids` to `out`, each as its fields side by side.
+
+    `function` returns once the first `part_rows` are there. `missing` then counts down what each later part lacks.
+    """
 
     def __init__(self, members: Members, threads: int, pinned: bool) -> None:
-        self.function = _library().gather_rows
+        library = _library()
+        self.function, self.part_rows = library.gather_rows, ctypes.c_int64.in_dll(library, "part_rows").value
         row_bytes = sum(field.shape[1] for field in members[0])
         self.ids = torch.zeros(BUFFER_BYTES // row_bytes, dtype=torch.int64, pin_memory=pinned)
         self.out = torch.empty(len(self.ids), row_bytes, dtype=torch.uint8, pin_memory=pinned)
-        self._table = _Table(
-            None, len(members), len(members[0]), row_bytes, self.ids.data_ptr(), self.out.data_ptr(), threads
-        )
+        self.missing = torch.zeros(-(-len(self.ids) // self.part_rows), dtype=torch.int32, pin_memory=pinned)
+        buffers = (self.ids.data_ptr(), self.out.data_ptr(), self.missing.data_ptr())
+        self._table = _Table(None, len(members), len(members[0]), row_bytes, *buffers)
         self._jobs: dict[int, _Job] = {}
         self.repoint(members)
+        _check_started(library.start_crew(ctypes.byref(self._table), threads))
+        # Not at exit, when a lookup may still be queued.
+        weakref.finalize(self, library.stop_crew, ctypes.byref(self._table)).atexit = False
 
     def repoint(self, members: Members) -> None:
         """They must have the shapes of the first ones."""
@@ -97,10 +109,9 @@ class HostGather:
         return self._jobs.setdefault(count, _Job(ctypes.pointer(self._table), count))
 
     def watch(self, flag: Tensor) -> Callable[[], None]:
-        """Start a thread that gathers as many ids as int32 `flag` says, then clears it. Returns what stops it."""
+        """Start a thread that runs a job of as many ids as int32 `flag` says, then clears it. Returns what stops it."""
         library, watch = _library(), _Watch(ctypes.pointer(self._table), flag.data_ptr())
-        if error := library.start_watch(ctypes.byref(watch)):
-            raise HostAccessError(f"no thread can be started ({os.strerror(error)})")
+        _check_started(library.start_watch(ctypes.byref(watch)))
 
         def stop(_in_use: object = (self, flag)) -> None:
             library.stop_watch(ctypes.byref(watch))
@@ -117,13 +128,14 @@ def _lane(_device: int) -> SideStreams:
 class RowStager:
     """It uses copy engines and host threads only, so it does not slow the kernels beside it. It can be captured."""
 
-    def __init__(self, members: Members, threads: int, polling: bool) -> None:
+    def __init__(self, members: Members, cores: int, polling: bool) -> None:
         """The driver takes about 0.25 ms to call the host. `polling` saves that, and keeps a core busy while in use."""
-        self._gather, self._lane = HostGather(members, threads, pinned=True), _lane(torch.cuda.current_device())
+        self._gather, self._lane = HostGather(members, cores, pinned=True), _lane(torch.cuda.current_device())
         self._flag = torch.zeros(1, dtype=torch.int32, pin_memory=True) if polling else None
         if self._flag is not None:
             weakref.finalize(self, _stop_when_idle, self._gather.watch(self._flag))
-        self._queue_gather(1)  # fails now if it ever will
+        self._queue_gather(1)  # these two fail now if they ever will
+        queue_wait_for_zero(self._gather.missing[0])
         torch.cuda.synchronize()
 
     def start(self, ids: Tensor) -> Callable[[], Tensor]:
@@ -135,7 +147,7 @@ class RowStager:
             for wanted, rows in zip(ids.split(len(gather.ids)), staged.split(len(gather.ids)), strict=True):
                 gather.ids[: len(wanted)].copy_(wanted, non_blocking=True)
                 self._queue_gather(len(wanted))
-                rows.copy_(gather.out[: len(wanted)], non_blocking=True)
+                self._queue_copies(rows)
             return staged
 
         return self._lane.fork(stage)
@@ -148,6 +160,13 @@ class RowStager:
             queue_host_function(self._gather.function, self._gather.job(count))
         else:
             queue_handshake(self._flag, count)
+
+    def _queue_copies(self, rows: Tensor) -> None:
+        gather = self._gather
+        for index, part in enumerate(rows.split(gather.part_rows)):
+            if index:
+                queue_wait_for_zero(gather.missing[index])
+            part.copy_(gather.out.narrow(0, index * gather.part_rows, len(part)), non_blocking=True)
 
 
 def _stop_when_idle(stop: Callable[[], None]) -> None:

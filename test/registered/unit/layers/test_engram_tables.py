@@ -39,6 +39,13 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 WIDTH, COLUMNS = 256, 24
 PR_SET_THP_DISABLE = 41
+TASKS = Path("/proc/self/task")
+
+
+def gathered(gather, count):
+    gather.function(ctypes.byref(gather.job(count)))
+    wait_until(lambda: not gather.missing.any())
+    return gather.out[:count]
 
 
 class Tables(unittest.TestCase):
@@ -74,7 +81,7 @@ class Tables(unittest.TestCase):
         self.assertTrue(torch.equal(values, self.values[ids - self.FILLED.start].flatten(1)))
 
     def check(self, table):
-        for rows in (1, 200, 6000 if ON_GPU else 3):  # the last needs a staging buffer twice
+        for rows in (1, 200, 12000 if ON_GPU else 3):  # the last needs a staging buffer twice
             ids = self.draw(rows)
             self.assert_values(self.read(table, ids), ids)
 
@@ -112,11 +119,12 @@ class TestPlacements(Tables):
     @unittest.skipUnless(ON_GPU, "needs a GPU")
     def test_graphs_replayed_back_to_back(self):
         for where in CONFIGS:
-            table, ids = self.load(where), self.draw(200)
+            table, ids = self.load(where), self.draw(3000)  # which are staged in five parts
             with capturing():
                 work = lambda size: self.read(table, ids[:size], SideStreams())  # noqa: B023, E731
-                graphs = Buckets(work, [1, 64, 200], torch.cuda.graph_pool_handle())
-            seen = [(ids.copy_(self.draw(200))[:size].clone(), graphs(size).clone()) for size in [1, 200, 64] * 20]
+                graphs = Buckets(work, [1, 64, 200, 3000], torch.cuda.graph_pool_handle())
+            sizes = [1, 200, 3000, 64] * 20
+            seen = [(ids.copy_(self.draw(3000))[:size].clone(), graphs(size).clone()) for size in sizes]
             with self.subTest(where):
                 for asked, values in seen:
                     self.assert_values(values, asked)
@@ -130,9 +138,37 @@ class TestPlacements(Tables):
         for count in (700, 0, 1, 65, 20001, len(gather.ids)):
             ids = gather.ids.random_(self.ROWS)[:count].numpy()
             gather.out.zero_()
-            gather.function(ctypes.byref(gather.job(count)))
-            np.testing.assert_array_equal(gather.out[:count], np.hstack([self.codes[ids], self.scales[ids]]))
+            np.testing.assert_array_equal(gathered(gather, count), np.hstack([self.codes[ids], self.scales[ids]]))
             self.assertFalse(gather.out[count:].any())
+
+    def test_each_part_is_whole_as_soon_as_it_is_reported(self):
+        gather, draw = staging.HostGather([[self.scales]], threads=6, pinned=False), np.random.default_rng(0)
+        ids, out, missing, size = gather.ids.numpy(), gather.out.numpy(), gather.missing.numpy(), gather.part_rows
+        for count in [size - 1, size, size + 1, *draw.integers(1, 5 * size, 200).tolist()]:
+            ids[:count] = draw.integers(self.ROWS, size=count)
+            expected = self.scales[ids[:count]]
+            gather.function(ctypes.byref(gather.job(count)))
+            for index, start in enumerate(range(0, count, size)):
+                while index and missing[index]:
+                    os.sched_yield()
+                part = slice(start, min(start + size, count))
+                self.assertTrue(np.array_equal(out[part], expected[part]), (count, index))
+
+    def test_a_call_waits_for_a_helper_that_is_still_copying(self):
+        gather = staging.HostGather([[np.ones((1, 1 << 14), np.uint8)]], threads=1, pinned=False)  # long to copy
+        missing = gather.missing.numpy()
+        for _ in range(20):
+            gather.function(ctypes.byref(gather.job(len(gather.ids))))
+            self.assertEqual(missing[0], 0)
+
+    def test_a_gather_has_one_to_twelve_threads_which_end_with_it(self):
+        for threads, started in [(0, 1), (3, 3), (200, 12)]:
+            before = set(TASKS.iterdir())
+            gather = staging.HostGather([[self.codes]], threads, pinned=False)
+            own = set(TASKS.iterdir()) - before
+            self.assertEqual(len(own), started)
+            del gather
+            wait_until(lambda own=own: own.isdisjoint(TASKS.iterdir()))
 
     def test_a_watching_thread_answers_its_flag_while_spinning_and_after_a_nap(self):
         gather = staging.HostGather([[self.codes, self.scales]], threads=2, pinned=False)
@@ -220,8 +256,7 @@ class TestFarRows(Tables):
         files = Checkpoint(self.folder, False)
         gather = staging.HostGather([[files.map("t.weight"), files.map("t.scale")]], threads=1, pinned=False)
         gather.ids[:3000] = torch.tensor(self.FILLED)
-        gather.function(ctypes.byref(gather.job(3000)))
-        np.testing.assert_array_equal(gather.out[:3000], np.hstack([self.codes, self.scales]))
+        np.testing.assert_array_equal(gathered(gather, 3000), np.hstack([self.codes, self.scales]))
 
 
 class TestWhatAMachineMayLack(Tables):

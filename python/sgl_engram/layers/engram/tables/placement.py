@@ -29,7 +29,6 @@ from sgl_kernel_ext.host.staging import Members, RowStager
 logger = logging.getLogger(__name__)
 
 _ENOUGH_HUGE_PAGES = 0.98
-_MOST_STAGING_THREADS = 8
 
 
 def load_table(weights: Weights, name: str, rows: int, width: int) -> Table:
@@ -171,7 +170,7 @@ class _TableLoader:
         if self.weights.device.type != "cuda":
             return CpuStager(members)
         cores = len(os.sched_getaffinity(0)) // self.weights.parallel.layout.machine.count
-        return RowStager(members, min(cores, _MOST_STAGING_THREADS), polling)
+        return RowStager(members, cores, polling)
 
     def _sharded(self, shard: Table, own: range) -> Table:
         parallel = self.weights.parallel
