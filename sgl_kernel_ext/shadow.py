@@ -13,7 +13,7 @@ from torch import Tensor
 from sgl_kernel_ext.formats import Q4C, Q4I, Q8, BlockFormat
 from sgl_kernel_ext.ops import CHAIN_NAMES, OP_NAMES, Ops
 from sgl_kernel_ext.reference.indexer import seen_columns
-from sgl_kernel_ext.reference.moe import routing_scores
+from sgl_kernel_ext.reference.moe import among, routing_scores
 from sgl_kernel_ext.reference.plain_moe import SortedRoutes, routes_by_expert, softmax_scores
 from sgl_kernel_ext.reference.sampling import gumbel_noise
 from sgl_kernel_ext.rows import Paged
@@ -174,6 +174,18 @@ def _compare_sorting(tally: Tally, args: Any, result: SortedRoutes, expected: So
     tally.mismatches += found != due
 
 
+def _compare_experts(tally: Tally, args: Any, *outputs: Tensor) -> None:
+    _, chosen, _, up, _, _, first, _ = args
+    present = among(chosen, range(first, first + len(up.codes)))
+    tally.add(*(output[present] for output in outputs))
+
+
+def _compare_plain_experts(tally: Tally, args: Any, *outputs: Tensor) -> None:
+    _, routes, weights, *_ = args
+    for present in routes_by_expert(routes, weights.numel()).values():
+        tally.add(*(output.flatten(0, 1)[present] for output in outputs))
+
+
 def _compare_choices(tally: Tally, biased: Tensor, result: Any, expected: Any, exact: Any) -> None:
     worst, worst_expected = (biased.gather(1, chosen.long()).amin(1) for chosen, _ in (result, expected))
     tally.mismatches += int((worst < worst_expected - _NEAR_TIE).sum() + (result[0].diff() <= 0).sum())
@@ -194,6 +206,8 @@ _COMPARISONS: dict[str, Callable[..., None]] = {
     "route": _compare_routes,
     "softmax_route": _compare_softmax_routes,
     "sort_routes": _compare_sorting,
+    "experts": _compare_experts,
+    "plain_experts": _compare_plain_experts,
     "sample": _compare_draws,
 }
 

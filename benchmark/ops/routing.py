@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from benchmark.comparison import Timing, compare
-from benchmark.inputs import HIDDEN, ROW_COUNTS, randn
+from benchmark.inputs import HIDDEN, ROW_COUNTS, integers, randn
 from benchmark.timing import BF16_FLOP_PER_US, READ_BYTES_PER_US
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.reference.moe import Router
@@ -28,7 +28,8 @@ def _elementwise(ops: Ops, rows: int) -> Iterator[Timing]:
     up, routed, shared = randn(rows, 2 * _INNER), randn(rows, _TOP_K, HIDDEN), randn(rows, HIDDEN)
     yield compare("swiglu", rows, 1.5 * up.nbytes / READ_BYTES_PER_US, lambda _: ops.swiglu(up, 10.0))
     floor = (routed.nbytes + 2 * shared.nbytes) / READ_BYTES_PER_US
-    yield compare("sum_experts", rows, floor, lambda _: ops.sum_experts(routed, shared))
+    chosen = integers(384, rows, _TOP_K, dtype=torch.int32)
+    yield compare("sum_experts", rows, floor, lambda _: ops.sum_experts(routed, chosen, range(384), shared))
 
 
 def measure(ops: Ops) -> Iterator[Timing]:

@@ -43,7 +43,6 @@ def _prepare(
     chosen: tl.tensor,
     lists: tl.tensor,
     rounded: tl.tensor,
-    out: tl.tensor,
     rows: tl.tensor,
     lowest: tl.tensor,
     experts: tl.tensor,
@@ -51,7 +50,7 @@ def _prepare(
     HIDDEN: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """A program per expert lists its routes. One per row rounds it, and zeroes its routes to absent experts."""
+    """A program per expert lists its routes, and one per row rounds it."""
     await_predecessors(CHAINED)
     program = tl.program_id(0).to(tl.int64)
     if program < experts:
@@ -62,10 +61,6 @@ def _prepare(
             column = first + tl.arange(0, _SCAN // 32)[:, None] * 32 + tl.arange(0, 32)
             values = tl.load(x + row * stride + column, column < HIDDEN, other=0.0).to(tl.float32)
             tl.store(rounded + row * HIDDEN + column, to_bf16(round_q8(values)), column < HIDDEN)
-            for rank in tl.static_range(TOP_K):
-                expert = tl.load(chosen + row * TOP_K + rank) - lowest
-                absent = (expert < 0) | (expert >= experts)
-                tl.store(out + (row * TOP_K + rank) * HIDDEN + column, 0.0, absent & (column < HIDDEN))
 
 
 @triton.jit
@@ -174,7 +169,7 @@ def experts(
     tile = _FEW_ROUTES if routes <= 2 * _FEW_ROUTES * total else _MANY_ROUTES
     sizes = {"HIDDEN": hidden, "INNER": inner_width, "ROUTES": tile, **chained()}
     _prepare[(count + rows,)](
-        x, x.stride(0), chosen.contiguous(), lists, rounded, out, rows, first, count, top_k, hidden, **chained()
+        x, x.stride(0), chosen.contiguous(), lists, rounded, rows, first, count, top_k, hidden, **chained()
     )
     _up[inner_width // _UP_COLUMNS, count](
         rounded, lists, weights.contiguous(), up.codes, up.scales, inner, routes, float(limit), top_k,

@@ -110,7 +110,7 @@ def _product(
 
 def plain_experts(x: Tensor, routes: SortedRoutes, weights: Tensor, up: Tensor, down: Tensor) -> Tensor:
     (tiles, tile), (_, width, inner_width), count = routes.routes.shape, down.shape, weights.numel()
-    inner, out = x.new_empty(count, inner_width), x.new_zeros(*weights.shape, width)
+    inner, out = x.new_empty(count, inner_width), x.new_empty(*weights.shape, width)
     columns, step, warps = _PRODUCTS[tile]
     plan, options = (routes.routes, routes.experts, routes.used), {"num_warps": warps, **chained()}
     _product[triton.cdiv(inner_width, columns // 2), tiles](

@@ -122,13 +122,6 @@ def softmax_route(x: Tensor, gate: Tensor, bias: Tensor, top_k: int, scale: floa
     return chosen, weights
 
 
-@triton.jit
-def _elements(count: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's share of a matrix [count, WIDTH]: rows, columns, and whether they exist."""
-    flat = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    return flat // WIDTH, flat % WIDTH, flat // WIDTH < count
-
-
 @triton.jit(do_not_specialize=["count"])
 def _swiglu(
     up: tl.tensor,
@@ -140,7 +133,8 @@ def _swiglu(
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    rows, columns, inside = _elements(count, INNER, BLOCK)
+    flat = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    rows, columns, inside = flat // INNER, flat % INNER, flat // INNER < count
     await_predecessors(CHAINED)
     gate = tl.minimum(tl.load(up + rows * up_stride + columns, inside).to(tl.float32), limit)
     value = tl.load(up + rows * up_stride + INNER + columns, inside).to(tl.float32)
@@ -155,30 +149,36 @@ def swiglu(up: Tensor, limit: float) -> Tensor:
     return out
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["first", "end"], do_not_specialize_on_alignment=["chosen"])
 def _sum_experts(
     routed: tl.tensor,
+    chosen: tl.tensor,
+    first: int,
+    end: int,
     shared: tl.tensor,
     out: tl.tensor,
-    count: int,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    rows, columns, inside = _elements(count, WIDTH, BLOCK)
+    program, blocks = tl.program_id(0), tl.cdiv(WIDTH, BLOCK)
+    row, columns = (program // blocks).to(tl.int64), program % blocks * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
     await_predecessors(CHAINED)
     total = tl.zeros([BLOCK], tl.float32)
     for rank in tl.static_range(TOP_K):
-        total += tl.load(routed + (rows * TOP_K + rank) * WIDTH + columns, inside).to(tl.float32)
-    total += tl.load(shared + rows * WIDTH + columns, inside).to(tl.float32)
-    tl.store(out + rows * WIDTH + columns, to_bf16(total), inside)
+        expert = tl.load(chosen + row * TOP_K + rank)
+        present = inside & (expert >= first) & (expert < end)
+        total += tl.load(routed + (row * TOP_K + rank) * WIDTH + columns, present, other=0.0).to(tl.float32)
+    total += tl.load(shared + row * WIDTH + columns, inside).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, to_bf16(total), inside)
 
 
-def sum_experts(routed: Tensor, shared: Tensor) -> Tensor:
-    out = shared.new_empty(shared.shape)
-    grid = (triton.cdiv(out.numel(), _ELEMENTS),)
-    _sum_experts[grid](routed.contiguous(), shared.contiguous(), out, *routed.shape, _ELEMENTS, **chained())
+def sum_experts(routed: Tensor, chosen: Tensor, own: range, shared: Tensor) -> Tensor:
+    (rows, top_k, width), out = routed.shape, shared.new_empty(shared.shape)
+    inputs = (routed.contiguous(), chosen.contiguous(), own.start, own.stop, shared.contiguous())
+    _sum_experts[(rows * triton.cdiv(width, _ELEMENTS),)](*inputs, out, top_k, width, _ELEMENTS, **chained())
     return out
 
 

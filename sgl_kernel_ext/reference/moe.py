@@ -11,7 +11,7 @@ from sgl_kernel_ext.formats import Q8
 from sgl_kernel_ext.reference.linear import worth_widening
 from sgl_kernel_ext.weights import Fp4Experts
 
-NO_EXPERT = -1  # as a choice: its output is zero
+NO_EXPERT = -1  # as a choice: no rank holds it
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,10 @@ def experts(
 ) -> Tensor:
     """Each chosen expert's weighted output, [rows, top_k, width]. The weight enters before `down`'s rounding.
 
-    `up` and `down` hold the experts from `first` on, and any other choice gives zeros. There are `total` experts to
-    choose from, which tells a kernel how much work to expect.
+    `up` and `down` hold the experts from `first` on. Kernels leave any other choice's output unwritten, so here it is
+    NaN. There are `total` experts to choose from, which tells a kernel how much work to expect.
     """
-    outputs = x.new_zeros(chosen.numel(), x.shape[1])
+    outputs = x.new_full((chosen.numel(), x.shape[1]), torch.nan)
     inputs = Q8.round(x).float()
     ids, routes = chosen.flatten().sort(stable=True)  # a search for each expert would wait for the GPU each time
     found, counts = (each.tolist() for each in ids.unique_consecutive(return_counts=True))
@@ -89,6 +89,10 @@ def experts(
     return outputs.view(*chosen.shape, x.shape[1])
 
 
-def sum_experts(routed: Tensor, shared: Tensor) -> Tensor:
-    """[rows, top_k, width] and [rows, width] -> [rows, width], rounded once."""
-    return (routed.float().sum(1) + shared.float()).to(shared.dtype)
+def among(chosen: Tensor, own: range) -> Tensor:
+    return (chosen >= own.start) & (chosen < own.stop)
+
+
+def sum_experts(routed: Tensor, chosen: Tensor, own: range, shared: Tensor) -> Tensor:
+    """`shared` [rows, width] plus the outputs in `routed` [rows, top_k, width] of the `own` experts, rounded once."""
+    return (routed.float().where(among(chosen, own)[..., None], 0).sum(1) + shared.float()).to(shared.dtype)

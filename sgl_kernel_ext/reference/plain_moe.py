@@ -68,11 +68,11 @@ def routes_by_expert(routes: SortedRoutes, count: int) -> dict[int, Tensor]:
 
 
 def plain_experts(x: Tensor, routes: SortedRoutes, weights: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """Each route's weighted output, [rows, top_k, width], which is zero for an absent expert.
+    """Each route's weighted output, [rows, top_k, width]. Kernels leave an absent expert's unwritten; here it is NaN.
 
     `up` is [experts, 2 * inner, width], with the gate on top, and `down` is [experts, width, inner].
     """
-    outputs = x.new_zeros(weights.numel(), x.shape[1])
+    outputs = x.new_full((weights.numel(), x.shape[1]), torch.nan)
     for expert, own in routes_by_expert(routes, weights.numel()).items():
         inner = swiglu(linear(x[own // weights.shape[1]].float(), up[expert].float()), inf).to(x.dtype)
         outputs[own] = (weights.flatten()[own, None] * linear(inner.float(), down[expert].float())).to(x.dtype)

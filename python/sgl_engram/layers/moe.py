@@ -33,11 +33,11 @@ class MixtureOfExperts:
         pooled = parallel.pool_rows(x, common)
         shared = step.lanes.fork(lambda: self._shared(pooled))
         chosen, shares = ops.route(x, self._router, in_image)
-        routes = parallel.pool_rows(chosen, common, filler=NO_EXPERT), parallel.pool_rows(shares, common)
+        choices, shares = parallel.pool_rows(chosen, common, filler=NO_EXPERT), parallel.pool_rows(shares, common)
         routed = ops.experts(
-            pooled, *routes, self._up, self._down, self._limit, self._own.start, len(self._router.gate)
+            pooled, choices, shares, self._up, self._down, self._limit, self._own.start, len(self._router.gate)
         )
-        return parallel.sum_own_rows(ops.sum_experts(routed, shared()), len(x)), chosen
+        return parallel.sum_own_rows(ops.sum_experts(routed, choices, self._own, shared()), len(x)), chosen
 
     def _shared(self, x: Tensor) -> Tensor:
         return self._ops.linear(self._ops.swiglu(self._ops.linear(x, self._shared_up), self._limit), self._shared_down)

@@ -95,18 +95,15 @@ __global__ void __launch_bounds__(INPUT_THREADS)
 }
 
 // The first blocks quantise a route each, and the rest preview. The up product has waited before releasing this
-// kernel, so the routing is complete. No product visits a route whose expert is elsewhere: its zeros come from here.
+// kernel, so the routing is complete. A route whose expert is elsewhere is never read or written.
 __global__ void __launch_bounds__(INNER_THREADS)
-    expert_inner(const __nv_bfloat16* inner, Routing routing, Quantized quantized, uint4* out, Preview down) {
+    expert_inner(const __nv_bfloat16* inner, Routing routing, Quantized quantized, Preview down) {
   release_successor();
   const int64_t route = blockIdx.x;
   if (route >= routing.routes) return down.fetch(routing, route - routing.routes);
   const bool local = routing.is_local(routing.expert_of(route));
   await_predecessors();
-  if (local)
-    quantize_row<INNER, INNER_THREADS>(inner + route * INNER, quantized, route);
-  else
-    for (int i = threadIdx.x; i < HIDDEN / 8; i += INNER_THREADS) out[route * (HIDDEN / 8) + i] = {};
+  if (local) quantize_row<INNER, INNER_THREADS>(inner + route * INNER, quantized, route);
 }
 
 template <int INPUTS, int OUTPUTS, bool ACTIVATED>
@@ -138,7 +135,7 @@ extern "C" int experts(const __nv_bfloat16* x, int64_t stride, const int* chosen
   if (!status) status = launch_product<HIDDEN, 2 * INNER, true>(up, tiles, multiprocessors, stream);
   if (!status)
     status = launch(expert_inner, inner_shape, stream, reinterpret_cast<__nv_bfloat16*>(inner), routing, quantized,
-                    reinterpret_cast<uint4*>(out), down_preview);
+                    down_preview);
   if (!status) status = launch_product<INNER, HIDDEN, false>(down, tiles, multiprocessors, stream);
   return status;
 }

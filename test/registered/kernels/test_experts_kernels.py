@@ -73,15 +73,15 @@ class ExpertCases:
                 with self.subTest(hidden=hidden, inner=inner, experts=experts, rows=rows):
                     self.assert_close(*layer.results(*make_routes(rows, hidden, experts, top_k)))
 
-    def test_absent_experts_give_zeros(self):
+    def test_absent_experts_change_no_other_route(self):
         layer = Layer(self.ops, *self.odd, 3)
         for rows, share in [(5, 0.5), (5, 1), *[(30, 0.5)] * ON_GPU]:
             x, chosen, weights = make_routes(rows, self.odd[0], 3, 2)
             absent = torch.rand(chosen.shape, device=DEVICE) < share
-            expected = layer(x, chosen, weights).masked_fill(absent[..., None], 0)
+            expected = layer(x, chosen, weights)[~absent]
             for first, elsewhere in [(0, NO_EXPERT), (6, 5), (6, 9)]:
                 shifted = (chosen + first).masked_fill(absent, elsewhere)
-                self.assertTrue(torch.equal(layer(x, shifted, weights, first), expected))
+                self.assertTrue(torch.equal(layer(x, shifted, weights, first)[~absent], expected))
 
     def test_bad_rows_harm_no_other(self):
         layer = Layer(self.ops, *self.odd, 2)

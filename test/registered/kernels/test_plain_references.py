@@ -71,7 +71,7 @@ class TestPlainReferences(unittest.TestCase):
             )
             chosen, weights = Ops.softmax_route(x, gate, bias, 3, 2.5)
             routed = Ops.plain_experts(x, Ops.sort_routes(chosen, 3), weights, up, down)
-            actual = Ops.sum_experts(routed, Ops.zero_experts(x, chosen, weights, 3))
+            actual = Ops.sum_experts(routed, chosen, range(3), Ops.zero_experts(x, chosen, weights, 3))
             for row, result in zip(x, actual, strict=True):
                 scores = (gate @ row).softmax(0)
                 outputs = [down[e] @ (silu(up[e, :8] @ row) * (up[e, 8:] @ row)) for e in range(3)] + [row, row]

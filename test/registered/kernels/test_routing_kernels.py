@@ -8,7 +8,7 @@ import torch
 
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.portable import routing
-from sgl_kernel_ext.reference.moe import Router, routing_scores
+from sgl_kernel_ext.reference.moe import NO_EXPERT, Router, routing_scores
 from testkit.op_cases import ON_GPU, assert_rounds_like_reference, randn, replayed, strided
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
@@ -83,8 +83,17 @@ class TestElementwise(unittest.TestCase):
         for rows, top_k, width in [(3, 3, 128), (9, 2, 160), *[(1, 6, 5120), (1031, 6, 5120)] * ON_GPU]:
             with self.subTest(rows=rows, width=width):
                 routed, shared = randn(rows, top_k, width), randn(rows, width)
-                expected = Ops.sum_experts(routed, shared), Ops.sum_experts(routed, shared.float())
-                assert_rounds_like_reference(replayed(routing.sum_experts, routed, shared), *expected)
+                routes = routed, torch.randint(7, (rows, top_k), dtype=torch.int32, device=DEVICE), range(7)
+                expected = Ops.sum_experts(*routes, shared), Ops.sum_experts(*routes, shared.float())
+                assert_rounds_like_reference(replayed(routing.sum_experts, *routes, shared), *expected)
+
+    def test_sum_experts_leaves_out_the_absent(self):
+        chosen = torch.tensor([[NO_EXPERT, 3, 4], [4, 5, 6], [0, 1, 7]], dtype=torch.int32, device=DEVICE)
+        outputs = torch.tensor([[torch.nan, torch.inf, 1], [2, 4, torch.nan], [torch.nan, 8, 16]], device=DEVICE)
+        routed = outputs.bfloat16()[..., None].repeat(1, 1, 160)
+        for op in (Ops.sum_experts, routing.sum_experts):
+            total = op(routed, chosen, range(4, 6), torch.full_like(routed[:, 0], 32))
+            self.assertEqual(total.tolist(), [[value] * 160 for value in (33, 38, 32)])
 
 
 if __name__ == "__main__":

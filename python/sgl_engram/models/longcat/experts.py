@@ -41,4 +41,4 @@ class ShortcutExperts:
         ops, own = self._ops, self._own
         routes = ops.sort_routes(chosen - own.start if own.start else chosen, len(own))
         routed = ops.plain_experts(x, routes, shares, self._up, self._down)
-        return ops.sum_experts(routed, ops.zero_experts(x, chosen, shares, self._first_zero))
+        return ops.sum_experts(routed, chosen, own, ops.zero_experts(x, chosen, shares, self._first_zero))
