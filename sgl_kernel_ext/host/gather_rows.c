@@ -43,7 +43,7 @@ typedef struct {
   int64_t width;
 } Piece;
 
-// A table's helpers. They outlive its lookups, and no lookup waits for one that has yet to wake.
+// A table's helpers. They outlive its lookups, and whichever are awake share the work.
 typedef struct {
   _Atomic uint64_t cursor;    // the lookup's rows << 32 | the first not taken; in one word, they belong together
   _Atomic int64_t cold_runs;  // how many of the next runs request their pages first

@@ -134,8 +134,9 @@ class RowStager:
         self._flag = torch.zeros(1, dtype=torch.int32, pin_memory=True) if polling else None
         if self._flag is not None:
             weakref.finalize(self, _stop_when_idle, self._gather.watch(self._flag))
-        self._queue_gather(1)  # these two fail now if they ever will
+        # These fail now if they ever will. The gather comes last, since it must not be left queued when this is freed.
         queue_wait_for_zero(self._gather.missing[0])
+        self._queue_gather(1)
         torch.cuda.synchronize()
 
     def start(self, ids: Tensor) -> Callable[[], Tensor]:

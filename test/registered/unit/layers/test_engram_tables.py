@@ -301,6 +301,13 @@ class TestWhatAMachineMayLack(Tables):
         return None
 
     @unittest.skipUnless(ON_GPU, "needs a GPU")
+    def test_streams_that_wait_on_memory(self):
+        queued = self.enterContext(mock.patch.object(staging, "queue_host_function"))
+        with mock.patch.object(staging, "queue_wait_for_zero", side_effect=driver.HostAccessError("not supported")):
+            self.check_fallback("shared", "not supported.*the GPU reads all its rows")
+        queued.assert_not_called()
+
+    @unittest.skipUnless(ON_GPU, "needs a GPU")
     def test_page_locking(self):
         with self.without_pinning():
             self.check_fallback("shared", "cannot be pinned.*CUDA_ERROR.*host threads stage all its rows")
