@@ -7,7 +7,7 @@ from benchmark.slice_config import write_config
 from testkit.in_process import InProcess
 
 
-def write_real_widths(folder):
+def write_real_widths(folder, experts=8):
     write_config(
         Path(folder),
         num_hidden_layers=4,
@@ -17,16 +17,16 @@ def write_real_widths(folder):
         candidate_source_layer_id=2,
         engram_layer_ids=[1],
         engram_vocab_size=10_000,
-        n_routed_experts=8,
+        n_routed_experts=experts,
         num_nextn_predict_layers=1,
         dspark_target_layer_ids=[1, 2, 3],
-        dspark_n_routed_experts=4,
+        dspark_n_routed_experts=min(experts // 2, 8),
     )
 
 
-def real_widths(wrap_ops=None, **flags):
+def real_widths(wrap_ops=None, experts=8, **flags):
     with tempfile.TemporaryDirectory() as folder:
-        write_real_widths(folder)
+        write_real_widths(folder, experts)
         return InProcess(
             folder, wrap_ops, load_format="dummy", language_only=True, **{"max_total_tokens": 32768} | flags
         )

@@ -6,6 +6,7 @@ from testkit.kernels import DEVICE
 
 import torch
 
+from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.portable import masks, norm, plain_moe, routing
 from testkit.op_cases import ON_GPU, randn, strided
 from testkit.op_checks import check_add_rms_norm, check_mask_tokens, check_sort_routes, check_swiglu, shadowed
@@ -49,6 +50,12 @@ class TestPlainKernels(unittest.TestCase):
                 x, weights = strided(randn(rows, width)), torch.rand(rows, top_k, device=DEVICE)
                 up, down = randn(experts, 2 * inner, width, scale=width**-0.5), randn(experts, width, inner)
                 shadowed("plain_experts", plain_moe.plain_experts, x, routes, weights, up, down)
+
+    def test_faulty_experts_are_noticed(self):
+        routes = Ops.sort_routes(torch.tensor([[1, 2]], dtype=torch.int32, device=DEVICE), 2)
+        inputs = randn(1, 16), routes, torch.ones(1, 2, device=DEVICE), randn(2, 16, 16), randn(2, 16, 8)
+        with self.assertRaisesRegex(AssertionError, "plain_experts"):
+            shadowed("plain_experts", lambda *args: 1.1 * Ops.plain_experts(*args), *inputs, captured=False)
 
 
 if __name__ == "__main__":

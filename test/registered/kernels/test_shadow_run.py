@@ -70,13 +70,16 @@ class TestKernelsInAForward(unittest.TestCase):
 
     def run_one_rank(self, tp_size, ep_size):
         with one_rank(tp_size, ep_size):
-            self.run_real_widths(tp_size=tp_size, ep_size=ep_size)
+            self.run_real_widths(experts=384, tp_size=tp_size, ep_size=ep_size)
 
     def test_one_of_four_ranks_that_hold_whole_experts(self):
         self.run_one_rank(4, 4)
 
     def test_one_of_four_ranks_that_share_every_expert(self):
         self.run_one_rank(4, 1)
+
+    def test_one_of_eight_ranks_that_hold_whole_experts(self):
+        self.run_one_rank(8, 8)
 
     def test_one_of_eight_ranks_that_share_every_expert(self):
         self.run_one_rank(8, 1)
@@ -85,14 +88,14 @@ class TestKernelsInAForward(unittest.TestCase):
 class TestShadowCatchesBugs(unittest.TestCase):
     """Stand-in kernels on the CPU: the references themselves, and then each with one fault."""
 
-    def failing_ops(self, **faulty):
+    def failing_ops(self, faulty, **flags):
         shadow = Shadow()
-        server = InProcess(wrap_ops=lambda _: shadow(Ops(FAITHFUL | faulty)), device="cpu")
+        server = InProcess(wrap_ops=lambda _: shadow(Ops(FAITHFUL | faulty)), device="cpu", **flags)
         server.generate(text_goldens()["len300"].input_ids[:70], 1)
         return {failure.split()[0] for failure in shadow.failures()}
 
     def test_faithful_kernels_pass(self):
-        self.assertEqual(self.failing_ops(), set())
+        self.assertEqual(self.failing_ops({}), set())
 
     def test_one_rank_can_be_shadowed_alone(self):
         shadow = Shadow()
@@ -118,7 +121,12 @@ class TestShadowCatchesBugs(unittest.TestCase):
                 x, dataclasses.replace(router, bias=0 * router.bias), in_image
             ),
         }
-        self.assertEqual(self.failing_ops(**faulty), set(faulty))
+        self.assertEqual(self.failing_ops(faulty), set(faulty))
+
+    def test_a_fault_in_a_later_ranks_experts(self):
+        faulty = {"experts": lambda x, chosen, weights, *rest: Ops.experts(x, chosen, weights.flip(1), *rest)}
+        with one_rank(4, 4):
+            self.assertEqual(self.failing_ops(faulty, tp_size=4, ep_size=4), {"experts"})
 
 
 if __name__ == "__main__":
