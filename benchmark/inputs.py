@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from sgl_kernel_ext.formats import E4M3, Q8
 from sgl_kernel_ext.rows import Rows
+from sgl_kernel_ext.weights import Fp8Weight
 
 ROW_COUNTS = (1, 8, 64, 8192)
 HIDDEN = 5120
@@ -19,6 +21,11 @@ def randn(*shape: int, scale: float = 1.0, dtype: torch.dtype = torch.bfloat16) 
 
 def integers(high: int, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
     return torch.randint(high, shape, device="cuda", dtype=dtype)
+
+
+def fp8_weight(outputs: int, inputs: int) -> Fp8Weight:
+    codes = randn(outputs, inputs, scale=64).to(E4M3).view(torch.uint8)
+    return Fp8Weight(codes, 112 + integers(4, outputs // Q8.block, inputs // Q8.block, dtype=torch.uint8))
 
 
 def batch_rows(count: int) -> Rows:

@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 
 from benchmark.comparison import Timing, compare
-from benchmark.inputs import ROW_COUNTS
+from benchmark.inputs import HIDDEN, ROW_COUNTS, fp8_weight, randn
 from benchmark.peers import flash_mla
-from benchmark.timing import BF16_FLOP_PER_US, READ_BYTES_PER_US
+from benchmark.timing import BF16_FLOP_PER_US, FP8_FLOP_PER_US, READ_BYTES_PER_US
 from sgl_kernel_ext.formats import Q4C, Q8, BlockFormat
 from sgl_kernel_ext.ops import Ops
-from sgl_kernel_ext.reference.attention import Picked
+from sgl_kernel_ext.reference.attention import HeadProjection, Picked
 from sgl_kernel_ext.rows import Paged, Recent, Rows
 
 HEADS, WIDTH, ROPE, WINDOW, RING, TOP_K, PAGE = 64, 512, 64, 128, 204, 512, 64
+GROUPS, LOW_RANK, DRAFT_BLOCK = 8, 1024, 5
 CONTEXT = 16384  # the rows are at its end
 SLOTS, PAGES = 1280, 8192  # 138 MB of rings and 151 MB of pages, of which each decoding call reads another part
 
@@ -31,6 +32,12 @@ def _rows(count: int, first_slot: int) -> Rows:
     if count <= 64:
         return Rows(torch.stack([zero + CONTEXT - 1, (first_slot + index) % SLOTS, zero, zero, zero, zero]))
     return Rows(torch.stack([CONTEXT - count + index, zero + first_slot, index, count - 1 - index, zero, zero]))
+
+
+def _draft_rows(sequences: int, first_slot: int) -> Rows:
+    index = torch.arange(sequences * DRAFT_BLOCK, dtype=torch.int32, device="cuda")
+    slots, before, zero = (first_slot + index // DRAFT_BLOCK) % SLOTS, index % DRAFT_BLOCK, torch.zeros_like(index)
+    return Rows(torch.stack([CONTEXT - DRAFT_BLOCK + before, slots, before, DRAFT_BLOCK - 1 - before, zero, zero]))
 
 
 def _picks(rows: Rows) -> Tensor:
@@ -65,6 +72,33 @@ class Caches:
         peers = [peer] if heads == HEADS else []  # it takes no fewer
         return compare(name, count, _floor_us(count, heads, top_k), attend, *peers, calls=calls)
 
+    def time_draft(self, ops: Ops, sequences: int) -> Timing:
+        count, calls = sequences * DRAFT_BLOCK, max(20, 800 // sequences)
+        q, sink = randn(count, HEADS, WIDTH), randn(HEADS, dtype=torch.float32)
+        recent, rows = (
+            Recent(_records(Q8, count), self.ring),
+            [_draft_rows(sequences, i * sequences) for i in range(calls)],
+        )
+
+        def attend(i: int) -> Tensor:
+            return ops.attend_block(q, sink, self.rope, rows[i], recent, WINDOW, DRAFT_BLOCK)
+
+        floor = (2 * q.nbytes + sequences * WINDOW * Q8.record_bytes(WIDTH)) / READ_BYTES_PER_US
+        return compare("attend_block", count, floor, attend, calls=calls)
+
+    def time_with_projection(self, ops: Ops, count: int) -> Timing:
+        """For a prompt, where the three kernels hand each other FP8 inputs."""
+        q, sink = randn(count, HEADS, WIDTH), randn(HEADS, dtype=torch.float32)
+        recent, rows = Recent(_records(Q8, count), self.ring), _rows(count, 0)
+        matrices = fp8_weight(GROUPS * LOW_RANK, HEADS * WIDTH // GROUPS), fp8_weight(HIDDEN, GROUPS * LOW_RANK)
+        projection = HeadProjection(
+            GROUPS, ops.prepare_fp8(matrices[0]), ops.prepare_fp8(matrices[1]), round_input=True
+        )
+        inputs = (q, sink, self.rope, rows, recent, WINDOW, Picked(self.paged, _picks(rows)), projection)
+        products_us = 2 * count * sum(matrix.codes.numel() for matrix in matrices) / FP8_FLOP_PER_US
+        floor = _floor_us(count, HEADS, TOP_K) + products_us
+        return compare("attend_and_project", count, floor, lambda _: ops.attend_and_project(*inputs), calls=2)
+
 
 def _floor_us(count: int, heads: int, top_k: int) -> float:
     records = WINDOW * Q8.record_bytes(WIDTH) + top_k * Q4C.record_bytes(WIDTH) if count <= 64 else 0
@@ -82,3 +116,6 @@ def measure(ops: Ops) -> Iterator[Timing]:
     ):
         for count in ROW_COUNTS:
             yield caches.time(ops, name, count, heads, top_k)
+    yield caches.time_with_projection(ops, ROW_COUNTS[-1])
+    for sequences in ROW_COUNTS[:-1]:
+        yield caches.time_draft(ops, sequences)

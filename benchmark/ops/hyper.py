@@ -28,8 +28,8 @@ def _measure_rows(ops: Ops, rows: int, weights: list[HyperWeights]) -> Iterator[
     calls = _SUBLAYERS if rows <= 64 else 4
     mix_bytes, step_bytes = streams.nbytes + weights[0].fn.nbytes, 2 * (streams.nbytes + output.nbytes)
 
-    def timing(name: str, moved_bytes: int, ours: Call, peer: Peer) -> Timing:
-        return compare(name, rows, moved_bytes / READ_BYTES_PER_US, ours, peer, calls=calls)
+    def timing(name: str, moved_bytes: int, ours: Call, *peers: Peer) -> Timing:
+        return compare(name, rows, moved_bytes / READ_BYTES_PER_US, ours, *peers, calls=calls)
 
     def sublayer(i: int) -> tuple[Tensor, Tensor]:
         return ops.hyper_step(streams, output, ops.hyper_mix(streams, weights[i]), norm, EPS)
@@ -44,6 +44,8 @@ def _measure_rows(ops: Ops, rows: int, weights: list[HyperWeights]) -> Iterator[
 
     peer = sglang.hyper_mix(streams, weights)
     yield timing("hyper_mix", mix_bytes, lambda i: ops.hyper_mix(streams, weights[i]), peer)
+    yield timing("hyper_write", step_bytes - output.nbytes, lambda _: ops.hyper_write(streams, output, mix))
+    yield timing("hyper_read", step_bytes // 2, lambda _: ops.hyper_read(streams, mix, norm, EPS))
     peer = sglang.hyper_step(streams, output, weights[0], norm, EPS)
     yield timing("hyper_step", step_bytes, lambda _: ops.hyper_step(streams, output, mix, norm, EPS), peer)
     peer = sglang.hyper_sublayer(streams, output, weights, norm, EPS)

@@ -3,16 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from benchmark.comparison import Timing, compare
-from benchmark.inputs import HIDDEN, ROW_COUNTS, randn
+from benchmark.inputs import HIDDEN, ROW_COUNTS, fp8_weight, randn
 from benchmark.peers import humming, pytorch
 from benchmark.timing import BF16_FLOP_PER_US, FP8_FLOP_PER_US, READ_BYTES_PER_US
-from sgl_kernel_ext.formats import E4M3, Q8
 from sgl_kernel_ext.ops import Ops
-from sgl_kernel_ext.weights import Fp8Weight
 
 
 @dataclass(frozen=True)
@@ -35,14 +32,8 @@ _VOCABULARY = 129280
 _COPIES = 3  # enough for the weights to rotate past the L2 cache
 
 
-def _random_weight(matrix: _Matrix) -> Fp8Weight:
-    codes = randn(matrix.outputs, matrix.inputs, scale=64).to(E4M3).view(torch.uint8)
-    blocks = (matrix.outputs // Q8.block, matrix.inputs // Q8.block)
-    return Fp8Weight(codes, torch.randint(112, 116, blocks, dtype=torch.uint8, device=codes.device))
-
-
 def _measure_chain(ops: Ops, name: str, matrices: Sequence[_Matrix]) -> Iterator[Timing]:
-    stored = [[_random_weight(matrix) for matrix in matrices] for _ in range(_COPIES)]
+    stored = [[fp8_weight(matrix.outputs, matrix.inputs) for matrix in matrices] for _ in range(_COPIES)]
     copies = [[ops.prepare_fp8(weight) for weight in weights] for weights in stored]
     size = sum(matrix.outputs * matrix.inputs for matrix in matrices)
 
