@@ -55,10 +55,13 @@ class Caches:
         table = torch.randint(PAGES, (SLOTS, CONTEXT // PAGE), dtype=torch.int32, device="cuda")
         self.paged = Paged(_records(Q4C, PAGES, PAGE), table, ratio=1)
 
+    def _inputs(self, count: int, heads: int) -> tuple[Tensor, Tensor, Recent]:
+        """The queries, the sink and the window's records."""
+        return randn(count, heads, WIDTH), randn(heads, dtype=torch.float32), Recent(_records(Q8, count), self.ring)
+
     def time(self, ops: Ops, name: str, count: int, heads: int, top_k: int) -> Timing:
         calls = 2 if count > 1024 else 20 if count > 16 else 800 // count
-        q = torch.randn(count, heads, WIDTH, dtype=torch.bfloat16, device="cuda")
-        sink, recent = torch.randn(heads, device="cuda"), Recent(_records(Q8, count), self.ring)
+        q, sink, recent = self._inputs(count, heads)
         rows = [_rows(count, i * min(count, 64)) for i in range(calls)]
         picked = [Picked(self.paged, _picks(part)) if top_k else None for part in rows]
         if count <= 64:
@@ -74,11 +77,8 @@ class Caches:
 
     def time_draft(self, ops: Ops, sequences: int) -> Timing:
         count, calls = sequences * DRAFT_BLOCK, max(20, 800 // sequences)
-        q, sink = randn(count, HEADS, WIDTH), randn(HEADS, dtype=torch.float32)
-        recent, rows = (
-            Recent(_records(Q8, count), self.ring),
-            [_draft_rows(sequences, i * sequences) for i in range(calls)],
-        )
+        q, sink, recent = self._inputs(count, HEADS)
+        rows = [_draft_rows(sequences, i * sequences) for i in range(calls)]
 
         def attend(i: int) -> Tensor:
             return ops.attend_block(q, sink, self.rope, rows[i], recent, WINDOW, DRAFT_BLOCK)
@@ -88,14 +88,12 @@ class Caches:
 
     def time_with_projection(self, ops: Ops, count: int) -> Timing:
         """For a prompt, where the three kernels hand each other FP8 inputs."""
-        q, sink = randn(count, HEADS, WIDTH), randn(HEADS, dtype=torch.float32)
-        recent, rows = Recent(_records(Q8, count), self.ring), _rows(count, 0)
-        matrices = fp8_weight(GROUPS * LOW_RANK, HEADS * WIDTH // GROUPS), fp8_weight(HIDDEN, GROUPS * LOW_RANK)
-        projection = HeadProjection(
-            GROUPS, ops.prepare_fp8(matrices[0]), ops.prepare_fp8(matrices[1]), round_input=True
-        )
+        q, sink, recent = self._inputs(count, HEADS)
+        rows = _rows(count, 0)
+        down, up = fp8_weight(GROUPS * LOW_RANK, HEADS * WIDTH // GROUPS), fp8_weight(HIDDEN, GROUPS * LOW_RANK)
+        projection = HeadProjection(GROUPS, ops.prepare_fp8(down), ops.prepare_fp8(up), round_input=True)
         inputs = (q, sink, self.rope, rows, recent, WINDOW, Picked(self.paged, _picks(rows)), projection)
-        products_us = 2 * count * sum(matrix.codes.numel() for matrix in matrices) / FP8_FLOP_PER_US
+        products_us = 2 * count * (down.codes.numel() + up.codes.numel()) / FP8_FLOP_PER_US
         floor = _floor_us(count, HEADS, TOP_K) + products_us
         return compare("attend_and_project", count, floor, lambda _: ops.attend_and_project(*inputs), calls=2)
 
