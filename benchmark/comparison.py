@@ -12,7 +12,7 @@ from torch import Tensor
 from benchmark.timing import Call, Captured, medians_us
 
 HEADER = f"{'op':44}{'rows':>6}{'ours':>10}{'floor':>10}{'peer':>10}{'ratio':>7}"
-_MOST_DIFFERENCE = 0.2  # two ways of rounding to FP8 differ by 0.07, and unrelated results by 1.4
+_MAX_DIFFERENCE = 0.2  # two ways of rounding to FP8 differ by 0.07, and unrelated results by 1.4
 
 _P = ParamSpec("_P")
 Agreement = Callable[[Any, Any], bool]  # of our result and the peer's
@@ -35,7 +35,7 @@ def adapter(name: str, agrees: Agreement | None) -> Callable[[Callable[_P, Call]
 
 
 def close(ours: Tensor, theirs: Tensor) -> bool:
-    return bool((ours.float() - theirs.view(ours.shape).float()).norm() <= _MOST_DIFFERENCE * ours.float().norm())
+    return bool((ours.float() - theirs.view(ours.shape).float()).norm() <= _MAX_DIFFERENCE * ours.float().norm())
 
 
 @dataclass(frozen=True)

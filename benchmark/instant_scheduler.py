@@ -5,20 +5,20 @@ from dataclasses import dataclass
 import torch
 
 from sgl_engram.batch.schedule_batch import ScheduleBatch, Span, SpanResult
-from sgl_engram.configs.ranks import Meeting
+from sgl_engram.configs.ranks import Rendezvous
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.state import Cone, StateSpec
 from sgl_engram.distributed.groups import HostGroup, Parallel
 from sgl_engram.grammar.guide import Guides
-from sgl_engram.managers.grammar_gate import GrammarGate
-from sgl_engram.managers.rank_link import RankLink
-from sgl_engram.managers.scheduler import Scheduler
-from sgl_engram.managers.scheduler_process import run
-from sgl_engram.mem_cache.memory import Memory
+from sgl_engram.mem_cache.kv_cache_manager import KVCacheManager
 from sgl_engram.mem_cache.state_pools import PoolSizes, StatePools
 from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
 from sgl_engram.protocol.channel import SchedulerChannel
 from sgl_engram.protocol.messages import Ready
+from sgl_engram.scheduler.grammar_queue import GrammarQueue
+from sgl_engram.scheduler.process import run
+from sgl_engram.scheduler.rank_link import RankLink
+from sgl_engram.scheduler.scheduler import Scheduler
 
 SIZES = PoolSizes(page_size=64, pages=16384, slots=256, stored_windows=0, context_len=16384)
 
@@ -43,12 +43,12 @@ class _InstantRunner:
         pass
 
 
-def serve(args: ServerArgs, channel: SchedulerChannel, _meeting: Meeting) -> None:
+def serve(args: ServerArgs, channel: SchedulerChannel, _rendezvous: Rendezvous) -> None:
     spec, link = StateSpec((), (), Cone(40, 128, 20)), RankLink(channel, Parallel())
-    memory = Memory(StatePools(spec, SIZES, torch.device("cpu")), None, caching=True)
+    memory = KVCacheManager(StatePools(spec, SIZES, torch.device("cpu")), None, caching=True)
     channel.send(Ready("cpu", SIZES.pages * SIZES.page_size, SIZES.slots, {}))
     run(
         Scheduler(args, spec.cone, 8192, memory, _InstantRunner(), None, link.send),
         link,
-        GrammarGate(Guides(None), HostGroup()),
+        GrammarQueue(Guides(None), HostGroup()),
     )

@@ -19,7 +19,7 @@ from sgl_engram.model_executor import startup
 from sgl_engram.model_executor.model_runner import ModelRunner
 from sgl_engram.model_executor.stages import run_directly
 from sgl_engram.models.base import Carry, Tokens
-from sgl_kernel_ext.streams import Lanes, SideStreams
+from sgl_kernel_ext.streams import SideStreams, Streams
 
 # Layer 0 makes the global KV and the picks. The timed layers only use them, as 32 of the 40 do.
 LAYERS = {
@@ -35,18 +35,18 @@ TIMED_STAGES = range(2, 5)
 CONTEXT, CHUNK = 4096, 8192
 
 
-def batches(runner: ModelRunner, vocab_size: int) -> Iterator[tuple[ForwardBatch, Lanes]]:
+def batches(runner: ModelRunner, vocab_size: int) -> Iterator[tuple[ForwardBatch, Streams]]:
     for size in (1, 64):
         spans = next(steps.decodes(runner, vocab_size, size, CONTEXT)).spans
-        slots = torch.tensor([span.run.lease.slot for span in spans], dtype=torch.int32, device="cuda")
+        slots = torch.tensor([span.run.allocation.slot for span in spans], dtype=torch.int32, device="cuda")
         cursors = runner.forwarder.cursors.read(slots)
         yield ForwardBatch.decode(slots, *cursors, len(runner.model.stages), CONTEXT + 1), SideStreams()
     prefill = next(steps.prefills(runner, vocab_size, CHUNK, "off"))
-    yield ForwardBatch.extend(prefill, vocab_size, runner.pools.device), Lanes()
+    yield ForwardBatch.extend(prefill, vocab_size, runner.pools.device), Streams()
 
 
-def layer_us(runner: ModelRunner, batch: ForwardBatch, lanes: Lanes) -> float:
-    run = run_directly(runner.model, runner.pools, batch.mode, lanes)
+def layer_us(runner: ModelRunner, batch: ForwardBatch, streams: Streams) -> float:
+    run = run_directly(runner.model, runner.pools, batch.mode, streams)
 
     def through(stages: range, carry: Carry) -> Carry:
         return functools.reduce(lambda carried, stage: run(stage, carried, batch.stages[stage]), stages, carry)
@@ -63,8 +63,8 @@ def measure(tp_size: int, ep_size: int) -> dict[str, float]:
         runner, _ = startup.start_runner(args, config)
     steps.fill_caches(runner.pools)
     return {
-        f"layer_tp{tp_size}_ep{ep_size}_{len(batch.input_ids)}_rows_us": layer_us(runner, batch, lanes)
-        for batch, lanes in batches(runner, config.vocab_size)
+        f"layer_tp{tp_size}_ep{ep_size}_{len(batch.input_ids)}_rows_us": layer_us(runner, batch, streams)
+        for batch, streams in batches(runner, config.vocab_size)
     }
 
 

@@ -16,10 +16,10 @@ from benchmark.load_client import random_prompts
 from benchmark.record import parser, record
 from benchmark.slice_config import slice_settings
 from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch
-from sgl_engram.managers.assembly import Assembly
-from sgl_engram.managers.scheduler import Scheduler
 from sgl_engram.model_executor.startup import start_runner
 from sgl_engram.protocol.messages import Generate, SamplingParams
+from sgl_engram.scheduler.assembly import Assembly
+from sgl_engram.scheduler.scheduler import Scheduler
 
 TOKENS = 256
 

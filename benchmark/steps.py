@@ -10,18 +10,18 @@ import torch
 
 from sgl_engram.batch.req import Req
 from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span
-from sgl_engram.managers.scheduling.planner import Planner
-from sgl_engram.mem_cache.memory import Memory
+from sgl_engram.mem_cache.kv_cache_manager import KVCacheManager
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.model_runner import ModelRunner
 from sgl_engram.protocol.messages import Generate, SamplingParams
+from sgl_engram.scheduler.prefill_planner import PrefillPlanner
 from sgl_kernel_ext.formats import Q4C, Q4I, Q8
 
 Replay = Literal["exact", "bounded", "off"]
 
 _FORMATS = {"kv": Q4C, "index": Q4I, "windows": Q8, "draft context": Q8}
 _DISTINCT_RECORDS = 1 << 16
-_MOST_STEPS = 256
+_MAX_STEPS = 256
 
 
 def fill_caches(pools: StatePools) -> None:
@@ -38,16 +38,16 @@ def fill_caches(pools: StatePools) -> None:
 
 def _spans(runner: ModelRunner, vocab_size: int, count: int, length: int, replay: Replay) -> Iterator[Span]:
     """The whole prompts of fresh requests that sample at temperature 1."""
-    memory = Memory(runner.pools, None, caching=True)
-    planner = Planner(runner.pools.spec.cone, replay, memory)
+    memory = KVCacheManager(runner.pools, None, caching=True)
+    planner = PrefillPlanner(runner.pools.spec.cone, replay, memory)
     for index in range(count):
         ids = torch.randint(vocab_size, (length,)).tolist()
-        req = Req(Generate(index, ids, SamplingParams(_MOST_STEPS, seed=random.getrandbits(63))), index)
-        lease = memory.open(req.content, [], 0)
-        assert lease is not None
-        while len(lease.pages) < memory.pages_for(req.max_len):
-            memory.add_page(lease)
-        yield Span(req, planner.start(req, lease), 0, length)
+        req = Req(Generate(index, ids, SamplingParams(_MAX_STEPS, seed=random.getrandbits(63))), index)
+        allocation = memory.open(req.cache_key, [], 0)
+        assert allocation is not None
+        while len(allocation.pages) < memory.pages_for(req.max_len):
+            memory.add_page(allocation)
+        yield Span(req, planner.start(req, allocation), 0, length)
 
 
 def prefills(runner: ModelRunner, vocab_size: int, length: int, replay: Replay) -> Iterator[ScheduleBatch]:
@@ -58,11 +58,11 @@ def prefills(runner: ModelRunner, vocab_size: int, length: int, replay: Replay) 
 
 def decodes(runner: ModelRunner, vocab_size: int, size: int, context: int) -> Iterator[ScheduleBatch]:
     spans, device = list(_spans(runner, vocab_size, size, context, "off")), runner.pools.device
-    slots = torch.tensor([span.run.lease.slot for span in spans], device=device)
+    slots = torch.tensor([span.run.allocation.slot for span in spans], device=device)
     tokens = torch.randint(vocab_size, (size,), dtype=torch.int32, device=device)
     runner.sampler.seat(spans)
     runner.forwarder.cursors.advance(slots, torch.full_like(tokens, context), tokens)
-    for end in range(context + 1, context + _MOST_STEPS):
+    for end in range(context + 1, context + _MAX_STEPS):
         yield ScheduleBatch(ForwardMode.DECODE, [Span(span.req, span.run, end - 1, end) for span in spans])
 
 

@@ -9,7 +9,7 @@ import torch
 T = TypeVar("T")
 
 
-class Lanes:
+class Streams:
     """Runs forked work at once, on the current stream."""
 
     def fork(self, work: Callable[[], T]) -> Callable[[], T]:
@@ -18,12 +18,12 @@ class Lanes:
         return lambda: result
 
     @property
-    def background(self) -> "Lanes":
+    def background(self) -> "Streams":
         """For work that stays out long. It keeps none of these lanes, and runs in the order in which it is forked."""
         return self
 
 
-class SideStreams(Lanes):
+class SideStreams(Streams):
     """Runs forked work on other streams, which pays when each op is too small to fill the GPU."""
 
     def __init__(self, count: int = 4) -> None:
@@ -31,7 +31,7 @@ class SideStreams(Lanes):
         self._busy: set[int] = set()
 
     @functools.cached_property
-    def background(self) -> Lanes:
+    def background(self) -> Streams:
         return SideStreams(1)
 
     def fork(self, work: Callable[[], T]) -> Callable[[], T]:

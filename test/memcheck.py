@@ -23,7 +23,7 @@ KERNEL_TESTS = Path(__file__).with_name("registered") / "kernels"
 # Parts of the names of torch's and cuBLAS's kernels. The references run on those, and checking them would take hours.
 FOREIGN_KERNELS = ("at6native", "at4cuda", "at_cuda_detail", "cutlass", "cublas", "nvjet", "xmma", "gemv", "gemmSN")
 FOREIGN_TESTS = "test_library_kernels"
-MOST_JOBS = 8  # twice as many fill an 80 GB GPU
+MAX_JOBS = 8  # twice as many fill an 80 GB GPU
 
 
 def cases(suite: unittest.TestSuite) -> Iterator[unittest.TestCase]:
@@ -98,7 +98,7 @@ def supervise(jobs: int, timeout: float) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--jobs", type=int, default=min(len(os.sched_getaffinity(0)), MOST_JOBS))
+    parser.add_argument("--jobs", type=int, default=min(len(os.sched_getaffinity(0)), MAX_JOBS))
     parser.add_argument("--timeout", type=float, default=600, metavar="SECONDS")
     parser.add_argument("-k", dest="words", nargs="+", default=[], metavar="WORD", help="only tests so named")
     parser.add_argument("--claims", type=Path, help=argparse.SUPPRESS)

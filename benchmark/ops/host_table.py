@@ -14,7 +14,7 @@ from benchmark.inputs import integers
 from benchmark.peers import sglang
 from benchmark.timing import PCIE_BYTES_PER_US, Call
 from sgl_engram.layers.engram.tables.pages import HUGE_PAGE, Pages
-from sgl_engram.model_executor.supply import host_memory
+from sgl_engram.model_executor.available_memory import host_memory
 from sgl_kernel_ext.formats import Q8
 from sgl_kernel_ext.host.driver import pin
 from sgl_kernel_ext.host.staging import RowStager

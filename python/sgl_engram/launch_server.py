@@ -11,7 +11,7 @@ from sgl_engram.configs.flags import from_command_line
 from sgl_engram.entrypoints.http.server import serve
 from sgl_engram.entrypoints.logs import configure_logging
 from sgl_engram.entrypoints.supervisor import follow
-from sgl_engram.managers.front.errors import ServerError
+from sgl_engram.frontend.errors import ServerError
 
 
 def main(argv: Sequence[str]) -> None:

@@ -16,7 +16,7 @@ from scripts.nano.checkpoint import CELL, IMAGE_END, IMAGE_NEWLINE, IMAGE_START,
 from scripts.nano.pictures import COLOURS
 from sgl_engram.chat.conversation import Conversation
 from sgl_engram.chat.deepseek_v41.template import DeepseekV41Template
-from sgl_engram.managers.front.tokenizer import Tokenizer
+from sgl_engram.frontend.tokenizer import Tokenizer
 from testkit.make_tokenizer import BOS, EOS, IMAGE, MARKERS, PAD
 
 ROW = SHAPE.window

@@ -33,7 +33,7 @@ class _Tiling(NamedTuple):
 _SPREAD = _Tiling(TILE_ROUTES=8, WARPS=4, RING_STAGES=12)  # slower for its size, but reaches more multiprocessors
 _NARROW = _Tiling(TILE_ROUTES=32, WARPS=8, RING_STAGES=5)
 _WIDE = _Tiling(TILE_ROUTES=176, WARPS=8, RING_STAGES=5)
-_MOST_NARROW_MEAN = 24  # routes per expert; above it, many experts would need a second narrow tile
+_MAX_NARROW_MEAN = 24  # routes per expert; above it, many experts would need a second narrow tile
 _LEAST_HIDDEN = 1024  # a smaller model would not repay the compiling
 _TILE_HEADER = 4  # integers before a tile's routes, and before the first tile
 
@@ -50,7 +50,7 @@ def _tiling(routes: float, up: StripedExperts) -> _Tiling:
     count, _, strips, _ = up.codes.shape
     if routes * ceil(strips / _SPREAD.WARPS) <= multiprocessors(up.codes.device):
         return _SPREAD
-    return _NARROW if routes <= _MOST_NARROW_MEAN * count else _WIDE
+    return _NARROW if routes <= _MAX_NARROW_MEAN * count else _WIDE
 
 
 def experts(

@@ -23,7 +23,7 @@ _FEW_ROWS = 512
 # The splits do not follow the row count, so that a row's mix is the same in every large batch.
 _MANY = _MixTiling(TILES=4, WARPS=4, SPLITS=4, BUFFERS=3)
 _ADVANCING = _MixTiling(TILES=4, WARPS=8, SPLITS=8, BUFFERS=2)
-_MOST_ADVANCING_WIDTH = 6144  # for which what is read fits in shared memory
+_MAX_ADVANCING_WIDTH = 6144  # for which what is read fits in shared memory
 _PARTIAL_PITCH = 32
 
 
@@ -55,7 +55,7 @@ def hyper_step(streams: Tensor, output: Tensor, mix: Tensor, norm: Tensor, eps: 
 def hyper_advance(
     streams: Tensor, output: Tensor, mix: Tensor, norm: Tensor, eps: float, following: HyperWeights
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if len(streams) <= _FEW_ROWS or streams.shape[2] > _MOST_ADVANCING_WIDTH:
+    if len(streams) <= _FEW_ROWS or streams.shape[2] > _MAX_ADVANCING_WIDTH:
         written, read = hyper_step(streams, output, mix, norm, eps)
         return written, read, hyper_mix(written, following)
     written, read = streams.new_empty(streams.shape), output.new_empty(output.shape)

@@ -11,9 +11,9 @@ from sgl_kernel_ext.reference.indexer import Candidates
 from sgl_kernel_ext.rows import Paged, Rows
 
 _BLOCK = 8  # entries that are copied together, and scores that are loaded together
-_MOST_COLUMNS = 1 << 21
-_MOST_ENTRIES = 1024
-_MOST_BLOCKS = 2048
+_MAX_COLUMNS = 1 << 21
+_MAX_ENTRIES = 1024
+_MAX_BLOCKS = 2048
 _HELD_COLUMNS = 8192  # by each block of a cluster
 
 
@@ -38,7 +38,7 @@ def index_scores(
 
 
 def _can_pick(scores: Tensor) -> bool:
-    return scores.stride(0) % _BLOCK == 0 and scores.data_ptr() % 16 == 0 and scores.shape[1] <= _MOST_COLUMNS
+    return scores.stride(0) % _BLOCK == 0 and scores.data_ptr() % 16 == 0 and scores.shape[1] <= _MAX_COLUMNS
 
 
 def _pick(scores: Tensor, rows: Rows, ratio: int, count: int, candidates: Candidates | None, as_blocks: bool) -> Tensor:
@@ -54,13 +54,13 @@ def _pick(scores: Tensor, rows: Rows, ratio: int, count: int, candidates: Candid
 
 
 def pick_entries(scores: Tensor, rows: Rows, ratio: int, count: int, candidates: Candidates | None) -> Tensor:
-    if count > _MOST_ENTRIES or not _can_pick(scores):
+    if count > _MAX_ENTRIES or not _can_pick(scores):
         return portable.pick_entries(scores, rows, ratio, count, candidates)
     return _pick(scores, rows, ratio, count, candidates, as_blocks=False)
 
 
 def pick_blocks(scores: Tensor, rows: Rows, ratio: int, size: int, count: int) -> Tensor:
-    if count > _MOST_BLOCKS or not _can_pick(scores):
+    if count > _MAX_BLOCKS or not _can_pick(scores):
         return portable.pick_blocks(scores, rows, ratio, size, count)
     return _pick(scores, rows, ratio, count, candidates=None, as_blocks=True)
 

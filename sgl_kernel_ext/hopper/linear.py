@@ -25,9 +25,9 @@ logger = logging.getLogger(__name__)
 
 _TILE = 128  # outputs of a tile, and inputs of a chunk
 _BAND = BlockFormat(bits=8, block=Q8.block * _TILE, least_peak=E4M3_MAX * 2.0**-126, power_of_two=True)
-_MOST_BLOCK_ERROR = 2.0**-9  # relative to the block's norm; rounding to bfloat16 would change it about as much
+_MAX_BLOCK_ERROR = 2.0**-9  # relative to the block's norm; rounding to bfloat16 would change it about as much
 _RAW_ROWS, _RAW_CHUNKS = 8, 24  # the most input that a block of the narrow kernel quantises by itself
-_MOST_SPLITS = 8  # the largest cluster that every Hopper GPU schedules
+_MAX_SPLITS = 8  # the largest cluster that every Hopper GPU schedules
 _TALL_PATCH_COST = 1.6  # the wide kernel's time for 256 rows of a tile, over its time for 128
 
 
@@ -67,7 +67,7 @@ def prepare_fp8(weight: Fp8Weight) -> Fp8Weight:
         tiles = _tiles(part.values())
         part_codes, part_scales = _BAND.quantize(tiles.flatten(2))
         error = _BAND.dequantize(part_codes, part_scales).view(tiles.shape) - tiles
-        if not (_block_norms(error) <= _MOST_BLOCK_ERROR * _block_norms(tiles)).all():
+        if not (_block_norms(error) <= _MAX_BLOCK_ERROR * _block_norms(tiles)).all():
             logger.warning("A %d x %d weight has too uneven scales for the fast kernels.", *weight.codes.shape)
             return weight
         codes.append(_swizzle(part_codes.view(tiles.shape)))
@@ -89,13 +89,13 @@ class _Plan(NamedTuple):
 def _plan(rows: int, tiles: int, chunks: int, processors: int) -> _Plan:
     if rows <= 64:
         block_rows = next(size for size in (8, 16, 32, 64) if rows <= size)
-        splits = max(1, min(processors // tiles, chunks, _MOST_SPLITS))
+        splits = max(1, min(processors // tiles, chunks, _MAX_SPLITS))
         return _Plan(block_rows, splits, ceil(tiles / ceil(tiles / processors)))
     patches, tall_patches = ceil(rows / 128) * tiles, ceil(rows / 256) * tiles
     if 2 * patches <= processors:
         # Such a block fills a multiprocessor, and clusters of more than two reach only about seven in eight of those.
         splits = max(2, processors * 7 // 8 // patches)
-        return _Plan(128, min(splits, chunks, _MOST_SPLITS), tiles)
+        return _Plan(128, min(splits, chunks, _MAX_SPLITS), tiles)
     tall = _TALL_PATCH_COST * ceil(tall_patches / processors) < ceil(patches / processors)
     return _Plan(256 if tall else 128, 0, processors)
 

@@ -22,8 +22,8 @@ enum {
   RUN = 64,               // rows that a thread takes at a time
   ROWS_PER_THREAD = 2048, // fewer do not repay waking a thread, unless they come from the disk
   PART_ROWS = 16384,
-  MOST_THREADS = 12,      // each waits for address translation, so the time falls in proportion
-  MOST_COLD_RUNS = 64,    // for which reads from the disk make us expect more
+  MAX_THREADS = 12,      // each waits for address translation, so the time falls in proportion
+  MAX_COLD_RUNS = 64,    // for which reads from the disk make us expect more
   BLOCKS_PER_PAGE = 8,    // as getrusage counts them
   SPIN_US = 50000,        // longer than a decode step
   LONGEST_NAP_US = 1000,
@@ -50,7 +50,7 @@ typedef struct {
   _Atomic bool stopping;
   sem_t calls;
   int size;
-  pthread_t threads[MOST_THREADS];
+  pthread_t threads[MAX_THREADS];
 } Crew;
 
 typedef struct {
@@ -128,7 +128,7 @@ static bool take_run(const Table* table, int64_t* read) {
   table->missing[begin / PART_ROWS] -= end - begin;
   *read = pages_read();
   // Requesting a run's pages costs about as much as one fault, so it pays only if runs miss more than one each.
-  const int64_t cold_runs = crew->cold_runs, next = least(most(cold_runs + *read - before - 1, 0), MOST_COLD_RUNS);
+  const int64_t cold_runs = crew->cold_runs, next = least(most(cold_runs + *read - before - 1, 0), MAX_COLD_RUNS);
   if (next != cold_runs) crew->cold_runs = next;
   return true;
 }
@@ -170,7 +170,7 @@ int start_crew(Table* table, int size) {
   if (!crew) return ENOMEM;
   sem_init(&crew->calls, 0, 0);
   int error = 0;
-  while (crew->size < least(most(size, 1), MOST_THREADS)) {
+  while (crew->size < least(most(size, 1), MAX_THREADS)) {
     if ((error = pthread_create(&crew->threads[crew->size], NULL, help, table))) break;
     crew->size++;
   }

@@ -11,7 +11,7 @@ from sgl_kernel_ext.libraries.rowwise import add_rms_norm_offer, rms_norm_offer,
 from sgl_kernel_ext.ops import Shapes
 from sgl_kernel_ext.reference.plain_moe import SortedRoutes, empty_routes
 
-_MOST_EXPERTS = 1023
+_MAX_EXPERTS = 1023
 _MANY_ROUTES = 1 << 13
 _WIDE, _MIDDLING_ROWS = 4096, range(384, 769)
 
@@ -32,7 +32,7 @@ def mask_tokens(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
 
 
 def _can_sort(chosen: Tensor, experts: int) -> bool:
-    return chosen.numel() > 0 and experts <= _MOST_EXPERTS
+    return chosen.numel() > 0 and experts <= _MAX_EXPERTS
 
 
 def _has_many_routes(chosen: Tensor, _experts: int) -> bool:

@@ -10,7 +10,7 @@ from sgl_kernel_ext.portable.formats import decode_e4m3, decode_e8m0, dot_bf16, 
 from sgl_kernel_ext.portable.launch import await_predecessors, chained
 from sgl_kernel_ext.weights import Fp8Weight
 
-_MOST_DECODING_ROWS = 128  # beyond this, it pays to widen the weights once and call the BLAS library
+_MAX_DECODING_ROWS = 128  # beyond this, it pays to widen the weights once and call the BLAS library
 
 
 @triton.jit(do_not_specialize=["row_stride", "group_stride"], do_not_specialize_on_alignment=["x"])
@@ -93,7 +93,7 @@ def grouped_linear(x: Tensor, weight: Fp8Weight, round_input: bool) -> Tensor:
     _gather_input[rows * groups, triton.cdiv(inputs, 1024)](
         x, gathered, x.stride(0), x.stride(1), groups, inputs, round_input, **chained()
     )
-    if rows <= _MOST_DECODING_ROWS:
+    if rows <= _MAX_DECODING_ROWS:
         grid = (triton.cdiv(rows, 32), triton.cdiv(share, 32), groups)
         _decoding_product[grid](gathered, codes, scales, out, rows, groups, inputs, share, **chained())
     else:

@@ -20,7 +20,7 @@ from sgl_kernel_ext.rows import NEVER, Paged, Rows
 
 _PADDING = tl.constexpr(NEVER)
 _LOWEST = tl.constexpr(-1e30)  # finite, so that a lane that has seen nothing yet makes no NaN
-_MOST_SPLITS = 64
+_MAX_SPLITS = 64
 _WIDE = 128  # values; longer ones leave registers for fewer lanes
 
 
@@ -177,7 +177,7 @@ def _merge(
 def merge_splits(partials: Tensor, log_totals: Tensor, splits: int, out: Tensor) -> None:
     """Join each row's consecutive results, [rows * splits, heads, value_dim], by their totals' logarithms to base 2."""
     rows, heads, value_dim = out.shape
-    most, warps = (8, 1) if splits <= 8 else (_MOST_SPLITS, 4)
+    most, warps = (8, 1) if splits <= 8 else (_MAX_SPLITS, 4)
     _merge[rows * heads, triton.cdiv(value_dim, _WIDE)](
         partials, log_totals, out, splits, heads, value_dim, most, _WIDE, num_warps=warps, **chained()
     )
@@ -215,7 +215,7 @@ def paged_attend(
     tiling = choose_tiling(heads // kv_heads, value_dim, latent, single, q.device)
     form = _Form(heads // kv_heads, kv_heads, head_dim, value_dim, latent, page, tiling.keys)
     programs = triton.cdiv(count * form.group, tiling.lanes) * kv_heads
-    splits = min(tiling.programs // programs, triton.cdiv(paged.page_table.shape[1] * page, tiling.keys), _MOST_SPLITS)
+    splits = min(tiling.programs // programs, triton.cdiv(paged.page_table.shape[1] * page, tiling.keys), _MAX_SPLITS)
     partials, log_totals = out, None
     if splits > 1:
         partials = q.new_empty(count * splits, heads, value_dim, dtype=torch.float32)

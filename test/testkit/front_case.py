@@ -6,8 +6,8 @@ import unittest
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.dialects.chat_completions_request import read_chat_completion
-from sgl_engram.managers.front.tokenizer import Tokenizer
-from sgl_engram.managers.tokenizer_manager import TokenizerManager
+from sgl_engram.frontend.tokenizer import Tokenizer
+from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 from sgl_engram.protocol.messages import Ready
 from testkit.fixtures import TINY_CHECKPOINT
 

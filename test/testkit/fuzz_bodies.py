@@ -15,8 +15,8 @@ from sgl_engram.entrypoints.dialects.chat_completions_request import ChatComplet
 from sgl_engram.entrypoints.dialects.responses_request import ResponsesRequest
 from sgl_engram.entrypoints.http.openai_completions import CompletionRequest
 from sgl_engram.entrypoints.http.tokenizing import DetokenizeRequest, TokenizeRequest
-from sgl_engram.managers.admin import requests as admin_requests
-from sgl_engram.managers.front import booking, requests
+from sgl_engram.frontend import bootstrap, requests
+from sgl_engram.frontend.admin import requests as admin_requests
 from testkit.chat import CAMERA, COLOURS, image, tool, user
 
 PNG = next(iter(COLOURS.values()))
@@ -155,7 +155,7 @@ def _short(bodies, **limit):
     return [body | (limit or {"max_tokens": 3}) for body in bodies]
 
 
-_NATIVE = requests.Prompt, requests._Streaming, booking._Bootstrap
+_NATIVE = requests.Prompt, requests._Streaming, bootstrap._Bootstrap
 _OPENAI = *_NATIVE, requests.SamplingOptions, fields.RenamedSampling, thinking._Fields
 _ADMIN = [kind for kind in vars(admin_requests).values() if type(kind) is type(msgspec.Struct)]
 # By the last part of a path: the structs that read its body, and bodies to start from. Any other gets the last row.

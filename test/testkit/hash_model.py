@@ -91,7 +91,7 @@ class HashRunner:
 
     def _generate(self, span):
         """Feeds the span's rows one by one. Once a draft has been wrong, they still write but no longer count."""
-        slot, tokens, routing = span.run.lease.slot, [], []
+        slot, tokens, routing = span.run.allocation.slot, [], []
         start, token = self._cursors[slot]
         right = 1 + int(digest(start, token, len(self.launched))) % (span.end - span.start)
         for position in range(start, start + span.end - span.start):
@@ -144,7 +144,7 @@ class HashRunner:
         return outputs
 
     def _result(self, batch, span, states):
-        slot, token = span.run.lease.slot, None
+        slot, token = span.run.allocation.slot, None
         if batch.draws(span):
             token = int(states[slot, span.end - 1][-1]) % VOCABULARY
             self._cursors[slot] = span.end, token

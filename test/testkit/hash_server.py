@@ -3,11 +3,11 @@
 import torch
 
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.managers.scheduler import Scheduler
-from sgl_engram.mem_cache.memory import Memory
+from sgl_engram.mem_cache.kv_cache_manager import KVCacheManager
 from sgl_engram.mem_cache.routing_pool import RoutingPool
 from sgl_engram.mem_cache.state_pools import PoolSizes, StatePools
 from sgl_engram.protocol.messages import Control, Generate, LogprobParams, SamplingParams
+from sgl_engram.scheduler.scheduler import Scheduler
 from sgl_engram.speculative.policy import VerifyPolicy
 from testkit import hash_model
 from testkit.in_process import Replies
@@ -20,7 +20,7 @@ class HashServer:
         )
         args = ServerArgs(model_path="hashes", **flags)
         routing = RoutingPool(pages, page_size, hash_model.LAYERS, 1)
-        self.memory = Memory(pools, routing, caching=not args.disable_radix_cache)
+        self.memory = KVCacheManager(pools, routing, caching=not args.disable_radix_cache)
         self.runner, self.replies = hash_model.HashRunner(pools), Replies()
         policy = VerifyPolicy(drafts, 3, None) if drafts else None
         self.scheduler = Scheduler(args, pools.spec.cone, chunk, self.memory, self.runner, policy, self.replies)

@@ -7,9 +7,9 @@ import torch
 
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.managers.assembly import Assembly
 from sgl_engram.model_executor.startup import start_runner
 from sgl_engram.protocol.messages import Finish, Generate, LogprobParams, Outputs, SamplingParams
+from sgl_engram.scheduler.assembly import Assembly
 from testkit.fixtures import TINY_CHECKPOINT
 
 
@@ -86,7 +86,7 @@ class InProcess:
 
     def poison_free_memory(self):
         """Fill every page and ring that no request or cached prefix holds with NaN."""
-        pools, memory = self.runner.pools, self.scheduler._memory
+        pools, memory = self.runner.pools, self.scheduler._kv_cache
         for paged in pools.paged.values():
             paged.pool[memory._free_pages] = _not_a_number(paged.pool)
         for ring in pools.rings.values():

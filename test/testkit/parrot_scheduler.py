@@ -85,7 +85,7 @@ class Scheduler:
         busy = not self.paused and any(not parrot.is_told_to("stall") for parrot in self.running.values())
         for message in self.channel.receive(0.001 if busy else 1):
             self.handle(message)
-        self.channel.send(m.Pulse())
+        self.channel.send(m.Heartbeat())
         if not self.paused and (outputs := self.step()):
             self.steps += 1
             self.channel.send(m.Outputs(outputs))
@@ -101,7 +101,7 @@ class Scheduler:
                 if isinstance(command, m.Pause | m.Continue):
                     self.paused = isinstance(command, m.Pause)
                 if isinstance(command, m.LoadWeights) and command.model_path.endswith(".pipe"):
-                    self.channel.send(m.Pulse(self.grace))
+                    self.channel.send(m.Heartbeat(self.grace))
                     Path(command.model_path).read_bytes()
                 error = "Requests are running." if isinstance(command, m.FlushCache) and self.running else None
                 self.channel.send(m.ControlReply(message.id, self.load(), error))
@@ -138,7 +138,7 @@ def give_up(channel, reason):
     raise SystemExit(1)
 
 
-def serve(args, channel, _meeting):
+def serve(args, channel, _rendezvous):
     match os.environ.get("PARROT_START"):
         case "hang":
             channel.send(m.Starting("Preening"))

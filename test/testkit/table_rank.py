@@ -11,14 +11,14 @@ from pathlib import Path
 
 import torch
 
-from sgl_engram.configs.ranks import Meeting
+from sgl_engram.configs.ranks import Rendezvous
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.distributed.joining import join
 from sgl_engram.layers.engram.tables.placement import load_table
 from sgl_engram.layers.weights import Weights
 from sgl_engram.model_loader.checkpoint import Checkpoint
 from sgl_kernel_ext.ops import Ops
-from sgl_kernel_ext.streams import Lanes
+from sgl_kernel_ext.streams import Streams
 from testkit.tables import CONFIGS
 
 CPU, OWN = torch.device("cpu"), Path("/proc/self")
@@ -33,7 +33,7 @@ def measure(folder, rows, placement, parallel):
     (OWN / "clear_refs").write_text("5")  # resets the peak
     before, files = resident("status", "VmRSS"), Checkpoint(folder, False)
     table = load_table(Weights(files, Ops(), CPU, torch.float32, parallel, placement, files), "t", rows, 256)
-    ends = table.fetch(torch.tensor([[0], [rows - 1]]), types.SimpleNamespace(lanes=Lanes(), common_rows=2))()
+    ends = table.fetch(torch.tensor([[0], [rows - 1]]), types.SimpleNamespace(streams=Streams(), common_rows=2))()
     parallel.host.barrier()
     others = resident("status", "RssShmem") - resident("smaps_rollup", "Pss_Shmem")
     report = {
@@ -45,9 +45,9 @@ def measure(folder, rows, placement, parallel):
     return report
 
 
-def main(folder, rows, *meeting):
-    rank, port, *listener = map(int, meeting)
-    parallel, _ = join(ServerArgs(tp_size=2, dist_timeout=300), Meeting(rank, "127.0.0.1", port, *listener), CPU)
+def main(folder, rows, *rendezvous):
+    rank, port, *listener = map(int, rendezvous)
+    parallel, _ = join(ServerArgs(tp_size=2, dist_timeout=300), Rendezvous(rank, "127.0.0.1", port, *listener), CPU)
     reports = {placement: measure(Path(folder), int(rows), placement, parallel) for placement in CONFIGS}
     print(json.dumps(reports | {"pid_namespace": str((OWN / "ns/pid").readlink())}))
 

@@ -57,7 +57,7 @@ class ForwardBatch:
                 )
             )
         ids = upload(np.concatenate([span.req.tokens[span.start : span.end] for span in spans]), torch.int32, device)
-        slots = upload([span.run.lease.slot for span in spans], torch.int32, device)
+        slots = upload([span.run.allocation.slot for span in spans], torch.int32, device)
         return cls(
             batch.mode, ids, ids >= vocab_size, stages, slots, batch.engram_history, counts[-1].cumsum().tolist()
         )
@@ -89,7 +89,9 @@ def _lay_out(spans: list[Span], floors: Integers, counts: Integers, previous: In
     """The `Rows` table of each span's last `counts` rows, and their indices among its last `previous` rows."""
     owner = np.repeat(np.arange(len(spans)), counts)
     after = counts.cumsum()[owner] - 1 - np.arange(len(owner))
-    ends, slots, cached = np.array([(span.end, span.run.lease.slot, span.run.plan.cached) for span in spans])[owner].T
+    ends, slots, cached = np.array([(span.end, span.run.allocation.slot, span.run.plan.cached) for span in spans])[
+        owner
+    ].T
     table = np.stack([ends - 1 - after, slots, counts[owner] - 1 - after, after, floors[owner], cached])
     return table, previous.cumsum()[owner] - 1 - after
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from sgl_engram.batch.row_plan import RowPlan
 from sgl_engram.grammar.guide import Guide
-from sgl_engram.mem_cache.memory import Content, Lease
+from sgl_engram.mem_cache.kv_cache_manager import Allocation, CacheKey
 from sgl_engram.protocol.messages import Generate, Image, Prefilled
 
 _FIRST_IMAGE_ID = 1 << 30
@@ -16,7 +16,7 @@ _FIRST_IMAGE_ID = 1 << 30
 class Run:
     """A request's stay in memory, from an admission to its end or retraction."""
 
-    lease: Lease
+    allocation: Allocation
     plan: RowPlan
     prefill_end: int
     routed_from: int | None  # the page edge from which its routing is captured
@@ -38,7 +38,7 @@ class Req:
         self.tokens = self.prompt[:]  # what the model is fed: the prompt, then the output that has reached the host
         for image in self.images:
             self.tokens[image.start : image.start + image.length] = _stand_in_ids(image)
-        self.content = Content(self.tokens, request.cache_salt)
+        self.cache_key = CacheKey(self.tokens, request.cache_salt)
         self.prompt_len = len(self.tokens)
         self.run: Run | None = None
         self.cached_tokens: int | None = None  # settled by the first admission

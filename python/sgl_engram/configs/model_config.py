@@ -28,7 +28,7 @@ FAMILIES: dict[str, type[FamilyConfig]] = {
     "LongcatFlashNgramForCausalLM": LongcatConfig,
 }
 
-_MOST_RANKS = 64  # that an error message suggests
+_MAX_RANKS = 64  # that an error message suggests
 _SMALL_FILES = ["*.json", "*.jinja"]
 _OTHER_FORMATS = ["*/*", "consolidated*"]  # such as onnx/ and original/, which repeat the weights
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -171,7 +171,7 @@ def _check_flags(architecture: str, family: FamilyConfig, args: ServerArgs) -> N
 def _check_division(family: FamilyConfig, asked: RankLayout) -> None:
     if family.divides(asked):
         return
-    sizes = [size for size in range(1, _MOST_RANKS + 1) if family.divides(RankLayout(0, size))]
+    sizes = [size for size in range(1, _MAX_RANKS + 1) if family.divides(RankLayout(0, size))]
     with_groups = [size for size in divisors(asked.tp_size) if family.divides(RankLayout(0, asked.tp_size, 1, size))]
     sets = [size for size in divisors(asked.tp_size) if family.divides(RankLayout(0, size, size, size))]
     others = f"; this one with --attn-dp-size {with_groups} and --ep-size {sets}" if with_groups else ""

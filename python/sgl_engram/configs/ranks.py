@@ -64,7 +64,7 @@ class RankLayout:
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """Who a process is, and where it finds the other ranks."""
 
     rank: int = 0
@@ -73,7 +73,7 @@ class Meeting:
     listener: int | None = None  # for rank 0, the descriptor of the socket that is bound there
 
 
-ALONE = Meeting()
+ALONE = Rendezvous()
 
 
 def divisors(number: int) -> list[int]:

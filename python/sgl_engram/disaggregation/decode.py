@@ -10,8 +10,8 @@ from sgl_engram.configs.allowed_hosts import AllowedHosts
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.disaggregation import frames
 from sgl_engram.disaggregation.gate import Gate, terms_of
+from sgl_engram.disaggregation.kv_staging import KVStaging, state_bytes
 from sgl_engram.disaggregation.link import Credentials, HandoffError, Link, Timeouts, deadline
-from sgl_engram.disaggregation.parcel import Parcel, state_bytes
 from sgl_engram.disaggregation.results import OwedResults
 from sgl_engram.disaggregation.transport import Transport
 from sgl_engram.mem_cache.state_pools import StatePools
@@ -35,10 +35,10 @@ class DecodeGate(Gate):
         super().__init__(channel, own)
         self._pools, self._config = pools, config
         self._transport, self._hosts, self._timeouts = transport, hosts, timeouts
-        self._arrived: dict[int, tuple[Parcel, asyncio.Event]] = {}
+        self._arrived: dict[int, tuple[KVStaging, asyncio.Event]] = {}
         self._staged, self._turn, self._freed = 0, asyncio.Lock(), asyncio.Event()
 
-    def take(self, number: int) -> Parcel:
+    def take(self, number: int) -> KVStaging:
         """Only the scheduler's thread cancels an arrived request, and the scheduler then admits it no more."""
         parcel, taken = self._arrived[number]
         self._loop.call_soon_threadsafe(taken.set)
@@ -73,15 +73,15 @@ class DecodeGate(Gate):
             )
             await taken.wait()
 
-    async def _start_fetch(self, link: Link, length: int, staging: contextlib.AsyncExitStack) -> Parcel:
+    async def _start_fetch(self, link: Link, length: int, staging: contextlib.AsyncExitStack) -> KVStaging:
         await staging.enter_async_context(self._room_for(length))
         with contextlib.suppress(HandoffError):  # the receiver will say why
             await link.send(frames.Start())
         # Pinning new memory is slow, so it happens while the prompt runs, and off this loop.
         device = self._transport.staging
-        return await asyncio.to_thread(Parcel, self._pools.spec, length, device, pinned=device != self._pools.device)
+        return await asyncio.to_thread(KVStaging, self._pools.spec, length, device, pinned=device != self._pools.device)
 
-    async def _fetch(self, link: Link, request: Generate, parcel: asyncio.Task[Parcel]) -> Output:
+    async def _fetch(self, link: Link, request: Generate, parcel: asyncio.Task[KVStaging]) -> Output:
         """Returns the prefill's last output. Its earlier ones go to the front."""
         owed = OwedResults.of(request, self._config)
         while True:

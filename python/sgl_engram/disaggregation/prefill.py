@@ -14,8 +14,8 @@ from torch import Tensor
 from sgl_engram.configs.state import StateSpec
 from sgl_engram.disaggregation import frames
 from sgl_engram.disaggregation.gate import Gate, terms_of
+from sgl_engram.disaggregation.kv_staging import state_bytes
 from sgl_engram.disaggregation.link import Credentials, HandoffError, Link, Timeouts, deadline
-from sgl_engram.disaggregation.parcel import state_bytes
 from sgl_engram.disaggregation.transport import Transport
 from sgl_engram.protocol.channel import Channel
 from sgl_engram.protocol.messages import Cancel, Finish, Generate, Output, Room

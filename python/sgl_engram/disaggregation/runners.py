@@ -11,7 +11,7 @@ from sgl_engram.batch.req import Req
 from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span, SpanResult
 from sgl_engram.disaggregation.decode import DecodeGate
 from sgl_engram.disaggregation.frames import Piece
-from sgl_engram.disaggregation.parcel import allocate, pool_pieces, ring_pieces, whole_record
+from sgl_engram.disaggregation.kv_staging import allocate, pool_pieces, ring_pieces, whole_record
 from sgl_engram.disaggregation.prefill import Exported, PrefillGate
 from sgl_engram.model_executor.model_runner import ModelRunner
 from sgl_engram.model_executor.runner import Pending, Runner
@@ -45,7 +45,7 @@ class Exporter:
             rings = ring_pieces(spec, span.end) if with_rings and batch.draws(span) else ()
             export, copies = self._gate.exports.get(span.req.id) if self._gate else None, []
             for piece in (*pool_pieces(spec, sent, written), *rings):
-                records = self._read(span.run.lease.slot, piece)
+                records = self._read(span.run.allocation.slot, piece)
                 if export:
                     copies.append((piece, download(records) if export.staging.type == "cpu" else records))
             if export and copies:
@@ -58,7 +58,7 @@ class Exporter:
         parts = whole_record(pools.spec, piece.name).width // records.shape[-1]
         if parts == 1:
             return records
-        held = self._runner.parallel.attention.gather(records)
+        held = self._runner.parallel.attention.all_gather(records)
         return held[:: len(held) // parts].transpose(0, 1).flatten(1).contiguous()  # neighbours may hold the same
 
 
@@ -100,7 +100,7 @@ class Importer:
             self._unpack(span)
         self.ngram.seed(spans)
         runner.sampler.seat(spans)
-        columns = list(zip(*((span.run.lease.slot, span.end, each.token) for span, each in arrivals), strict=True))
+        columns = list(zip(*((span.run.allocation.slot, span.end, each.token) for span, each in arrivals), strict=True))
         slots, positions, tokens = upload(columns, torch.int32, runner.pools.device)
         runner.feed_back(tokens[:, None], Block.without_drafts(spans, slots, positions))
 
@@ -112,7 +112,7 @@ class Importer:
             arrived = self._upload(list(map(self._gate.take(span.req.id).records, pieces)))
         held = {pool.name: pool.columns(pools.spec.share) for pool in pools.spec.pools}
         for piece, records in zip(pieces, arrived, strict=True):
-            cache, index = pools.locate(span.run.lease.slot, piece.name, range(piece.start, piece.stop))
+            cache, index = pools.locate(span.run.allocation.slot, piece.name, range(piece.start, piece.stop))
             own = held.get(piece.name, range(records.shape[-1]))
             cache[index] = self._runner.parallel.world.broadcast(records)[..., own.start : own.stop]
 

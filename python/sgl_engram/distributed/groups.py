@@ -34,7 +34,7 @@ class Group:
     def capturable(self) -> bool:
         return self.handle is None or dist.get_backend(self.handle) == "nccl"
 
-    def sum(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """In place."""
         if self.handle:
             dist.all_reduce(tensor, group=self.handle)
@@ -46,7 +46,7 @@ class Group:
             dist.broadcast(tensor, group=self.handle, group_src=0)
         return tensor
 
-    def gather(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
         """[...] -> [ranks, ...]."""
         if self.handle is None:
             return tensor[None]
@@ -65,17 +65,17 @@ class HostGroup:
     handle: dist.ProcessGroup | None = None
 
     @_noticing_loss()
-    def gather_integers(self, values: Sequence[int]) -> list[list[int]]:
+    def all_gather_integers(self, values: Sequence[int]) -> list[list[int]]:
         """Each rank's values, of which all must have as many."""
-        gathered: list[list[int]] = Group(self.handle).gather(torch.tensor(values, dtype=torch.int64)).tolist()
+        gathered: list[list[int]] = Group(self.handle).all_gather(torch.tensor(values, dtype=torch.int64)).tolist()
         return gathered
 
     @_noticing_loss()
-    def gather(self, data: bytes) -> list[bytes]:
-        sizes = [size for (size,) in self.gather_integers([len(data)])]
+    def all_gather(self, data: bytes) -> list[bytes]:
+        sizes = [size for (size,) in self.all_gather_integers([len(data)])]
         if not any(sizes):
             return [b""] * len(sizes)
-        gathered = Group(self.handle).gather(_tensor(data.ljust(max(sizes), b"\0")))
+        gathered = Group(self.handle).all_gather(_tensor(data.ljust(max(sizes), b"\0")))
         return [row[:size].numpy().tobytes() for row, size in zip(gathered, sizes, strict=True)]
 
     @_noticing_loss()
@@ -90,7 +90,7 @@ class HostGroup:
         return group.broadcast(_tensor(data.ljust(size, b"\0")[:size])).numpy().tobytes()
 
     def barrier(self) -> None:
-        self.gather_integers([0])
+        self.all_gather_integers([0])
 
 
 @dataclass(frozen=True)
@@ -105,16 +105,16 @@ class Parallel:
     peers: HostGroup = HostGroup()  # the ranks that have the same requests
     machine: HostGroup = HostGroup()  # the ranks on this machine
 
-    def pool_rows(self, rows: Tensor, common: int, filler: int = 0) -> Tensor:
+    def dp_gather(self, rows: Tensor, common: int, filler: int = 0) -> Tensor:
         """Every group's rows, each filled up to `common`: [rows, width] -> [groups * common, width]."""
         if self.layout.dp_size == 1:
             return rows
-        return self.across.gather(pad(rows, (0, 0, 0, common - len(rows)), value=filler)).flatten(0, 1)
+        return self.across.all_gather(pad(rows, (0, 0, 0, common - len(rows)), value=filler)).flatten(0, 1)
 
-    def sum_own_rows(self, pooled: Tensor, count: int) -> Tensor:
+    def dp_reduce_scatter(self, pooled: Tensor, count: int) -> Tensor:
         """Add up all ranks' partial results for pooled rows, and keep this group's `count`."""
         first = self.layout.requests.of(len(pooled)).start
-        return self.world.sum(pooled)[first : first + count]
+        return self.world.all_reduce(pooled)[first : first + count]
 
 
 def _tensor(data: bytes) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from sgl_engram.configs.errors import StartupError
-from sgl_engram.configs.ranks import Meeting
+from sgl_engram.configs.ranks import Rendezvous
 from sgl_engram.configs.server_args import ServerArgs, flag_name
 from sgl_engram.distributed.groups import Group, HostGroup, Parallel
 
@@ -45,20 +45,20 @@ def pick_device(args: ServerArgs, rank: int) -> torch.device:
     return device
 
 
-def join(args: ServerArgs, meeting: Meeting, device: torch.device) -> tuple[Parallel, int]:
+def join(args: ServerArgs, rendezvous: Rendezvous, device: torch.device) -> tuple[Parallel, int]:
     """Returns the groups, and how many ranks share this one's device."""
-    layout = args.layout(meeting.rank)
+    layout = args.layout(rendezvous.rank)
     if layout.tp_size == 1:
         return Parallel(layout), 1
     timeout = datetime.timedelta(seconds=args.dist_timeout)
-    _connect(meeting, layout.tp_size, timeout)
+    _connect(rendezvous, layout.tp_size, timeout)
     host = HostGroup(dist.group.WORLD)
     _check_settings(args, host)
 
     where = str(torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else args.node_rank).encode()
-    places = host.gather(where)
+    places = host.all_gather(where)
     # NCCL refuses two ranks on one GPU, unless it is told that they are on different hosts.
-    seats = host.gather(where + os.environb.get(b"NCCL_HOSTID", b""))
+    seats = host.all_gather(where + os.environb.get(b"NCCL_HOSTID", b""))
     backend = "nccl" if device.type == "cuda" and len(set(seats)) == len(seats) else "gloo"
     if device.type == "cuda" and backend == "gloo":
         logger.warning("Ranks share a GPU, so they talk through gloo and run without CUDA graphs. This is slow.")
@@ -77,7 +77,7 @@ def join(args: ServerArgs, meeting: Meeting, device: torch.device) -> tuple[Para
     attention = world if layout.dp_size == 1 else Group(split(runs(heads), backend))
     across = world if heads == 1 else Group(split([range(i, layout.tp_size, heads) for i in range(heads)], backend))
     for group in (world, attention, across):  # NCCL allocates on first use, which has to precede the memory plan
-        group.sum(torch.zeros(1, device=device))
+        group.all_reduce(torch.zeros(1, device=device))
     peers = host if layout.dp_size == 1 else HostGroup(split(runs(heads), "gloo"))
     machine = HostGroup(split(runs(layout.machine.count), "gloo"))
     return Parallel(layout, world, attention, across, host, peers, machine), places.count(where)
@@ -90,20 +90,22 @@ def choose_interface(host: str, port: int) -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
-def _connect(meeting: Meeting, ranks: int, timeout: datetime.timedelta) -> None:
+def _connect(rendezvous: Rendezvous, ranks: int, timeout: datetime.timedelta) -> None:
     try:
-        choose_interface(meeting.host, meeting.port)
-        first = meeting.rank == 0
-        store = dist.TCPStore(meeting.host, meeting.port, ranks, first, timeout, master_listen_fd=meeting.listener)  # type: ignore[attr-defined]
-        dist.init_process_group("gloo", store=store, rank=meeting.rank, world_size=ranks, timeout=timeout)
+        choose_interface(rendezvous.host, rendezvous.port)
+        first = rendezvous.rank == 0
+        store = dist.TCPStore(  # type: ignore[attr-defined]
+            rendezvous.host, rendezvous.port, ranks, first, timeout, master_listen_fd=rendezvous.listener
+        )
+        dist.init_process_group("gloo", store=store, rank=rendezvous.rank, world_size=ranks, timeout=timeout)
     except (OSError, RuntimeError) as error:
-        raise StartupError(f"The {ranks} ranks did not meet at {meeting.host}:{meeting.port}: {error}") from None
+        raise StartupError(f"The {ranks} ranks did not meet at {rendezvous.host}:{rendezvous.port}: {error}") from None
 
 
 def _check_settings(args: ServerArgs, host: HostGroup) -> None:
     """Every rank runs its own scheduler, and they only stay in step if they are set up alike."""
     settings = args.public() | {"engram_config": args.table_placement}  # a placement has several spellings
-    first, *others = map(json.loads, host.gather(json.dumps(settings).encode()))
+    first, *others = map(json.loads, host.all_gather(json.dumps(settings).encode()))
     differing = {name for other in others for name in first if other.get(name) != first[name]} - _MAY_DIFFER
     if differing:
         raise StartupError(f"The machines were given different {', '.join(map(flag_name, sorted(differing)))}.")

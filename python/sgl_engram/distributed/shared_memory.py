@@ -40,7 +40,7 @@ def open_shared_memory(size: int, parallel: Parallel) -> int | None:
             except OSError as error:
                 failed = True
                 logger.warning("This machine's first rank cannot be reached over a Unix socket: %s", error)
-        if any(flag for (flag,) in parallel.host.gather_integers([failed])):
+        if any(flag for (flag,) in parallel.host.all_gather_integers([failed])):
             return None
         if ranks.index:
             return socket.recv_fds(link, 1, 1)[1][0]

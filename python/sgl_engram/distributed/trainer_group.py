@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sgl_engram.configs.errors import StartupError
-from sgl_engram.configs.ranks import Meeting
+from sgl_engram.configs.ranks import Rendezvous
 from sgl_engram.distributed.joining import choose_interface
 
 _Result = TypeVar("_Result")
@@ -26,7 +26,7 @@ class TrainerGroup:
     """No call takes longer than `timeout` seconds. After one has failed, the group can only be closed."""
 
     def __init__(
-        self, name: str, meeting: Meeting, size: int, backend: str, device: torch.device, timeout: float
+        self, name: str, rendezvous: Rendezvous, size: int, backend: str, device: torch.device, timeout: float
     ) -> None:
         if backend not in ("nccl", "gloo"):
             raise StartupError(f"The backend must be nccl or gloo, not {backend!r}.")
@@ -35,7 +35,7 @@ class TrainerGroup:
         self.device = device if backend == "nccl" else torch.device("cpu")  # where tensors arrive
         self._timeout = datetime.timedelta(seconds=timeout)
         self._group = self._in_time(
-            lambda: self._connect(name, meeting, size, backend), f"meeting it at {meeting.host}:{meeting.port}"
+            lambda: self._connect(name, rendezvous, size, backend), f"meeting it at {rendezvous.host}:{rendezvous.port}"
         )
 
     def receive(self, tensors: Mapping[str, Tensor]) -> None:
@@ -63,20 +63,20 @@ class TrainerGroup:
             with contextlib.suppress(StartupError):
                 self._in_time(group.abort, "leaving its group")
 
-    def _connect(self, name: str, meeting: Meeting, size: int, backend: str) -> Any:
-        choose_interface(meeting.host, meeting.port)
+    def _connect(self, name: str, rendezvous: Rendezvous, size: int, backend: str) -> Any:
+        choose_interface(rendezvous.host, rendezvous.port)
         variable = f"{backend.upper()}_SOCKET_IFNAME"
-        if os.environ.get(variable) == "lo" and not _is_this_machine(meeting.host):
+        if os.environ.get(variable) == "lo" and not _is_this_machine(rendezvous.host):
             raise OSError(f"the ranks listen only on loopback; start the server with {variable} set to an interface")
-        store = dist.TCPStore(meeting.host, meeting.port, size, False, self._timeout)  # type: ignore[attr-defined]
+        store = dist.TCPStore(rendezvous.host, rendezvous.port, size, False, self._timeout)  # type: ignore[attr-defined]
         # Trainers put the name before their keys, and torch then adds it again, and the device.
         keys = dist.PrefixStore(f"{name}/{name}//{self.device.type}/", store)  # type: ignore[attr-defined]
         if backend == "gloo":
-            return dist.ProcessGroupGloo(keys, meeting.rank, size, self._timeout)
+            return dist.ProcessGroupGloo(keys, rendezvous.rank, size, self._timeout)
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = 2 * self._timeout  # so that its watchdog leaves the deadline to this class
         with _surviving_nccl_errors():
-            return dist.ProcessGroupNCCL(keys, meeting.rank, size, options)
+            return dist.ProcessGroupNCCL(keys, rendezvous.rank, size, options)
 
     def _in_time(self, call: Callable[[], _Result], doing: str) -> _Result:
         """Some of torch's waits ignore their timeout, such as NCCL's first, so the thread may have to be left."""

@@ -11,8 +11,8 @@ from sgl_engram.configs.flags import from_keywords
 from sgl_engram.entrypoints.engine_calls import Call, ChatCall, GenerateCall, as_json, refuse_unknown
 from sgl_engram.entrypoints.engine_thread import EngineThread
 from sgl_engram.entrypoints.logs import configure_logging
-from sgl_engram.managers.admin.administration import Administration
-from sgl_engram.managers.admin.requests import (
+from sgl_engram.frontend.admin.administration import Administration
+from sgl_engram.frontend.admin.requests import (
     DEFAULT_GROUP,
     AbortRequest,
     DiskUpdate,
@@ -21,11 +21,11 @@ from sgl_engram.managers.admin.requests import (
     PauseRequest,
     ProfileRequest,
 )
-from sgl_engram.managers.front.errors import RequestError
-from sgl_engram.managers.front.generation import Generation
-from sgl_engram.managers.front.replies import Json
-from sgl_engram.managers.front.requests import checked
-from sgl_engram.managers.tokenizer_manager import TokenizerManager
+from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.generation import Generation
+from sgl_engram.frontend.replies import Json
+from sgl_engram.frontend.requests import checked
+from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 
 T = TypeVar("T")
 Outcome = tuple[bool, str]

@@ -11,12 +11,12 @@ from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.dialects import chat_completions_request
 from sgl_engram.entrypoints.dialects.chat_completions_reply import ChatCompletionWriter
 from sgl_engram.entrypoints.dialects.writer import whole_reply
-from sgl_engram.managers.front.booking import BOOTSTRAP_FIELDS
-from sgl_engram.managers.front.chat_stream import ChatStream
-from sgl_engram.managers.front.generation import Generation
-from sgl_engram.managers.front.replies import Json
-from sgl_engram.managers.front.requests import UNSUPPORTED_INPUTS, Prompt, parse_generate
-from sgl_engram.managers.tokenizer_manager import TokenizerManager
+from sgl_engram.frontend.bootstrap import BOOTSTRAP_FIELDS
+from sgl_engram.frontend.chat_stream import ChatStream
+from sgl_engram.frontend.generation import Generation
+from sgl_engram.frontend.replies import Json
+from sgl_engram.frontend.requests import UNSUPPORTED_INPUTS, Prompt, parse_generate
+from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 
 GENERATE_FIELDS = {*Prompt.__struct_fields__, *UNSUPPORTED_INPUTS, "stream"} - {"text"}
 
@@ -32,8 +32,8 @@ class GenerateCall:
         self.stream, self._rooms = self._request.stream, _rooms(fields)
 
     async def submit(self, manager: TokenizerManager) -> Generation:
-        with manager.booking(self._rooms) as booking:
-            return await manager.submit(self._request.prompts, booking=booking)
+        with manager.bootstrap(self._rooms) as bootstrap:
+            return await manager.submit(self._request.prompts, bootstrap=bootstrap)
 
     async def whole(self, manager: TokenizerManager, generation: Generation) -> Json | list[Json]:
         return await manager.replies(generation, self._request.batched).whole()
@@ -50,8 +50,8 @@ class ChatCall:
         self.stream, self._rooms = self._request.stream, _rooms(fields)
 
     async def submit(self, manager: TokenizerManager) -> Generation:
-        with manager.booking(self._rooms) as booking:
-            return await manager.submit_chat(self._chat, booking)
+        with manager.bootstrap(self._rooms) as bootstrap:
+            return await manager.submit_chat(self._chat, bootstrap)
 
     async def whole(self, manager: TokenizerManager, generation: Generation) -> Json:
         return await whole_reply(generation, ChatCompletionWriter(manager, self._request, generation))

@@ -12,8 +12,8 @@ import uvloop
 
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.supervisor import running
-from sgl_engram.managers.front.errors import ServerError
-from sgl_engram.managers.tokenizer_manager import TokenizerManager
+from sgl_engram.frontend.errors import ServerError
+from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 
 T = TypeVar("T")
 

@@ -13,12 +13,12 @@ import time
 from collections.abc import Callable, Iterator
 
 from sgl_engram.configs.errors import StartupError
-from sgl_engram.configs.ranks import Meeting, Share
+from sgl_engram.configs.ranks import Rendezvous, Share
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints import scheduler_main
 from sgl_engram.protocol.channel import FrontChannel
 from sgl_engram.protocol.listening import listen
-from sgl_engram.protocol.messages import Failed, Pulse, Ready, Starting, ToFront
+from sgl_engram.protocol.messages import Failed, Heartbeat, Ready, Starting, ToFront
 
 SIGNAL_SECONDS = 0.2  # for a rank to act on one
 WATCH_SECONDS = 0.1
@@ -30,23 +30,23 @@ class SchedulerProcess:
     It is a plain subprocess, not a `multiprocessing` one, so the caller's script is never imported a second time.
     """
 
-    def __init__(self, args: ServerArgs, meeting: Meeting) -> None:
-        self.channel, self.rank = FrontChannel(), meeting.rank
+    def __init__(self, args: ServerArgs, rendezvous: Rendezvous) -> None:
+        self.channel, self.rank = FrontChannel(), rendezvous.rank
         self.silence = -math.inf  # for how many seconds it has owed a sign of life
-        self.on_pulse: Callable[[Pulse], None] = lambda _: None
+        self.on_pulse: Callable[[Heartbeat], None] = lambda _: None
         self._grace = math.inf  # while it starts
         arguments = [
             self.channel.address,
             str(os.getpid()),
             json.dumps(args.public()),
-            json.dumps(dataclasses.asdict(meeting)),
+            json.dumps(dataclasses.asdict(rendezvous)),
         ]
         secret = {scheduler_main.SECRET_VARIABLE: args.disaggregation_secret or ""}  # anyone can read a command line
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-m", scheduler_main.__name__, *arguments],
             stdin=subprocess.DEVNULL,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))} | secret,
-            pass_fds=[] if meeting.listener is None else [meeting.listener],
+            pass_fds=[] if rendezvous.listener is None else [rendezvous.listener],
             start_new_session=True,  # Ctrl-C is for the front to handle
         )
 
@@ -59,7 +59,7 @@ class SchedulerProcess:
             self.silence += WATCH_SECONDS
             messages: list[ToFront] = []
             for message in heard:
-                if isinstance(message, Pulse):
+                if isinstance(message, Heartbeat):
                     self._grace = message.grace
                     self.on_pulse(message)
                 else:
@@ -90,15 +90,15 @@ class SchedulerProcess:
 def rank_processes(args: ServerArgs) -> Iterator[list[SchedulerProcess]]:
     """One for each of this machine's ranks, in order."""
     host, _, port = (args.dist_init_addr or "127.0.0.1:0").rpartition(":")
-    meeting = Meeting(0, host.strip("[]"), int(port))
+    rendezvous = Rendezvous(0, host.strip("[]"), int(port))
     with contextlib.ExitStack() as stack:
         with contextlib.ExitStack() as until_started:
             if args.tp_size > 1 and args.node_rank == 0:
                 # Left to itself, torch would listen on every interface.
-                listener = until_started.enter_context(listen(meeting.host, meeting.port))
-                meeting = Meeting(0, meeting.host, listener.getsockname()[1], listener.fileno())
+                listener = until_started.enter_context(listen(rendezvous.host, rendezvous.port))
+                rendezvous = Rendezvous(0, rendezvous.host, listener.getsockname()[1], listener.fileno())
             meetings = [
-                Meeting(rank, meeting.host, meeting.port) if rank else meeting
+                Rendezvous(rank, rendezvous.host, rendezvous.port) if rank else rendezvous
                 for rank in Share(args.node_rank, args.nnodes).of(args.tp_size)
             ]
             processes = [stack.enter_context(contextlib.closing(SchedulerProcess(args, each))) for each in meetings]

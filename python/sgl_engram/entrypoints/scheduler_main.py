@@ -11,14 +11,14 @@ import signal
 import sys
 from types import ModuleType
 
-from sgl_engram.configs.ranks import Meeting
+from sgl_engram.configs.ranks import Rendezvous
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.logs import configure_logging
 from sgl_engram.protocol.channel import SchedulerChannel
 
 PR_SET_PDEATHSIG = 1
 DUMP_SIGNAL = signal.SIGUSR1
-SCHEDULER_MODULE = "sgl_engram.managers.scheduler_process"
+SCHEDULER_MODULE = "sgl_engram.scheduler.process"
 SECRET_VARIABLE = "_SGL_ENGRAM_SECRET"
 SUBSTITUTE_VARIABLE = "_SGL_ENGRAM_SCHEDULER"  # lets tests and benchmarks name another module with a `serve`
 
@@ -46,11 +46,11 @@ def main(address: str, front_pid: str, settings: str, place: str) -> None:
     # Its handler needs no GIL, so it could crash on the frames of another thread that is running.
     faulthandler.register(DUMP_SIGNAL, all_threads=False)
     args = ServerArgs(**json.loads(settings), disaggregation_secret=os.environ.pop(SECRET_VARIABLE, "") or None)
-    meeting = Meeting(**json.loads(place))
-    speaks = args.layout(meeting.rank).machine.index == 0 or args.log_level != "info"
+    rendezvous = Rendezvous(**json.loads(place))
+    speaks = args.layout(rendezvous.rank).machine.index == 0 or args.log_level != "info"
     configure_logging(args.log_level if speaks else "warning")  # a machine's other ranks would only repeat the first
     with contextlib.closing(SchedulerChannel(address)) as channel:
-        _import_for_good(os.environ.get(SUBSTITUTE_VARIABLE, SCHEDULER_MODULE)).serve(args, channel, meeting)
+        _import_for_good(os.environ.get(SUBSTITUTE_VARIABLE, SCHEDULER_MODULE)).serve(args, channel, rendezvous)
 
 
 if __name__ == "__main__":

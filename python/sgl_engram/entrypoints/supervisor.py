@@ -11,10 +11,10 @@ from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import NANO_PATH, ServerArgs
 from sgl_engram.entrypoints.rank_processes import SchedulerProcess, all_ready, rank_processes
 from sgl_engram.entrypoints.watchdog import watchdog
-from sgl_engram.managers.front.errors import ServerError
-from sgl_engram.managers.front.tokenizer import Tokenizer
-from sgl_engram.managers.status_log import log_status
-from sgl_engram.managers.tokenizer_manager import TokenizerManager
+from sgl_engram.frontend.errors import ServerError
+from sgl_engram.frontend.status_log import log_status
+from sgl_engram.frontend.tokenizer import Tokenizer
+from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 from sgl_engram.protocol.messages import ControlReply, Failed, Outputs
 
 logger = logging.getLogger(__name__)

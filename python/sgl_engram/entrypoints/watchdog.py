@@ -9,11 +9,11 @@ import logging
 from collections.abc import Iterator
 
 from sgl_engram.entrypoints.rank_processes import SchedulerProcess
-from sgl_engram.protocol.messages import PULSE_SECONDS
+from sgl_engram.protocol.messages import HEARTBEAT_SECONDS
 
 logger = logging.getLogger(__name__)
 
-_SLACK_SECONDS = 3 * PULSE_SECONDS  # a healthy rank can be this quiet on top of its longest step
+_SLACK_SECONDS = 3 * HEARTBEAT_SECONDS  # a healthy rank can be this quiet on top of its longest step
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def watchdog(processes: list[SchedulerProcess], timeout: float) -> Iterator[asyn
 
 async def _until_stuck(processes: list[SchedulerProcess], timeout: float) -> str:
     while not 0 < timeout < max(process.silence for process in processes) - _SLACK_SECONDS:
-        await asyncio.sleep(PULSE_SECONDS)
+        await asyncio.sleep(HEARTBEAT_SECONDS)
     reason = f"The scheduler has made no progress for {timeout:g} s, which is the --watchdog-timeout."
     logger.error("%s", reason)
     return reason

@@ -30,7 +30,7 @@ class SplitInputs:
         self._bias = weights.biases({name: outputs}) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        product = self._group.sum(self._ops.dense(x, self._weight, False))
+        product = self._group.all_reduce(self._ops.dense(x, self._weight, False))
         return product if self._bias is None else product.add_(self._bias)
 
 
@@ -59,4 +59,6 @@ class Vocabulary:
 
     def logits(self, hidden: Tensor) -> Tensor:
         own = self._ops.dense(hidden, self._head, True)
-        return own if len(self._head) == len(self._embedding) else self._group.gather(own).transpose(0, 1).flatten(1)
+        return (
+            own if len(self._head) == len(self._embedding) else self._group.all_gather(own).transpose(0, 1).flatten(1)
+        )

@@ -30,14 +30,14 @@ class MixtureOfExperts:
     def __call__(self, x: Tensor, in_image: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         """[rows, hidden] -> the same, and the chosen experts, [rows, experts per token]."""
         ops, parallel, common = self._ops, self._parallel, step.common_rows
-        pooled = parallel.pool_rows(x, common)
-        shared = step.lanes.fork(lambda: self._shared(pooled))
+        pooled = parallel.dp_gather(x, common)
+        shared = step.streams.fork(lambda: self._shared(pooled))
         chosen, shares = ops.route(x, self._router, in_image)
-        choices, shares = parallel.pool_rows(chosen, common, filler=NO_EXPERT), parallel.pool_rows(shares, common)
+        choices, shares = parallel.dp_gather(chosen, common, filler=NO_EXPERT), parallel.dp_gather(shares, common)
         routed = ops.experts(
             pooled, choices, shares, self._up, self._down, self._limit, self._own.start, len(self._router.gate)
         )
-        return parallel.sum_own_rows(ops.sum_experts(routed, choices, self._own, shared()), len(x)), chosen
+        return parallel.dp_reduce_scatter(ops.sum_experts(routed, choices, self._own, shared()), len(x)), chosen
 
     def _shared(self, x: Tensor) -> Tensor:
         return self._ops.linear(self._ops.swiglu(self._ops.linear(x, self._shared_up), self._limit), self._shared_down)

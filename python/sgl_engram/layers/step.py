@@ -7,7 +7,7 @@ from sgl_engram.batch.schedule_batch import ForwardMode
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_kernel_ext.graphs import Results
 from sgl_kernel_ext.rows import Rows
-from sgl_kernel_ext.streams import Lanes
+from sgl_kernel_ext.streams import Streams
 
 WithLongest = Callable[[Callable[[int], Results]], Results]
 
@@ -20,7 +20,7 @@ class Step:
     rows: Rows
     common_rows: int  # the most rows that any data-parallel group has in this stage
     pools: StatePools
-    lanes: Lanes
+    streams: Streams
     # Calls its argument with a bound on the rows' contexts that holds whenever the work runs. It may do so again on
     # each replay of a graph, so the results' shapes must not depend on the bound.
     with_longest: WithLongest

@@ -15,7 +15,7 @@ from sgl_engram.model_executor.prefill_graphs import PrefillGraphs
 from sgl_engram.model_executor.stages import run_directly, run_stages
 from sgl_engram.models.base import Carry, Features, Model
 from sgl_kernel_ext.graphs import Buckets
-from sgl_kernel_ext.streams import Lanes, SideStreams
+from sgl_kernel_ext.streams import SideStreams, Streams
 from sgl_kernel_ext.transfer import upload
 
 
@@ -31,21 +31,21 @@ class Forwarder:
         self._model, self._pools, self._parallel = model, pools, parallel
         self.cursors = Cursors(pools.sizes.slots, pools.device)
         self.graph_pool: tuple[int, int] | None = None
-        self.graph_lanes = Lanes()
+        self.graph_streams = Streams()
         self._slots = torch.full((pools.sizes.slots,), pools.padding_slot, dtype=torch.int32, device=pools.device)
-        self._run_stage = run_directly(model, pools, ForwardMode.EXTEND, Lanes())
-        self._run_decode_stage = run_directly(model, pools, ForwardMode.DECODE, Lanes())
+        self._run_stage = run_directly(model, pools, ForwardMode.EXTEND, Streams())
+        self._run_decode_stage = run_directly(model, pools, ForwardMode.DECODE, Streams())
         self._decode_graphs: Buckets[Features] | None = None
 
     def capture(self, decode_sizes: Sequence[int], prefill_sizes: Sequence[int]) -> None:
         self.graph_pool = pool = torch.cuda.graph_pool_handle()
-        self.graph_lanes = SideStreams()
+        self.graph_streams = SideStreams()
         if prefill_sizes:
             self._run_stage = PrefillGraphs(self._model, self._pools, prefill_sizes, pool).run_stage
             self._run_decode_stage = self._run_stage
         # A graph outlives the batch that it was captured on, so it gets the longest context there can be.
         decode = functools.partial(
-            self._decode_whole, longest=self._pools.sizes.longest_sequence, lanes=self.graph_lanes
+            self._decode_whole, longest=self._pools.sizes.longest_sequence, streams=self.graph_streams
         )
         self._decode_graphs = Buckets(decode, decode_sizes, pool)
 
@@ -74,15 +74,15 @@ class Forwarder:
         batch = self._decode_batch(max(len(slots), 1), longest).in_step_with(common, self._pools.padding_slot)
         return run_stages(batch, self._model.embed(batch.input_ids), self._run_decode_stage)
 
-    def run_whole(self, batch: ForwardBatch, lanes: Lanes) -> Features:
+    def run_whole(self, batch: ForwardBatch, streams: Streams) -> Features:
         """A batch of generated tokens, with no graph of its own and no break, so that the caller can capture it."""
-        run = run_directly(self._model, self._pools, batch.mode, lanes)
+        run = run_directly(self._model, self._pools, batch.mode, streams)
         features = run_stages(batch, self._model.embed(batch.input_ids), run)
         assert features is not None
         return features
 
-    def _decode_whole(self, size: int, longest: int, lanes: Lanes) -> Features:
-        return self.run_whole(self._decode_batch(size, longest), lanes)
+    def _decode_whole(self, size: int, longest: int, streams: Streams) -> Features:
+        return self.run_whole(self._decode_batch(size, longest), streams)
 
     def _decode_batch(self, size: int, longest: int) -> ForwardBatch:
         slots = self._slots[:size]
@@ -93,5 +93,5 @@ class Forwarder:
         if self._parallel.layout.dp_size == 1:
             return extends, rows
         own = [extends, *rows, *[0] * (len(self._model.stages) - len(rows))]
-        any_extends, *common = map(max, zip(*self._parallel.host.gather_integers(own), strict=True))
+        any_extends, *common = map(max, zip(*self._parallel.host.all_gather_integers(own), strict=True))
         return bool(any_extends), common

@@ -10,15 +10,15 @@ from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.state import StateSpec
 from sgl_engram.configs.units import show_bytes
 from sgl_engram.mem_cache.state_pools import PoolSizes
+from sgl_engram.model_executor.available_memory import AvailableMemory
 from sgl_engram.model_executor.image_encodings import CACHED_IMAGE_ROWS
-from sgl_engram.model_executor.supply import Supply
 from sgl_engram.model_loader.checkpoint import LOADING_BYTES
 from sgl_engram.model_loader.loader import WeightBytes
 from sgl_engram.models.registry import FAMILIES
 from sgl_kernel_ext.host.staging import BUFFER_BYTES
 
 SCORED_ROWS_AT_ONCE = 256  # prompt rows whose logits exist together
-MOST_SPECULATING = 64  # a larger batch fills the device without drafts
+MAX_SPECULATING = 64  # a larger batch fills the device without drafts
 
 _DEFAULT_SLOTS = {"cuda": 256, "cpu": 32}
 _LOGIT_COPIES = 4  # that sampling or scoring holds at once
@@ -51,7 +51,7 @@ def plan_memory(
     weights: WeightBytes,
     dtype: torch.dtype,
     device: str,
-    supply: Supply,
+    available: AvailableMemory,
 ) -> MemoryPlan:
     family, page_size, context = FAMILIES[type(config.family)], args.page_size, config.context_len
     for pool in spec.pools:
@@ -73,12 +73,12 @@ def plan_memory(
         "image encodings": CACHED_IMAGE_ROWS * config.family.hidden_size * dtype.itemsize if config.vision else 0,
     }
     on_host = _host_uses(args, config, weights.tables, device)
-    _check_host(on_host, supply)
+    _check_host(on_host, available)
 
-    free = supply.free - (sum(on_host.values()) // args.layout(0).machine.count if device == "cpu" else 0)
+    free = available.free - (sum(on_host.values()) // args.layout(0).machine.count if device == "cpu" else 0)
     room = free - scratch - sum(uses.values())
     if args.mem_fraction_static:
-        room = min(room, int(args.mem_fraction_static * supply.total) - sum(uses.values()))
+        room = min(room, int(args.mem_fraction_static * available.total) - sum(uses.values()))
     elif device == "cpu" and not args.max_total_tokens:
         room = int(_CPU_CACHE_SHARE * room)
     page_bytes = max(spec.page_bytes(page_size), 1)
@@ -93,17 +93,17 @@ def plan_memory(
 
     uses |= {"KV": (pages + 1) * page_bytes, "stored windows": windows * spec.stored_window_bytes, "scratch": scratch}
     if pages > fitting:
-        raise _device_refusal(args, uses, device, dtype, free, supply.total)
+        raise _device_refusal(args, uses, device, dtype, free, available.total)
     if args.enable_return_routed_experts:
         per_token = config.num_layers * config.experts_per_token * 2
         on_host["routing"] = pages * page_size * per_token * args.layout(0).machine.count
-        _check_host(on_host, supply)
+        _check_host(on_host, available)
     return MemoryPlan(PoolSizes(page_size, pages, slots, windows, context), chunk, uses, on_host, weights.tables > 0)
 
 
 def _scratch_bytes(config: ModelConfig, rows: int, slots: int, longest: int, dtype: torch.dtype) -> int:
     activations = FAMILIES[type(config.family)].scratch_bytes(config.family, rows, longest, dtype.itemsize)
-    scored = max(slots, SCORED_ROWS_AT_ONCE, min(slots, MOST_SPECULATING) * (1 + config.drafts))
+    scored = max(slots, SCORED_ROWS_AT_ONCE, min(slots, MAX_SPECULATING) * (1 + config.drafts))
     return int(_FRAGMENTATION * max(activations, _LOGIT_COPIES * scored * config.vocab_size * 4))
 
 
@@ -117,8 +117,8 @@ def _host_uses(args: ServerArgs, config: ModelConfig, tables: int, device: str) 
     return {"tables": held, "buffers": each_rank * args.layout(0).machine.count}
 
 
-def _check_host(uses: dict[str, int], supply: Supply) -> None:
-    if supply.host is None or sum(uses.values()) <= supply.host:
+def _check_host(uses: dict[str, int], available: AvailableMemory) -> None:
+    if available.host is None or sum(uses.values()) <= available.host:
         return
     remedies = ["Free some memory or raise the container's limit"]
     if uses["tables"]:
@@ -127,7 +127,7 @@ def _check_host(uses: dict[str, int], supply: Supply) -> None:
         remedies.append("lower --max-total-tokens")
     raise StartupError(
         f"The model needs {show_bytes(sum(uses.values()))} of host memory ({_listed(uses)}), but the machine has "
-        f"{show_bytes(supply.host)} to give. {', or '.join(remedies)}."
+        f"{show_bytes(available.host)} to give. {', or '.join(remedies)}."
     )
 
 

@@ -14,7 +14,7 @@ from sgl_engram.model_executor.forwarder import Forwarder
 from sgl_engram.model_executor.image_encodings import ImageEncodings
 from sgl_engram.model_executor.memory_plan import SCORED_ROWS_AT_ONCE
 from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
-from sgl_engram.model_executor.pending_step import Drawn, PendingStep, fetch_routing
+from sgl_engram.model_executor.pending_step import PendingStep, SampledTokens, fetch_routing
 from sgl_engram.model_loader.updates import WeightUpdater
 from sgl_engram.models.base import Model
 from sgl_engram.sampling.block import Block
@@ -60,7 +60,7 @@ class ModelRunner:
 
     def sample(
         self, hidden: Tensor, spans: list[Span], slots: Tensor, positions: Tensor, catch_up: Callable[[], None]
-    ) -> Drawn:
+    ) -> SampledTokens:
         """Draw a token for each span at `positions`, and make it the span's next input."""
 
         def no_drafts() -> list[list[int]]:
@@ -70,7 +70,7 @@ class ModelRunner:
         logits, block = self.model.logits(hidden)[:, None], Block.without_drafts(spans, slots, positions)
         tokens = self.sampler(logits, block, no_drafts)
         self.feed_back(tokens, block)
-        return Drawn(block, logits, tokens)
+        return SampledTokens(block, logits, tokens)
 
     def feed_back(self, tokens: Tensor, block: Block) -> None:
         """Make tokens [spans, 1] the spans' next inputs."""
@@ -79,7 +79,7 @@ class ModelRunner:
         self.ngram.update_after_decode(tokens[:, 0], block.slots, block.positions[:, 0])
 
     def _decode(self, batch: ScheduleBatch, catch_up: Callable[[], None]) -> PendingStep:
-        spans, numbers = batch.spans, [span.run.lease.slot for span in batch.spans]
+        spans, numbers = batch.spans, [span.run.allocation.slot for span in batch.spans]
         slots = upload(numbers, torch.int32, self._device)
         positions = self.forwarder.cursors.read(slots)[0] + 1
         features = self.forwarder.decode(numbers, max(span.end for span in spans))
@@ -111,7 +111,7 @@ class ModelRunner:
         drawn = None
         if drawing := [(span, end) for span, end in placed if batch.draws(span)]:
             spans = [span for span, _ in drawing]
-            columns = list(zip(*((end - 1, span.run.lease.slot, span.end) for span, end in drawing), strict=True))
+            columns = list(zip(*((end - 1, span.run.allocation.slot, span.end) for span, end in drawing), strict=True))
             rows, slots, positions = upload(columns, torch.int32, self._device)
             self.sampler.seat(spans)
             drawn = self.sample(features.hidden[rows], spans, slots, positions, catch_up)

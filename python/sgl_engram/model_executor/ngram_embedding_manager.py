@@ -54,7 +54,7 @@ class NgramEmbeddingManager:
         self._write_tokens(following)
         if self.engram_hasher:
             history = self.engram_hasher.history
-            slots = upload([span.run.lease.slot for span in spans], torch.int32, history.device)
+            slots = upload([span.run.allocation.slot for span in spans], torch.int32, history.device)
             history[slots] = _ids_before(following, history)
 
     def begin_forward(self, batch: ForwardBatch) -> None:
@@ -81,7 +81,7 @@ class NgramEmbeddingManager:
         for span in spans:
             first = max(span.start - (self.n - 1), 0)
             tokens = upload(span.req.tokens[first : span.end], torch.int32, self.table.device)
-            self.table[span.run.lease.slot, first : span.end] = tokens
+            self.table[span.run.allocation.slot, first : span.end] = tokens
 
 
 def _ids_before(spans: list[Span], history: Tensor) -> Tensor:

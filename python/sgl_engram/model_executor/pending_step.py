@@ -15,7 +15,7 @@ from sgl_engram.sampling.logprobs import Scores
 from sgl_kernel_ext.transfer import download, mark, upload
 
 
-class Drawn:
+class SampledTokens:
     """A block's tokens [spans, width], and their logprobs for the spans that report them."""
 
     def __init__(self, block: Block, logits: Tensor, tokens: Tensor) -> None:
@@ -55,7 +55,7 @@ class PendingStep:
     """Every tensor here is a host copy, made before this object, that is filled once `wait` returns."""
 
     spans: list[Span]
-    drawn: Drawn | None
+    drawn: SampledTokens | None
     routing: dict[int, Tensor]  # by request id, as is the next
     prompt_logprobs: dict[int, list[Scores]] = field(default_factory=dict)
     verified: Verified | None = None

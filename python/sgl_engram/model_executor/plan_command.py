@@ -11,8 +11,8 @@ from sgl_engram.configs.flags import from_command_line
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.units import parse_bytes, show_bytes
+from sgl_engram.model_executor.available_memory import AvailableMemory
 from sgl_engram.model_executor.memory_plan import MemoryPlan, plan_memory
-from sgl_engram.model_executor.supply import Supply
 from sgl_engram.model_loader.loader import ModelLoader
 from sgl_engram.models.registry import FAMILIES
 from sgl_kernel_ext.footprint import Layout
@@ -30,8 +30,8 @@ def plan_for(args: ServerArgs, gpu_memory: int, host_memory: int | None = None) 
     if args.kernels not in ("portable", "reference") and dtype != torch.float32:
         packing = Layout.on_hopper(FAMILIES[type(config.family)].kernel_shapes(config.family, args.page_size, ranks))
     weights = ModelLoader(config, True, ranks).weight_bytes(dtype, packing)
-    supply = Supply(max(gpu_memory - _CONTEXT_BYTES, 0), gpu_memory, host_memory)
-    return plan_memory(args, config, config.state(precision, ranks), weights, dtype, "cuda", supply)
+    available = AvailableMemory(max(gpu_memory - _CONTEXT_BYTES, 0), gpu_memory, host_memory)
+    return plan_memory(args, config, config.state(precision, ranks), weights, dtype, "cuda", available)
 
 
 def report(args: ServerArgs, plan: MemoryPlan) -> str:

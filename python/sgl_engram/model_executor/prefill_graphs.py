@@ -19,7 +19,7 @@ from sgl_engram.model_executor.stages import map_carry, run_directly
 from sgl_engram.models.base import Carry, Model, Stage, Tokens
 from sgl_kernel_ext.graphs import BreakableGraph
 from sgl_kernel_ext.rows import Rows
-from sgl_kernel_ext.streams import Lanes
+from sgl_kernel_ext.streams import Streams
 
 # With more rows than these, the GPU needs longer for a stage than the host needs to launch it.
 _BUCKETS = (16, *range(64, 513, 64))
@@ -32,7 +32,7 @@ def prefill_buckets(chunk: int) -> list[int]:
 class PrefillGraphs:
     def __init__(self, model: Model, pools: StatePools, buckets: Sequence[int], pool: tuple[int, int]) -> None:
         self._buckets, self._pools = buckets, pools
-        self._run_eagerly = run_directly(model, pools, ForwardMode.EXTEND, Lanes(), above=buckets[-1])
+        self._run_eagerly = run_directly(model, pools, ForwardMode.EXTEND, Streams(), above=buckets[-1])
         self._padding = padding_rows(pools.padding_slot, buckets[-1], pools.device)
         self._rows = {size: Rows(self._padding.table[:, :size].clone()) for size in buckets}
         self._loaded: dict[int, Rows] = {}  # which rows each bucket was last given
@@ -63,7 +63,7 @@ class PrefillGraphs:
         return map_carry(result, lambda _, tensor: tensor[:count])
 
     def _record(self, stage: Stage, carry: Carry, rows: Rows, graph: BreakableGraph[int]) -> None:
-        self._settle(stage(carry, Step(ForwardMode.EXTEND, rows, len(rows), self._pools, Lanes(), graph.eager)))
+        self._settle(stage(carry, Step(ForwardMode.EXTEND, rows, len(rows), self._pools, Streams(), graph.eager)))
 
     def _settle(self, carry: Carry) -> Carry:
         """Move a carry into the fixed buffers."""

@@ -10,7 +10,7 @@ from sgl_engram.batch.schedule_batch import ForwardMode
 from sgl_engram.layers.step import Step
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.models.base import Carry, Features, Model, Tokens
-from sgl_kernel_ext.streams import Lanes
+from sgl_kernel_ext.streams import Streams
 
 _ALIGNMENT = 16  # bytes, that kernels may assume of their inputs
 
@@ -22,12 +22,12 @@ def map_carry(carry: Carry, change: Callable[[str, Tensor], Tensor]) -> Carry:
     return type(carry)(*(change(name, value) if isinstance(value, Tensor) else value for name, value in fields))
 
 
-def run_directly(model: Model, pools: StatePools, mode: ForwardMode, lanes: Lanes, above: int = 0) -> RunStage:
+def run_directly(model: Model, pools: StatePools, mode: ForwardMode, streams: Streams, above: int = 0) -> RunStage:
     """For a caller that runs in this way every stage with more rows than `above`."""
 
     def run(stage: int, carry: Carry, rows: StageRows) -> Carry:
         unbroken = sum(common > above for common in rows.later)
-        step = Step(mode, rows.rows, rows.common, pools, lanes, lambda work: work(rows.longest), unbroken)
+        step = Step(mode, rows.rows, rows.common, pools, streams, lambda work: work(rows.longest), unbroken)
         return model.stages[stage](carry, step)
 
     return run

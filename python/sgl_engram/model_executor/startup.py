@@ -11,7 +11,7 @@ import torch
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
-from sgl_engram.configs.ranks import ALONE, Meeting
+from sgl_engram.configs.ranks import ALONE, Rendezvous
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.table_placement import HOST_TABLE
 from sgl_engram.configs.units import show_bytes
@@ -19,11 +19,11 @@ from sgl_engram.distributed.joining import join, pick_device
 from sgl_engram.layers.engram.vocabulary import load_token_map
 from sgl_engram.layers.weights import Ledger
 from sgl_engram.mem_cache.state_pools import StatePools
+from sgl_engram.model_executor.available_memory import measure_available_memory
 from sgl_engram.model_executor.forwarder import decode_buckets
 from sgl_engram.model_executor.memory_plan import MemoryPlan, plan_memory
 from sgl_engram.model_executor.model_runner import ModelRunner
 from sgl_engram.model_executor.prefill_graphs import prefill_buckets
-from sgl_engram.model_executor.supply import measure_supply
 from sgl_engram.model_loader.loader import ModelLoader, WeightBytes
 from sgl_engram.model_loader.updates import WeightUpdater
 from sgl_engram.models.base import ModelOptions
@@ -49,14 +49,14 @@ def phase(name: str) -> Iterator[None]:
 
 
 def start_runner(
-    args: ServerArgs, config: ModelConfig, wrap_ops: Callable[[Ops], Ops] | None = None, meeting: Meeting = ALONE
+    args: ServerArgs, config: ModelConfig, wrap_ops: Callable[[Ops], Ops] | None = None, rendezvous: Rendezvous = ALONE
 ) -> tuple[ModelRunner, MemoryPlan]:
     """`wrap_ops` lets a test or a benchmark watch the ops that the model calls."""
-    device = pick_device(args, meeting.rank)
+    device = pick_device(args, rendezvous.rank)
     precision = config.dtype(args, device.type)
-    dtype, spec = getattr(torch, precision), config.state(precision, args.layout(meeting.rank))
+    dtype, spec = getattr(torch, precision), config.state(precision, args.layout(rendezvous.rank))
     with phase("Meeting the other ranks") if args.tp_size > 1 else contextlib.nullcontext():
-        parallel, sharers = join(args, meeting, device)
+        parallel, sharers = join(args, rendezvous, device)
     with phase("Choosing kernels"):
         shapes = FAMILIES[type(config.family)].kernel_shapes(config.family, args.page_size, parallel.layout)
         try:
@@ -66,16 +66,16 @@ def start_runner(
         chosen, packing = _log_choice(ops), Layout.of(ops)
         ops = wrap_ops(ops) if wrap_ops else ops
     with phase("Checking the model"):
-        if args.table_placement != "gpu" and not config.family.tables and not meeting.rank:
+        if args.table_placement != "gpu" and not config.family.tables and not rendezvous.rank:
             logger.warning("--engram-config and %s have no effect: the model has no n-gram tables.", HOST_TABLE)
         dummy = args.load_format == "dummy"
         loader = ModelLoader(config, dummy, parallel.layout, args.table_placement, for_gpu=device.type == "cuda")
-        if args.nnodes > 1 and len(set(parallel.host.gather(loader.fingerprint()))) > 1:
+        if args.nnodes > 1 and len(set(parallel.host.all_gather(loader.fingerprint()))) > 1:
             raise StartupError("The machines have different models: their config.json or their weights differ.")
         token_map = load_token_map(config) if config.use_engram else []
-        supply, own = measure_supply(device, parallel.host, sharers), loader.weight_bytes(dtype, packing)
-        most = WeightBytes(max(count for (count,) in parallel.host.gather_integers([own.resident])), own.tables)
-        plan = plan_memory(args, config, spec, most, dtype, device.type, supply)
+        available, own = measure_available_memory(device, parallel.host, sharers), loader.weight_bytes(dtype, packing)
+        most = WeightBytes(max(count for (count,) in parallel.host.all_gather_integers([own.resident])), own.tables)
+        plan = plan_memory(args, config, spec, most, dtype, device.type, available)
         logger.info("Memory plan for %s", plan)
     with phase("Loading weights"):
         sizes = plan.sizes

@@ -18,7 +18,7 @@ from sgl_engram.configs.units import show_bytes
 INDEX_FILE = "model.safetensors.index.json"
 _ONLY_FILE = "model.safetensors"
 _LENGTH_BYTES = 8
-_MOST_JSON_BYTES = 32 << 20  # of an index or a header: three times what 100,000 tensors take
+_MAX_JSON_BYTES = 32 << 20  # of an index or a header: three times what 100,000 tensors take
 _LONGEST_NAME = 255
 
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
@@ -57,8 +57,8 @@ def _shards(folder: Path) -> list[Path]:
         if files := sorted(folder.glob("*.safetensors")):
             return files
         raise StartupError(f"{folder} has no .safetensors file; --load-format dummy needs none")
-    if _size(index) > _MOST_JSON_BYTES:
-        raise StartupError(f"{index} is larger than {show_bytes(_MOST_JSON_BYTES)}")
+    if _size(index) > _MAX_JSON_BYTES:
+        raise StartupError(f"{index} is larger than {show_bytes(_MAX_JSON_BYTES)}")
     homes = read_json(index).get("weight_map")
     if not isinstance(homes, dict) or not all(isinstance(file, str) for file in homes.values()):
         raise StartupError(f"{index} has no weight_map from tensors' names to files' names")
@@ -99,8 +99,8 @@ def _read_header(file: Path) -> dict[str, Stored]:
             length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
             if length > size - _LENGTH_BYTES:
                 raise StartupError(f"{file} is not a safetensors file, or is cut off inside its header")
-            if length > _MOST_JSON_BYTES:
-                raise StartupError(f"the header of {file} is larger than {show_bytes(_MOST_JSON_BYTES)}")
+            if length > _MAX_JSON_BYTES:
+                raise StartupError(f"the header of {file} is larger than {show_bytes(_MAX_JSON_BYTES)}")
             raw = msgspec.json.decode(stream.read(length), type=dict[str, msgspec.Raw])
     except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
         raise StartupError(f"cannot read the header of {file}: {error}") from None

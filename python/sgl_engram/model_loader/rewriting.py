@@ -12,7 +12,7 @@ from sgl_kernel_ext.weights import Fp4Experts, Fp8Weight, overwrite
 
 BATCH_BYTES = 128 << 20  # of new tensors that are held at once, unless one alone is larger
 _CONVERSION_BYTES = 20  # for each value that is on its way to a kernel's layout or back: a few float32 copies
-_MOST_CONVERSION_BYTES = 1 << 30  # larger weights are converted in slabs
+_MAX_CONVERSION_BYTES = 1 << 30  # larger weights are converted in slabs
 
 
 class Rewriter:
@@ -24,7 +24,7 @@ class Rewriter:
         """A bound on the memory that `write` needs beside its source's."""
         stackings = [packed.stacking for packed in self._ledger.packed]
         largest = max((sum(stacking.outputs) * stacking.inputs for stacking in stackings), default=0)
-        return 2 * BATCH_BYTES + min(_CONVERSION_BYTES * largest, _MOST_CONVERSION_BYTES)
+        return 2 * BATCH_BYTES + min(_CONVERSION_BYTES * largest, _MAX_CONVERSION_BYTES)
 
     def rehearse(self, source: WeightSource, names: Collection[str]) -> None:
         """Raise what `write` would for values that a weight's layout cannot hold. Only FP8 layouts are choosy."""

@@ -15,7 +15,7 @@ from sgl_engram.layers.weights import Part
 from sgl_engram.model_loader.inventory import PLAIN_DTYPES, Form, Inventory, list_problems
 from sgl_engram.model_loader.rewriting import BATCH_BYTES
 
-MOST_HELD_BYTES = 4 << 30
+MAX_HELD_BYTES = 4 << 30
 
 _STORED_DTYPES = {
     "bfloat16": "BF16",
@@ -122,10 +122,10 @@ def peak_bytes(items: Sequence[Item], waiting: Iterable[Item]) -> int:
     for batch in batches(items):
         held = [*waiting, *batch]
         peak, waiting = max(peak, sum(item.nbytes for item in held)), unpaired(held)
-        if peak > MOST_HELD_BYTES:
+        if peak > MAX_HELD_BYTES:
             raise StartupError(
                 f"With {batch[-1].label}, {show_bytes(peak)} would be held at once, and the limit is "
-                f"{show_bytes(MOST_HELD_BYTES)}. Send scales next to their codes, and large tensors as name[first:end]."
+                f"{show_bytes(MAX_HELD_BYTES)}. Send scales next to their codes, and large tensors as name[first:end]."
             )
     return peak
 

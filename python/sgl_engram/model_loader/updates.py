@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
-from sgl_engram.configs.ranks import Meeting
+from sgl_engram.configs.ranks import Rendezvous
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.text_files import typed_path
 from sgl_engram.configs.units import show_bytes
@@ -26,8 +26,8 @@ from sgl_engram.model_loader.shipment import Arrivals, Item, batches, peak_bytes
 
 logger = logging.getLogger(__name__)
 
-_MOST_GROUPS = 16
-_MOST_GROUP_RANKS = 65536
+_MAX_GROUPS = 16
+_MAX_GROUP_RANKS = 65536
 
 
 class UpdateRefused(Exception):
@@ -80,7 +80,7 @@ class WeightUpdater:
             sample = checkpoint.sample(names)
             self._claim(self._rewriter.scratch_bytes)
             self._rewriter.rehearse(checkpoint, names)
-        if len(set(self._host.gather(sample))) > 1:
+        if len(set(self._host.all_gather(sample))) > 1:
             raise UpdateRefused(f"The machines have different weights in {model_path}.")
         with self._together(names):
             self._writing = True
@@ -96,19 +96,19 @@ class WeightUpdater:
         ranks = self._layout.tp_size
         if group_name in self._groups:
             raise UpdateRefused(f"There is a group {group_name!r} already. Destroy it first.")
-        if len(self._groups) == _MOST_GROUPS:
-            raise UpdateRefused(f"There are {_MOST_GROUPS} groups already. Destroy one first.")
+        if len(self._groups) == _MAX_GROUPS:
+            raise UpdateRefused(f"There are {_MAX_GROUPS} groups already. Destroy one first.")
         if not 0 < master_port < 2**16:
             raise UpdateRefused(f"master_port {master_port} is not a port.")
-        if not 0 < rank_offset <= world_size - ranks or world_size > _MOST_GROUP_RANKS:
+        if not 0 < rank_offset <= world_size - ranks or world_size > _MAX_GROUP_RANKS:
             raise UpdateRefused(
                 f"This server's {ranks} ranks do not fit from rank_offset {rank_offset} in a world_size of "
-                f"{world_size}. Rank 0 is the trainer, and there may be {_MOST_GROUP_RANKS} in all."
+                f"{world_size}. Rank 0 is the trainer, and there may be {_MAX_GROUP_RANKS} in all."
             )
-        meeting = Meeting(rank_offset + self._layout.rank, master_address, master_port)
+        rendezvous = Rendezvous(rank_offset + self._layout.rank, master_address, master_port)
         timeout = min(self._args.weight_update_timeout, self._args.dist_timeout / 2)  # other ranks wait meanwhile
         with self._closing_on_failure(group_name), self._together():
-            group = TrainerGroup(group_name, meeting, world_size, backend.lower(), self._device, timeout)
+            group = TrainerGroup(group_name, rendezvous, world_size, backend.lower(), self._device, timeout)
             self._groups[group_name] = group
 
     def leave_group(self, group_name: str) -> None:
@@ -214,10 +214,10 @@ class WeightUpdater:
             torch.cuda.synchronize()
             torch.cuda.empty_cache()  # forwards may run on other streams, which could not use what is cached
         self.on_progress(self._args.dist_timeout)  # the slowest rank may have far to go, and is watched itself
-        problems = [text.decode() for text in self._host.gather(problem.encode(errors="replace")) if text]
+        problems = [text.decode() for text in self._host.all_gather(problem.encode(errors="replace")) if text]
         if not problems:
             return
-        if not any(wrote for (wrote,) in self._host.gather_integers([self._writing])):
+        if not any(wrote for (wrote,) in self._host.all_gather_integers([self._writing])):
             raise UpdateRefused(problems[0])
         self._owed.update(labels)
         raise UpdateBroken(f"{problems[0]}\n{self.unfit}")

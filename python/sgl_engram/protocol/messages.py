@@ -9,7 +9,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-PULSE_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 
 
 class SamplingParams(Struct, frozen=True):
@@ -89,7 +89,7 @@ class Generate(Struct, frozen=True, tag=True):
     dp_rank: int | None = None  # which data-parallel group serves it; by default, the least busy
     room: Room | None = None  # on a prefill or decode server
     prefilled: Prefilled | None = None  # added on a decode server once the state has arrived
-    era: int = 0  # the latest `Relabel.era` when it was sent
+    weight_epoch: int = 0  # the latest `Relabel.weight_epoch` when it was sent
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -127,10 +127,10 @@ class EndUnmet(Struct, frozen=True, tag=True):
 
 
 class Relabel(Struct, frozen=True, tag=True):
-    """Follows every change of the weights or their label. In a new era, nothing cached in an earlier one is used."""
+    """Follows every change of the weights or their label. A new epoch uses nothing cached in an earlier one."""
 
     version: str
-    era: int
+    weight_epoch: int
 
 
 class LoadWeights(Struct, frozen=True, tag=True):
@@ -174,8 +174,8 @@ class StopProfile(Struct, frozen=True, tag=True):
 
 
 # Every rank does a chore with no step in flight. It may take long, and does not concern the scheduler's state.
-Chore = LoadWeights | ReceiveWeights | JoinGroup | LeaveGroup | StartProfile | StopProfile
-Command = FlushCache | Pause | Continue | Describe | EndUnmet | Relabel | Chore
+MaintenanceCommand = LoadWeights | ReceiveWeights | JoinGroup | LeaveGroup | StartProfile | StopProfile
+Command = FlushCache | Pause | Continue | Describe | EndUnmet | Relabel | MaintenanceCommand
 
 
 class Control(Struct, frozen=True, tag=True):
@@ -209,8 +209,8 @@ class Failed(Struct, frozen=True, tag=True):
     message: str
 
 
-class Pulse(Struct, frozen=True, tag=True):
-    """Each rank tells its own machine's front, every `PULSE_SECONDS` or so, that its loop is turning."""
+class Heartbeat(Struct, frozen=True, tag=True):
+    """Each rank tells its own machine's front, every `HEARTBEAT_SECONDS` or so, that its loop is turning."""
 
     grace: float = 0.0  # during a chore, when it answers nothing: how many seconds late the next pulse may be
 
@@ -296,4 +296,4 @@ class ControlReply(Struct, frozen=True, tag=True):
     unfit: str | None = None  # after a chore: why the weights must not be run, if they must not
 
 
-ToFront = Starting | Ready | Failed | Pulse | Outputs | ControlReply
+ToFront = Starting | Ready | Failed | Heartbeat | Outputs | ControlReply

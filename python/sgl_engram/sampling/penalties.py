@@ -42,7 +42,7 @@ class Penalties:
         self._holds: list[_Change | None] = [None] * slots
 
     def seat(self, span: Span) -> None:
-        req, params, slot = span.req, span.req.sampling, span.run.lease.slot
+        req, params, slot = span.req, span.req.sampling, span.run.allocation.slot
         if _sizes(params) != (1, 0, 0):
             output = upload(req.tokens[req.prompt_len :], torch.int32, self._device)
             self._counts[slot].zero_().index_add_(0, output, torch.ones_like(output))
@@ -87,7 +87,7 @@ class Penalties:
         changes = {
             row: change
             for row, span in enumerate(block.spans)
-            if (change := by_slot[span.run.lease.slot]) and len(span.req.tokens) < change.until
+            if (change := by_slot[span.run.allocation.slot]) and len(span.req.tokens) < change.until
         }
         if not changes:
             return logits

@@ -33,7 +33,7 @@ class Sampler:
     def seat(self, spans: Sequence[Span]) -> None:
         """Before the first draw in these spans' slots."""
         each = [span.req.sampling for span in spans]
-        whole = [[span.run.lease.slot for span in spans], [p.top_k for p in each], list(map(_noise_seed, each))]
+        whole = [[span.run.allocation.slot for span in spans], [p.top_k for p in each], list(map(_noise_seed, each))]
         slots, top_k, seeds = upload(whole, torch.int64, self._device)
         self._top_k[slots], self._seeds[slots] = top_k.clamp_max(self._vocab_size).int(), seeds
         self._shapes[:, slots] = upload(

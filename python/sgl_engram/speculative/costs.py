@@ -37,7 +37,7 @@ def measure_costs(speculator: Speculator, runner: ModelRunner, vocab_size: int) 
         stepping.append(_microseconds(functools.partial(step, rows)))
 
     # Every rank's scheduler has to make the same choices.
-    drafting, stepping = (runner.parallel.host.gather_integers(times)[0] for times in (drafting, stepping))
+    drafting, stepping = (runner.parallel.host.all_gather_integers(times)[0] for times in (drafting, stepping))
     return Costs(dict(zip(batches, drafting, strict=True)), dict(zip(speculator.row_buckets, stepping, strict=True)))
 
 

@@ -11,15 +11,15 @@ from sgl_engram.batch.forward_batch import ForwardBatch, padding_rows
 from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch
 from sgl_engram.layers.step import Step
 from sgl_engram.model_executor.forwarder import decode_buckets
-from sgl_engram.model_executor.memory_plan import MOST_SPECULATING
+from sgl_engram.model_executor.memory_plan import MAX_SPECULATING
 from sgl_engram.model_executor.model_runner import ModelRunner
-from sgl_engram.model_executor.pending_step import Drawn, PendingStep, Verified, fetch_routing
+from sgl_engram.model_executor.pending_step import PendingStep, SampledTokens, Verified, fetch_routing
 from sgl_engram.models.base import Draft, Features
 from sgl_engram.sampling.block import Block
 from sgl_engram.speculative.ragged import count_kept, lay_out, share_out
 from sgl_kernel_ext.graphs import Buckets, capturing
 from sgl_kernel_ext.rows import Rows
-from sgl_kernel_ext.streams import Lanes
+from sgl_kernel_ext.streams import Streams
 from sgl_kernel_ext.transfer import download, mark, upload
 
 _ROW_BUCKETS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
@@ -48,11 +48,11 @@ class Speculator:
     def __init__(self, runner: ModelRunner, draft: Draft, block: int, largest_batch: int | None) -> None:
         self._runner, self._draft, self._pools = runner, draft, runner.pools
         self.ngram, self.idle, self.block = runner.ngram, runner.idle, block
-        self.most_requests = min(runner.pools.sizes.slots, MOST_SPECULATING, largest_batch or MOST_SPECULATING)
+        self.most_requests = min(runner.pools.sizes.slots, MAX_SPECULATING, largest_batch or MAX_SPECULATING)
         self._buffers = _Buffers(self.most_requests, block, self._pools.padding_slot, self._pools.device)
         most_rows = len(self._buffers.rows)
         self.row_buckets = [size for size in _ROW_BUCKETS if size < most_rows] + [most_rows]
-        self.propose: Callable[[int], None] = functools.partial(self._propose, lanes=Lanes())
+        self.propose: Callable[[int], None] = functools.partial(self._propose, streams=Streams())
         self._verify_graphs: Buckets[Features] | None = None
         self._commit: Callable[[int], Tensor] = self._accept_and_commit
         if pool := runner.forwarder.graph_pool:
@@ -63,7 +63,7 @@ class Speculator:
         if batch.mode is not ForwardMode.VERIFY:
             return self._runner.launch(batch, catch_up)
         runner, buffers, spans, count = self._runner, self._buffers, batch.spans, len(batch.spans)
-        self.ask([span.run.lease.slot for span in spans], [span.end - span.start for span in spans], batch.drafts)
+        self.ask([span.run.allocation.slot for span in spans], [span.end - span.start for span in spans], batch.drafts)
         self.propose(count)
         slots, drafts, counts = buffers.asked[0, :count], buffers.ids[:count, 1:], buffers.counts[:count]
         host_drafts, drafted = download(drafts), mark()
@@ -87,7 +87,7 @@ class Speculator:
         kept = self._commit(count)[:count]
         runner.sampler.penalties.count(tokens, kept, block)
         verified = Verified(*map(download, (kept, counts, buffers.survival[:count])))
-        return PendingStep(spans, Drawn(block, logits, tokens), routing, verified=verified)
+        return PendingStep(spans, SampledTokens(block, logits, tokens), routing, verified=verified)
 
     def ask(self, slots: list[int], most_rows: list[int], drafts: int) -> None:
         """Say which requests the next phases are about."""
@@ -96,18 +96,18 @@ class Speculator:
         self._buffers.asked.copy_(upload(asked, torch.int32, self._pools.device))
 
     def verify(self, rows: int, longest: int) -> Features:
-        return self._verify_graphs(rows) if self._verify_graphs else self._verify(rows, longest, Lanes())
+        return self._verify_graphs(rows) if self._verify_graphs else self._verify(rows, longest, Streams())
 
     @torch.inference_mode()
     def _capture(self, pool: tuple[int, int]) -> None:
-        lanes, batch_buckets = self._runner.forwarder.graph_lanes, decode_buckets(self.most_requests)
-        verify = functools.partial(self._verify, longest=self._pools.sizes.longest_sequence, lanes=lanes)
+        streams, batch_buckets = self._runner.forwarder.graph_streams, decode_buckets(self.most_requests)
+        verify = functools.partial(self._verify, longest=self._pools.sizes.longest_sequence, streams=streams)
         with capturing():
             self._verify_graphs = Buckets(verify, self.row_buckets, pool)
-            self.propose = Buckets(functools.partial(self._propose, lanes=lanes), batch_buckets, pool)
+            self.propose = Buckets(functools.partial(self._propose, streams=streams), batch_buckets, pool)
             self._commit = Buckets(self._accept_and_commit, batch_buckets, pool)
 
-    def _propose(self, size: int, lanes: Lanes) -> None:
+    def _propose(self, size: int, streams: Streams) -> None:
         runner, buffers = self._runner, self._buffers
         slots, most_rows, drafts = buffers.asked[:, :size]
         positions, anchors = runner.forwarder.cursors.read(slots)
@@ -116,7 +116,7 @@ class Speculator:
         def draw(logits: Tensor, index: int) -> Tensor:  # with the noise that the model's own draw will have
             return runner.ops.sample(logits, replace(draws, positions=positions + (index + 1))).clamp_min(0)
 
-        guesses, confidence = self._draft(anchors, self._draft_step(slots, positions, lanes), draw)
+        guesses, confidence = self._draft(anchors, self._draft_step(slots, positions, streams), draw)
         buffers.ids[:size] = ids = torch.cat([anchors[:, None], guesses], 1)
         buffers.survival[:size] = survival = confidence.sigmoid().nan_to_num(0).cumprod(1)
         buffers.counts[:size] = counts = share_out(survival, most_rows, drafts[0])
@@ -124,7 +124,7 @@ class Speculator:
         buffers.rows.table.copy_(rows.table)
         buffers.input_ids.copy_(input_ids)
 
-    def _draft_step(self, slots: Tensor, positions: Tensor, lanes: Lanes) -> Step:
+    def _draft_step(self, slots: Tensor, positions: Tensor, streams: Streams) -> Step:
         count, last = self._draft.rows, self._pools.sizes.longest_sequence - 1
         before = torch.arange(count, dtype=torch.int32, device=slots.device).expand(len(slots), -1)
         zeros = torch.zeros_like(before)
@@ -136,12 +136,12 @@ class Speculator:
             before.flip(1),
         ]
         rows = Rows(torch.stack([*fields, zeros, zeros]).flatten(1))
-        return Step(ForwardMode.VERIFY, rows, len(rows), self._pools, lanes, lambda work: work(last + 1))
+        return Step(ForwardMode.VERIFY, rows, len(rows), self._pools, streams, lambda work: work(last + 1))
 
-    def _verify(self, size: int, longest: int, lanes: Lanes) -> Features:
+    def _verify(self, size: int, longest: int, streams: Streams) -> Features:
         rows, ids = Rows(self._buffers.rows.table[:, :size].contiguous()), self._buffers.input_ids[:size]
         batch = ForwardBatch.uniform(ForwardMode.VERIFY, rows, ids, len(self._runner.model.stages), longest)
-        return self._runner.forwarder.run_whole(batch, lanes)
+        return self._runner.forwarder.run_whole(batch, streams)
 
     def _accept_and_commit(self, size: int) -> Tensor:
         """Windows and pages need nothing: what rejected drafts wrote lies past the new position."""

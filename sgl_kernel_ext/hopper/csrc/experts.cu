@@ -9,7 +9,7 @@
 constexpr int INPUT_THREADS = 320;
 constexpr int INNER_THREADS = 96;
 constexpr int ROUTES_PER_PLANNER = 2560;
-constexpr int MOST_PLANNERS = 64;
+constexpr int MAX_PLANNERS = 64;
 constexpr int UP_PREVIEW_SHARE = 4, DOWN_PREVIEW_SHARE = 3;  // in all, about what memory delivers in 2 us
 
 __host__ __device__ constexpr int padded(int width) { return ceil_div(width, STEP) * STEP; }
@@ -127,7 +127,7 @@ extern "C" int experts(const __nv_bfloat16* x, int64_t stride, const int* chosen
   const Product down{{down_strips, down_factors}, plan, codes, scales, 1, nullptr, 0, out};
   const Preview up_preview{up_strips, ceil_div(HIDDEN, STEP) * (2 * INNER / 32), UP_PREVIEW_SHARE};
   const Preview down_preview{down_strips, ceil_div(INNER, STEP) * (HIDDEN / 32), DOWN_PREVIEW_SHARE};
-  const int planners = std::min(ceil_div(routing.routes, ROUTES_PER_PLANNER), MOST_PLANNERS);
+  const int planners = std::min(ceil_div(routing.routes, ROUTES_PER_PLANNER), MAX_PLANNERS);
   const LaunchShape input_shape{dim3(planners + rows + multiprocessors), INPUT_THREADS, experts * sizeof(ExpertTally)};
   const LaunchShape inner_shape{dim3(routing.routes + multiprocessors), INNER_THREADS};
   int status =

@@ -13,12 +13,12 @@
 #include "warp.cuh"
 
 constexpr int THREADS = 256, WARPS = THREADS / 32, RESIDENT = 4;
-constexpr int BINS = 256, MOST_RANKS = 8;
-static_assert(THREADS == BINS && WARPS == MOST_RANKS, "a thread pools each bin, and a warp sends to each rank");
+constexpr int BINS = 256, MAX_RANKS = 8;
+static_assert(THREADS == BINS && WARPS == MAX_RANKS, "a thread pools each bin, and a warp sends to each rank");
 constexpr int LOADS = 4;  // that a thread has in flight
-constexpr int CAPACITY = 8192, MOST_PICKS = 2048;
+constexpr int CAPACITY = 8192, MAX_PICKS = 2048;
 constexpr int VECTOR = 8, VECTOR_SHIFT = 3;  // columns in one load, which is also a candidate block
-constexpr int MOST_OWN = CAPACITY / THREADS;  // keys of one thread
+constexpr int MAX_OWN = CAPACITY / THREADS;  // keys of one thread
 constexpr uint32_t BOTH = 0x10001;  // copies a key into both halves of a word
 constexpr uint32_t NEWEST = 0xFFFE;  // a key above any score's, with room for one more
 constexpr int WHOLE_ROW_SHIFT = 30;
@@ -35,10 +35,10 @@ struct Problem {
 struct Shared {
   alignas(16) uint16_t keys[CAPACITY];
   alignas(16) int bins[2][BINS + 4];  // for each pass; the keys that are out of the race share one more bin
-  alignas(16) uint16_t sent_bins[2][MOST_RANKS][BINS];
+  alignas(16) uint16_t sent_bins[2][MAX_RANKS][BINS];
   alignas(16) int pooled_bins[BINS];
   Barrier sent[2];
-  int starts[2][MOST_PICKS];  // the chosen spans' first columns, for this level and the next
+  int starts[2][MAX_PICKS];  // the chosen spans' first columns, for this level and the next
   int warp_counts[WARPS], earlier_counts[WARPS];
 };
 
@@ -201,7 +201,7 @@ __device__ __forceinline__ const int* pool_bins(Shared& shared, int pass, Team t
   shared.sent[pass].wait(0);
   int total = 0;
 #pragma unroll
-  for (int rank = 0; rank < MOST_RANKS; ++rank) {
+  for (int rank = 0; rank < MAX_RANKS; ++rank) {
     if (rank == team.rank) earlier = total;
     if (rank < team.size) total += shared.sent_bins[pass][rank][threadIdx.x];
   }
@@ -348,8 +348,8 @@ __device__ __forceinline__ void pick_by_levels(Shared& shared, const Row& row, i
     const bool direct = BLOCKS && last && depth == 0;  // the parts are the row's blocks, so the chosen are the picks
     int* common = team.size > 1 ? cooperative_groups::this_cluster().map_shared_rank(chosen, 0) : chosen;
     if (direct) common = row.picks;
-    if (held <= CAPACITY / 2) choose_parts<MOST_OWN / 2>(shared, first, held, count, team, common);
-    else choose_parts<MOST_OWN>(shared, first, held, count, team, common);
+    if (held <= CAPACITY / 2) choose_parts<MAX_OWN / 2>(shared, first, held, count, team, common);
+    else choose_parts<MAX_OWN>(shared, first, held, count, team, common);
     if (direct) return;
     if (team.size > 1) sync_cluster();
     else __syncthreads();
@@ -386,9 +386,9 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) pick(const __grid_constant_
     for (int i = threadIdx.x; i < p.count && team.rank == 0; i += THREADS)
       row.picks[i] = i * PICK_COLUMNS < row.seen ? row.entry(i) : -1;
   } else if (!BLOCKS && row.seen <= CAPACITY / 2) {
-    if (team.rank == 0) pick_at_once<MOST_OWN / 2>(shared, row, p.count, Team{0, 1});
+    if (team.rank == 0) pick_at_once<MAX_OWN / 2>(shared, row, p.count, Team{0, 1});
   } else if (!BLOCKS && team.size <= gridDim.y) {
-    if (team.rank < team.size) pick_at_once<MOST_OWN>(shared, row, p.count, team);
+    if (team.rank < team.size) pick_at_once<MAX_OWN>(shared, row, p.count, team);
   } else {
     pick_by_levels<BLOCKS>(shared, row, p.count);
   }

@@ -9,7 +9,7 @@ namespace narrow {
 
 constexpr int CONSUMERS = 32 * CONSUMER_WARPS;
 constexpr int RAW_ROWS = 8, RAW_CHUNKS = 24;  // the most that a block quantises by itself
-constexpr int MOST_SPLITS = 8;
+constexpr int MAX_SPLITS = 8;
 constexpr int CACHED_STEPS = 4;          // fetched into the L2 cache if there is time left after filling the ring
 constexpr uint32_t EARLY_CLOCKS = 1300;  // a step's share of the memory's time
 
@@ -20,7 +20,7 @@ struct Shared {
   static constexpr int SLOTS = RAW ? RAW_CHUNKS : STAGES;
 
   uint8_t weights[STAGES][TILE_BYTES];
-  float4 parts[ROWS + MOST_SPLITS - 1][32];
+  float4 parts[ROWS + MAX_SPLITS - 1][32];
   float weight_scales[STAGES][4];
   uint16_t scales[SLOTS][ROWS];
   Barrier full[STAGES], empty[STAGES], gathered;
@@ -195,7 +195,7 @@ __device__ __forceinline__ void add_splits(Shared<ROWS, RAW>& shared, const Prod
   for (int piece = warp * splits + blockIdx.x; piece < ROWS; piece += CONSUMER_WARPS * splits) {
     float4 total = {};
 #pragma unroll
-    for (int split = 0; split < MOST_SPLITS; ++split) {
+    for (int split = 0; split < MAX_SPLITS; ++split) {
       const float4 part = split < splits ? parts[(piece - blockIdx.x + split) * 32] : float4{};
       total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
     }

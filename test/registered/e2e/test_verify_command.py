@@ -28,7 +28,7 @@ SMALL = ["--model-path", str(TINY_CHECKPOINT), "--max-total-tokens", "4096", "--
 
 # A scheduler whose prefix hits resume from windows that were never restored.
 FORGETFUL = """
-from sgl_engram.managers.scheduler_process import serve
+from sgl_engram.scheduler.process import serve
 from sgl_engram.mem_cache.state_pools import StatePools
 
 StatePools.load_window = lambda self, slot, edge, window: self.rings["windows"][:, slot].zero_()

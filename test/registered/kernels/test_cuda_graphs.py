@@ -13,7 +13,7 @@ from sgl_engram.model_executor.stages import run_directly
 from sgl_engram.models.deepseek_v41.indexer import SCORES_AT_ONCE
 from sgl_kernel_ext.graphs import BreakableGraph, capturing
 from sgl_kernel_ext.ops import Ops
-from sgl_kernel_ext.streams import Lanes
+from sgl_kernel_ext.streams import Streams
 from testkit.fixtures import text_goldens
 from testkit.in_process import InProcess
 from testkit.real_widths import real_widths
@@ -50,7 +50,7 @@ def second_turn(start, prompt, **flags):
     picks = Picks()
     server = start(wrap_ops=picks, decoder_replay="off", chunked_prefill_size=1024, **flags)
     server.poison_free_memory()
-    eager = run_directly(server.runner.model, server.runner.pools, ForwardMode.EXTEND, Lanes())
+    eager = run_directly(server.runner.model, server.runner.pools, ForwardMode.EXTEND, Streams())
     with mock.patch.object(server.runner.forwarder, "_run_stage", eager):  # the same prefix, bit for bit
         server.generate(prompt[: -SUFFIX + 1], 1)
     reply = server.submit(prompt, 12)
@@ -83,7 +83,7 @@ class TestCudaGraphs(unittest.TestCase):
             self.assertNotEqual(second_turn(InProcess, self.prompt)[0], eager_prefill)
         decode = Forwarder._decode_whole
         with mock.patch.object(
-            Forwarder, "_decode_whole", lambda self, size, longest, lanes: decode(self, size, 1, lanes)
+            Forwarder, "_decode_whole", lambda self, size, longest, streams: decode(self, size, 1, streams)
         ):
             prefill, decoded, _ = second_turn(InProcess, self.prompt)
         self.assertEqual(prefill, eager_prefill)

@@ -39,7 +39,7 @@ class TestPagedKernels(unittest.TestCase):
                     check_paged_attend(paged_attend, heads, spans, page_size)
 
     def test_whole_contexts_on_a_gpu_with_little_shared_memory(self):
-        small = mock.patch.multiple(paged_attention, _roomy=lambda _: False, _MOST_SPLITS=1)
+        small = mock.patch.multiple(paged_attention, _roomy=lambda _: False, _MAX_SPLITS=1)
         for heads in (TOY, *[LONGCAT] * ON_GPU):
             with small, self.subTest(heads=heads):
                 check_paged_attend(paged_attend, heads, TOY_BATCHES[1], 64, on_host=True)

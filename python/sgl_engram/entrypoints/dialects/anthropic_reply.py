@@ -6,11 +6,11 @@ import orjson
 
 from sgl_engram.chat.conversation import Reasoning, ReplyPart, ToolCall
 from sgl_engram.entrypoints.dialects.writer import ERROR_TYPES, dropped_calls_extension, routing_extension
-from sgl_engram.managers.front.chat_stream import Update
-from sgl_engram.managers.front.errors import ApiError
-from sgl_engram.managers.front.replies import Json
-from sgl_engram.managers.front.sample import Sample
-from sgl_engram.managers.tokenizer_manager import TokenizerManager
+from sgl_engram.frontend.chat_stream import Update
+from sgl_engram.frontend.errors import ApiError
+from sgl_engram.frontend.replies import Json
+from sgl_engram.frontend.sample import Sample
+from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 
 # The protocol has no word for an abort. Like a reply at its length limit, an aborted one is unfinished.
 STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens", "abort": "max_tokens"}

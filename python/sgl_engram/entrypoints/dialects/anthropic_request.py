@@ -24,9 +24,9 @@ from sgl_engram.entrypoints.dialects.fields import (
     whole_turns,
 )
 from sgl_engram.entrypoints.dialects.thinking import read_thinking
-from sgl_engram.managers.front.chat_request import Chat
-from sgl_engram.managers.front.replies import Json
-from sgl_engram.managers.front.requests import MAX_STOPS, Label, checked, refuse_unsupported
+from sgl_engram.frontend.chat_request import Chat
+from sgl_engram.frontend.replies import Json
+from sgl_engram.frontend.requests import MAX_STOPS, Label, checked, refuse_unsupported
 
 UNSUPPORTED = ("mcp_servers", "container", "logprobs", "top_logprobs", "response_format")
 

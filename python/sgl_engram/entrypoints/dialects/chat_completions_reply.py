@@ -14,12 +14,12 @@ from sgl_engram.entrypoints.dialects.writer import (
     logprob_entry,
     routing_extension,
 )
-from sgl_engram.managers.front.chat_stream import Update
-from sgl_engram.managers.front.errors import ApiError
-from sgl_engram.managers.front.generation import Generation
-from sgl_engram.managers.front.replies import GenerateReplies, Json, Listing
-from sgl_engram.managers.front.sample import Sample
-from sgl_engram.managers.tokenizer_manager import TokenizerManager
+from sgl_engram.frontend.chat_stream import Update
+from sgl_engram.frontend.errors import ApiError
+from sgl_engram.frontend.generation import Generation
+from sgl_engram.frontend.replies import GenerateReplies, Json, Listing
+from sgl_engram.frontend.sample import Sample
+from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 
 
 class ChatCompletionWriter:

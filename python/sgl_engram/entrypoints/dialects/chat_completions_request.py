@@ -24,10 +24,10 @@ from sgl_engram.entrypoints.dialects.fields import (
     sampling_options,
 )
 from sgl_engram.entrypoints.dialects.thinking import THINKING_FIELDS, read_thinking
-from sgl_engram.managers.front.chat_request import Chat
-from sgl_engram.managers.front.errors import RequestError
-from sgl_engram.managers.front.replies import Json
-from sgl_engram.managers.front.requests import Label, SamplingOptions, TopLogprobs, checked, refuse_unsupported
+from sgl_engram.frontend.chat_request import Chat
+from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.replies import Json
+from sgl_engram.frontend.requests import Label, SamplingOptions, TopLogprobs, checked, refuse_unsupported
 
 UNSUPPORTED = ("functions", "function_call", "audio", "web_search_options", "chat_template", "documents", "echo")
 # Fields of /generate whose results only `meta_info` has room for.

@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from msgspec import Meta, Struct
 
 from sgl_engram.chat.conversation import CallRules, ImagePart, Message, Schema, Tool, ToolCall
-from sgl_engram.managers.front.errors import RequestError
-from sgl_engram.managers.front.requests import (
+from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.requests import (
     UNSUPPORTED_INPUTS,
     Count,
     Label,

@@ -10,11 +10,11 @@ import orjson
 
 from sgl_engram.chat.conversation import Reasoning, ReplyPart, ToolCall
 from sgl_engram.entrypoints.dialects.writer import dropped_calls_extension, error_body, logprob_entry, routing_extension
-from sgl_engram.managers.front.chat_stream import FinishReason, Update
-from sgl_engram.managers.front.errors import ApiError, RequestError
-from sgl_engram.managers.front.replies import Json, Listing
-from sgl_engram.managers.front.sample import Sample
-from sgl_engram.managers.tokenizer_manager import TokenizerManager
+from sgl_engram.frontend.chat_stream import FinishReason, Update
+from sgl_engram.frontend.errors import ApiError, RequestError
+from sgl_engram.frontend.replies import Json, Listing
+from sgl_engram.frontend.sample import Sample
+from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 from sgl_engram.protocol.messages import TokenLogprobs
 
 Scored = tuple[int, TokenLogprobs]

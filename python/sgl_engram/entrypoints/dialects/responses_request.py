@@ -23,9 +23,9 @@ from sgl_engram.entrypoints.dialects.fields import (
     whole_turns,
 )
 from sgl_engram.entrypoints.dialects.thinking import read_thinking
-from sgl_engram.managers.front.chat_request import Chat
-from sgl_engram.managers.front.replies import Json
-from sgl_engram.managers.front.requests import Label, TopLogprobs, checked, refuse_unsupported
+from sgl_engram.frontend.chat_request import Chat
+from sgl_engram.frontend.replies import Json
+from sgl_engram.frontend.requests import Label, TopLogprobs, checked, refuse_unsupported
 
 # All but the last need a server that stores things.
 UNSUPPORTED = ("previous_response_id", "conversation", "background", "prompt", "response_format")

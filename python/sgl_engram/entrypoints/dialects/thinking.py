@@ -8,8 +8,8 @@ from msgspec import Meta, Struct
 from sgl_engram.configs.reasoning_effort import parse_effort
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.dialects.fields import first_given, one_of
-from sgl_engram.managers.front.errors import RequestError
-from sgl_engram.managers.front.requests import checked
+from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.requests import checked
 
 Budget = Annotated[int, Meta(ge=0, lt=2**31)] | None
 Effort = str | int | float | None

@@ -3,12 +3,12 @@
 from collections.abc import AsyncIterator, Sequence
 from typing import Protocol
 
-from sgl_engram.managers.front.chat_stream import ChatStream, Update
-from sgl_engram.managers.front.errors import ApiError
-from sgl_engram.managers.front.generation import Generation
-from sgl_engram.managers.front.replies import Json
-from sgl_engram.managers.front.sample import Sample
-from sgl_engram.managers.front.tokenizer import Tokenizer
+from sgl_engram.frontend.chat_stream import ChatStream, Update
+from sgl_engram.frontend.errors import ApiError
+from sgl_engram.frontend.generation import Generation
+from sgl_engram.frontend.replies import Json
+from sgl_engram.frontend.sample import Sample
+from sgl_engram.frontend.tokenizer import Tokenizer
 from sgl_engram.protocol.messages import TokenLogprobs
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}

@@ -5,7 +5,7 @@ import hmac
 from collections.abc import Mapping
 
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.managers.front.errors import RequestError
+from sgl_engram.frontend.errors import RequestError
 
 
 class Access(enum.Enum):

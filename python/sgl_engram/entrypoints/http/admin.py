@@ -4,11 +4,11 @@ import math
 from collections.abc import Awaitable, Callable
 
 from sgl_engram.entrypoints.http.exchange import Exchange
-from sgl_engram.managers.admin.administration import Administration, Fields
-from sgl_engram.managers.admin.requests import AbortRequest, PauseRequest
-from sgl_engram.managers.front.errors import RequestError
-from sgl_engram.managers.front.requests import checked
-from sgl_engram.managers.tokenizer_manager import TokenizerManager
+from sgl_engram.frontend.admin.administration import Administration, Fields
+from sgl_engram.frontend.admin.requests import AbortRequest, PauseRequest
+from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.requests import checked
+from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 
 Handler = Callable[[TokenizerManager, Exchange], Awaitable[None]]
 

@@ -20,8 +20,8 @@ from sgl_engram.entrypoints.http.access import Access, check_access
 from sgl_engram.entrypoints.http.admin import Handler
 from sgl_engram.entrypoints.http.exchange import Exchange, read_fields
 from sgl_engram.entrypoints.supervisor import SHUTTING_DOWN
-from sgl_engram.managers.front.errors import ApiError, ServerError
-from sgl_engram.managers.tokenizer_manager import TokenizerManager
+from sgl_engram.frontend.errors import ApiError, ServerError
+from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 
 ROUTES: list[tuple[str, str, Access, Handler]] = [
     ("/generate", "POST PUT", Access.USER, native.generate),
@@ -86,7 +86,7 @@ class Endpoint:
     async def _answer(self, manager: TokenizerManager, exchange: Exchange) -> None:
         with contextlib.ExitStack() as stack:
             if self.handler in GENERATING:
-                exchange.booking = stack.enter_context(manager.booking(exchange.fields))
+                exchange.bootstrap = stack.enter_context(manager.bootstrap(exchange.fields))
             if manager.draining:
                 raise ServerError(SHUTTING_DOWN)
             await self.handler(manager, exchange)

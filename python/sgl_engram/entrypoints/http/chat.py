@@ -11,28 +11,28 @@ from sgl_engram.entrypoints.dialects.responses_request import read_response
 from sgl_engram.entrypoints.dialects.writer import Writer, bursts, whole_reply
 from sgl_engram.entrypoints.http.exchange import Exchange
 from sgl_engram.entrypoints.http.lazy_json import LazyList
-from sgl_engram.managers.front.chat_stream import ChatStream
-from sgl_engram.managers.front.generation import Generation
-from sgl_engram.managers.tokenizer_manager import TokenizerManager
+from sgl_engram.frontend.chat_stream import ChatStream
+from sgl_engram.frontend.generation import Generation
+from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 
 
 async def chat_completions(manager: TokenizerManager, exchange: Exchange) -> None:
     chat, request = await asyncio.to_thread(read_chat_completion, exchange.fields, manager.args)
-    with await manager.submit_chat(chat, exchange.booking) as generation:
+    with await manager.submit_chat(chat, exchange.bootstrap) as generation:
         writer = ChatCompletionWriter(manager, request, generation, LazyList)
         await _answer(exchange, generation, writer, request.stream, named=False)
 
 
 async def responses(manager: TokenizerManager, exchange: Exchange) -> None:
     chat, request = await asyncio.to_thread(read_response, exchange.fields, manager.args)
-    with await manager.submit_chat(chat, exchange.booking) as generation:
+    with await manager.submit_chat(chat, exchange.bootstrap) as generation:
         writer = ResponsesWriter(manager, exchange.fields, generation.samples[0], LazyList)
         await _answer(exchange, generation, writer, request.stream, named=True)
 
 
 async def messages(manager: TokenizerManager, exchange: Exchange) -> None:
     chat, request = await asyncio.to_thread(read_messages, exchange.fields, manager.args)
-    with await manager.submit_chat(chat, exchange.booking) as generation:
+    with await manager.submit_chat(chat, exchange.bootstrap) as generation:
         await _answer(exchange, generation, MessagesWriter(manager), request.stream, named=True)
 
 

@@ -12,8 +12,8 @@ from starlette.types import Send
 
 from sgl_engram.entrypoints.dialects.writer import error_body
 from sgl_engram.entrypoints.http.lazy_json import LazyList, encode, fill
-from sgl_engram.managers.front.booking import Booking
-from sgl_engram.managers.front.errors import ApiError, RequestError
+from sgl_engram.frontend.bootstrap import BootstrapInfo
+from sgl_engram.frontend.errors import ApiError, RequestError
 
 MAX_BODY_BYTES = 32 * 2**20
 # Each of these takes two bytes to send and some hundred to hold, and they are built on the event loop.
@@ -66,7 +66,7 @@ class Exchange:
     def __init__(self, fields: dict[str, Any], query: Mapping[str, str], send: Send) -> None:
         self.fields = fields
         self.query = query
-        self.booking: Booking | None = None  # on the routes that generate
+        self.bootstrap: BootstrapInfo | None = None  # on the routes that generate
         self._send = send
 
     async def reply(self, content: object = None) -> None:

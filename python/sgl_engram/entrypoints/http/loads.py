@@ -3,8 +3,8 @@
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from sgl_engram.entrypoints.http.exchange import Exchange
-from sgl_engram.managers.front.errors import RequestError
-from sgl_engram.managers.tokenizer_manager import TokenizerManager
+from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 
 
 async def loads(manager: TokenizerManager, exchange: Exchange) -> None:

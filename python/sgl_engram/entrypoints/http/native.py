@@ -5,17 +5,17 @@ from collections.abc import Awaitable
 
 from sgl_engram.entrypoints.http.exchange import Exchange
 from sgl_engram.entrypoints.http.lazy_json import LazyList
-from sgl_engram.managers.front.errors import ServerError
-from sgl_engram.managers.front.replies import GenerateReplies
-from sgl_engram.managers.front.requests import parse_generate
-from sgl_engram.managers.tokenizer_manager import TokenizerManager
+from sgl_engram.frontend.errors import ServerError
+from sgl_engram.frontend.replies import GenerateReplies
+from sgl_engram.frontend.requests import parse_generate
+from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 
 HEALTH_SECONDS = 20
 
 
 async def generate(manager: TokenizerManager, exchange: Exchange) -> None:
     request = await asyncio.to_thread(parse_generate, exchange.fields)  # a large batch is slow to check
-    with await manager.submit(request.prompts, booking=exchange.booking) as generation:
+    with await manager.submit(request.prompts, bootstrap=exchange.bootstrap) as generation:
         replies = GenerateReplies(generation, request.batched, manager.tokenizer, LazyList)
         if request.stream:
             await exchange.stream(replies.events(manager.args.incremental_streaming_output))

@@ -12,10 +12,10 @@ from sgl_engram.entrypoints.dialects.fields import SHARED_FIELDS, Format, Stream
 from sgl_engram.entrypoints.dialects.writer import completion_usage, routing_extension
 from sgl_engram.entrypoints.http.exchange import Exchange
 from sgl_engram.entrypoints.http.lazy_json import LazyList
-from sgl_engram.managers.front.errors import RequestError
-from sgl_engram.managers.front.generation import Generation, raise_if_failed
-from sgl_engram.managers.front.replies import Json
-from sgl_engram.managers.front.requests import (
+from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.generation import Generation, raise_if_failed
+from sgl_engram.frontend.replies import Json
+from sgl_engram.frontend.requests import (
     UNSUPPORTED_INPUTS,
     Prompt,
     TopLogprobs,
@@ -23,9 +23,9 @@ from sgl_engram.managers.front.requests import (
     parse_generate,
     refuse_unsupported,
 )
-from sgl_engram.managers.front.sample import Delta, Sample
-from sgl_engram.managers.front.tokenizer import Detokenizer, Tokenizer
-from sgl_engram.managers.tokenizer_manager import TokenizerManager
+from sgl_engram.frontend.sample import Delta, Sample
+from sgl_engram.frontend.tokenizer import Detokenizer, Tokenizer
+from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 from sgl_engram.protocol.messages import TokenLogprobs
 
 DEFAULT_NEW_TOKENS = 16
@@ -56,7 +56,7 @@ async def completions(manager: TokenizerManager, exchange: Exchange) -> None:
     prompts = await asyncio.to_thread(_prompts, request, exchange.fields)
     if request.echo or request.logprobs is not None:
         manager.planner.tokenizer_for("`echo` or `logprobs`")
-    with await manager.submit(prompts, DEFAULT_NEW_TOKENS, exchange.booking) as generation:
+    with await manager.submit(prompts, DEFAULT_NEW_TOKENS, exchange.bootstrap) as generation:
         replies = CompletionReplies(manager, request, generation)
         if request.stream:
             await exchange.stream(replies.chunks())

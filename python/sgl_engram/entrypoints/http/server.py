@@ -13,8 +13,8 @@ from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.http.app import build_app
 from sgl_engram.entrypoints.http.connection import Connection
 from sgl_engram.entrypoints.supervisor import SHUTTING_DOWN, running
-from sgl_engram.managers.front.errors import ServerError
-from sgl_engram.managers.tokenizer_manager import TokenizerManager
+from sgl_engram.frontend.errors import ServerError
+from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 from sgl_engram.protocol.listening import allow_many_connections, listen
 
 logger = logging.getLogger(__name__)

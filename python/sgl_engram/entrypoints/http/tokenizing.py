@@ -7,11 +7,11 @@ from msgspec import Meta, Struct
 
 from sgl_engram.entrypoints.dialects.chat_completions_request import read_chat_completion
 from sgl_engram.entrypoints.http.exchange import Exchange
-from sgl_engram.managers.front.errors import RequestError
-from sgl_engram.managers.front.replies import Json
-from sgl_engram.managers.front.requests import LONG_CHARACTERS, MAX_PROMPTS, checked
-from sgl_engram.managers.front.tokenizer import MAX_TOKENS
-from sgl_engram.managers.tokenizer_manager import TokenizerManager
+from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.replies import Json
+from sgl_engram.frontend.requests import LONG_CHARACTERS, MAX_PROMPTS, checked
+from sgl_engram.frontend.tokenizer import MAX_TOKENS
+from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 
 
 class TokenizeRequest(Struct):

@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.text_files import read_text
-from sgl_engram.managers.front.tokenizer import Tokenizer
+from sgl_engram.frontend.tokenizer import Tokenizer
 
 PER_LENGTH = 2
 

@@ -34,11 +34,11 @@ class Attention:
         low_rank_q, kv = ops.linear(x, self._wq_a_wkv).split([config.q_lora_rank, config.head_dim], 1)
         fresh = ops.window_records(kv, self._kv_norm, config.rms_norm_eps, self._rope, rows)
         low_rank_q = ops.rms_norm(low_rank_q, self._q_norm, config.rms_norm_eps)
-        picking = indexer and step.lanes.fork(lambda: indexer(x, low_rank_q, selection.blocks, step))
+        picking = indexer and step.streams.fork(lambda: indexer(x, low_rank_q, selection.blocks, step))
         q = ops.linear(low_rank_q, self._wq_b).unflatten(1, (-1, config.head_dim))
         if picking:
             selection = picking()
-        return self._group.sum(self._attend(q, fresh, selection.picks, step)), selection
+        return self._group.all_reduce(self._attend(q, fresh, selection.picks, step)), selection
 
     def _attend(self, q: Tensor, fresh: Tensor, picks: Tensor | None, step: Step) -> Tensor:
         recent = Recent(fresh, step.pools.rings[WINDOWS][self._layer])

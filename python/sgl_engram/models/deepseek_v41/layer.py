@@ -37,7 +37,7 @@ class Residual(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entrance:
+class HyperConnection:
     """How a sublayer takes up the streams."""
 
     ops: Ops
@@ -57,7 +57,7 @@ class Entrance:
         """A sublayer's mix is not needed until it is over, so unless it is at hand it is computed beside it."""
         if (made := entering.mix) is not None:
             return lambda: made
-        return step.lanes.fork(lambda: self.ops.hyper_mix(entering.streams, self.weights))
+        return step.streams.fork(lambda: self.ops.hyper_mix(entering.streams, self.weights))
 
 
 class Layer:
@@ -104,7 +104,7 @@ class Layer:
         return entering, output, mix()
 
 
-def _entrance(config: DeepseekV41Config, sublayer: str, weights: Weights) -> Entrance:
+def _entrance(config: DeepseekV41Config, sublayer: str, weights: Weights) -> HyperConnection:
     norm, outputs = weights.norm(f"{sublayer}_norm", config.hidden_size), (2 + config.hc_mult) * config.hc_mult
     mixing = HyperWeights(
         weights.float32(f"hc_{sublayer}_fn", "matrix", outputs, config.hc_mult * config.hidden_size),
@@ -114,4 +114,4 @@ def _entrance(config: DeepseekV41Config, sublayer: str, weights: Weights) -> Ent
         config.hc_eps,
         config.rms_norm_eps,
     )
-    return Entrance(weights.ops, norm, config.rms_norm_eps, mixing)
+    return HyperConnection(weights.ops, norm, config.rms_norm_eps, mixing)

@@ -53,7 +53,7 @@ class DeepseekV41:
         return self._embed.index_select(0, ids.clamp_max(len(self._embed) - 1))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._parallel.attention.gather(self._ops.dense(hidden, self._head, True)).transpose(0, 1).flatten(1)
+        return self._parallel.attention.all_gather(self._ops.dense(hidden, self._head, True)).transpose(0, 1).flatten(1)
 
     def _begin(self, tokens: Tokens, step: Step) -> Residual:
         config, (ids, _, embedded) = self._config, tokens
@@ -74,7 +74,7 @@ class DeepseekV41:
 
     def _recall_ahead(self, residual: Residual, step: Step) -> Residual:
         """Table rows depend on ids alone, so every lookup starts now whose layer is reached without a break."""
-        aside, reached = replace(step, lanes=step.lanes.background), self._layers[1 : 1 + step.unbroken]
+        aside, reached = replace(step, streams=step.streams.background), self._layers[1 : 1 + step.unbroken]
         recalls = {index: gate for index, layer in enumerate(reached, 1) if (gate := layer.recall(residual, aside))}
         may_drop_rows = recalls and step.mode is ForwardMode.EXTEND
         places = torch.arange(len(step.rows), dtype=torch.int32, device=residual.x.device) if may_drop_rows else None
@@ -100,7 +100,7 @@ class DeepseekV41:
 
     def _finish(self, last: Layer, entering: Residual, step: Step) -> Features:
         context, features = self._context, entering.features
-        stored = step.lanes.fork(lambda: context.store(features, step)) if context and features is not None else None
+        stored = step.streams.fork(lambda: context.store(features, step)) if context and features is not None else None
         residual, output, mix = last.feed_forward(last.attend(entering, step), step)
         _, hidden = self._ops.hyper_step(residual.streams, output, mix, self._norm, self._eps)
         if stored:

@@ -30,12 +30,12 @@ class ShortcutExperts:
             x, self._gate, self._bias, config.moe_topk, config.routed_scaling_factor
         )
         pooled = (
-            parallel.pool_rows(x, common),
-            parallel.pool_rows(chosen, common, filler=NO_EXPERT),
-            parallel.pool_rows(shares, common),
+            parallel.dp_gather(x, common),
+            parallel.dp_gather(chosen, common, filler=NO_EXPERT),
+            parallel.dp_gather(shares, common),
         )
-        partial = step.lanes.fork(lambda: self._run_own(*pooled))
-        return lambda: parallel.sum_own_rows(partial(), len(x)), chosen
+        partial = step.streams.fork(lambda: self._run_own(*pooled))
+        return lambda: parallel.dp_reduce_scatter(partial(), len(x)), chosen
 
     def _run_own(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         ops, own = self._ops, self._own

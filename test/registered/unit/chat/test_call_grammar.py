@@ -6,9 +6,9 @@ import unittest
 
 import numpy as np
 
+from sgl_engram.frontend.chat_stream import ChatStream
+from sgl_engram.frontend.requests import parse_generate
 from sgl_engram.grammar.compiler import GrammarCompiler
-from sgl_engram.managers.front.chat_stream import ChatStream
-from sgl_engram.managers.front.requests import parse_generate
 from sgl_engram.protocol.messages import Finish, Output
 from testkit.chat import END_THINK, EOS, FULL, D, calls, ids, invoke, tool, user
 from testkit.fixtures import TINY_CHECKPOINT

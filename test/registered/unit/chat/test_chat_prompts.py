@@ -14,9 +14,9 @@ import PIL.Image
 from sgl_engram.entrypoints.dialects.anthropic_request import read_messages
 from sgl_engram.entrypoints.dialects.chat_completions_request import read_chat_completion
 from sgl_engram.entrypoints.dialects.responses_request import read_response
-from sgl_engram.managers.front import images
-from sgl_engram.managers.front.errors import RequestError
-from sgl_engram.managers.front.requests import parse_generate
+from sgl_engram.frontend import images
+from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.requests import parse_generate
 from sgl_engram.protocol.messages import Guidance, Image
 from testkit.chat import CAMERA, CASES, COLOURS, END_THINK, FULL, IMAGE, expected_ids, image, tool, user
 from testkit.front_case import FrontCase

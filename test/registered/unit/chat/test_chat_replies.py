@@ -10,7 +10,7 @@ import orjson
 from sgl_engram.entrypoints.dialects.anthropic_reply import MessagesWriter
 from sgl_engram.entrypoints.dialects.chat_completions_reply import ChatCompletionWriter
 from sgl_engram.entrypoints.dialects.responses_reply import ResponsesWriter
-from sgl_engram.managers.front.chat_stream import ChatStream
+from sgl_engram.frontend.chat_stream import ChatStream
 from sgl_engram.protocol.messages import Finish, Output
 from testkit.chat import EOS, D, calls, ids, invoke, parameter, plain_ids, tool, user
 from testkit.front_case import FrontCase

@@ -14,10 +14,10 @@ from sgl_engram.chat.jinja import sandbox
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.entrypoints.dialects.anthropic_request import read_messages
 from sgl_engram.entrypoints.dialects.responses_request import read_response
+from sgl_engram.frontend.chat_stream import ChatStream
+from sgl_engram.frontend.requests import parse_generate
+from sgl_engram.frontend.tokenizer import Detokenizer, Tokenizer
 from sgl_engram.grammar.compiler import GrammarCompiler
-from sgl_engram.managers.front.chat_stream import ChatStream
-from sgl_engram.managers.front.requests import parse_generate
-from sgl_engram.managers.front.tokenizer import Detokenizer, Tokenizer
 from sgl_engram.protocol.messages import Output
 from testkit.chat import COLOURS, tool, user
 from testkit.front_case import FrontCase

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from sgl_engram.disaggregation import frames, link
 from sgl_engram.disaggregation.gate import terms_of
-from sgl_engram.disaggregation.parcel import allocate, pool_pieces, ring_pieces
+from sgl_engram.disaggregation.kv_staging import allocate, pool_pieces, ring_pieces
 from sgl_engram.protocol.messages import Finish, Output, TokenLogprobs
 from testkit.fixtures import text_goldens
 from testkit.pair import Half, hand_off, request_for, turn_until

@@ -35,7 +35,7 @@ class TestMachinesAgree(unittest.TestCase):
         other = ModelLoader(ModelConfig.load(theirs), False, theirs.layout(1)).fingerprint()
         with (
             mock.patch.object(startup, "join", return_value=(Parallel(ours.layout(0)), 1)),
-            mock.patch.object(HostGroup, "gather", side_effect=lambda own: [own, other]),
+            mock.patch.object(HostGroup, "all_gather", side_effect=lambda own: [own, other]),
             mock.patch.object(ModelLoader, "load", side_effect=StartupError("went on to load")),
             self.assertRaises(StartupError) as raised,
         ):
@@ -62,7 +62,7 @@ class TestMachinesAgree(unittest.TestCase):
 class TestSettingsAgree(unittest.TestCase):
     def compare(self, *values, name="engram_config"):
         host, said = mock.Mock(), []
-        host.gather = lambda own: said.append(own) or said
+        host.all_gather = lambda own: said.append(own) or said
         for value in values:
             joining._check_settings(ServerArgs(**{name: value}, **FLAGS), host)
 

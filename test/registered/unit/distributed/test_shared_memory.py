@@ -24,7 +24,7 @@ class Member:
     values: list
     barrier: threading.Barrier
 
-    def gather_integers(self, value):
+    def all_gather_integers(self, value):
         self.values[self.index] = value
         self.barrier.wait(30)
         gathered = list(self.values)
@@ -32,7 +32,7 @@ class Member:
         return gathered
 
     def broadcast(self, data):
-        return self.gather_integers(data)[0]
+        return self.all_gather_integers(data)[0]
 
 
 def group(size):

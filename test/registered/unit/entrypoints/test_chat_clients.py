@@ -16,7 +16,7 @@ import PIL.Image
 from sgl_engram import Engine
 from sgl_engram.entrypoints.dialects.chat_completions_request import FIELDS
 from sgl_engram.entrypoints.http import exchange
-from sgl_engram.managers.front import images
+from sgl_engram.frontend import images
 from testkit.chat import CAMERA, CASES, COLOURS, FULL, IMAGE, calls, expected_ids, ids, image, invoke, say, tool, user
 from testkit.fixtures import REPOSITORY, TINY_CHECKPOINT
 from testkit.parrot_scheduler import ENVIRONMENT

@@ -12,7 +12,7 @@ from benchmark.load_client import random_prompts, run_load
 from sgl_engram.entrypoints.http.app import ROUTES
 from sgl_engram.entrypoints.http.exchange import MAX_BODY_BYTES
 from sgl_engram.entrypoints.http.openai_completions import CompletionRequest
-from sgl_engram.managers.front.requests import Prompt, SamplingOptions
+from sgl_engram.frontend.requests import Prompt, SamplingOptions
 from testkit.fixtures import REPOSITORY
 from testkit.parrot_scheduler import ENVIRONMENT, POOL_TOKENS
 from testkit.processes import wait_until

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sgl_engram.entrypoints.http.connection import MAX_HEAD_BYTES
 from sgl_engram.entrypoints.http.exchange import MAX_CONTAINERS, MAX_STRINGS
-from sgl_engram.managers.front.tokenizer import MAX_TOKENS
+from sgl_engram.frontend.tokenizer import MAX_TOKENS
 from testkit.chat import tool, user
 from testkit.fixtures import TINY_CHECKPOINT
 from testkit.parrot_scheduler import ENVIRONMENT

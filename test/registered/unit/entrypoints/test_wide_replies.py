@@ -9,7 +9,7 @@ import unittest
 from unittest import mock
 
 from sgl_engram.entrypoints.http import chat, exchange, lazy_json, native, openai_completions
-from sgl_engram.managers.front.requests import parse_generate
+from sgl_engram.frontend.requests import parse_generate
 from sgl_engram.protocol import listening
 from testkit.front_case import FrontCase
 from testkit.parrot_scheduler import Parrot

@@ -27,7 +27,7 @@ from sgl_kernel_ext.graphs import Buckets, capturing
 from sgl_kernel_ext.host import driver, staging
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.selection import portable_kernels
-from sgl_kernel_ext.streams import Lanes, SideStreams
+from sgl_kernel_ext.streams import SideStreams, Streams
 from testkit.processes import wait_until
 from testkit.registry import register_cpu_ci, register_cuda_ci
 from testkit.tables import CONFIGS, write_sparse
@@ -74,8 +74,8 @@ class Tables(unittest.TestCase):
         """Strided, as the hasher's are."""
         return torch.randint(self.FILLED.start, self.FILLED.stop, (rows, 2, COLUMNS), device=DEVICE)[:, 1]
 
-    def read(self, table, ids, lanes=None):
-        return table.fetch(ids, types.SimpleNamespace(lanes=lanes or Lanes(), common_rows=len(ids)))()
+    def read(self, table, ids, streams=None):
+        return table.fetch(ids, types.SimpleNamespace(streams=streams or Streams(), common_rows=len(ids)))()
 
     def assert_values(self, values, ids):
         self.assertTrue(torch.equal(values, self.values[ids - self.FILLED.start].flatten(1)))
@@ -203,7 +203,7 @@ class TestInterleavedMembers(unittest.TestCase):
 
     def read(self, table):
         table_rows = (self.ids * 3 + torch.arange(3)).to(DEVICE)
-        return table.fetch(table_rows, types.SimpleNamespace(lanes=Lanes(), common_rows=45))().cpu()
+        return table.fetch(table_rows, types.SimpleNamespace(streams=Streams(), common_rows=45))().cpu()
 
     def test_every_placement_and_stored_dtype(self):
         for dtype, where in itertools.product([torch.bfloat16, torch.float32], CONFIGS):

@@ -14,9 +14,9 @@ from benchmark.slice_config import write_config
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.model_executor import plan_command, supply
+from sgl_engram.model_executor import available_memory, plan_command
+from sgl_engram.model_executor.available_memory import AvailableMemory, host_memory
 from sgl_engram.model_executor.memory_plan import plan_memory
-from sgl_engram.model_executor.supply import Supply, host_memory
 from sgl_engram.model_loader.loader import ModelLoader, WeightBytes
 from sgl_kernel_ext.footprint import Layout, prepared_bytes
 from sgl_kernel_ext.hopper.expert_layout import prepare_experts
@@ -36,7 +36,7 @@ def plan(weights=50 * GIB, tables=0, host=None, **flags):
         args = ServerArgs(model_path=str(write_config(Path(folder))), **flags)
         config = ModelConfig.load(args, config_only=True)
     spec = config.family.state(packed=True)
-    needs, available = WeightBytes(weights, tables), Supply(78 * GIB, 80 * GIB, host)
+    needs, available = WeightBytes(weights, tables), AvailableMemory(78 * GIB, 80 * GIB, host)
     return spec, plan_memory(args, config, spec, needs, torch.bfloat16, "cuda", available)
 
 
@@ -143,7 +143,7 @@ class TestHostMemory(unittest.TestCase):
 
     def test_too_low_a_limit_is_refused_before_anything_is_loaded(self):
         with (
-            mock.patch.object(supply, "host_memory", return_value=(100 << 20, GIB)),
+            mock.patch.object(available_memory, "host_memory", return_value=(100 << 20, GIB)),
             mock.patch.object(ModelLoader, "load", side_effect=AssertionError),
             self.assertRaisesRegex(StartupError, r"needs 0\.\d+ GiB of host memory.*100\.00 MiB to give"),
         ):

@@ -13,7 +13,7 @@ from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.layers.engram.hasher import EngramHasher
 from sgl_engram.layers.engram.layout import EngramLayout
-from sgl_engram.mem_cache.memory import Lease
+from sgl_engram.mem_cache.kv_cache_manager import Allocation
 from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
 from sgl_engram.protocol.messages import Generate, SamplingParams
 from sgl_kernel_ext.ops import Ops
@@ -30,7 +30,7 @@ STALE = [91, 92, 93]
 
 def span(tokens, start, end, slot):
     req = Req(Generate(slot, tokens, SamplingParams(8)), 0)
-    run = Run(Lease(req.content, slot, [], []), RowPlan((0,), 0), len(tokens), None, start, start)
+    run = Run(Allocation(req.cache_key, slot, [], []), RowPlan((0,), 0), len(tokens), None, start, start)
     return Span(req, run, start, end)
 
 

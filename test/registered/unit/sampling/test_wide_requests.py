@@ -24,12 +24,12 @@ class TestBias(unittest.TestCase):
 
     def seat(self, slot, **sampling):
         req = Req(Generate(slot, [7], SamplingParams(9, **sampling)), slot)
-        span = SimpleNamespace(req=req, run=SimpleNamespace(lease=SimpleNamespace(slot=slot)))
+        span = SimpleNamespace(req=req, run=SimpleNamespace(allocation=SimpleNamespace(slot=slot)))
         self.penalties.seat(span)
         return span
 
     def apply(self, *spans):
-        slots, positions = torch.tensor([span.run.lease.slot for span in spans]), torch.arange(1, 1 + WIDTH)
+        slots, positions = torch.tensor([span.run.allocation.slot for span in spans]), torch.arange(1, 1 + WIDTH)
         block = Block(spans, slots, positions.expand(len(spans), -1), torch.zeros(len(spans), WIDTH - 1))
         return self.penalties.apply(torch.zeros(len(spans), WIDTH, VOCABULARY), block)
 

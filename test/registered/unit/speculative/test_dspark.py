@@ -33,7 +33,7 @@ def scripted(server, guess):
 
     def draft(dspark, anchors, step, draw):
         _, confidence = REAL_DRAFT(dspark, anchors, step, draw)
-        reqs = {run.lease.slot: req for req, run in server.scheduler._batcher.running.items()}
+        reqs = {run.allocation.slot: req for req, run in server.scheduler._batcher.running.items()}
         first = step.rows[:: dspark.rows]
         rows = [guess(reqs[slot], at) for slot, at in zip(first.slots.tolist(), first.positions.tolist(), strict=True)]
         return anchors.new_tensor([(row + [0] * BLOCK)[: confidence.shape[1]] for row in rows]), confidence

@@ -14,7 +14,7 @@ from sgl_engram.layers.step import Step
 from sgl_kernel_ext.host.staging import Members
 
 # The GPU reads this many rows of host memory in about 0.1 ms, and meanwhile kernels that need all of it have to wait.
-_MOST_DIRECT_ROWS = 3072
+_MAX_DIRECT_ROWS = 3072
 
 
 class Table(Protocol):
@@ -41,7 +41,7 @@ class DirectTable:
     fields: Sequence[Tensor]
 
     def fetch(self, table_rows: Tensor, step: Step) -> Callable[[], Tensor]:
-        return step.lanes.fork(lambda: self.form.gather(self.fields, table_rows))
+        return step.streams.fork(lambda: self.form.gather(self.fields, table_rows))
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class PinnedTable:
     staged: Table
 
     def fetch(self, table_rows: Tensor, step: Step) -> Callable[[], Tensor]:
-        return (self.direct if table_rows.numel() <= _MOST_DIRECT_ROWS else self.staged).fetch(table_rows, step)
+        return (self.direct if table_rows.numel() <= _MAX_DIRECT_ROWS else self.staged).fetch(table_rows, step)
 
 
 @dataclass(frozen=True)
@@ -92,12 +92,12 @@ class ShardedTable:
     parallel: Parallel
 
     def fetch(self, table_rows: Tensor, step: Step) -> Callable[[], Tensor]:
-        local = self.parallel.pool_rows(table_rows, step.common_rows) - self.own.start
+        local = self.parallel.dp_gather(table_rows, step.common_rows) - self.own.start
         held = (local >= 0) & (local < len(self.own))
         fetched = self.shard.fetch(local.where(held, 0), step)
 
         def join() -> Tensor:
             values = fetched().unflatten(1, (held.shape[1], -1)).where(held[..., None], 0).flatten(1)
-            return self.parallel.sum_own_rows(values, len(table_rows))
+            return self.parallel.dp_reduce_scatter(values, len(table_rows))
 
         return join

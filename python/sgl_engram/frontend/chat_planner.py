@@ -1,0 +1,95 @@
+"""From a chat request to a plan: rendering it, and deciding what its reply may say and how that is read."""
+
+import contextlib
+import dataclasses
+import functools
+import time
+
+from msgspec.structs import replace
+
+from sgl_engram.chat.conversation import CallRules, ChatError
+from sgl_engram.chat.template import Rendering, ReplyStyle
+from sgl_engram.frontend.chat_request import Chat
+from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.grammars import check_grammar_characters
+from sgl_engram.frontend.planner import Plan, Planner
+from sgl_engram.frontend.requests import ImageInput, SamplingOptions
+from sgl_engram.protocol.messages import Guidance
+
+DEFAULT_NEW_TOKENS = 2**17
+
+
+class ChatPlanner:
+    """Its methods may be slow, and may run on any thread."""
+
+    def __init__(self, planner: Planner) -> None:
+        self._planner = planner
+
+    def render(self, chat: Chat) -> Rendering:
+        """Reads no image."""
+        template, conversation = self._planner.template_for("Chat"), chat.conversation
+        limit = self._planner.max_characters
+        try:
+            template.check(conversation)
+            if (length := conversation.characters) > limit:
+                raise ChatError(f"The conversation's {length} characters cannot fit the context.")
+            if ids := chat.prompt.input_ids:
+                images = template.render(conversation, limit).images if conversation.has_images else []
+                return Rendering(ids, images, reasoning=ids[-1] == template.reasoning_start)
+            return template.render(conversation, limit)
+        except ChatError as error:
+            raise RequestError(str(error)) from None
+
+    def count_tokens(self, chat: Chat) -> int:
+        rendering = self.render(chat)
+        ids, _ = self._planner.images.place(
+            rendering.input_ids, _images(rendering), chat.prompt.cache_salt, time.monotonic()
+        )
+        return len(ids)
+
+    def plan(self, chat: Chat) -> Plan:
+        template, rendering = self._planner.template_for("Chat"), self.render(chat)
+        options = chat.prompt.sampling_params
+        grammar = self._grammar(chat.rules, options)
+        check_grammar_characters(options.n * len(grammar or ""))
+        free = replace(options, json_schema=None, regex=None, ebnf=None)
+        prompt = replace(
+            chat.prompt, input_ids=rendering.input_ids, image_data=_images(rendering), sampling_params=free
+        )
+        (plan,) = self._planner.plan([prompt], DEFAULT_NEW_TOKENS)
+        reasoning_end = template.reasoning_end if rendering.reasoning else None
+        budget = chat.reasoning_budget if rendering.reasoning else None
+        style = ReplyStyle(
+            reasoning=rendering.reasoning,
+            separate_reasoning=chat.separate_reasoning,
+            calls=bool(chat.rules.tools),
+            verbatim=options.is_constrained or chat.conversation.continues,
+        )
+        return dataclasses.replace(
+            plan,
+            guidance=None if grammar is None and budget is None else Guidance(grammar, reasoning_end, budget),
+            reasoning_end=reasoning_end,
+            new_parser=functools.partial(template.parser, style),
+        )
+
+    def _grammar(self, rules: CallRules, options: SamplingOptions) -> str | None:
+        grammars = self._planner.grammars_for
+        if not rules.tools or (rules.are_free and not options.is_constrained):
+            return grammars("A grammar").for_options(options) if options.is_constrained else None
+        if options.regex or options.ebnf:
+            raise RequestError("`regex` and `ebnf` leave no room for tool calls. Set `tool_choice` to none.")
+        template, answer = self._planner.template_for("Chat"), options.schema()
+        if rules.required:
+            # A demanded call should fit its schema too, but only a strict tool is refused if that cannot be done.
+            strict = tuple(dataclasses.replace(tool, strict=True) for tool in rules.tools)
+            with contextlib.suppress(ChatError, RequestError):
+                lark = template.call_grammar(dataclasses.replace(rules, tools=strict), answer)
+                return grammars("Tools").for_calls(lark)
+        try:
+            return grammars("Tools").for_calls(template.call_grammar(rules, answer))
+        except ChatError as error:
+            raise RequestError(str(error)) from None
+
+
+def _images(rendering: Rendering) -> list[str | ImageInput]:
+    return [ImageInput(part.source, part.uuid) for part in rendering.images]

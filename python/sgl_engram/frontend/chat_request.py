@@ -1,0 +1,56 @@
+"""A chat request in no protocol's terms, with the checks that hold for all of them."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import msgspec
+
+from sgl_engram.chat.conversation import CallRules, Conversation
+from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.requests import LONG_CHARACTERS, Prompt
+
+MAX_SCHEMA_BYTES = 2**22  # rendering a schema takes a hundred times its size
+
+
+@dataclass(frozen=True)
+class Chat:
+    conversation: Conversation
+    rules: CallRules
+    prompt: Prompt  # the sampling and the extras; if it has `input_ids`, they stand in for the rendered ones
+    reasoning_budget: int | None = None
+    separate_reasoning: bool = True
+
+    def __post_init__(self) -> None:
+        messages = self.conversation.messages
+        if not messages and not self.prompt.input_ids:
+            raise RequestError("The conversation has no messages.")
+        if self.conversation.continues and (not messages or messages[-1].role != "assistant"):
+            raise RequestError("Only an assistant's message can be continued, and the last message is not one.")
+        if messages and messages[-1].calls:
+            raise RequestError("The last message has tool calls, and no results follow.")
+        self._check_schemas()
+        unanswered: Counter[str] = Counter()
+        for message in messages:
+            if message.role == "assistant":
+                unanswered = Counter(call.id for call in message.calls)
+            elif message.role == "tool":
+                if not unanswered[message.call_id]:
+                    raise RequestError(
+                        f"The tool result for {message.call_id[:100]!r} answers no open call of the turn before it."
+                    )
+                unanswered[message.call_id] -= 1
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether planning it may take seconds."""
+        has_grammar = self.prompt.sampling_params.is_constrained or not self.rules.are_free
+        return has_grammar or self.conversation.has_images or self.conversation.characters > LONG_CHARACTERS
+
+    def _check_schemas(self) -> None:
+        schemas = [self.conversation.answer_format, *(tool.parameters for tool in self.conversation.tools)]
+        try:
+            size = len(msgspec.json.encode(schemas))
+        except (UnicodeEncodeError, RecursionError) as error:
+            raise RequestError(f"A schema cannot be rendered: {error}.") from None
+        if size > MAX_SCHEMA_BYTES:
+            raise RequestError(f"The schemas of a request may have {MAX_SCHEMA_BYTES} bytes in all.")

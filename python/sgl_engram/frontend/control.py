@@ -1,0 +1,81 @@
+"""Commands to the scheduler, each awaited until it is answered."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+
+from sgl_engram.frontend.errors import ServerError
+from sgl_engram.protocol.messages import Command, Control, ControlReply, Describe, Heartbeat, MaintenanceCommand
+
+ANSWER_SECONDS = 300  # a command waits for the step in progress, which on a CPU may be long
+
+
+class ControlCalls:
+    def __init__(self, send: Callable[[Control], None]) -> None:
+        self._send = send
+        self._ids = itertools.count()
+        self._waiting: dict[int, asyncio.Future[ControlReply]] = {}
+        self._one_chore = asyncio.Lock()
+        self._describing: set[asyncio.Future[ControlReply]] = set()
+        self._latest: ControlReply | None = None
+        self._silent = False  # whether the scheduler has announced that it will not answer for a while
+        self._failure: str | None = None
+
+    @property
+    def in_chore(self) -> bool:
+        return self._one_chore.locked() or self._silent
+
+    async def call(self, command: Command) -> ControlReply:
+        """Waits its turn behind a chore, however long that takes."""
+        async with self._one_chore:
+            answer = self._ask(command)
+        return await _in_time(answer)
+
+    async def describe(self) -> ControlReply:
+        """During a chore it tells how things stood before, so that health checks and scrapes are still answered."""
+        if self._silent and self._latest and not self._failure:
+            return self._latest
+        self._describing.add(answer := self._ask(Describe()))
+        answer.add_done_callback(self._describing.discard)
+        return await _in_time(answer)
+
+    async def command(self, command: MaintenanceCommand) -> ControlReply:
+        """It has no deadline. Do not cancel it, since the scheduler would go on."""
+        async with self._one_chore:
+            await self._ask(Describe())  # for `describe`, and so that no earlier answer is stuck behind the chore
+            return await self._ask(command)
+
+    def hear(self, heartbeat: Heartbeat) -> None:
+        """Only this tells of a chore that nobody asked for: a profile that has all its steps writes itself."""
+        self._silent = heartbeat.grace > 0
+        if self._silent and self._latest:
+            for waiting in self._describing:
+                if not waiting.done():
+                    waiting.set_result(self._latest)
+
+    def answer(self, reply: ControlReply) -> None:
+        self._latest = reply
+        if (waiting := self._waiting.pop(reply.id, None)) and not waiting.done():
+            waiting.set_result(reply)
+
+    def fail(self, reason: str) -> None:
+        """Fails all open and later calls."""
+        self._failure = reason
+        for waiting in self._waiting.values():
+            if not waiting.done():
+                waiting.set_exception(ServerError(reason))
+
+    def _ask(self, command: Command) -> asyncio.Future[ControlReply]:
+        if self._failure:
+            raise ServerError(self._failure)
+        call_id = next(self._ids)
+        self._waiting[call_id] = asyncio.get_running_loop().create_future()
+        self._send(Control(call_id, command))
+        return self._waiting[call_id]
+
+
+async def _in_time(answer: asyncio.Future[ControlReply]) -> ControlReply:
+    try:
+        return await asyncio.wait_for(answer, ANSWER_SECONDS)
+    except TimeoutError:
+        raise ServerError(f"The scheduler has not answered for {ANSWER_SECONDS} s.") from None

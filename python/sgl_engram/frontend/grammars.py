@@ -1,0 +1,40 @@
+"""Checking a request's grammar, so that the scheduler gets only ones that compile."""
+
+import functools
+import json
+
+from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.requests import SamplingOptions
+from sgl_engram.grammar.compiler import REMEMBERED, GrammarCompiler, GrammarError
+
+MAX_CHARACTERS = 2**26  # of one request; each of its samples takes a copy to the scheduler
+
+
+class Grammars:
+    """Its methods are slow, and may run on any thread. They return what `Guidance.grammar` holds."""
+
+    def __init__(self, compiler: GrammarCompiler) -> None:
+        self._check = functools.lru_cache(REMEMBERED)(compiler.check)
+
+    def for_options(self, options: SamplingOptions) -> str:
+        try:
+            if options.regex:
+                return self._check("regex", options.regex)
+            if options.ebnf:
+                return self._check("ebnf", options.ebnf)
+            return self._check("json_schema", json.dumps(options.schema()))
+        except GrammarError as error:
+            raise RequestError(str(error)) from None
+        except RecursionError:
+            raise RequestError("The json_schema is nested too deeply.") from None
+
+    def for_calls(self, lark: str) -> str:
+        try:
+            return self._check("lark", lark)
+        except GrammarError as error:
+            raise RequestError(f"The schemas of the tools cannot be enforced. {error}") from None
+
+
+def check_grammar_characters(count: int) -> None:
+    if count > MAX_CHARACTERS:
+        raise RequestError(f"The samples of one request may have {MAX_CHARACTERS} characters of grammar in all.")

@@ -1,0 +1,140 @@
+"""Reading a prompt's images, and making room for them among its ids."""
+
+import hashlib
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+
+from msgspec.structs import replace
+
+from sgl_engram.configs.model_config import ModelConfig
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.requests import ImageInput
+from sgl_engram.multimodal.canvas import prepare_image
+from sgl_engram.multimodal.errors import ImageError
+from sgl_engram.multimodal.sources import ImageSources
+from sgl_engram.protocol.messages import Image
+
+MAX_IMAGES = 256  # of one prompt
+MAX_PIXEL_BYTES = 2**30  # of one request; each of its samples takes a copy to the scheduler
+READ_SECONDS = 60  # for all the images of one request
+STORE_BYTES = 2**29
+
+
+class ImageStore:
+    """Keeps the images that were used last. Any thread may use it."""
+
+    def __init__(self, capacity: int = STORE_BYTES) -> None:
+        self._room = capacity
+        self._images: OrderedDict[Hashable, Image] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> Image | None:
+        with self._lock:
+            if key in self._images:
+                self._images.move_to_end(key)
+            return self._images.get(key)
+
+    def put(self, key: Hashable, image: Image) -> None:
+        with self._lock:
+            if earlier := self._images.pop(key, None):
+                self._room += len(earlier.pixels)
+            self._images[key] = image
+            self._room -= len(image.pixels)
+            while self._room < 0:
+                self._room += len(self._images.popitem(last=False)[1].pixels)
+
+
+class PromptImages:
+    """Its methods are slow, and may run on any thread."""
+
+    def __init__(self, args: ServerArgs, config: ModelConfig) -> None:
+        self._config = config
+        self._sources = ImageSources.from_args(args)
+        self._uploads = ImageStore()  # by salt and uuid
+        self._fitted = ImageStore()  # by salt and the file's digest, since a chat sends its images again every turn
+
+    def place(
+        self, ids: list[int], inputs: Sequence[str | ImageInput], salt: str, began: float
+    ) -> tuple[list[int], list[Image]]:
+        """`ids` with each placeholder grown to its image's span, and the images. `began` is when the request did."""
+        if not inputs:
+            return ids, []
+        if self._config.vision is None:
+            raise RequestError("This server takes no images: the model has no vision tower, or --language-only is set.")
+        if len(inputs) > MAX_IMAGES:
+            raise RequestError(f"A prompt may have {MAX_IMAGES} images, not {len(inputs)}.")
+        places = [at for at, token in enumerate(ids) if token == self._config.image_token_id]
+        mismatch = RequestError(f"The prompt has {len(places)} image placeholders, but {len(inputs)} images.")
+        if len(places) < len(inputs):
+            raise mismatch
+        images = self._read_all([ImageInput(item) if isinstance(item, str) else item for item in inputs], salt, began)
+        if len(places) == len(images):
+            return _expanded(ids, places, images)
+        if placed := _in_existing_spans(places, images):
+            return ids, placed
+        raise mismatch
+
+    def _read_all(self, inputs: Sequence[ImageInput], salt: str, began: float) -> list[Image]:
+        images: dict[int, Image] = {}
+        tokens = pixels = 0
+        # Those with data go first, since rendering may have moved a reference in front of its upload.
+        for index, item in sorted(enumerate(inputs), key=lambda pair: not pair[1].url):
+            if time.monotonic() - began > READ_SECONDS:
+                raise RequestError(f"The images of one request must be read within {READ_SECONDS} s.")
+            try:
+                images[index] = image = self._read(item, salt)
+            except ImageError as error:
+                raise RequestError(f"Image {index}: {error}") from None
+            tokens, pixels = tokens + image.length, pixels + len(image.pixels)
+            if tokens > self._config.context_len:
+                raise RequestError(f"The images alone overflow the context of {self._config.context_len} tokens.")
+            check_pixels(pixels)
+        return [images[index] for index in range(len(inputs))]
+
+    def _read(self, item: ImageInput, salt: str) -> Image:
+        assert self._config.vision
+        if not item.url and not item.uuid:
+            raise ImageError("It has neither data nor a `uuid`.")
+        if not item.url:
+            if image := self._uploads.get((salt, item.uuid)):
+                return image
+            raise ImageError(f"No image is stored with the uuid {item.uuid!r} under this `cache_salt`. Send its data.")
+        data = self._sources.read(item.url)
+        key = salt, hashlib.sha256(data).digest()
+        image = self._fitted.get(key) or prepare_image(data, self._config.vision)
+        self._fitted.put(key, image)
+        if item.uuid:
+            self._uploads.put((salt, item.uuid), image)
+        return image
+
+
+def check_pixels(size: int) -> None:
+    if size > MAX_PIXEL_BYTES:
+        raise RequestError(f"The samples of one request may have {MAX_PIXEL_BYTES} bytes of pixels in all.")
+
+
+def _expanded(ids: list[int], places: list[int], images: list[Image]) -> tuple[list[int], list[Image]]:
+    grown: list[int] = []
+    placed, copied = [], 0
+    for place, image in zip(places, images):
+        grown += ids[copied:place]
+        placed.append(replace(image, start=len(grown)))
+        grown += [ids[place]] * image.length
+        copied = place + 1
+    return grown + ids[copied:], placed
+
+
+def _in_existing_spans(places: list[int], images: list[Image]) -> list[Image] | None:
+    """For ids that an earlier reply has returned, whose spans are at full length already."""
+    if len(places) != sum(image.length for image in images):
+        return None
+    placed, used = [], 0
+    for image in images:
+        if places[used + image.length - 1] - places[used] != image.length - 1:
+            return None
+        placed.append(replace(image, start=places[used]))
+        used += image.length
+    return placed

@@ -1,0 +1,278 @@
+"""Checking prompts against the model and its pools, and deciding exactly what the scheduler is asked."""
+
+import contextlib
+import logging
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated
+
+import msgspec
+
+from sgl_engram.chat.conversation import ChatError
+from sgl_engram.chat.registry import load_template
+from sgl_engram.chat.template import ChatTemplate, ReplyParser
+from sgl_engram.configs.model_config import ModelConfig
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.grammars import Grammars, check_grammar_characters
+from sgl_engram.frontend.images import PromptImages, check_pixels
+from sgl_engram.frontend.requests import MAX_BIASES, MAX_STOP_REGEXES, Prompt, SamplingOptions, in_prompt
+from sgl_engram.frontend.stops import Stop, StopRegex, StopString
+from sgl_engram.frontend.tokenizer import Tokenizer
+from sgl_engram.grammar.compiler import GrammarCompiler
+from sgl_engram.protocol.messages import Generate, Guidance, Image, LogprobParams, Room, SamplingParams
+
+logger = logging.getLogger(__name__)
+
+# Of one request, over all its samples.
+MAX_PROMPT_TOKENS = 2**24
+MAX_LOGPROB_ENTRIES = 2**23  # besides those of the tokens themselves
+
+SMALLEST = 1e-6  # a temperature below this is greedy, and a top_p keeps one token; float32 would lose either
+NEUTRAL = {"temperature": 1.0, "top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the samples of one prompt share."""
+
+    prompt: Prompt
+    input_ids: list[int]
+    sampling: SamplingParams
+    logprobs: LogprobParams | None
+    routing_start: int | None
+    routing_row_bytes: int
+    cache_salt: str
+    stops: Sequence[Stop]
+    images: list[Image]
+    guidance: Guidance | None
+    reasoning_end: int | None  # if the reply begins as reasoning: the token that ends it
+    dp_rank: int | None
+    new_parser: Callable[[], ReplyParser] | None = None  # a chat has one
+
+    def message(self, message_id: int, sample_index: int, room: Room | None) -> Generate:
+        sampling = msgspec.structs.replace(self.sampling, sample_index=sample_index)
+        return Generate(
+            message_id,
+            self.input_ids,
+            sampling,
+            self.logprobs,
+            self.routing_start,
+            self.cache_salt,
+            self.prompt.priority,
+            self.images,
+            self.guidance,
+            self.dp_rank,
+            room,
+        )
+
+    def without_results(self) -> "Plan":
+        """For a prefill server's reply. A router puts its prompt logprobs in front of decode's, so it has none."""
+        return replace(self, prompt=msgspec.structs.replace(self.prompt, logprob_start_len=-1), routing_start=None)
+
+    @property
+    def grammar_characters(self) -> int:
+        return len(self.guidance.grammar or "") if self.guidance else 0
+
+    @property
+    def logprob_entries(self) -> int:
+        if self.logprobs is None:
+            return 0
+        scored = 0 if self.logprobs.prompt_start is None else len(self.input_ids) - self.logprobs.prompt_start
+        return (scored + self.sampling.max_new_tokens) * (self.logprobs.top + len(self.logprobs.token_ids))
+
+
+class Planner:
+    """Its methods may be slow, and may run on any thread."""
+
+    def __init__(self, args: ServerArgs, config: ModelConfig, tokenizer: Tokenizer | None, pool_tokens: int) -> None:
+        self._args = args
+        self._config = config
+        self._tokenizer = tokenizer
+        self._pool_tokens = pool_tokens
+        self._id_list = list[Annotated[int, msgspec.Meta(ge=0, lt=config.vocab_size)]]
+        self._seeds = random.Random(args.random_seed)
+        self.sampling_defaults = _filled(config.sampling_defaults, NEUTRAL)
+        self.max_characters = config.context_len * tokenizer.longest_token if tokenizer else 0  # no more can fit
+        self.images = PromptImages(args, config)
+        file = config.tokenizer_file
+        self._grammars = Grammars(GrammarCompiler(file, config.vocab_size, config.eos_token_ids)) if file else None
+        self._template: ChatTemplate | None = None
+        self._no_template = ""  # why not
+        try:
+            self._template = load_template(args, config, tokenizer) if tokenizer else None
+        except ChatError as error:
+            self._no_template = str(error)
+            logger.warning("The chat routes will refuse requests. %s", error)
+
+    def plan(self, prompts: Sequence[Prompt], default_new_tokens: int) -> list[Plan]:
+        plans: list[Plan] = []
+        regexes: dict[str, StopRegex] = {}
+        tokens = entries = pixels = biases = grammars = 0
+        began = time.monotonic()
+        for index, prompt in enumerate(prompts):
+            try:
+                plans.append(self._plan(prompt, default_new_tokens, regexes, began))
+            except RequestError as error:
+                raise in_prompt(error, index, len(prompts)) from None
+            tokens += prompt.sampling_params.n * len(plans[-1].input_ids)
+            entries += prompt.sampling_params.n * plans[-1].logprob_entries
+            pixels += prompt.sampling_params.n * sum(len(image.pixels) for image in plans[-1].images)
+            biases += prompt.sampling_params.n * len(prompt.sampling_params.logit_bias)
+            grammars += prompt.sampling_params.n * plans[-1].grammar_characters
+            check_pixels(pixels)
+            check_grammar_characters(grammars)
+            if biases > MAX_BIASES:
+                raise RequestError(f"The samples of one request may have {MAX_BIASES} `logit_bias` entries in all.")
+            if tokens > MAX_PROMPT_TOKENS:
+                raise RequestError(f"The samples of one request may have {MAX_PROMPT_TOKENS} prompt tokens in all.")
+            if entries > MAX_LOGPROB_ENTRIES:
+                raise RequestError(
+                    f"One request may ask for {MAX_LOGPROB_ENTRIES} top and named logprobs in all. "
+                    "Ask for fewer, or limit the length of the reply."
+                )
+        return plans
+
+    def warm_up(self) -> None:
+        """Does the reading that the first grammar would do. After a weight update, the checkpoint may be gone."""
+        if self._grammars:
+            with contextlib.suppress(RequestError):  # requests with a grammar will be told why
+                self._grammars.for_options(SamplingOptions(regex="a"))
+
+    def close(self) -> None:
+        """Lets go of the template, and so of any processes that it runs in."""
+        self._template, self._no_template = None, "The server has stopped."
+
+    def tokenizer_for(self, purpose: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError(f"{purpose} needs a tokenizer, and this server runs without one. Use token ids.")
+        return self._tokenizer
+
+    def template_for(self, purpose: str) -> ChatTemplate:
+        self.tokenizer_for(purpose)
+        if self._template is None:
+            raise RequestError(self._no_template)
+        return self._template
+
+    def grammars_for(self, purpose: str) -> Grammars:
+        self.tokenizer_for(purpose)
+        assert self._grammars
+        return self._grammars
+
+    def check_ids(self, name: str, tokens: list[int]) -> None:
+        size = self._config.vocab_size
+        try:
+            msgspec.convert(tokens, self._id_list)  # three times as fast as min and max
+        except msgspec.ValidationError:
+            stray = next(token for token in tokens if not 0 <= token < size)
+            raise RequestError(f"{name} has the token id {stray}, but ids run from 0 to {size - 1}.") from None
+
+    def _plan(self, prompt: Prompt, default_new_tokens: int, regexes: dict[str, StopRegex], began: float) -> Plan:
+        ids = prompt.input_ids if prompt.text is None else self._encode(prompt.text)
+        if not ids:
+            raise RequestError("The prompt is empty.")
+        self.check_ids("The prompt", ids)
+        options, template = prompt.sampling_params, self._template
+        reasoning_end = template.reasoning_end if template and ids[-1] == template.reasoning_start else None
+        grammar = self.grammars_for("A grammar").for_options(options) if options.is_constrained else None
+        ids, images = self.images.place(ids, prompt.image_data, prompt.cache_salt, began)
+        return Plan(
+            prompt=prompt,
+            input_ids=ids,
+            sampling=self._sampling(options, self._new_tokens(options, len(ids), default_new_tokens)),
+            logprobs=self._logprobs(prompt, len(ids)) if prompt.return_logprob else None,
+            routing_start=self._routing_start(prompt, len(ids)) if prompt.return_routed_experts else None,
+            routing_row_bytes=4 * self._config.num_layers * self._config.experts_per_token,
+            cache_salt=ascii((prompt.cache_salt, prompt.extra_key)) if prompt.cache_salt or prompt.extra_key else "",
+            stops=self._stops(options, regexes),
+            images=images,
+            guidance=None if grammar is None else Guidance(grammar, reasoning_end),
+            reasoning_end=reasoning_end,
+            dp_rank=self._dp_rank(prompt),
+        )
+
+    def _dp_rank(self, prompt: Prompt) -> int | None:
+        rank = prompt.data_parallel_rank if prompt.routed_dp_rank is None else prompt.routed_dp_rank
+        if rank is not None and rank >= (size := self._args.attn_dp_size):
+            raise RequestError(f"`routed_dp_rank` is {rank}, but this server's ranks run from 0 to {size - 1}.")
+        return rank
+
+    def _encode(self, text: str) -> list[int]:
+        tokenizer, limit = self.tokenizer_for("A text prompt"), self._config.context_len
+        if len(text) > self.max_characters:
+            raise RequestError(f"The prompt's {len(text)} characters cannot fit a context of {limit} tokens.")
+        return tokenizer.encode(text)
+
+    def _new_tokens(self, options: SamplingOptions, length: int, default: int) -> int:
+        limit, holder = min((self._config.context_len, "the context"), (self._pool_tokens, "the KV pool"))
+        wanted = options.max_new_tokens
+        if wanted is None:
+            wanted = max(min(default, limit - length), options.min_new_tokens, 1)
+        if length + wanted > limit:
+            raise RequestError(
+                f"The prompt's {length} tokens and {wanted} new tokens make {length + wanted}, "
+                f"but {holder} holds only {limit}."
+            )
+        if options.min_new_tokens > wanted:
+            raise RequestError(f"The reply cannot have at least {options.min_new_tokens} tokens and at most {wanted}.")
+        return wanted
+
+    def _sampling(self, options: SamplingOptions, new_tokens: int) -> SamplingParams:
+        self.check_ids("`logit_bias`", list(options.logit_bias))
+        self.check_ids("`stop_token_ids`", options.stop_token_ids)
+        eos = () if options.ignore_eos else self._config.eos_token_ids
+        chosen = _filled(options, self.sampling_defaults)
+        return SamplingParams(
+            max_new_tokens=new_tokens,
+            seed=self._seeds.getrandbits(63) if options.sampling_seed is None else options.sampling_seed % 2**63,
+            temperature=chosen["temperature"] if chosen["temperature"] >= SMALLEST else 0.0,
+            top_k=int(chosen["top_k"]) if 0 < chosen["top_k"] < self._config.vocab_size else 0,
+            top_p=max(chosen["top_p"], SMALLEST),
+            min_p=chosen["min_p"],
+            frequency_penalty=options.frequency_penalty,
+            presence_penalty=options.presence_penalty,
+            repetition_penalty=chosen["repetition_penalty"],
+            logit_bias=options.logit_bias,
+            stop_token_ids=tuple(sorted({*options.stop_token_ids, *eos})),
+            min_new_tokens=options.min_new_tokens,
+        )
+
+    def _logprobs(self, prompt: Prompt, length: int) -> LogprobParams:
+        start, top = prompt.logprob_start_len, prompt.top_logprobs_num
+        if start > length:
+            raise RequestError(f"`logprob_start_len` is {start}, but the prompt has {length} tokens.")
+        if top > self._config.vocab_size:
+            raise RequestError(f"There are no {top} top logprobs in a vocabulary of {self._config.vocab_size}.")
+        if prompt.return_text_in_logprobs:
+            self.tokenizer_for("Text in logprobs")
+        self.check_ids("`token_ids_logprob`", prompt.token_ids_logprob)
+        return LogprobParams(start if 0 <= start < length - 1 else None, top, tuple(prompt.token_ids_logprob))
+
+    def _routing_start(self, prompt: Prompt, length: int) -> int:
+        if not self._args.enable_return_routed_experts:
+            raise RequestError("`return_routed_experts` needs a server started with --enable-return-routed-experts.")
+        if (start := prompt.routed_experts_start_len) > length:
+            raise RequestError(f"`routed_experts_start_len` is {start}, but the prompt has {length} tokens.")
+        return start
+
+    def _stops(self, options: SamplingOptions, regexes: dict[str, StopRegex]) -> list[Stop]:
+        """`regexes` holds those that the request has used so far."""
+        strings, patterns = _listed(options.stop), _listed(options.stop_regex)
+        if strings or patterns:
+            self.tokenizer_for("A stop string or regex")
+        if len({*regexes, *patterns}) > MAX_STOP_REGEXES:
+            raise RequestError(f"One request may use {MAX_STOP_REGEXES} different `stop_regex` patterns.")
+        regexes |= {pattern: StopRegex(pattern) for pattern in patterns if pattern not in regexes}
+        return [*map(StopString, strings), *(regexes[pattern] for pattern in patterns)]
+
+
+def _listed(stops: str | list[str]) -> list[str]:
+    """An empty one is what a client sends for a field that its user left blank."""
+    return list(filter(None, [stops] if isinstance(stops, str) else stops))
+
+
+def _filled(given: object, defaults: Mapping[str, float]) -> dict[str, float]:
+    """The attributes of `given` that `defaults` names, with those standing in for None."""
+    return {name: default if (value := getattr(given, name)) is None else value for name, default in defaults.items()}

@@ -1,0 +1,117 @@
+"""Replies in the shape of /generate, which `Engine` shares."""
+
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from http import HTTPStatus
+from typing import Any
+
+from sgl_engram.frontend.generation import Generation, raise_if_failed
+from sgl_engram.frontend.sample import Delta, Sample
+from sgl_engram.frontend.tokenizer import Tokenizer
+from sgl_engram.protocol.messages import TokenLogprobs
+
+Json = dict[str, Any]
+Entry = list[float | int | str | None]  # [logprob, token id, text]
+Listing = Callable[[Iterable[Any]], Any]  # makes each list of logprobs: `list`, or something that puts the work off
+
+
+class GenerateReplies:
+    """Reads one generation. A batch reports a failed sample in its place, so that the others are not lost."""
+
+    def __init__(
+        self, generation: Generation, batched: bool, tokenizer: Tokenizer | None, listing: Listing = list
+    ) -> None:
+        self._generation = generation
+        self._batched = batched
+        self._tokenizer = tokenizer
+        self._listing = listing
+
+    async def whole(self) -> Json | list[Json]:
+        samples = await self._generation.finished()
+        replies = await self._generation.written(lambda: [self._reply(sample, is_first=True) for sample in samples])
+        return replies if self._batched else replies[0]
+
+    async def events(self, incremental: bool) -> AsyncIterator[list[Json]]:
+        """Yields the events that are ready together."""
+        latest: dict[int, Json] = {}
+        async for samples in self._generation:
+            events = []
+            for sample in samples:
+                earlier = latest.get(sample.index)
+                event = self._reply(sample, is_first=earlier is None)
+                if earlier and not incremental:
+                    _put_in_front(earlier, event)
+                latest[sample.index] = event
+                events.append(event | {"index": sample.index} if self._batched else event)
+            yield events
+
+    def _reply(self, sample: Sample, is_first: bool) -> Json:
+        if not self._batched:
+            raise_if_failed(sample)
+        delta = sample.read()
+        return {"text": delta.text, "output_ids": delta.token_ids, "meta_info": self.meta_info(sample, delta, is_first)}
+
+    def meta_info(self, sample: Sample, delta: Delta, is_first: bool) -> Json:
+        meta_info: Json = {
+            "id": sample.rid,
+            "finish_reason": _finish_reason(sample),
+            "prompt_tokens": len(sample.plan.input_ids),
+            "completion_tokens": sample.completion_tokens,
+            "cached_tokens": sample.cached_tokens,
+            "reasoning_tokens": sample.reasoning_tokens,
+            "weight_version": sample.weight_version,
+            "num_retractions": sample.retractions,
+        }
+        if sample.verifies:
+            meta_info["spec_verify_ct"] = sample.verifies
+            meta_info["spec_accept_length"] = sample.verified_tokens / sample.verifies
+        if sample.verified_drafts:
+            meta_info["spec_accept_rate"] = (sample.verified_tokens - sample.verifies) / sample.verified_drafts
+        if sample.plan.logprobs:
+            meta_info |= self._logprobs(sample, delta, is_first)
+        if sample.ending:
+            meta_info["e2e_latency"] = sample.latency
+            if (routed_experts := sample.routed_experts()) is not None:
+                meta_info["routed_experts"] = routed_experts
+        return meta_info
+
+    def _logprobs(self, sample: Sample, delta: Delta, is_first: bool) -> Json:
+        prompt, listing = sample.plan.prompt, self._listing
+        tokenizer = self._tokenizer if prompt.return_text_in_logprobs else None
+
+        def entry(logprob: float | None, token: int) -> Entry:
+            return [logprob, token, tokenizer.token_bytes(token).decode(errors="replace") if tokenizer else None]
+
+        def side(name: str, tokens: Sequence[int], scores: Sequence[TokenLogprobs | None]) -> Json:
+            logprobs = [score.logprob if score else None for score in scores]
+            fields: Json = {f"{name}_token_logprobs": listing(map(entry, logprobs, tokens))}
+            if prompt.top_logprobs_num:
+                fields[f"{name}_top_logprobs"] = listing(s and [*map(entry, s.top_logprobs, s.top_ids)] for s in scores)
+            if asked := prompt.token_ids_logprob:
+                rows = (s and [*map(entry, s.asked_logprobs, asked)] for s in scores)
+                fields[f"{name}_token_ids_logprobs"] = listing(rows)
+            return fields
+
+        scored = sample.plan.input_ids[prompt.logprob_start_len :] if is_first and prompt.logprob_start_len >= 0 else []
+        inputs = side("input", scored, [None, *delta.prompt_logprobs] if scored else [])
+        return inputs | side("output", delta.token_ids, delta.logprobs)
+
+
+def _finish_reason(sample: Sample) -> Json | None:
+    ending = sample.ending
+    if ending is None:
+        return None
+    if ending.reason == "stop":
+        return {"type": "stop", "matched": ending.matched}
+    if ending.reason == "length":
+        return {"type": "length", "length": sample.completion_tokens}
+    error_type = HTTPStatus(ending.status).phrase.replace(" ", "") if ending.status else None
+    return {"type": "abort", "message": ending.message, "status_code": ending.status, "err_type": error_type}
+
+
+def _put_in_front(earlier: Json, event: Json) -> None:
+    """Makes `event` cumulative."""
+    for name in ("text", "output_ids"):
+        event[name] = earlier[name] + event[name]
+    for name, entries in earlier["meta_info"].items():
+        if name.endswith("_logprobs"):
+            event["meta_info"][name] = entries + event["meta_info"][name]

@@ -1,0 +1,138 @@
+"""One reply, as the front puts it together from the scheduler's outputs."""
+
+import base64
+import time
+from dataclasses import dataclass, field
+from typing import Literal
+
+from sgl_engram.chat.conversation import ReplyPart
+from sgl_engram.frontend.planner import Plan
+from sgl_engram.frontend.stops import StopScanner
+from sgl_engram.frontend.tokenizer import Detokenizer, Tokenizer
+from sgl_engram.protocol.messages import Output, TokenLogprobs
+
+
+@dataclass(frozen=True)
+class Ending:
+    reason: Literal["stop", "length", "abort", "error"]
+    matched: int | str | None = None  # the stop token or the text of the stop
+    message: str = ""
+    status: int | None = None  # an error's HTTP status
+
+
+@dataclass(slots=True)
+class Delta:
+    """What a sample gained between two reads. The first delta has all the prompt's logprobs."""
+
+    pieces: list[ReplyPart] = field(default_factory=list)  # only a chat has any but text
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join([piece for piece in self.pieces if isinstance(piece, str)])
+
+
+class Sample:
+    """Takes tokens one at a time, so that where it ends does not depend on how many arrive together."""
+
+    def __init__(self, plan: Plan, rid: str, index: int, tokenizer: Tokenizer | None) -> None:
+        self.plan = plan
+        self.rid = rid
+        self.index = index  # among all the samples of the request
+        self.completion_tokens = self.reasoning_tokens = self.cached_tokens = self.retractions = 0
+        self.verifies = self.verified_tokens = self.verified_drafts = 0
+        self.weight_version = ""  # of the weights that gave its latest tokens
+        self.text_end = 0  # how many tokens it took to give the text so far
+        self.ending: Ending | None = None
+        self.latency = 0.0  # set at the end
+        self.queue_seconds = 0.0
+        self.began = self.token_time = time.monotonic()  # the second is when the latest tokens came
+        self._unread = Delta()
+        self._routing = bytearray()
+        self._options = plan.prompt.sampling_params
+        self._detokenizer = Detokenizer(tokenizer, self._options.skip_special_tokens) if tokenizer else None
+        self._scanner = StopScanner(plan.stops, self._options.no_stop_trim) if plan.stops else None
+        self._parser = plan.new_parser() if plan.new_parser else None
+        self._is_reasoning = plan.reasoning_end is not None
+
+    @property
+    def dropped_calls(self) -> int:
+        return self._parser.dropped_calls if self._parser else 0
+
+    def absorb(self, output: Output) -> None:
+        self.cached_tokens = max(self.cached_tokens, output.cached_tokens)
+        self.retractions = max(self.retractions, output.retractions)
+        self.verifies = max(self.verifies, output.verifies)
+        self.verified_tokens = max(self.verified_tokens, output.verified_tokens)
+        self.verified_drafts = max(self.verified_drafts, output.verified_drafts)
+        self.queue_seconds = output.queue_seconds or self.queue_seconds
+        self._routing += output.routing
+        self._unread.prompt_logprobs += map(TokenLogprobs.packed, output.prompt_logprobs)
+        for offset, token in enumerate(output.token_ids):
+            self._unread.logprobs += map(TokenLogprobs.packed, output.logprobs[offset : offset + 1])
+            if ending := self._append(token):
+                self.end(ending)
+                return
+        if finish := output.finish:
+            status = finish.status if finish.reason == "error" else None
+            self.end(Ending(finish.reason, message=finish.message, status=status))
+
+    def end(self, ending: Ending) -> None:
+        rest = ""
+        if self._detokenizer and not isinstance(ending.matched, str):
+            rest = self._detokenizer.flush()
+        if self._parser and not isinstance(ending.matched, str) and not ending.status:
+            ending, rest = self._release_parts(self._parser.finish(rest)) or ending, ""
+        self._say(self._scanner.flush() + rest if self._scanner else rest)
+        self.ending, self.latency = ending, time.monotonic() - self.began
+
+    def read(self) -> Delta:
+        delta, self._unread = self._unread, Delta()
+        return delta
+
+    def routed_experts(self) -> str | None:
+        """Base64 of int32 [rows, layers, experts per token], if asked for. The last token has no row."""
+        if self.plan.routing_start is None:
+            return None
+        rows = max(len(self.plan.input_ids) + self.completion_tokens - 1 - self.plan.routing_start, 0)
+        return base64.b64encode(self._routing[: rows * self.plan.routing_row_bytes]).decode()
+
+    def _append(self, token: int) -> Ending | None:
+        self.completion_tokens += 1
+        self._unread.token_ids.append(token)
+        if self._is_reasoning:
+            self.reasoning_tokens += 1
+            self._is_reasoning = token != self.plan.reasoning_end
+        is_stop = token in self.plan.sampling.stop_token_ids
+        if self._detokenizer and (not is_stop or self._options.no_stop_trim):
+            piece = self._detokenizer.step(token)
+            if ending := self._release_parts(self._parser.feed(token, piece)) if self._parser else self._release(piece):
+                return ending
+        return Ending("stop", token) if is_stop else None
+
+    def _release_parts(self, parts: list[ReplyPart]) -> Ending | None:
+        """Stops are looked for in the text alone: one in the reasoning or in a call would ruin the reply."""
+        for part in parts:
+            if not isinstance(part, str):
+                self._say(self._scanner.flush() if self._scanner else "")
+                self._unread.pieces.append(part)
+            elif ending := self._release(part):
+                return ending
+        return None
+
+    def _release(self, piece: str) -> Ending | None:
+        if self._scanner is None or self.completion_tokens < self._options.min_new_tokens:
+            self._say(piece)
+            return None
+        try:
+            self._say(self._scanner.feed(piece))
+        except TimeoutError:
+            return Ending("error", message="`stop_regex` takes too long to match.", status=400)
+        return None if self._scanner.matched is None else Ending("stop", self._scanner.matched)
+
+    def _say(self, text: str) -> None:
+        if text:
+            self._unread.pieces.append(text)
+            self.text_end = self.completion_tokens

@@ -1,0 +1,243 @@
+"""The front's half of a request's life: check, tokenize, send, collect, detokenize, stop."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import msgspec
+
+from sgl_engram import __version__
+from sgl_engram.configs.model_config import ModelConfig
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.frontend.admin.administration import Administration
+from sgl_engram.frontend.bootstrap import BootstrapInfo
+from sgl_engram.frontend.chat_planner import ChatPlanner
+from sgl_engram.frontend.chat_request import Chat
+from sgl_engram.frontend.control import ControlCalls
+from sgl_engram.frontend.errors import ApiError, RequestError, ServerError
+from sgl_engram.frontend.generation import Generation
+from sgl_engram.frontend.live_samples import LiveSamples
+from sgl_engram.frontend.metrics import Metrics
+from sgl_engram.frontend.planner import Plan, Planner
+from sgl_engram.frontend.replies import GenerateReplies
+from sgl_engram.frontend.requests import Prompt, SamplingOptions, are_slow
+from sgl_engram.frontend.sample import Sample
+from sgl_engram.frontend.tokenizer import Tokenizer
+from sgl_engram.protocol.messages import (
+    ControlReply,
+    Generate,
+    Heartbeat,
+    Load,
+    Output,
+    Ready,
+    Refuse,
+    Relabel,
+    Room,
+    ToScheduler,
+)
+
+T = TypeVar("T")
+
+DEFAULT_NEW_TOKENS = 128
+SLOW_LANE_THREADS = 8
+PROBE = Prompt("health", input_ids=[0], sampling_params=SamplingOptions(max_new_tokens=1, sampling_seed=0))
+
+
+class TokenizerManager:
+    """Use it from one event loop. Whoever reads the channel passes on what comes, and calls `close` at the end."""
+
+    def __init__(
+        self,
+        args: ServerArgs,
+        config: ModelConfig,
+        tokenizer: Tokenizer | None,
+        ready: Ready,
+        send: Callable[[ToScheduler], None],
+    ) -> None:
+        self.args = args
+        self.config = config
+        self.tokenizer = tokenizer
+        self.planner = Planner(args, config, tokenizer, ready.max_total_tokens)
+        self.chat_planner = ChatPlanner(self.planner)
+        self.closed: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # its result is the reason
+        self.draining = False  # whether its server takes no more requests
+        self.metrics = Metrics(args, ready) if args.enable_metrics else None
+        self.ready = ready
+        self._send = send
+        self._controls = ControlCalls(send)
+        self._live = LiveSamples(send, Relabel(args.weight_version, 0), self.metrics)
+        self.admin = Administration(args.model_path, self._controls, self._live, self._abort)
+        # Images, grammars and long texts can take seconds. With threads of their own, they hold up no plain prompt.
+        self._slow_lane = ThreadPoolExecutor(SLOW_LANE_THREADS, "sgl-engram-slow")
+        self._ids = itertools.count()
+        self._preparing: dict[int, list[str]] = {}  # for each request not yet sent, the rid prefixes aborted meanwhile
+        self._reserved = 0  # those requests' samples
+
+    @property
+    def idle(self) -> bool:
+        return not self._live and not self._preparing
+
+    @property
+    def weight_version(self) -> str:
+        return self._live.weights.version
+
+    @contextlib.contextmanager
+    def bootstrap(self, fields: Mapping[str, Any]) -> Iterator[BootstrapInfo]:
+        """Read and submit a request within this. If it never gets to the scheduler, its other half is told why."""
+        bootstrap = BootstrapInfo(fields, self.args.disaggregation_mode)
+        try:
+            yield bootstrap
+        except BaseException as error:
+            if bootstrap.rooms and not bootstrap.taken and not self.closed.done():
+                status = error.status if isinstance(error, ApiError) else 500 if isinstance(error, Exception) else None
+                self._send(Refuse(bootstrap.rooms, str(error) if isinstance(error, ApiError) else repr(error), status))
+            raise
+
+    async def submit(
+        self,
+        prompts: Sequence[Prompt],
+        default_new_tokens: int = DEFAULT_NEW_TOKENS,
+        bootstrap: BootstrapInfo | None = None,
+    ) -> Generation:
+        """Sends all the prompts or, if any is refused, none. Use the result in a `with` block."""
+        counts = [prompt.sampling_params.n for prompt in prompts]
+        is_slow = are_slow(prompts)
+        return await self._submit(lambda: self.planner.plan(prompts, default_new_tokens), counts, is_slow, bootstrap)
+
+    async def submit_chat(self, chat: Chat, bootstrap: BootstrapInfo | None = None) -> Generation:
+        """Like `submit`. Read the result with a `ChatStream`."""
+        counts = [chat.prompt.sampling_params.n]
+        return await self._submit(lambda: [self.chat_planner.plan(chat)], counts, chat.is_slow, bootstrap)
+
+    async def count_tokens(self, chat: Chat) -> int:
+        return await self.off_loop(lambda: self.chat_planner.count_tokens(chat), chat.is_slow)
+
+    async def off_loop(self, work: Callable[[], T], is_slow: bool) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._slow_lane if is_slow else None, work)
+
+    def replies(self, generation: Generation, batched: bool) -> GenerateReplies:
+        return GenerateReplies(generation, batched, self.tokenizer)
+
+    async def load(self) -> Load:
+        return self._with_held((await self._controls.describe()).load)
+
+    async def group_loads(self) -> list[Load]:
+        """One for each data-parallel group. Samples that are held back have none yet, and count for the first."""
+        reply = await self._controls.describe()
+        first, *others = reply.group_loads or [reply.load]
+        return [self._with_held(first), *others]
+
+    async def prove_generation(self) -> None:
+        """Generates a token, unless that would only wait behind other requests, a pause or an update."""
+        load = await self.load()
+        occupied = load.paused or load.num_running_reqs or load.num_waiting_reqs
+        if not (occupied or self._live.holding or self._controls.in_chore):
+            with await self.submit([PROBE]) as generation:
+                await generation.succeeded()
+
+    def model_info(self) -> dict[str, Any]:
+        return {
+            "model_path": self.admin.model_path,
+            "tokenizer_path": self.args.tokenizer_path or self.args.model_path,
+            "served_model_name": self.args.model_name,
+            "is_generation": True,
+            "weight_version": self.weight_version,
+            "model_type": self.config.model_type,
+            "architectures": list(self.config.architectures),
+            "has_image_understanding": self.config.vision is not None,
+        }
+
+    async def server_info(self) -> dict[str, Any]:
+        load = await self.load()
+        state = msgspec.structs.asdict(load)
+        if load.num_verifies:
+            state["avg_spec_accept_length"] = load.num_verified_tokens / load.num_verifies
+        return self.args.public() | {
+            "model_path": self.admin.model_path,
+            "weight_version": self.weight_version,
+            "tokenizer_path": self.args.tokenizer_path or self.args.model_path,
+            "served_model_name": self.args.model_name,
+            "skip_tokenizer_init": self.tokenizer is None,
+            "context_length": self.config.context_len,
+            "device": self.ready.device,
+            "max_running_requests": self.ready.max_running_requests,
+            "max_total_num_tokens": self.ready.max_total_tokens,
+            "chosen_kernels": dict(self.ready.kernels),
+            "version": __version__,
+            "internal_states": [state],
+        }
+
+    def on_outputs(self, outputs: Iterable[Output]) -> None:
+        self._live.absorb(outputs)
+
+    def on_control_reply(self, reply: ControlReply) -> None:
+        self._controls.answer(reply)
+
+    def on_pulse(self, heartbeat: Heartbeat) -> None:
+        self._controls.hear(heartbeat)
+
+    def close(self, reason: str) -> None:
+        """Fails all open and later calls. The first reason given stands."""
+        if self.closed.done():
+            return
+        self.closed.set_result(reason)
+        self._controls.fail(reason)
+        self._live.fail(reason)
+        self.planner.close()
+
+    async def _submit(
+        self, plan: Callable[[], list[Plan]], counts: list[int], is_slow: bool, bootstrap: BootstrapInfo | None
+    ) -> Generation:
+        """`counts` has the number of samples of each prompt."""
+        rooms, samples = bootstrap.seat(counts) if bootstrap else [], sum(counts)
+        self._check_room(samples)
+        ticket = next(self._ids)
+        aborted = self._preparing[ticket] = []
+        self._reserved += samples
+        try:
+            plans = await self.off_loop(plan, is_slow)
+        finally:
+            del self._preparing[ticket]
+            self._reserved -= samples
+        self._check_open()
+        if bootstrap:
+            bootstrap.taken = True
+        return self._start(plans, iter(rooms), tuple(aborted))
+
+    def _with_held(self, load: Load) -> Load:
+        return msgspec.structs.replace(load, num_waiting_reqs=load.num_waiting_reqs + self._live.held)
+
+    def _check_open(self) -> None:
+        if reason := self.closed.result() if self.closed.done() else self.admin.refusal:
+            raise ServerError(reason)
+
+    def _check_room(self, samples: int) -> None:
+        self._check_open()
+        limit, unfinished = self.args.max_queued_requests, len(self._live) + self._reserved
+        if samples > limit:
+            raise RequestError(f"The request has {samples} samples, but --max-queued-requests is {limit}.")
+        if unfinished + samples > limit:
+            raise ServerError(f"The queue is full: {unfinished} of {limit} samples are unfinished. Try later.")
+
+    def _start(self, plans: Sequence[Plan], rooms: Iterator[Room], aborted: tuple[str, ...]) -> Generation:
+        samples: list[Sample] = []
+        messages: list[Generate] = []
+        for plan in plans:
+            n, rid = plan.prompt.sampling_params.n, plan.prompt.rid
+            shown = plan.without_results() if self.args.disaggregation_mode == "prefill" else plan
+            for draw in range(n):
+                samples.append(Sample(shown, f"{rid}_{draw}" if n > 1 else rid, len(samples), self.tokenizer))
+                messages.append(plan.message(next(self._ids), draw, next(rooms, None)))
+        ids = [message.id for message in messages]
+        generation = Generation(samples, drop=lambda: self._live.drop(ids))
+        for sample, message in zip(samples, messages):
+            self._live.start(message, sample, generation, is_aborted=sample.rid.startswith(aborted))
+        return generation
+
+    def _abort(self, rid_prefix: str) -> None:
+        for aborted in self._preparing.values():
+            aborted.append(rid_prefix)
+        self._live.abort(rid_prefix)

@@ -1,1 +1,0 @@
-"""The parts of `TokenizerManager`. Nothing here imports torch."""

@@ -1,0 +1,41 @@
+"""Holding requests back while their grammars compile, so that no step waits for a compiler."""
+
+import itertools
+
+from sgl_engram.distributed.groups import HostGroup
+from sgl_engram.grammar.guide import Guide, Guides
+from sgl_engram.protocol.messages import Cancel, Control, Generate, Pause, ToScheduler
+
+
+class GrammarQueue:
+    """The ranks of a group see the same messages, and let a request in only once all of them are ready for it."""
+
+    def __init__(self, guides: Guides, group: HostGroup) -> None:
+        self._guides, self._group = guides, group
+        self._held: dict[int, tuple[Generate, Guide]] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._held)
+
+    def sift(self, messages: list[ToScheduler]) -> list[tuple[ToScheduler, Guide | None]]:
+        """What the scheduler is to handle now. A guided request comes with its guide."""
+        passed: list[tuple[ToScheduler, Guide | None]] = []
+        for message in messages:
+            match message:
+                case Generate(guidance=guidance) if guidance:
+                    self._held[message.id] = message, self._guides(guidance, message.sampling.stop_token_ids)
+                    continue
+                case Cancel():
+                    for number in filter(self._held.__contains__, message.ids):
+                        self._held.pop(number)[1].discard()
+                case Control(command=Pause(mode="abort")):  # the scheduler has to end these too
+                    passed += self._release(len(self._held))
+            passed.append((message, None))
+        if self._held:
+            ready = list(itertools.takewhile(lambda held: held[1].ready, self._held.values()))
+            passed += self._release(min(count for (count,) in self._group.all_gather_integers([len(ready)])))
+        return passed
+
+    def _release(self, count: int) -> list[tuple[Generate, Guide]]:
+        return [self._held.pop(number) for number in list(itertools.islice(self._held, count))]

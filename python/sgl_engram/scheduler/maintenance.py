@@ -1,0 +1,66 @@
+"""What a rank does between steps besides scheduling: showing that it is alive, profiles, and new weights."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+
+from sgl_engram.model_executor.model_runner import ModelRunner
+from sgl_engram.model_loader.updates import UpdateBroken, UpdateRefused
+from sgl_engram.protocol import messages
+from sgl_engram.protocol.messages import HEARTBEAT_SECONDS, Heartbeat, MaintenanceCommand
+from sgl_engram.scheduler.profiler import ProfileError, Profiler
+
+logger = logging.getLogger(__name__)
+
+
+class Maintenance:
+    """All ranks make the same calls in the same round. `tell` reaches this rank's own machine's front."""
+
+    def __init__(self, runner: ModelRunner, profiler: Profiler, tell: Callable[[Heartbeat], None]) -> None:
+        self._runner, self._profiler, self._tell = runner, profiler, tell
+        self._heartbeat_due = self._grace = 0.0
+        runner.updater.on_progress = self._heartbeat
+
+    @property
+    def unfit(self) -> str | None:
+        return self._runner.updater.unfit
+
+    def end_round(self) -> None:
+        self._heartbeat()
+        if self._profiler.end_round() and (error := self.do(messages.StopProfile())):
+            logger.error("%s", error)
+
+    def do(self, command: MaintenanceCommand) -> str | None:
+        """Returns why it failed, if it did on any rank."""
+        self._heartbeat(math.inf)  # nothing tells how far a trace has got, but an update goes on to name its own limits
+        try:
+            self._do(command)
+        except (ProfileError, UpdateRefused, UpdateBroken) as error:
+            return str(error)
+        finally:
+            self._heartbeat()
+        return None
+
+    def _heartbeat(self, grace: float = 0.0) -> None:
+        if (now := time.monotonic()) >= self._heartbeat_due or grace != self._grace:
+            self._tell(Heartbeat(grace))
+            self._heartbeat_due, self._grace = now + HEARTBEAT_SECONDS, grace
+
+    def _do(self, command: MaintenanceCommand) -> None:
+        updater, images = self._runner.updater, self._runner.images
+        if images and isinstance(command, messages.LoadWeights | messages.ReceiveWeights):
+            images.clear()
+        match command:
+            case messages.LoadWeights(model_path):
+                updater.from_disk(model_path)
+            case messages.ReceiveWeights(group_name, names, dtypes, shapes):
+                updater.from_group(group_name, names, dtypes, shapes)
+            case messages.JoinGroup(group_name, address, port, rank_offset, world_size, backend):
+                updater.join_group(group_name, address, port, rank_offset, world_size, backend)
+            case messages.LeaveGroup(group_name):
+                updater.leave_group(group_name)
+            case messages.StartProfile():
+                self._profiler.start(command)
+            case messages.StopProfile():
+                self._profiler.stop()

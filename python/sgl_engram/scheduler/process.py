@@ -1,0 +1,89 @@
+"""The life of the scheduler's process: load, warm up, then serve until it is killed."""
+
+import gc
+import logging
+
+from sgl_engram.configs.errors import StartupError
+from sgl_engram.configs.model_config import ModelConfig
+from sgl_engram.configs.ranks import Rendezvous
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.disaggregation.setup import disaggregate
+from sgl_engram.model_executor.memory_plan import MemoryPlan
+from sgl_engram.model_executor.startup import on_phase, phase, start_runner
+from sgl_engram.protocol.channel import SchedulerChannel
+from sgl_engram.protocol.messages import (
+    Control,
+    ControlReply,
+    Failed,
+    Generate,
+    LogprobParams,
+    MaintenanceCommand,
+    Ready,
+    SamplingParams,
+    Starting,
+)
+from sgl_engram.scheduler.assembly import Assembly
+from sgl_engram.scheduler.grammar_queue import GrammarQueue
+from sgl_engram.scheduler.maintenance import Maintenance
+from sgl_engram.scheduler.profiler import Profiler
+from sgl_engram.scheduler.rank_link import RankLink
+from sgl_engram.scheduler.scheduler import Scheduler
+from sgl_kernel_ext.selection import implementations
+
+logger = logging.getLogger(__name__)
+
+_WARM_UP_TOKENS, _MAX_WARM_UP_ROWS = 3, 16384
+_WARM_UP_ROWS = (1, 40, 300, 1100)  # one prompt for each range of row counts that kernels tell apart
+
+
+def serve(args: ServerArgs, channel: SchedulerChannel, rendezvous: Rendezvous) -> None:
+    on_phase.set(lambda name: channel.send(Starting(name)))
+    try:
+        config = ModelConfig.load(args)
+        runner, plan = start_runner(args, config, rendezvous=rendezvous)
+        pools, sizes, assembly = runner.pools, plan.sizes, Assembly(args, config, plan.chunk, runner)
+        if pools.device.type == "cuda":
+            with phase("Warming up"):
+                _warm_up(assembly.scheduler(lambda _: None), config, plan)
+        whole = args.disaggregation_mode == "null"
+        stepper, front = (
+            (assembly.stepper, channel) if whole else disaggregate(args, config, runner, assembly.stepper, channel)
+        )
+        link, profiler = RankLink(front, runner.parallel), Profiler(stepper, runner.parallel, pools.device)
+        scheduler = assembly.scheduler(link.send, profiler)
+        runner.parallel.host.barrier()
+        channel.send(Ready(pools.device.type, sizes.pages * sizes.page_size, sizes.slots, implementations(runner.ops)))
+        maintenance = Maintenance(runner, profiler, channel.send)
+        run(scheduler, link, GrammarQueue(assembly.guides, runner.parallel.peers), maintenance)
+    except Exception as error:
+        if not isinstance(error, StartupError):
+            logger.exception("The scheduler failed.")
+        channel.send(Failed(str(error) if isinstance(error, StartupError) else f"{type(error).__name__}: {error}"))
+        raise SystemExit(1) from None
+
+
+def run(scheduler: Scheduler, link: RankLink, grammars: GrammarQueue, maintenance: Maintenance | None = None) -> None:
+    gc.freeze()  # a full collection would walk everything that loading made, in the middle of a step
+    while True:
+        for message, guide in grammars.sift(link.receive(scheduler.busy or grammars.busy)):
+            if maintenance and isinstance(message, Control) and isinstance(message.command, MaintenanceCommand):
+                scheduler.collect()
+                error = maintenance.do(message.command)
+                link.send(ControlReply(message.id, scheduler.load(), error, unfit=maintenance.unfit))
+            else:
+                scheduler.handle(message, guide)
+        scheduler.step()
+        if maintenance:
+            maintenance.end_round()
+
+
+def _warm_up(scheduler: Scheduler, config: ModelConfig, plan: MemoryPlan) -> None:
+    """Run a few requests, so that no user's request waits for a kernel to compile or finds memory short."""
+    room = plan.sizes.longest_sequence - _WARM_UP_TOKENS
+    for index, rows in enumerate([*_WARM_UP_ROWS, min(plan.chunk, _MAX_WARM_UP_ROWS)]):
+        ids = [(index + 7 * position) % config.vocab_size for position in range(min(rows, room))]
+        sampling = SamplingParams(_WARM_UP_TOKENS, top_p=0.9 if index % 2 else 1, frequency_penalty=0.1)
+        if ids:
+            scheduler.handle(Generate(index, ids, sampling, LogprobParams(max(len(ids) - 3, 0), top=1)))
+        while scheduler.busy:
+            scheduler.step()

@@ -1,0 +1,177 @@
+"""The scheduler: a state machine over integers that stays one step ahead of the device."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable
+
+from sgl_engram.batch.req import Req
+from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span, SpanResult
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.configs.state import Cone
+from sgl_engram.grammar.guide import Guide
+from sgl_engram.mem_cache.kv_cache_manager import KVCacheManager
+from sgl_engram.model_executor.runner import Pending, Runner
+from sgl_engram.protocol import messages
+from sgl_engram.protocol.messages import Command, Load, Output, Outputs, ToFront, ToScheduler
+from sgl_engram.scheduler.batcher import Batcher
+from sgl_engram.scheduler.prefill_planner import PrefillPlanner
+from sgl_engram.scheduler.results import NOT_FINITE, absorb, ending, settle
+from sgl_engram.scheduler.step_counters import count_step
+from sgl_engram.scheduler.waiting_queue import rank
+from sgl_engram.speculative.policy import VerifyPolicy
+
+
+class Scheduler:
+    def __init__(
+        self,
+        args: ServerArgs,
+        cone: Cone,
+        chunk: int,
+        kv_cache: KVCacheManager,
+        runner: Runner,
+        verify_policy: VerifyPolicy | None,
+        send: Callable[[ToFront], None],
+    ) -> None:
+        self._kv_cache, self._runner, self._send, self._cone = kv_cache, runner, send, cone
+        self._overlap, self._decode_interval = not args.disable_overlap_schedule, args.prefill_decode_interval
+        planner = PrefillPlanner(cone, args.decoder_replay, kv_cache)
+        self._batcher = Batcher(kv_cache, planner, chunk, longest_prefix_first=args.schedule_policy == "lpm")
+        self._verify_policy = verify_policy
+        self._reqs: dict[int, Req] = {}
+        self._arrivals = itertools.count()
+        self._in_flight: Pending | None = None
+        self._decodes_owed = 0
+        self._paused = False
+        self._totals: Counter[str] = Counter()  # by the name that `Load` gives each
+
+    @property
+    def busy(self) -> bool:
+        return self._in_flight is not None or (bool(self._reqs) and not self._paused)
+
+    def handle(self, message: ToScheduler, guide: Guide | None = None) -> None:
+        match message:
+            case messages.Generate():
+                req = self._reqs[message.id] = Req(message, next(self._arrivals), guide)
+                self._batcher.add(req, message.weight_epoch)
+            case messages.Cancel():
+                for known in filter(None, map(self._reqs.get, message.ids)):
+                    self._drop(known)
+            case messages.Control():
+                error = self._obey(message.command)
+                self._send(messages.ControlReply(message.id, self.load(), error))
+
+    def step(self) -> None:
+        """Launch the next step, then collect the one before it while the device works."""
+        batch = None if self._paused else self._next_batch()
+        if batch and batch.only_seats:  # too short to cover for the host, and its results are known: it is no step
+            self._take_all(self._runner.launch(batch, self.collect))
+            batch = self._next_batch()
+        batch = self._runner.ngram.prepare_for_forward(batch, self._batcher.chunked_req)
+        launched = self._runner.launch(batch, self.collect) if batch else None
+        if batch:
+            count_step(self._totals, batch, self._cone)
+        else:
+            self._runner.idle()
+        self.collect()
+        self._in_flight = launched
+        if not self._overlap:
+            self.collect()
+        if not self._batcher.running:
+            self._kv_cache.check_idle()
+
+    def load(self) -> Load:
+        kv_cache = self._kv_cache
+        return Load(
+            num_running_reqs=len(self._batcher.running),
+            num_waiting_reqs=len(self._batcher.waiting),
+            num_used_tokens=(kv_cache.sizes.pages - kv_cache.available_pages) * kv_cache.page_size,
+            num_cached_tokens=kv_cache.cache.evictable * kv_cache.page_size,
+            num_stored_windows=len(kv_cache.windows),
+            paused=self._paused,
+            **self._totals,
+        )
+
+    def collect(self) -> None:
+        """Wait for the step in flight, if there is one, and take in its results."""
+        pending, self._in_flight = self._in_flight, None
+        if pending is not None:
+            self._take_all(pending)
+
+    def _next_batch(self) -> ScheduleBatch | None:
+        """Prefills come first, but running streams get their decode steps between two chunks."""
+        if self._decodes_owed and (batch := self._next_decode()):
+            self._decodes_owed -= 1
+            return batch
+        batch = self._batcher.next_prefill()
+        self._decodes_owed = self._decode_interval if batch else 0
+        return batch or self._next_decode()
+
+    def _next_decode(self) -> ScheduleBatch | None:
+        batcher, policy = self._batcher, self._verify_policy
+        if policy and (drafts := policy.drafts(batcher.decodable())) and batcher.decode_fits(policy.block + 1):
+            spans = batcher.next_decode(policy.block + 1)
+            room = sum(span.end - span.start - 1 for span in spans)
+            return ScheduleBatch(ForwardMode.VERIFY if room else ForwardMode.DECODE, spans, drafts=min(drafts, room))
+        if not batcher.decode_fits(1):
+            self.collect()  # it may free pages, and a request cannot be retracted with rows in flight
+            while not batcher.decode_fits(1):
+                self._retract(max(batcher.running, key=rank))  # so the first in rank always advances
+        spans = batcher.next_decode(1)
+        return ScheduleBatch(ForwardMode.DECODE, spans) if spans else None
+
+    def _take_all(self, pending: Pending) -> None:
+        # A request may have ended while this step was in flight.
+        results = [pair for pair in zip(pending.spans, pending.wait(), strict=True) if pair[0].req.run is pair[0].run]
+        drafts = [(span.req, result.drafted, len(result.tokens) - 1) for span, result in results if result.drafted]
+        if drafts and self._verify_policy:
+            self._verify_policy.observe(drafts)
+            self._totals.update(num_verifies=len(drafts), num_verified_tokens=sum(1 + right for *_, right in drafts))
+        if outputs := [output for span, result in results if (output := self._take(span, result))]:
+            self._send(Outputs(outputs))
+            self._totals["num_generated_tokens"] += sum(len(output.token_ids) for output in outputs)
+
+    def _take(self, span: Span, result: SpanResult) -> Output | None:
+        if not result.finite:
+            self._drop(span.req, keep=False)
+            self._kv_cache.forget(span.run.allocation)  # the fault may lie in pages that it found cached
+            return ending(span.req, (span.req.guide and span.req.guide.failure) or NOT_FINITE)
+        span, result = settle(span, result)
+        output = absorb(span, result, self._kv_cache.routing)
+        self._batcher.confirm(span)
+        if output and output.finish:
+            self._drop(span.req)
+        return output
+
+    def _drop(self, req: Req, keep: bool = True) -> None:
+        del self._reqs[req.id]
+        self._batcher.release(req, keep)
+
+    def _retract(self, req: Req) -> None:
+        self._batcher.retract(req)
+        self._totals["num_retractions"] += 1
+
+    def _obey(self, command: Command) -> str | None:
+        """Returns why the command failed, if it did."""
+        match command:
+            case messages.FlushCache():
+                if running := len(self._batcher.running):
+                    return f"The cache cannot be flushed while {running} requests are running."
+                self._kv_cache.flush()
+            case messages.Pause():
+                self._pause(command)
+            case messages.Continue():
+                self._paused = False
+            case messages.Relabel(weight_epoch=weight_epoch):
+                self._batcher.enter_epoch(weight_epoch)
+        return None
+
+    def _pause(self, command: messages.Pause) -> None:
+        self.collect()
+        self._paused = True
+        if command.mode == "retract":
+            for req in list(self._batcher.running):
+                self._retract(req)
+        elif command.mode == "abort" and (reqs := list(self._reqs.values())):
+            self._send(Outputs([ending(req, messages.PAUSED) for req in reqs]))
+            for req in reqs:
+                self._drop(req)

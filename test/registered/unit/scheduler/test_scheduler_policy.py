@@ -1,0 +1,220 @@
+"""What the scheduler runs when, as seen from the batches that it launches."""
+
+import unittest
+from unittest import mock
+
+from sgl_engram.batch.schedule_batch import ForwardMode
+from sgl_engram.mem_cache.kv_cache_manager import CacheKey
+from sgl_engram.protocol.messages import (
+    Cancel,
+    Continue,
+    FlushCache,
+    Generate,
+    Pause,
+    Prefilled,
+    Relabel,
+    SamplingParams,
+)
+from sgl_engram.scheduler.batcher import MAX_SCORES
+from sgl_engram.scheduler.waiting_queue import MAX_OVERTAKEN
+from testkit.hash_model import NAN_TOKEN
+from testkit.hash_server import HashServer
+from testkit.registry import register_cpu_ci
+
+register_cpu_ci(est_time=5, suite="base-a-test-cpu")
+
+
+def prompt(first, length):
+    return [first] + [position * position % 7 % 4 for position in range(1, length)]
+
+
+def admissions(server):
+    return list(dict.fromkeys(span.req.id for batch in server.runner.launched for span in batch.spans))
+
+
+class TestOrder(unittest.TestCase):
+    def test_a_long_prefill_does_not_freeze_a_stream(self):
+        server = HashServer(chunk=8, prefill_decode_interval=2)
+        server.submit(prompt(0, 4), 50)
+        server.scheduler.step()
+        server.submit(prompt(1, 24), 1)
+        server.drain()
+        modes = "".join(batch.mode.name[0] for batch in server.runner.launched)
+        self.assertEqual(modes[:11], "EDDEDDEDDED")
+
+    def test_wide_scores_of_prompts_are_spread_over_steps(self):
+        server = HashServer()
+        for first, start in enumerate([10, 0, 0]):
+            server.submit(prompt(first, start + (3 if first == 1 else 9)), 0, prompt_start=start, top=MAX_SCORES // 4)
+        server.drain()
+        steps = [[(span.start, span.end) for span in batch.spans] for batch in server.runner.launched]
+        self.assertEqual(steps, [[(0, 14)], [(14, 19)], [(0, 3), (0, 2)], [(2, 6)], [(6, 9)]])
+
+    def test_the_next_step_is_launched_before_results_are_read(self):
+        for serial, tokens_after_three_steps in [(False, 2), (True, 3)]:
+            server = HashServer(disable_overlap_schedule=serial)
+            reply = server.submit(prompt(0, 4), 9)
+            for _ in range(3):
+                server.scheduler.step()
+            self.assertEqual((len(server.runner.launched), len(reply.tokens)), (3, tokens_after_three_steps))
+            server.drain()
+            self.assertEqual(len(server.runner.launched), 9)  # no step past the length limit
+
+    def test_waiting_for_memory_does_not_walk_a_cached_prefix_again(self):
+        server = HashServer(pages=32, chunk=128, schedule_policy="lpm")
+        server.submit(prompt(0, 80), 1)
+        server.drain()
+        server.submit(prompt(1, 20), 20)
+        server.scheduler.step()
+        waiting = server.submit(prompt(0, 120), 1)
+        for _ in range(3):
+            server.scheduler.step()
+        with mock.patch.object(CacheKey, "page_key", autospec=True, side_effect=CacheKey.page_key) as page_key:
+            server.scheduler.step()
+        self.assertEqual({call.args[1] for call in page_key.call_args_list}, {20})  # only the first page that it lacks
+        server.drain()
+        self.assertEqual((waiting.cached_tokens, waiting.finish.reason), (80, "length"))
+
+    def test_policies(self):
+        for policy, order in [("fcfs", [0, 3, 1, 2]), ("lpm", [0, 3, 2, 1])]:
+            server = HashServer(slots=1, schedule_policy=policy)
+            server.submit(prompt(0, 20), 1)
+            server.drain()
+            server.submit(prompt(1, 20), 1)
+            server.submit(prompt(0, 20), 1)
+            server.submit(prompt(2, 20), 1, priority=1)
+            server.drain()
+            self.assertEqual(admissions(server), order)
+
+    def test_no_request_starves(self):
+        server = HashServer(slots=1)
+        server.submit([0], 1)
+        for _ in range(2 * MAX_OVERTAKEN):
+            server.submit([1], 1, priority=1)
+        server.drain()
+        self.assertEqual(admissions(server).index(0), MAX_OVERTAKEN)
+
+    def test_a_full_pool_retracts_the_youngest(self):
+        server = HashServer(pages=10)
+        old, young = server.submit(prompt(0, 8), 28), server.submit(prompt(1, 8), 28)
+        server.drain()
+        self.assertEqual((old.retractions, young.retractions), (0, 1))
+        self.assertEqual((len(old.tokens), len(young.tokens)), (28, 28))
+
+    def test_a_full_pool_retracts_the_lowest_priority_first(self):
+        server = HashServer(pages=10)
+        old = server.submit(prompt(0, 8), 28)
+        server.scheduler.step()
+        urgent = server.submit(prompt(1, 8), 28, priority=1)
+        server.drain()
+        self.assertEqual((old.retractions, urgent.retractions), (1, 0))
+        self.assertEqual((len(old.tokens), len(urgent.tokens)), (28, 28))
+
+    def test_a_cancelled_request_stops_at_once(self):
+        for steps in range(8):
+            server = HashServer(chunk=4)
+            server.submit(prompt(0, 12), 9)
+            for _ in range(steps):
+                server.scheduler.step()
+            server.scheduler.handle(Cancel([0, 0, 99]))
+            server.drain()
+            self.assertEqual(len(server.runner.launched), steps)
+            server.memory.check_idle()
+
+
+class TestCaching(unittest.TestCase):
+    def test_samples_of_one_prompt_prefill_it_once(self):
+        server = HashServer(chunk=200)
+        replies = [server.submit(prompt(0, 42), 2) for _ in range(4)]
+        server.drain()
+        extends = [batch for batch in server.runner.launched if batch.mode is ForwardMode.EXTEND]
+        self.assertEqual([span.end - span.start for batch in extends for span in batch.spans], [42, 2, 2, 2])
+        self.assertEqual([reply.cached_tokens for reply in replies], [0, 40, 40, 40])
+
+    def test_the_least_recently_used_prefix_goes_first(self):
+        server = HashServer(pages=13, slots=1)
+        cached = []
+        for first in (0, 1, 0, 2, 0, 3, 0, 1):
+            reply = server.submit(prompt(first, 17), 1)
+            server.drain()
+            cached.append(reply.cached_tokens)
+        self.assertEqual(cached, [0, 0, 16, 0, 16, 0, 16, 0])
+
+    def test_a_failed_request_is_not_cached_and_fails_alone(self):
+        server = HashServer()
+        bad, good = server.submit([*prompt(0, 16), NAN_TOKEN], 4), server.submit(prompt(1, 3), 4)
+        server.drain()
+        self.assertEqual((bad.finish.reason, good.finish.reason), ("error", "length"))
+        again = server.submit(prompt(0, 16), 1)
+        server.drain()
+        self.assertEqual(again.cached_tokens, 0)
+
+    def test_flushing_needs_running_requests_retracted(self):
+        server = HashServer()
+        reply = server.submit(prompt(0, 16), 9)
+        server.scheduler.step()
+        server.command(Pause("in_place"))
+        self.assertIn("1 requests are running", server.command(FlushCache()).error)
+        server.command(Pause("retract"))
+        self.assertIsNone(server.command(FlushCache()).error)
+        server.drain()
+        self.assertEqual(len(reply.tokens), 1)
+        server.command(Continue())
+        server.drain()
+        self.assertEqual((len(reply.tokens), reply.retractions), (9, 1))
+
+    def test_a_new_era_finds_nothing_of_the_old(self):
+        server = HashServer()
+        server.submit(prompt(1, 17), 1)
+        survivor = server.submit(prompt(0, 17), 12)
+        for _ in range(4):
+            server.scheduler.step()
+        server.command(Pause("in_place"))
+        queued = server.submit(prompt(0, 17), 1)
+        self.assertEqual(server.command(Relabel("same weights", 0)).load.num_cached_tokens, 16)
+        self.assertEqual(server.command(Relabel("new weights", 1)).load.num_cached_tokens, 0)
+        server.command(Continue())
+        server.drain()
+        next_turn = server.submit(prompt(0, 17) + survivor.tokens, 1)
+        server.drain()
+        self.assertEqual((len(survivor.tokens), survivor.retractions, queued.cached_tokens), (12, 0, 0))
+        self.assertEqual(next_turn.cached_tokens, 16)  # from `queued`, and none of the pages that the survivor wrote
+
+    def test_a_request_that_is_retracted_in_a_new_era_starts_afresh(self):
+        server = HashServer()
+        server.submit(prompt(0, 17), 12)
+        server.scheduler.step()
+        for command in (Pause("in_place"), Relabel("new weights", 1), Pause("retract"), Continue()):
+            server.command(command)
+        server.drain()
+        self.assertEqual(server.runner.launched[1].spans[0].run.plan.cached, 0)
+
+    def test_state_that_another_server_computed_keeps_its_era(self):
+        server, prefilled = HashServer(), Prefilled(0, [], 0)
+        server.scheduler.handle(Generate(0, [1], SamplingParams(2), prefilled=prefilled))
+        server.command(Relabel("new weights", 1))
+        for number, (handed, weight_epoch) in enumerate([(prefilled, 0), (prefilled, 1), (None, 0)], 1):
+            server.scheduler.handle(
+                Generate(number, [1], SamplingParams(2), prefilled=handed, weight_epoch=weight_epoch)
+            )
+        self.assertEqual([req.cache_key.weight_epoch for req in server.scheduler._batcher.waiting], [0, 0, 1, 1])
+
+    def test_cached_pages_gain_the_routing_of_their_duplicates(self):
+        server = HashServer()
+        for routing_start in (None, 0):  # the second generates pages that the first has cached without routing
+            first_turn = server.submit(prompt(0, 8), 13, routing_start=routing_start)
+            server.drain()
+        second_turn = server.submit(prompt(0, 8) + first_turn.tokens, 1, routing_start=0)
+        server.drain()
+        self.assertEqual(second_turn.cached_tokens, 20)
+        self.assertTrue(second_turn.routing.startswith(first_turn.routing))
+
+    def test_a_leak_is_noticed_when_idle(self):
+        server = HashServer()
+        server.memory._free_pages.pop()
+        with self.assertRaisesRegex(RuntimeError, "63 of 64 pages"):
+            server.scheduler.step()
+
+
+if __name__ == "__main__":
+    unittest.main()
