@@ -43,7 +43,7 @@ def _spans(runner: ModelRunner, vocab_size: int, count: int, length: int, replay
     for index in range(count):
         ids = torch.randint(vocab_size, (length,)).tolist()
         req = Req(Generate(index, ids, SamplingParams(_MAX_STEPS, seed=random.getrandbits(63))), index)
-        allocation = memory.open(req.cache_key, [], 0)
+        allocation = memory.allocate(req.cache_key, spare_pages=0)
         assert allocation is not None
         while len(allocation.pages) < memory.pages_for(req.max_len):
             memory.add_page(allocation)

@@ -1,4 +1,4 @@
-"""Leasing slots and pages to sequences, and sharing finished pages through the prefix cache."""
+"""Allocating request slots and KV pages, and sharing full pages through the prefix cache."""
 
 from array import array
 from collections.abc import Hashable
@@ -12,11 +12,11 @@ from sgl_engram.mem_cache.stored_windows import StoredWindows
 
 @dataclass(frozen=True)
 class CacheKey:
-    """What a sequence's pages are known by. The owner appends to `tokens`."""
+    """What identifies a sequence's pages in the cache. The request appends to `tokens`."""
 
     tokens: "array[int]"
     salt: str
-    weight_epoch: int = 0  # counts the weight updates that have made older pages worthless
+    weight_epoch: int = 0  # counts the weight updates that have invalidated older pages
     matched: list[Node] = field(default_factory=list)  # kept, since a waiting request is matched before every step
 
     def page_key(self, page: int, page_size: int) -> Hashable:
@@ -35,7 +35,7 @@ class Allocation:
 
 
 class KVCacheManager:
-    """A page or slot may be leased again while a forward that used it is in flight: the device runs work in order."""
+    """A page or slot may be reused while a forward that used it is in flight: the device runs work in order."""
 
     def __init__(self, pools: StatePools, routing: RoutingPool | None, caching: bool) -> None:
         self.sizes, self.routing, self.caching = pools.sizes, routing, caching
@@ -57,31 +57,32 @@ class KVCacheManager:
     def pages_for(self, length: int) -> int:
         return -(-length // self.page_size)
 
-    def match(self, key: CacheKey) -> list[Node]:
-        """The cached pages before the last token, which has to be run for its logits."""
+    def match_prefix(self, key: CacheKey) -> int:
+        """How many pages are cached before the last token, which has to be run for its logits."""
         pages = (len(key.tokens) - 1) // self.page_size
         self.cache.match(key.matched, lambda page: key.page_key(page, self.page_size), pages)
-        return key.matched.copy()
+        return len(key.matched)
 
-    def open(self, key: CacheKey, path: list[Node], spare_pages: int) -> Allocation | None:
-        """Lease room for all of `content`, starting with its `match`, if that leaves `spare_pages` available."""
-        length = len(key.tokens)
+    def allocate(self, key: CacheKey, spare_pages: int) -> Allocation | None:
+        """A slot, the cached prefix and new pages for the other tokens, if that leaves `spare_pages` available."""
+        self.match_prefix(key)
+        length, path = len(key.tokens), key.matched.copy()
         needed = self.pages_for(length) - sum(node.users > 0 for node in path)
         if not self._free_slots or needed + spare_pages > self.available_pages:
             return None
         self.cache.hold(path)
         allocation = Allocation(key, self._free_slots.pop(), [node.page for node in path], path)
-        allocation.pages.extend(self._allocate() for _ in range(self.pages_for(length) - len(path)))
+        allocation.pages.extend(self._new_page() for _ in range(self.pages_for(length) - len(path)))
         self._pools.map_pages(allocation.slot, 0, allocation.pages)
         return allocation
 
     def add_page(self, allocation: Allocation) -> None:
         """The caller has checked `available_pages`."""
-        allocation.pages.append(self._allocate())
+        allocation.pages.append(self._new_page())
         self._pools.map_pages(allocation.slot, len(allocation.pages) - 1, allocation.pages[-1:])
 
-    def publish(self, allocation: Allocation, length: int) -> None:
-        """Offer the whole pages below `length` to the cache. Where it has them already, take its copies."""
+    def cache_prefix(self, allocation: Allocation, length: int) -> None:
+        """Insert the full pages below `length` into the cache. Where it has them already, use its copies."""
         first, end = len(allocation.path), length // self.page_size
         if not self.caching or end <= first:
             return
@@ -95,20 +96,20 @@ class KVCacheManager:
                 self._free_pages.append(own)
         self._pools.map_pages(allocation.slot, first, allocation.pages[first:end])
 
-    def close(self, allocation: Allocation) -> None:
+    def free(self, allocation: Allocation) -> None:
         self.cache.release(allocation.path)
         self._free_pages.extend(allocation.pages[len(allocation.path) :])
         self._free_slots.append(allocation.slot)
 
-    def forget(self, allocation: Allocation) -> None:
-        """Take a closed lease's pages out of the cache, from the last back to one that another sequence shares."""
+    def invalidate(self, allocation: Allocation) -> None:
+        """Evict a freed allocation's pages, from the last back to one that another sequence shares."""
         for node in reversed(allocation.path):
             if node.users or node.children:
                 break
             self._free_pages.append(self._evict(node))
 
     def save_window(self, allocation: Allocation, length: int) -> None:
-        """Store the windows at the last page edge within `length`, which is published and still in the rings."""
+        """Store the windows at the last page edge within `length`, which is cached and still in the rings."""
         pages = length // self.page_size
         if self.windows.capacity and pages:
             node = allocation.path[pages - 1]
@@ -130,14 +131,14 @@ class KVCacheManager:
             self._free_pages.append(self._evict())
 
     def check_idle(self) -> None:
-        """With no lease open, every slot and page must be accounted for."""
+        """With nothing allocated, every slot and page must be accounted for."""
         slots, pages = len(self._free_slots), self.available_pages
         if (slots, pages) != (self.sizes.slots, self.sizes.pages):
             raise RuntimeError(
                 f"memory leaked: {slots} of {self.sizes.slots} slots and {pages} of {self.sizes.pages} pages are free"
             )
 
-    def _allocate(self) -> int:
+    def _new_page(self) -> int:
         page = self._free_pages.pop() if self._free_pages else self._evict()
         if self.routing:
             self.routing.clear(page)

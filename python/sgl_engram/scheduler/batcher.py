@@ -18,7 +18,9 @@ class Batcher:
         self, kv_cache: KVCacheManager, planner: PrefillPlanner, chunk: int, longest_prefix_first: bool
     ) -> None:
         self._kv_cache, self._planner, self._chunk = kv_cache, planner, chunk
-        self.waiting = WaitingQueue((lambda req: len(kv_cache.match(req.cache_key))) if longest_prefix_first else None)
+        self.waiting = WaitingQueue(
+            (lambda req: kv_cache.match_prefix(req.cache_key)) if longest_prefix_first else None
+        )
         self.running: dict[Req, Run] = {}
         self.chunked_req: Req | None = None  # the one running request whose prefill is not all launched
         self._unpublished: set[Req] = set()  # running requests whose prefill is not yet in the cache
@@ -70,7 +72,7 @@ class Batcher:
         run.confirmed = max(run.confirmed, span.end)
         if span.end == run.prefill_end:
             self._unpublished.discard(span.req)
-            self._kv_cache.publish(run.allocation, span.end)
+            self._kv_cache.cache_prefix(run.allocation, span.end)
             self._kv_cache.save_window(run.allocation, span.end - 1)  # where the same prompt, or its next turn, resumes
 
     def release(self, req: Req, keep: bool = True) -> None:
@@ -80,10 +82,10 @@ class Batcher:
             self.waiting.remove(req)
             return
         if keep:
-            self._kv_cache.publish(run.allocation, run.confirmed)
+            self._kv_cache.cache_prefix(run.allocation, run.confirmed)
             if run.confirmed > run.prefill_end:
                 self._kv_cache.save_window(run.allocation, run.confirmed)
-        self._kv_cache.close(run.allocation)
+        self._kv_cache.free(run.allocation)
         self._unpublished.discard(req)
         req.run = None
         if self.chunked_req is req:
@@ -100,11 +102,10 @@ class Batcher:
         if not kv_cache.has_free_slot:
             return
         for req in self.waiting.candidates():
-            path = kv_cache.match(req.cache_key)
-            if self._about_to_be_cached(req, len(path)):
+            if self._about_to_be_cached(req, kv_cache.match_prefix(req.cache_key)):
                 continue
             # A page of room for each running request keeps a newcomer from being retracted at once.
-            allocation = kv_cache.open(req.cache_key, path, spare_pages=len(self.running))
+            allocation = kv_cache.allocate(req.cache_key, spare_pages=len(self.running))
             if allocation is None:
                 return  # nobody passes a request that is waiting for memory
             self.waiting.admit(req)

@@ -133,7 +133,7 @@ class Scheduler:
     def _take(self, span: Span, result: SpanResult) -> Output | None:
         if not result.finite:
             self._drop(span.req, keep=False)
-            self._kv_cache.forget(span.run.allocation)  # the fault may lie in pages that it found cached
+            self._kv_cache.invalidate(span.run.allocation)  # the fault may lie in pages that it found cached
             return ending(span.req, (span.req.guide and span.req.guide.failure) or NOT_FINITE)
         span, result = settle(span, result)
         output = absorb(span, result, self._kv_cache.routing)
