@@ -14,11 +14,11 @@ class Vocabulary(Protocol):
     def encode_plain(self, texts: list[str]) -> list[list[int]]:
         """Encodes each text without the added tokens, so that spelling one does not make one."""
 
-    def shield(self, text: str) -> str:
-        """`text`, marked so that `encode_shielded` makes no control token of any part of it."""
+    def escape(self, text: str) -> str:
+        """`text`, marked so that `encode_escaped` makes no control token of any part of it."""
 
-    def encode_shielded(self, text: str) -> list[int]:
-        """Only the control tokens outside shielded text count as such."""
+    def encode_escaped(self, text: str) -> list[int]:
+        """Only the control tokens outside escaped text count as such."""
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ async def running(
         logger.info("Read the config%s in %.1f s", " and the tokenizer" if tokenizer else "", time.monotonic() - began)
         ready = await all_ready(processes, on_phase)
         manager = TokenizerManager(args, config, tokenizer, ready, processes[0].channel.send)
-        await asyncio.to_thread(manager.planner.warm_up)
+        await asyncio.to_thread(manager.inputs.warm_up)
         logger.info("Started in %.1f s", time.monotonic() - began)
         processes[0].on_pulse = manager.on_pulse
         capacity = ready.max_total_tokens * args.attn_dp_size

@@ -42,7 +42,7 @@ class Chat:
 
     @property
     def is_slow(self) -> bool:
-        """Whether planning it may take seconds."""
+        """Whether preparing it may take seconds."""
         has_grammar = self.prompt.sampling_params.is_constrained or not self.rules.are_free
         return has_grammar or self.conversation.has_images or self.conversation.characters > LONG_CHARACTERS
 

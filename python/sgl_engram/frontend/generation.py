@@ -54,7 +54,7 @@ class Generation:
 
     async def written(self, write: Callable[[], T]) -> T:
         """The result of `write`, which formats the ended samples. Logprobs can take seconds, so they leave the loop."""
-        return await asyncio.to_thread(write) if any(sample.plan.logprobs for sample in self.samples) else write()
+        return await asyncio.to_thread(write) if any(sample.prepared.logprobs for sample in self.samples) else write()
 
     def __aiter__(self) -> Self:
         return self

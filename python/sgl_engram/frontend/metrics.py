@@ -86,9 +86,9 @@ class Metrics:
     def count_ending(self, sample: Sample) -> None:
         self._counters["num_requests"].inc()
         self._counters["num_aborted_requests"].inc(not sample.ending or sample.ending.reason in ("abort", "error"))
-        self._counters["prompt_tokens"].inc(len(sample.plan.input_ids))
+        self._counters["prompt_tokens"].inc(len(sample.prepared.input_ids))
         self._counters["cached_tokens"].inc(sample.cached_tokens)
-        self._prompt_tokens += len(sample.plan.input_ids)
+        self._prompt_tokens += len(sample.prepared.input_ids)
         self._cached_tokens += sample.cached_tokens
         self._histograms["e2e_request_latency_seconds"].observe(time.monotonic() - sample.began)
         if sample.queue_seconds:

@@ -54,7 +54,7 @@ class GenerateReplies:
         meta_info: Json = {
             "id": sample.rid,
             "finish_reason": _finish_reason(sample),
-            "prompt_tokens": len(sample.plan.input_ids),
+            "prompt_tokens": len(sample.prepared.input_ids),
             "completion_tokens": sample.completion_tokens,
             "cached_tokens": sample.cached_tokens,
             "reasoning_tokens": sample.reasoning_tokens,
@@ -66,7 +66,7 @@ class GenerateReplies:
             meta_info["spec_accept_length"] = sample.verified_tokens / sample.verifies
         if sample.verified_drafts:
             meta_info["spec_accept_rate"] = (sample.verified_tokens - sample.verifies) / sample.verified_drafts
-        if sample.plan.logprobs:
+        if sample.prepared.logprobs:
             meta_info |= self._logprobs(sample, delta, is_first)
         if sample.ending:
             meta_info["e2e_latency"] = sample.latency
@@ -75,7 +75,7 @@ class GenerateReplies:
         return meta_info
 
     def _logprobs(self, sample: Sample, delta: Delta, is_first: bool) -> Json:
-        prompt, listing = sample.plan.prompt, self._listing
+        prompt, listing = sample.prepared.prompt, self._listing
         tokenizer = self._tokenizer if prompt.return_text_in_logprobs else None
 
         def entry(logprob: float | None, token: int) -> Entry:
@@ -91,7 +91,9 @@ class GenerateReplies:
                 fields[f"{name}_token_ids_logprobs"] = listing(rows)
             return fields
 
-        scored = sample.plan.input_ids[prompt.logprob_start_len :] if is_first and prompt.logprob_start_len >= 0 else []
+        scored = (
+            sample.prepared.input_ids[prompt.logprob_start_len :] if is_first and prompt.logprob_start_len >= 0 else []
+        )
         inputs = side("input", scored, [None, *delta.prompt_logprobs] if scored else [])
         return inputs | side("output", delta.token_ids, delta.logprobs)
 

@@ -181,7 +181,7 @@ def parse_prompt(row: dict[str, Any]) -> Prompt:
 
 
 def are_slow(prompts: Sequence[Prompt]) -> bool:
-    """Whether planning them may take seconds."""
+    """Whether preparing them may take seconds."""
     is_long = sum(len(prompt.text or "") for prompt in prompts) > LONG_CHARACTERS
     return is_long or any(prompt.image_data or prompt.sampling_params.is_constrained for prompt in prompts)
 

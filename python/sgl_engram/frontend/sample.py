@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from sgl_engram.chat.conversation import ReplyPart
-from sgl_engram.frontend.planner import Plan
+from sgl_engram.frontend.input_processor import PreparedPrompt
 from sgl_engram.frontend.stops import StopScanner
 from sgl_engram.frontend.tokenizer import Detokenizer, Tokenizer
 from sgl_engram.protocol.messages import Output, TokenLogprobs
@@ -37,8 +37,8 @@ class Delta:
 class Sample:
     """Takes tokens one at a time, so that where it ends does not depend on how many arrive together."""
 
-    def __init__(self, plan: Plan, rid: str, index: int, tokenizer: Tokenizer | None) -> None:
-        self.plan = plan
+    def __init__(self, prepared: PreparedPrompt, rid: str, index: int, tokenizer: Tokenizer | None) -> None:
+        self.prepared = prepared
         self.rid = rid
         self.index = index  # among all the samples of the request
         self.completion_tokens = self.reasoning_tokens = self.cached_tokens = self.retractions = 0
@@ -51,11 +51,11 @@ class Sample:
         self.began = self.token_time = time.monotonic()  # the second is when the latest tokens came
         self._unread = Delta()
         self._routing = bytearray()
-        self._options = plan.prompt.sampling_params
+        self._options = prepared.prompt.sampling_params
         self._detokenizer = Detokenizer(tokenizer, self._options.skip_special_tokens) if tokenizer else None
-        self._scanner = StopScanner(plan.stops, self._options.no_stop_trim) if plan.stops else None
-        self._parser = plan.new_parser() if plan.new_parser else None
-        self._is_reasoning = plan.reasoning_end is not None
+        self._scanner = StopScanner(prepared.stops, self._options.no_stop_trim) if prepared.stops else None
+        self._parser = prepared.new_parser() if prepared.new_parser else None
+        self._is_reasoning = prepared.reasoning_end is not None
 
     @property
     def dropped_calls(self) -> int:
@@ -94,18 +94,18 @@ class Sample:
 
     def routed_experts(self) -> str | None:
         """Base64 of int32 [rows, layers, experts per token], if asked for. The last token has no row."""
-        if self.plan.routing_start is None:
+        if self.prepared.routing_start is None:
             return None
-        rows = max(len(self.plan.input_ids) + self.completion_tokens - 1 - self.plan.routing_start, 0)
-        return base64.b64encode(self._routing[: rows * self.plan.routing_row_bytes]).decode()
+        rows = max(len(self.prepared.input_ids) + self.completion_tokens - 1 - self.prepared.routing_start, 0)
+        return base64.b64encode(self._routing[: rows * self.prepared.routing_row_bytes]).decode()
 
     def _append(self, token: int) -> Ending | None:
         self.completion_tokens += 1
         self._unread.token_ids.append(token)
         if self._is_reasoning:
             self.reasoning_tokens += 1
-            self._is_reasoning = token != self.plan.reasoning_end
-        is_stop = token in self.plan.sampling.stop_token_ids
+            self._is_reasoning = token != self.prepared.reasoning_end
+        is_stop = token in self.prepared.sampling.stop_token_ids
         if self._detokenizer and (not is_stop or self._options.no_stop_trim):
             piece = self._detokenizer.step(token)
             if ending := self._release_parts(self._parser.feed(token, piece)) if self._parser else self._release(piece):

@@ -17,7 +17,7 @@ REGEX_SECONDS = 0.05
 REGEX_SECONDS_PER_TOKEN = 0.0002
 
 
-class Span(NamedTuple):
+class Match(NamedTuple):
     """A stop in the text or, if not `complete`, the place where one may have begun."""
 
     start: int
@@ -29,13 +29,13 @@ class StopString:
     def __init__(self, stop: str) -> None:
         self._stop = stop
 
-    def find(self, text: str, start: int) -> Span | None:
+    def find(self, text: str, start: int) -> Match | None:
         if (at := text.find(self._stop, start)) >= 0:
-            return Span(at, at + len(self._stop), True)
+            return Match(at, at + len(self._stop), True)
         at = max(start, len(text) - len(self._stop))
         while (at := text.find(self._stop[0], at)) >= 0:
             if self._stop.startswith(text[at:]):
-                return Span(at, len(text), False)
+                return Match(at, len(text), False)
             at += 1
         return None
 
@@ -58,13 +58,13 @@ class StopRegex:
         if matches_nothing:
             raise RequestError(f"`stop_regex` {pattern!r} matches the empty string, so it would stop at once.")
 
-    def find(self, text: str, start: int) -> Span | None:
+    def find(self, text: str, start: int) -> Match | None:
         budget, began = min(self._seconds + REGEX_SECONDS_PER_TOKEN, REGEX_SECONDS), time.thread_time()
         try:
             match = self._pattern.search(text, start, partial=True, concurrent=False, timeout=budget)
         finally:
             self._seconds = max(budget - (time.thread_time() - began), 0)
-        return Span(match.start(), match.end(), not match.partial) if match else None
+        return Match(match.start(), match.end(), not match.partial) if match else None
 
 
 Stop = StopString | StopRegex
@@ -83,11 +83,11 @@ class StopScanner:
     def feed(self, piece: str) -> str:
         """The text that `piece` releases. Raises TimeoutError if a regex has used up its time."""
         text, start = self._text + piece, self._released
-        spans = [span for stop in self._stops if (span := stop.find(text, start))]
-        if first := min((span for span in spans if span.complete), default=None):
+        matches = [match for stop in self._stops if (match := stop.find(text, start))]
+        if first := min((match for match in matches if match.complete), default=None):
             self.matched, self._text = text[first.start : first.end], ""
             return text[start : first.end if self._keep_stop else first.start]
-        end = min((span.start for span in spans), default=len(text))
+        end = min((match.start for match in matches), default=len(text))
         self._released = min(end, LOOKBEHIND)
         self._text = text[end - self._released :]
         return text[start:end]

@@ -12,7 +12,7 @@ import tokenizers
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.tokenizer_spec import SPACE, is_sentencepiece, read_tokenizer
 from sgl_engram.frontend.errors import RequestError
-from sgl_engram.frontend.shield import Shield
+from sgl_engram.frontend.escaping import Escaper
 
 MAX_TOKENS = 2**21  # of one call: the library holds some 300 bytes for each
 SLICE_CHARACTERS = 2**16
@@ -58,11 +58,11 @@ class Tokenizer:
         """Encodes each text without the added tokens, so that spelling one does not make one."""
         return _encode(self._plain, texts, False)
 
-    def shield(self, text: str) -> str:
-        return self._shield.cover(text)
+    def escape(self, text: str) -> str:
+        return self._escaper.escape(text)
 
-    def encode_shielded(self, text: str) -> list[int]:
-        return _encode(self._shield.encoder, [text], False)[0]
+    def encode_escaped(self, text: str) -> list[int]:
+        return _encode(self._escaper.encoder, [text], False)[0]
 
     def token_id(self, spelling: str) -> int | None:
         token: int | None = self._model.token_to_id(spelling)
@@ -98,8 +98,8 @@ class Tokenizer:
             return spelling.encode()
 
     @functools.cached_property
-    def _shield(self) -> Shield:
-        return Shield(self._model, self._sentencepiece)
+    def _escaper(self) -> Escaper:
+        return Escaper(self._model, self._sentencepiece)
 
 
 def _encode(model: tokenizers.Tokenizer, texts: list[str], add_special_tokens: bool) -> list[list[int]]:

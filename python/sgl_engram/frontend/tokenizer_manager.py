@@ -14,14 +14,14 @@ from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.frontend.admin.administration import Administration
 from sgl_engram.frontend.bootstrap import BootstrapInfo
-from sgl_engram.frontend.chat_planner import ChatPlanner
+from sgl_engram.frontend.chat_processor import ChatProcessor
 from sgl_engram.frontend.chat_request import Chat
 from sgl_engram.frontend.control import ControlCalls
 from sgl_engram.frontend.errors import ApiError, RequestError, ServerError
 from sgl_engram.frontend.generation import Generation
+from sgl_engram.frontend.input_processor import InputProcessor, PreparedPrompt
 from sgl_engram.frontend.live_samples import LiveSamples
 from sgl_engram.frontend.metrics import Metrics
-from sgl_engram.frontend.planner import Plan, Planner
 from sgl_engram.frontend.replies import GenerateReplies
 from sgl_engram.frontend.requests import Prompt, SamplingOptions, are_slow
 from sgl_engram.frontend.sample import Sample
@@ -60,8 +60,8 @@ class TokenizerManager:
         self.args = args
         self.config = config
         self.tokenizer = tokenizer
-        self.planner = Planner(args, config, tokenizer, ready.max_total_tokens)
-        self.chat_planner = ChatPlanner(self.planner)
+        self.inputs = InputProcessor(args, config, tokenizer, ready.max_total_tokens)
+        self.chat_processor = ChatProcessor(self.inputs)
         self.closed: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # its result is the reason
         self.draining = False  # whether its server takes no more requests
         self.metrics = Metrics(args, ready) if args.enable_metrics else None
@@ -105,15 +105,15 @@ class TokenizerManager:
         """Sends all the prompts or, if any is refused, none. Use the result in a `with` block."""
         counts = [prompt.sampling_params.n for prompt in prompts]
         is_slow = are_slow(prompts)
-        return await self._submit(lambda: self.planner.plan(prompts, default_new_tokens), counts, is_slow, bootstrap)
+        return await self._submit(lambda: self.inputs.prepare(prompts, default_new_tokens), counts, is_slow, bootstrap)
 
     async def submit_chat(self, chat: Chat, bootstrap: BootstrapInfo | None = None) -> Generation:
         """Like `submit`. Read the result with a `ChatStream`."""
         counts = [chat.prompt.sampling_params.n]
-        return await self._submit(lambda: [self.chat_planner.plan(chat)], counts, chat.is_slow, bootstrap)
+        return await self._submit(lambda: [self.chat_processor.prepare(chat)], counts, chat.is_slow, bootstrap)
 
     async def count_tokens(self, chat: Chat) -> int:
-        return await self.off_loop(lambda: self.chat_planner.count_tokens(chat), chat.is_slow)
+        return await self.off_loop(lambda: self.chat_processor.count_tokens(chat), chat.is_slow)
 
     async def off_loop(self, work: Callable[[], T], is_slow: bool) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._slow_lane if is_slow else None, work)
@@ -186,10 +186,14 @@ class TokenizerManager:
         self.closed.set_result(reason)
         self._controls.fail(reason)
         self._live.fail(reason)
-        self.planner.close()
+        self.inputs.close()
 
     async def _submit(
-        self, plan: Callable[[], list[Plan]], counts: list[int], is_slow: bool, bootstrap: BootstrapInfo | None
+        self,
+        prepare: Callable[[], list[PreparedPrompt]],
+        counts: list[int],
+        is_slow: bool,
+        bootstrap: BootstrapInfo | None,
     ) -> Generation:
         """`counts` has the number of samples of each prompt."""
         rooms, samples = bootstrap.seat(counts) if bootstrap else [], sum(counts)
@@ -198,14 +202,14 @@ class TokenizerManager:
         aborted = self._preparing[ticket] = []
         self._reserved += samples
         try:
-            plans = await self.off_loop(plan, is_slow)
+            batch = await self.off_loop(prepare, is_slow)
         finally:
             del self._preparing[ticket]
             self._reserved -= samples
         self._check_open()
         if bootstrap:
             bootstrap.taken = True
-        return self._start(plans, iter(rooms), tuple(aborted))
+        return self._start(batch, iter(rooms), tuple(aborted))
 
     def _with_held(self, load: Load) -> Load:
         return msgspec.structs.replace(load, num_waiting_reqs=load.num_waiting_reqs + self._live.held)
@@ -222,15 +226,15 @@ class TokenizerManager:
         if unfinished + samples > limit:
             raise ServerError(f"The queue is full: {unfinished} of {limit} samples are unfinished. Try later.")
 
-    def _start(self, plans: Sequence[Plan], rooms: Iterator[Room], aborted: tuple[str, ...]) -> Generation:
+    def _start(self, batch: Sequence[PreparedPrompt], rooms: Iterator[Room], aborted: tuple[str, ...]) -> Generation:
         samples: list[Sample] = []
         messages: list[Generate] = []
-        for plan in plans:
-            n, rid = plan.prompt.sampling_params.n, plan.prompt.rid
-            shown = plan.without_results() if self.args.disaggregation_mode == "prefill" else plan
+        for prepared in batch:
+            n, rid = prepared.prompt.sampling_params.n, prepared.prompt.rid
+            shown = prepared.without_results() if self.args.disaggregation_mode == "prefill" else prepared
             for draw in range(n):
                 samples.append(Sample(shown, f"{rid}_{draw}" if n > 1 else rid, len(samples), self.tokenizer))
-                messages.append(plan.message(next(self._ids), draw, next(rooms, None)))
+                messages.append(prepared.message(next(self._ids), draw, next(rooms, None)))
         ids = [message.id for message in messages]
         generation = Generation(samples, drop=lambda: self._live.drop(ids))
         for sample, message in zip(samples, messages):

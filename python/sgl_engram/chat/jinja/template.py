@@ -40,7 +40,7 @@ class JinjaTemplate:
     def render(self, conversation: Conversation, max_characters: int) -> Rendering:
         try:
             messages = list(map(self._message, conversation.messages))
-            variables = self._shielded(conversation.options) | dict(self._tokens)
+            variables = self._escaped(conversation.options) | dict(self._tokens)
             if conversation.thinking is False:
                 variables |= dict.fromkeys(THINKING_SWITCHES, False)
             cut = uuid.uuid4().hex
@@ -51,7 +51,7 @@ class JinjaTemplate:
             prompt = self._sandbox.render(variables, max_characters + padding)
         except RecursionError:
             raise ChatError("`chat_template_kwargs` is nested too deeply.") from None
-        ids = self._vocabulary.encode_shielded(_left_open(prompt, cut) if conversation.continues else prompt)
+        ids = self._vocabulary.encode_escaped(_left_open(prompt, cut) if conversation.continues else prompt)
         return Rendering(ids, [], reasoning=False)
 
     def call_grammar(self, rules: CallRules, answer: Schema | None) -> str:
@@ -62,15 +62,15 @@ class JinjaTemplate:
 
     def _message(self, message: Message) -> dict[str, str]:
         role = self._developer_role if message.role == "developer" else message.role
-        turn = {"role": role, "content": self._vocabulary.shield(_text(message))}
-        return turn | ({"reasoning_content": self._vocabulary.shield(message.reasoning)} if message.reasoning else {})
+        turn = {"role": role, "content": self._vocabulary.escape(_text(message))}
+        return turn | ({"reasoning_content": self._vocabulary.escape(message.reasoning)} if message.reasoning else {})
 
-    def _shielded(self, value: Any) -> Any:
+    def _escaped(self, value: Any) -> Any:
         if isinstance(value, Mapping):
-            return {self._shielded(key): self._shielded(item) for key, item in value.items()}
+            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
         if isinstance(value, list):
-            return list(map(self._shielded, value))
-        return self._vocabulary.shield(value) if isinstance(value, str) else value
+            return list(map(self._escaped, value))
+        return self._vocabulary.escape(value) if isinstance(value, str) else value
 
 
 class TextParser:

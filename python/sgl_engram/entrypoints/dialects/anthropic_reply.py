@@ -70,7 +70,7 @@ class MessagesWriter:
         """Here, cached tokens are not among the input tokens."""
         cached = sample.cached_tokens if self._args.enable_cache_report else 0
         return {
-            "input_tokens": len(sample.plan.input_ids) - cached,
+            "input_tokens": len(sample.prepared.input_ids) - cached,
             "cache_read_input_tokens": cached,
             "cache_creation_input_tokens": 0,
             "output_tokens": sample.completion_tokens,

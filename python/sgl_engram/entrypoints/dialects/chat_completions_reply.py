@@ -30,10 +30,10 @@ class ChatCompletionWriter:
         self._samples = generation.samples
         self._unfinished = len(self._samples)
         self._calls: Counter[int] = Counter()  # sent so far, by sample
-        self._tokenizer = manager.planner.tokenizer_for("Chat")
+        self._tokenizer = manager.inputs.tokenizer_for("Chat")
         self._native = GenerateReplies(generation, False, self._tokenizer, listing)
         self._report_cache = manager.args.enable_cache_report
-        rid = self._samples[0].plan.prompt.rid
+        rid = self._samples[0].prepared.prompt.rid
         self._head = {"id": rid, "created": int(time.time()), "model": manager.args.model_name}
 
     def whole(self, updates: Sequence[Update]) -> Json:
@@ -86,13 +86,13 @@ class ChatCompletionWriter:
         entries = (logprob_entry(self._tokenizer, *pair) for pair in zip(delta.token_ids, delta.logprobs))
         choice: Json = {
             "index": sample.index,
-            "logprobs": {"content": self._listing(entries)} if sample.plan.logprobs else None,
+            "logprobs": {"content": self._listing(entries)} if sample.prepared.logprobs else None,
             "finish_reason": update.finish,
             "matched_stop": sample.ending and sample.ending.matched,
         }
         if self._request.return_token_ids:
             choice["token_ids"] = delta.token_ids
-            choice["prompt_token_ids"] = sample.plan.input_ids if update.is_first else None
+            choice["prompt_token_ids"] = sample.prepared.input_ids if update.is_first else None
         if self._request.return_meta_info:
             choice["meta_info"] = self._native.meta_info(sample, delta, update.is_first)
         return choice | dropped_calls_extension(sample)

@@ -59,9 +59,9 @@ class Prose:
 class ResponsesWriter:
     def __init__(self, manager: TokenizerManager, fields: Json, sample: Sample, listing: Listing = list) -> None:
         self._sample, self._listing = sample, listing
-        self._tokenizer = manager.planner.tokenizer_for("Chat")
+        self._tokenizer = manager.inputs.tokenizer_for("Chat")
         self._report_cache = manager.args.enable_cache_report
-        echoed = ECHOED | {name: manager.planner.sampling_defaults[name] for name in ("temperature", "top_p")}
+        echoed = ECHOED | {name: manager.inputs.sampling_defaults[name] for name in ("temperature", "top_p")}
         self._head = echoed | {name: _echo(name, fields[name]) for name in echoed if fields.get(name) is not None}
         self._head |= {"id": sample.rid, "object": "response", "created_at": int(time.time())}
         self._head |= {"model": manager.args.model_name, "store": False, "truncation": "disabled"}
@@ -146,11 +146,11 @@ class ResponsesWriter:
         sample, status = self._sample, "incomplete" if reason in ("length", "abort") else "completed"
         cached = sample.cached_tokens if self._report_cache else 0
         usage = {
-            "input_tokens": len(sample.plan.input_ids),
+            "input_tokens": len(sample.prepared.input_ids),
             "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
             "output_tokens": sample.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": sample.reasoning_tokens},
-            "total_tokens": len(sample.plan.input_ids) + sample.completion_tokens,
+            "total_tokens": len(sample.prepared.input_ids) + sample.completion_tokens,
         }
         fields = routing_extension(sample) | dropped_calls_extension(sample) | {"usage": usage}
         if reason == "length":

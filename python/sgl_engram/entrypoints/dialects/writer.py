@@ -47,8 +47,8 @@ def error_body(message: str, status: int) -> Json:
 
 def completion_usage(samples: Sequence[Sample], report_cache: bool) -> Json:
     """A prompt counts once, however many samples it has."""
-    firsts = {id(sample.plan): sample for sample in reversed(samples)}.values()
-    prompt = sum(len(sample.plan.input_ids) for sample in firsts)
+    firsts = {id(sample.prepared): sample for sample in reversed(samples)}.values()
+    prompt = sum(len(sample.prepared.input_ids) for sample in firsts)
     completion = sum(sample.completion_tokens for sample in samples)
     usage: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
     if report_cache:

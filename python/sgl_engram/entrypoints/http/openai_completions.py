@@ -55,7 +55,7 @@ async def completions(manager: TokenizerManager, exchange: Exchange) -> None:
     request = checked(exchange.fields, CompletionRequest)
     prompts = await asyncio.to_thread(_prompts, request, exchange.fields)
     if request.echo or request.logprobs is not None:
-        manager.planner.tokenizer_for("`echo` or `logprobs`")
+        manager.inputs.tokenizer_for("`echo` or `logprobs`")
     with await manager.submit(prompts, DEFAULT_NEW_TOKENS, exchange.bootstrap) as generation:
         replies = CompletionReplies(manager, request, generation)
         if request.stream:
@@ -133,7 +133,7 @@ class Choice:
         self._tokenizer = tokenizer
         self._is_first = True
         self._characters = 0  # that the tokens so far spell
-        skip_special_tokens = sample.plan.prompt.sampling_params.skip_special_tokens
+        skip_special_tokens = sample.prepared.prompt.sampling_params.skip_special_tokens
         self._speller = Detokenizer(tokenizer, skip_special_tokens) if tokenizer else None
 
     def read(self) -> Json:
@@ -148,14 +148,14 @@ class Choice:
         }
         if self._request.return_token_ids or self._tokenizer is None:
             choice["token_ids"] = delta.token_ids
-            choice["prompt_token_ids"] = self._sample.plan.input_ids if self._is_first else None
+            choice["prompt_token_ids"] = self._sample.prepared.input_ids if self._is_first else None
         self._is_first = False
         return choice
 
     def _echo(self) -> str:
         assert self._tokenizer
-        plan = self._sample.plan
-        return plan.prompt.text or self._tokenizer.decode(plan.input_ids, skip_special_tokens=False)
+        prepared = self._sample.prepared
+        return prepared.prompt.text or self._tokenizer.decode(prepared.input_ids, skip_special_tokens=False)
 
     def _logprobs(self, delta: Delta, echoes: bool) -> Json:
         assert self._tokenizer and self._speller
@@ -164,7 +164,7 @@ class Choice:
         offsets: list[int] = []
         if echoes:
             scores = [None, *delta.prompt_logprobs]
-            tokens = self._sample.plan.input_ids[: len(scores)]  # an abort may leave some unscored
+            tokens = self._sample.prepared.input_ids[: len(scores)]  # an abort may leave some unscored
             offsets = self._echo_offsets()[: len(tokens)]
         tokens += delta.token_ids
         scores += delta.logprobs
@@ -180,7 +180,9 @@ class Choice:
     def _echo_offsets(self) -> list[int]:
         """What the tokenizer has put in front of the prompt, such as BOS, takes no room in its text."""
         assert self._tokenizer
-        offsets = self._offsets(self._sample.plan.input_ids, Detokenizer(self._tokenizer, skip_special_tokens=False))
+        offsets = self._offsets(
+            self._sample.prepared.input_ids, Detokenizer(self._tokenizer, skip_special_tokens=False)
+        )
         spelt, self._characters = self._characters, len(self._echo())
         return [max(offset - max(spelt - self._characters, 0), 0) for offset in offsets]
 

@@ -37,7 +37,7 @@ async def _tokenize_texts(manager: TokenizerManager, fields: Json) -> Json:
     request = checked(fields, TokenizeRequest)
     single = isinstance(request.prompt, str)
     texts = [request.prompt] if isinstance(request.prompt, str) else request.prompt
-    tokenizer, is_slow = manager.planner.tokenizer_for("Tokenizing"), sum(map(len, texts)) > LONG_CHARACTERS
+    tokenizer, is_slow = manager.inputs.tokenizer_for("Tokenizing"), sum(map(len, texts)) > LONG_CHARACTERS
     tokens = await manager.off_loop(lambda: tokenizer.encode_all(texts, request.add_special_tokens), is_slow)
     counts = [len(ids) for ids in tokens]
     return {"tokens": tokens[0], "count": counts[0]} if single else {"tokens": tokens, "count": counts}
@@ -47,13 +47,13 @@ async def _tokenize_chat(manager: TokenizerManager, fields: Json) -> Json:
     if fields.get("prompt") is not None:
         raise RequestError("Give either `prompt` or `messages`, not both.")
     chat, _ = await asyncio.to_thread(read_chat_completion, fields, manager.args)
-    tokens = (await manager.off_loop(lambda: manager.chat_planner.render(chat), chat.is_slow)).input_ids
+    tokens = (await manager.off_loop(lambda: manager.chat_processor.render(chat), chat.is_slow)).input_ids
     return {"tokens": tokens, "count": len(tokens)}
 
 
 def _decode(manager: TokenizerManager, fields: Json) -> str | list[str]:
     request = checked(fields, DetokenizeRequest)
-    tokenizer = manager.planner.tokenizer_for("Detokenizing")
+    tokenizer = manager.inputs.tokenizer_for("Detokenizing")
     batch = [row for row in request.tokens if isinstance(row, list)]
     if batch and len(batch) < len(request.tokens):
         raise RequestError("`tokens` must be a list of ids or a list of such lists, not a mixture.")
@@ -61,6 +61,6 @@ def _decode(manager: TokenizerManager, fields: Json) -> str | list[str]:
         raise RequestError(f"`tokens` may have {MAX_TOKENS} ids in all.")
     texts = []
     for row in batch or [[token for token in request.tokens if isinstance(token, int)]]:
-        manager.planner.check_ids("`tokens`", row)
+        manager.inputs.check_ids("`tokens`", row)
         texts.append(tokenizer.decode(row, request.skip_special_tokens))
     return texts if batch else texts[0]

@@ -215,7 +215,7 @@ class TestAdministration(unittest.IsolatedAsyncioTestCase):
         self.start(max_queued_requests=2)
         accepted = [asyncio.create_task(self.submit()) for _ in range(2)]
         await asyncio.sleep(0)
-        self.manager.planner = None  # a refusal must not wait for any such work
+        self.manager.inputs = None  # a refusal must not wait for any such work
         with self.assertRaisesRegex(ServerError, "queue is full"):
             await self.submit()
         await asyncio.wait(accepted)

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers
 MARKUP = re.compile(r"\s*[<\[].+[>\]]\s*", re.DOTALL)  # some vocabularies leave their role markers unflagged
 
 
-class Shield:
+class Escaper:
     """Breaks each spelling with a mark. `encoder` looks for added tokens first, and only then drops the marks.
 
     So text without a spelling is encoded exactly as the tokenizer would, across the template's seams too.
@@ -37,7 +37,7 @@ class Shield:
             [_unnormalised(token) if token.content.strip() in spellings else token for token in added]
         )
 
-    def cover(self, text: str) -> str:
+    def escape(self, text: str) -> str:
         """Also marks a part of a spelling at either end, which a neighbour could complete."""
         text = self._starts.sub(rf"\g<0>{self._mark}", text)
         start, end = len(text) - len(text.lstrip()), len(text.rstrip())

@@ -1,4 +1,4 @@
-"""From a chat request to a plan: rendering it, and deciding what its reply may say and how that is read."""
+"""Preparing a chat request: rendering it, and deciding what its reply may say and how that is read."""
 
 import contextlib
 import dataclasses
@@ -12,23 +12,23 @@ from sgl_engram.chat.template import Rendering, ReplyStyle
 from sgl_engram.frontend.chat_request import Chat
 from sgl_engram.frontend.errors import RequestError
 from sgl_engram.frontend.grammars import check_grammar_characters
-from sgl_engram.frontend.planner import Plan, Planner
+from sgl_engram.frontend.input_processor import InputProcessor, PreparedPrompt
 from sgl_engram.frontend.requests import ImageInput, SamplingOptions
 from sgl_engram.protocol.messages import Guidance
 
 DEFAULT_NEW_TOKENS = 2**17
 
 
-class ChatPlanner:
+class ChatProcessor:
     """Its methods may be slow, and may run on any thread."""
 
-    def __init__(self, planner: Planner) -> None:
-        self._planner = planner
+    def __init__(self, inputs: InputProcessor) -> None:
+        self._inputs = inputs
 
     def render(self, chat: Chat) -> Rendering:
         """Reads no image."""
-        template, conversation = self._planner.template_for("Chat"), chat.conversation
-        limit = self._planner.max_characters
+        template, conversation = self._inputs.template_for("Chat"), chat.conversation
+        limit = self._inputs.max_characters
         try:
             template.check(conversation)
             if (length := conversation.characters) > limit:
@@ -42,13 +42,13 @@ class ChatPlanner:
 
     def count_tokens(self, chat: Chat) -> int:
         rendering = self.render(chat)
-        ids, _ = self._planner.images.place(
+        ids, _ = self._inputs.images.place(
             rendering.input_ids, _images(rendering), chat.prompt.cache_salt, time.monotonic()
         )
         return len(ids)
 
-    def plan(self, chat: Chat) -> Plan:
-        template, rendering = self._planner.template_for("Chat"), self.render(chat)
+    def prepare(self, chat: Chat) -> PreparedPrompt:
+        template, rendering = self._inputs.template_for("Chat"), self.render(chat)
         options = chat.prompt.sampling_params
         grammar = self._grammar(chat.rules, options)
         check_grammar_characters(options.n * len(grammar or ""))
@@ -56,7 +56,7 @@ class ChatPlanner:
         prompt = replace(
             chat.prompt, input_ids=rendering.input_ids, image_data=_images(rendering), sampling_params=free
         )
-        (plan,) = self._planner.plan([prompt], DEFAULT_NEW_TOKENS)
+        (prepared,) = self._inputs.prepare([prompt], DEFAULT_NEW_TOKENS)
         reasoning_end = template.reasoning_end if rendering.reasoning else None
         budget = chat.reasoning_budget if rendering.reasoning else None
         style = ReplyStyle(
@@ -66,19 +66,19 @@ class ChatPlanner:
             verbatim=options.is_constrained or chat.conversation.continues,
         )
         return dataclasses.replace(
-            plan,
+            prepared,
             guidance=None if grammar is None and budget is None else Guidance(grammar, reasoning_end, budget),
             reasoning_end=reasoning_end,
             new_parser=functools.partial(template.parser, style),
         )
 
     def _grammar(self, rules: CallRules, options: SamplingOptions) -> str | None:
-        grammars = self._planner.grammars_for
+        grammars = self._inputs.grammars_for
         if not rules.tools or (rules.are_free and not options.is_constrained):
             return grammars("A grammar").for_options(options) if options.is_constrained else None
         if options.regex or options.ebnf:
             raise RequestError("`regex` and `ebnf` leave no room for tool calls. Set `tool_choice` to none.")
-        template, answer = self._planner.template_for("Chat"), options.schema()
+        template, answer = self._inputs.template_for("Chat"), options.schema()
         if rules.required:
             # A demanded call should fit its schema too, but only a strict tool is refused if that cannot be done.
             strict = tuple(dataclasses.replace(tool, strict=True) for tool in rules.tools)

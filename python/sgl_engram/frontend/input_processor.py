@@ -35,7 +35,7 @@ NEUTRAL = {"temperature": 1.0, "top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetit
 
 
 @dataclass(frozen=True)
-class Plan:
+class PreparedPrompt:
     """What the samples of one prompt share."""
 
     prompt: Prompt
@@ -68,7 +68,7 @@ class Plan:
             room,
         )
 
-    def without_results(self) -> "Plan":
+    def without_results(self) -> "PreparedPrompt":
         """For a prefill server's reply. A router puts its prompt logprobs in front of decode's, so it has none."""
         return replace(self, prompt=msgspec.structs.replace(self.prompt, logprob_start_len=-1), routing_start=None)
 
@@ -84,7 +84,7 @@ class Plan:
         return (scored + self.sampling.max_new_tokens) * (self.logprobs.top + len(self.logprobs.token_ids))
 
 
-class Planner:
+class InputProcessor:
     """Its methods may be slow, and may run on any thread."""
 
     def __init__(self, args: ServerArgs, config: ModelConfig, tokenizer: Tokenizer | None, pool_tokens: int) -> None:
@@ -107,21 +107,21 @@ class Planner:
             self._no_template = str(error)
             logger.warning("The chat routes will refuse requests. %s", error)
 
-    def plan(self, prompts: Sequence[Prompt], default_new_tokens: int) -> list[Plan]:
-        plans: list[Plan] = []
+    def prepare(self, prompts: Sequence[Prompt], default_new_tokens: int) -> list[PreparedPrompt]:
+        batch: list[PreparedPrompt] = []
         regexes: dict[str, StopRegex] = {}
         tokens = entries = pixels = biases = grammars = 0
         began = time.monotonic()
         for index, prompt in enumerate(prompts):
             try:
-                plans.append(self._plan(prompt, default_new_tokens, regexes, began))
+                batch.append(self._prepare(prompt, default_new_tokens, regexes, began))
             except RequestError as error:
                 raise in_prompt(error, index, len(prompts)) from None
-            tokens += prompt.sampling_params.n * len(plans[-1].input_ids)
-            entries += prompt.sampling_params.n * plans[-1].logprob_entries
-            pixels += prompt.sampling_params.n * sum(len(image.pixels) for image in plans[-1].images)
+            tokens += prompt.sampling_params.n * len(batch[-1].input_ids)
+            entries += prompt.sampling_params.n * batch[-1].logprob_entries
+            pixels += prompt.sampling_params.n * sum(len(image.pixels) for image in batch[-1].images)
             biases += prompt.sampling_params.n * len(prompt.sampling_params.logit_bias)
-            grammars += prompt.sampling_params.n * plans[-1].grammar_characters
+            grammars += prompt.sampling_params.n * batch[-1].grammar_characters
             check_pixels(pixels)
             check_grammar_characters(grammars)
             if biases > MAX_BIASES:
@@ -133,7 +133,7 @@ class Planner:
                     f"One request may ask for {MAX_LOGPROB_ENTRIES} top and named logprobs in all. "
                     "Ask for fewer, or limit the length of the reply."
                 )
-        return plans
+        return batch
 
     def warm_up(self) -> None:
         """Does the reading that the first grammar would do. After a weight update, the checkpoint may be gone."""
@@ -169,7 +169,9 @@ class Planner:
             stray = next(token for token in tokens if not 0 <= token < size)
             raise RequestError(f"{name} has the token id {stray}, but ids run from 0 to {size - 1}.") from None
 
-    def _plan(self, prompt: Prompt, default_new_tokens: int, regexes: dict[str, StopRegex], began: float) -> Plan:
+    def _prepare(
+        self, prompt: Prompt, default_new_tokens: int, regexes: dict[str, StopRegex], began: float
+    ) -> PreparedPrompt:
         ids = prompt.input_ids if prompt.text is None else self._encode(prompt.text)
         if not ids:
             raise RequestError("The prompt is empty.")
@@ -178,7 +180,7 @@ class Planner:
         reasoning_end = template.reasoning_end if template and ids[-1] == template.reasoning_start else None
         grammar = self.grammars_for("A grammar").for_options(options) if options.is_constrained else None
         ids, images = self.images.place(ids, prompt.image_data, prompt.cache_salt, began)
-        return Plan(
+        return PreparedPrompt(
             prompt=prompt,
             input_ids=ids,
             sampling=self._sampling(options, self._new_tokens(options, len(ids), default_new_tokens)),
