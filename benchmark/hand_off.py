@@ -24,7 +24,7 @@ from benchmark.recorded_prefill import RecordedPrefill
 from benchmark.slice_config import SERVED, write_config
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.rank_processes import SchedulerProcess, all_ready, rank_processes
-from sgl_engram.protocol.messages import Cancel, Failed, Generate, Outputs, Room, SamplingParams
+from sgl_engram.protocol.messages import BootstrapRoom, Cancel, Failed, Generate, Outputs, SamplingParams
 
 HOST, VOCABULARY = "127.0.0.1", 1000
 TRIALS, UNTIMED = 6, 2
@@ -112,7 +112,9 @@ class Bench:
     def _request(self, length: int, tokens: int, port: int) -> Generate:
         number = next(self._ids)
         (ids,) = random_prompts(1, length, VOCABULARY, seed=number)
-        return Generate(number, ids, SamplingParams(tokens, random.getrandbits(63)), room=Room(number, HOST, port))
+        return Generate(
+            number, ids, SamplingParams(tokens, random.getrandbits(63)), room=BootstrapRoom(number, HOST, port)
+        )
 
 
 async def measure(model: dict[str, Any], length: int) -> dict[str, float]:

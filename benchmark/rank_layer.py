@@ -59,7 +59,7 @@ def layer_us(runner: ModelRunner, batch: ForwardBatch, streams: Streams) -> floa
 def measure(tp_size: int, ep_size: int) -> dict[str, float]:
     sizes = {"max_running_requests": 64, "max_total_tokens": 64 * (CONTEXT + 512), "context_length": 2 * CHUNK}
     args, config = slice_settings(LAYERS, tp_size=tp_size, ep_size=ep_size, disable_cuda_graph=True, **sizes)
-    with mock.patch.object(startup, "join", return_value=(Parallel(args.layout(0)), 1)):
+    with mock.patch.object(startup, "init_distributed", return_value=(Parallel(args.layout(0)), 1)):
         runner, _ = startup.start_runner(args, config)
     steps.fill_caches(runner.pools)
     return {

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import msgspec
 
 from sgl_engram.disaggregation import frames
-from sgl_engram.disaggregation.link import Credentials
+from sgl_engram.disaggregation.connection import Credentials
 
 
 class RecordedPrefill:
@@ -37,7 +37,7 @@ class RecordedPrefill:
     def _record(self, decode: socket.socket) -> None:
         with decode, socket.create_connection(self._real) as prefill, prefill.makefile("rb") as heard:
             threading.Thread(target=_pipe, args=(decode, prefill), daemon=True).start()
-            while not isinstance(frame := _read(heard), frames.Met):
+            while not isinstance(frame := _read(heard), frames.Matched):
                 _write(decode, frame)
             _write(decode, frame)
             while chunk := heard.read1(1 << 20):
@@ -51,7 +51,7 @@ class RecordedPrefill:
             hello = _read(heard)
             assert isinstance(hello, frames.Hello)
             _write(decode, frames.Welcome(Credentials("", lambda _: {}, "").proof(b"prefill", hello.nonce)))
-            _write(decode, frames.Met())
+            _write(decode, frames.Matched())
             while not isinstance(_read(heard), frames.Start):
                 pass
             decode.sendall(self._tape)

@@ -6,7 +6,7 @@ from unittest import mock
 
 from sgl_engram.disaggregation import setup
 from sgl_engram.protocol.listening import listen
-from sgl_engram.protocol.messages import Generate, LogprobParams, Room, SamplingParams
+from sgl_engram.protocol.messages import BootstrapRoom, Generate, LogprobParams, SamplingParams
 from testkit.in_process import InProcess
 
 _ROOMS = itertools.count()
@@ -42,7 +42,7 @@ class Half(InProcess):
 
 def request_for(prefill, ids, max_new_tokens, prompt_start=None, routing_start=None, images=(), **sampling):
     number, params = next(_ROOMS), SamplingParams(max_new_tokens, **{"temperature": 0.0} | sampling)
-    room = Room(number, "127.0.0.1", prefill.port)
+    room = BootstrapRoom(number, "127.0.0.1", prefill.port)
     return Generate(
         number, list(ids), params, LogprobParams(prompt_start), routing_start, images=list(images), room=room
     )

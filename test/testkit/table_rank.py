@@ -13,7 +13,7 @@ import torch
 
 from sgl_engram.configs.ranks import Rendezvous
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.distributed.joining import join
+from sgl_engram.distributed.initialize import init_distributed
 from sgl_engram.layers.engram.tables.placement import load_table
 from sgl_engram.layers.weights import Weights
 from sgl_engram.model_loader.checkpoint import Checkpoint
@@ -47,7 +47,9 @@ def measure(folder, rows, placement, parallel):
 
 def main(folder, rows, *rendezvous):
     rank, port, *listener = map(int, rendezvous)
-    parallel, _ = join(ServerArgs(tp_size=2, dist_timeout=300), Rendezvous(rank, "127.0.0.1", port, *listener), CPU)
+    parallel, _ = init_distributed(
+        ServerArgs(tp_size=2, dist_timeout=300), Rendezvous(rank, "127.0.0.1", port, *listener), CPU
+    )
     reports = {placement: measure(Path(folder), int(rows), placement, parallel) for placement in CONFIGS}
     print(json.dumps(reports | {"pid_namespace": str((OWN / "ns/pid").readlink())}))
 

@@ -1,9 +1,9 @@
 """What a prefill and a decode server say on the connection that they open for each request.
 
-    prefill: Challenge        Welcome Met        Piece and Results, until one has a finish
+    prefill: Challenge        Welcome Matched        Piece and Results, until one has a finish
     decode:            Hello              Start                                           Done
 
-Either may send `Beat` at any time after `Welcome`, and `Refusal` in place of any frame.
+Either may send `Ping` at any time after `Welcome`, and `Refusal` in place of any frame.
 """
 
 from typing import Annotated, Literal
@@ -28,7 +28,7 @@ class Hello(Struct, tag=True):
     proof: bytes
     identity: dict[str, str]  # what both sides must agree on, each under its name for an error message
     room: tuple[int, int]  # its number and seat
-    terms: dict[str, bytes]  # digests of what the two halves of one request must agree on; none before a refusal
+    digests: dict[str, bytes]  # digests of what the two halves of one request must agree on; none before a refusal
     wanted: list[str]  # the names of the pools and rings that this side keeps
 
 
@@ -36,7 +36,7 @@ class Welcome(Struct, tag=True):
     proof: bytes
 
 
-class Met(Struct, tag=True):
+class Matched(Struct, tag=True):
     """The request's other half is here too."""
 
 
@@ -52,7 +52,7 @@ class Piece(Struct, tag=True):
     stop: Count
 
 
-class Offer(Struct, tag=True):
+class RemoteBuffer(Struct, tag=True):
     """Where NIXL can read the next bytes of a piece."""
 
     agent: bytes
@@ -69,7 +69,7 @@ class Done(Struct, tag=True):
     pass
 
 
-class Beat(Struct, tag=True):
+class Ping(Struct, tag=True):
     pass
 
 
@@ -78,4 +78,4 @@ class Refusal(Struct, tag=True):
     status: Status
 
 
-Frame = Challenge | Hello | Welcome | Met | Start | Piece | Offer | Results | Done | Beat | Refusal
+Frame = Challenge | Hello | Welcome | Matched | Start | Piece | RemoteBuffer | Results | Done | Ping | Refusal

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from sgl_engram.configs.state import Record, StateSpec
+from sgl_engram.disaggregation.connection import HandoffError
 from sgl_engram.disaggregation.frames import Piece
-from sgl_engram.disaggregation.link import HandoffError
 
 _RECORDS_AT_ONCE = 16384
 
@@ -43,7 +43,7 @@ def allocate(spec: StateSpec, piece: Piece, device: torch.device, pinned: bool =
 
 
 class KVStaging:
-    """Room for the state of a prompt, which must be filled exactly, each pool and ring in order."""
+    """Buffers for the state of a prompt, which must be filled exactly, each pool and ring in order."""
 
     def __init__(self, spec: StateSpec, length: int, device: torch.device, pinned: bool) -> None:
         whole = [*(Piece(pool.name, 0, length // pool.ratio) for pool in spec.pools), *ring_pieces(spec, length)]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.disaggregation import frames
-from sgl_engram.disaggregation.link import SILENCE_S, HandoffError, Link, deadline
+from sgl_engram.disaggregation.connection import SILENCE_S, Connection, HandoffError, deadline
 from sgl_engram.disaggregation.transport import bytes_of
 
 BUFFER_BYTES, BUFFERS_IN_USE = 4 << 20, 8
@@ -40,33 +40,35 @@ class NixlTransport:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._in_use, self._notices = asyncio.Semaphore(BUFFERS_IN_USE), dict[bytes, bool]()
         self._resting: set[asyncio.Task[None]] = set()
-        self._ordered: weakref.WeakSet[Link] = weakref.WeakSet()
+        self._ordered: weakref.WeakSet[Connection] = weakref.WeakSet()
         try:
             self._agent = nixl_agent(secrets.token_hex(16), nixl_agent_config(enable_prog_thread=False))
             self._free = [self._register() for _ in range(BUFFERS_IN_USE)]
         except Exception as error:  # NIXL's errors have no common base
             raise StartupError(f"NIXL cannot start on {device}; check UCX_NET_DEVICES and UCX_TLS: {error}") from None
 
-    async def send(self, link: Link, piece: frames.Piece, records: Tensor) -> None:
-        await link.send(piece)
+    async def send(self, connection: Connection, piece: frames.Piece, records: Tensor) -> None:
+        await connection.send(piece)
         for part in bytes_of(records).split(BUFFER_BYTES):
             async with self._lease() as buffer:
                 await self._copy(buffer, buffer.memory[: len(part)], part)
                 ticket, gpu = secrets.token_bytes(16), buffer.memory.device.index
                 self._notices[ticket] = False
                 buffer.settled = functools.partial(self._was_read, ticket, time.monotonic() + _UNCLAIMED_S)
-                await link.send(frames.Offer(self._agent.get_agent_metadata(), buffer.memory.data_ptr(), gpu, ticket))
+                await connection.send(
+                    frames.RemoteBuffer(self._agent.get_agent_metadata(), buffer.memory.data_ptr(), gpu, ticket)
+                )
                 async with deadline(2 * SILENCE_S, "the decode server did not read the state"):
                     await _until(buffer.settled)
 
-    async def receive(self, link: Link, records: Tensor) -> None:
-        if self._stream and link not in self._ordered:
-            self._ordered.add(link)  # steps that are still queued may have had the parcel's memory before
+    async def receive(self, connection: Connection, records: Tensor) -> None:
+        if self._stream and connection not in self._ordered:
+            self._ordered.add(connection)  # steps that are still queued may have had the staging memory before
             self._stream.wait_stream(torch.cuda.default_stream(self.staging))
         for part in bytes_of(records).split(BUFFER_BYTES):
-            offer = await link.expect(frames.Offer)
+            remote = await connection.expect(frames.RemoteBuffer)
             async with self._lease() as buffer:
-                read = _Read(self._agent, offer, buffer.memory[: len(part)])
+                read = _Read(self._agent, remote, buffer.memory[: len(part)])
                 buffer.settled = read.has_ended
                 async with deadline(SILENCE_S, "NIXL did not bring the state"):
                     await _until(read.has_ended)
@@ -119,13 +121,13 @@ class NixlTransport:
 
 
 class _Read:
-    def __init__(self, agent: Any, offer: frames.Offer, target: Tensor) -> None:
+    def __init__(self, agent: Any, remote: frames.RemoteBuffer, target: Tensor) -> None:
         self._agent, self._handle = agent, None
-        kind = "DRAM" if offer.gpu is None else "VRAM"
+        kind = "DRAM" if remote.gpu is None else "VRAM"
         try:
-            source = agent.get_xfer_descs([(offer.address, len(target), offer.gpu or 0)], kind)
-            peer = agent.add_remote_agent(offer.agent)
-            self._handle = agent.initialize_xfer("READ", agent.get_xfer_descs(target), source, peer, offer.ticket)
+            source = agent.get_xfer_descs([(remote.address, len(target), remote.gpu or 0)], kind)
+            peer = agent.add_remote_agent(remote.agent)
+            self._handle = agent.initialize_xfer("READ", agent.get_xfer_descs(target), source, peer, remote.ticket)
             self.state: str = agent.transfer(self._handle)
         except Exception as error:
             self.state = str(error)

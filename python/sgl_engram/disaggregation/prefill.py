@@ -13,12 +13,12 @@ from torch import Tensor
 
 from sgl_engram.configs.state import StateSpec
 from sgl_engram.disaggregation import frames
-from sgl_engram.disaggregation.gate import Gate, terms_of
+from sgl_engram.disaggregation.channel import HandoffChannel, request_digests
+from sgl_engram.disaggregation.connection import Connection, Credentials, HandoffError, Timeouts, deadline
 from sgl_engram.disaggregation.kv_staging import state_bytes
-from sgl_engram.disaggregation.link import Credentials, HandoffError, Link, Timeouts, deadline
 from sgl_engram.disaggregation.transport import Transport
 from sgl_engram.protocol.channel import Channel
-from sgl_engram.protocol.messages import Cancel, Finish, Generate, Output, Room
+from sgl_engram.protocol.messages import BootstrapRoom, Cancel, Finish, Generate, Output
 
 EARLY_BYTES = 256 << 20  # beside a prompt with more state, a handshake takes no time
 
@@ -43,12 +43,12 @@ class Export:
 
 
 @dataclass
-class _Room:
-    """Whichever half comes first waits here. The request's task then does the work, while the peer's keeps its link."""
+class _Match:
+    """The half that comes first waits here. The request's task does the work, and the peer's reads the connection."""
 
     first: str
     expiry: asyncio.TimerHandle
-    peer: asyncio.Future[tuple[Link, frames.Hello]] = field(default_factory=asyncio.Future)
+    peer: asyncio.Future[tuple[Connection, frames.Hello]] = field(default_factory=asyncio.Future)
     started: asyncio.Event = field(default_factory=asyncio.Event)
     closed: asyncio.Future[HandoffError | None] = field(default_factory=asyncio.Future)
 
@@ -57,7 +57,7 @@ class _Room:
             self.closed.set_result(reason)
 
 
-class PrefillGate(Gate):
+class KVSender(HandoffChannel):
     def __init__(
         self,
         channel: Channel,
@@ -71,7 +71,7 @@ class PrefillGate(Gate):
         self._spec, self._transport, self._timeouts = spec, transport, timeouts
         self._early: set[int] = set()  # the request, if any, that runs before its peer has room for it
         self._early_lock = threading.Lock()
-        self._rooms: dict[tuple[int, int], _Room] = {}
+        self._rooms: dict[tuple[int, int], _Match] = {}
         self.exports: dict[int, Export] = {}
         self._listening = self._start(self._listen(listener))
 
@@ -81,15 +81,15 @@ class PrefillGate(Gate):
             export.put(output)
         return True
 
-    def _relabel(self, version: str) -> None:
+    def _set_weight_version(self, version: str) -> None:
         """A prompt that has run early must run again, or a peer would take its state for that of the new weights."""
-        super()._relabel(version)
+        super()._set_weight_version(version)
         with self._early_lock:
             if outdated := [number for number in self._early if self.exports.pop(number, None)]:
                 self._tell_scheduler(Cancel(outdated))
 
-    async def _hand_off(self, request: Generate, room: Room) -> None:
-        place = self._enter((room.number, room.seat), "request")
+    async def _hand_off(self, request: Generate, room: BootstrapRoom) -> None:
+        place = self._enter((room.number, room.index), "request")
         try:
             await _first_of(_until_closed(place), self._serve(request, place))
             self._tell_front(Output(request.id, finish=Finish("length")))
@@ -99,14 +99,14 @@ class PrefillGate(Gate):
         finally:
             self.exports.pop(request.id, None)
 
-    async def _refuse(self, room: Room, reason: HandoffError) -> None:
+    async def _refuse(self, room: BootstrapRoom, reason: HandoffError) -> None:
         with contextlib.suppress(HandoffError):  # the room is another request's
-            self._enter((room.number, room.seat), "request").close(reason)
+            self._enter((room.number, room.index), "request").close(reason)
 
-    def _enter(self, key: tuple[int, int], half: str) -> _Room:
+    def _enter(self, key: tuple[int, int], half: str) -> _Match:
         """A room is known by its number until both halves have come, so the later learns if the earlier has left."""
         if (room := self._rooms.get(key)) is None:
-            room = self._rooms[key] = _Room(half, self._loop.call_later(self._timeouts.bootstrap, self._expire, key))
+            room = self._rooms[key] = _Match(half, self._loop.call_later(self._timeouts.bootstrap, self._expire, key))
         elif room.first == half:
             raise HandoffError(f"bootstrap_room {key[0]} is in use", 400)
         else:
@@ -122,42 +122,42 @@ class PrefillGate(Gate):
         peers = set()
         while True:
             try:
-                connection, _ = await self._loop.sock_accept(listener)
+                sock, _ = await self._loop.sock_accept(listener)
             except OSError:  # such as too many open files
                 await asyncio.sleep(0.1)
                 continue
-            peers.add(task := asyncio.create_task(self._host(Link(connection))))
+            peers.add(task := asyncio.create_task(self._host(Connection(sock))))
             task.add_done_callback(peers.discard)
 
-    async def _host(self, link: Link) -> None:
+    async def _host(self, connection: Connection) -> None:
         room = reason = None
         try:
-            hello = await link.welcome(self._own)
+            hello = await connection.welcome(self._own)
             room = self._enter(hello.room, "peer")
             self._own.check_identity(hello.identity)
-            if hello.terms:
-                room.peer.set_result((link, hello))
-            async with link.beating():
-                await _first_of(_until_closed(room), _hear(link, room))
+            if hello.digests:
+                room.peer.set_result((connection, hello))
+            async with connection.beating():
+                await _first_of(_until_closed(room), _hear(connection, room))
         except Exception as error:
             reason = HandoffError.from_ending(error)
         finally:
             if room:
                 room.close(reason)
-            link.close(reason)
+            connection.close(reason)
 
-    async def _serve(self, request: Generate, room: _Room) -> None:
+    async def _serve(self, request: Generate, room: _Match) -> None:
         with contextlib.ExitStack() as head_start:
             head_start.enter_context(self._running_early(request))
-            link, hello = await asyncio.shield(room.peer)
-            for name, digest in terms_of(request).items():
-                if hello.terms.get(name) != digest:
+            connection, hello = await asyncio.shield(room.peer)
+            for name, digest in request_digests(request).items():
+                if hello.digests.get(name) != digest:
                     raise HandoffError(f"the two servers were given different {name}", 400)
-            async with deadline(self._timeouts.waiting, "the state was not handed over"), self._met(request):
-                await link.send(frames.Met())
+            async with deadline(self._timeouts.waiting, "the state was not handed over"), self._matched(request):
+                await connection.send(frames.Matched())
                 await room.started.wait()
                 head_start.close()
-                last = await self._stream(self.exports.get(request.id) or self._run(request), link, hello.wanted)
+                last = await self._stream(self.exports.get(request.id) or self._run(request), connection, hello.wanted)
                 self._tell_front(Output(request.id, cached_tokens=last.cached_tokens, queue_seconds=last.queue_seconds))
                 await _until_closed(room)  # by the peer, once it has everything
 
@@ -180,7 +180,7 @@ class PrefillGate(Gate):
         self._tell_scheduler(replace(request, sampling=first_token))
         return export
 
-    async def _stream(self, export: Export, link: Link, wanted: list[str]) -> Output:
+    async def _stream(self, export: Export, connection: Connection, wanted: list[str]) -> Output:
         """Returns the last output."""
         while True:
             item = await export.queue.get()
@@ -188,23 +188,23 @@ class PrefillGate(Gate):
                 await asyncio.to_thread(item.wait)
                 for piece, records in item.pieces:
                     if piece.name in wanted:
-                        await self._transport.send(link, piece, records)
+                        await self._transport.send(connection, piece, records)
                         self._bytes += records.nbytes
                 continue
             if item.finish and item.finish.reason in ("abort", "error"):
                 raise HandoffError(item.finish.message, None if item.finish.reason == "abort" else 500)
-            await link.send(frames.Results(item))
+            await connection.send(frames.Results(item))
             if item.finish:
                 return item
 
 
-async def _hear(link: Link, room: _Room) -> None:
-    await link.expect(frames.Start)
+async def _hear(connection: Connection, room: _Match) -> None:
+    await connection.expect(frames.Start)
     room.started.set()
-    await link.expect(frames.Done)
+    await connection.expect(frames.Done)
 
 
-async def _until_closed(room: _Room) -> None:
+async def _until_closed(room: _Match) -> None:
     if reason := await asyncio.shield(room.closed):
         raise HandoffError(str(reason), reason.status)
 

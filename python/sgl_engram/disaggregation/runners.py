@@ -9,10 +9,10 @@ from torch import Tensor
 
 from sgl_engram.batch.req import Req
 from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span, SpanResult
-from sgl_engram.disaggregation.decode import DecodeGate
+from sgl_engram.disaggregation.decode import KVReceiver
 from sgl_engram.disaggregation.frames import Piece
 from sgl_engram.disaggregation.kv_staging import allocate, pool_pieces, ring_pieces, whole_record
-from sgl_engram.disaggregation.prefill import Exported, PrefillGate
+from sgl_engram.disaggregation.prefill import Exported, KVSender
 from sgl_engram.model_executor.model_runner import ModelRunner
 from sgl_engram.model_executor.runner import Pending, Runner
 from sgl_engram.protocol.messages import Prefilled
@@ -25,7 +25,7 @@ _UPLOADED_ASIDE_BYTES = 256 << 20  # more would hold that much of the device's m
 class Exporter:
     """On rank 0, which has the gate, and on the others if they hold parts of records that it lacks."""
 
-    def __init__(self, runner: ModelRunner, gate: PrefillGate | None) -> None:
+    def __init__(self, runner: ModelRunner, gate: KVSender | None) -> None:
         self._runner, self._gate = runner, gate
         self.ngram, self.idle = runner.ngram, runner.idle
         self._sent: WeakKeyDictionary[Req, int] = WeakKeyDictionary()  # the positions whose entries have left
@@ -79,7 +79,7 @@ class _Imported:
 class Importer:
     """On every rank. Only rank 0 has the gate, and it broadcasts what has arrived."""
 
-    def __init__(self, runner: ModelRunner, stepper: Runner, gate: DecodeGate | None) -> None:
+    def __init__(self, runner: ModelRunner, stepper: Runner, gate: KVReceiver | None) -> None:
         self._runner, self._stepper, self._gate = runner, stepper, gate
         self.ngram, self.idle = runner.ngram, runner.idle
         self._uploads = torch.cuda.Stream() if runner.pools.device.type == "cuda" else None

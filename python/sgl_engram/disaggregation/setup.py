@@ -12,9 +12,9 @@ from sgl_engram.configs.allowed_hosts import AllowedHosts
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.disaggregation.decode import DecodeGate
-from sgl_engram.disaggregation.link import Credentials, Timeouts
-from sgl_engram.disaggregation.prefill import PrefillGate
+from sgl_engram.disaggregation.connection import Credentials, Timeouts
+from sgl_engram.disaggregation.decode import KVReceiver
+from sgl_engram.disaggregation.prefill import KVSender
 from sgl_engram.disaggregation.runners import Exporter, Importer
 from sgl_engram.disaggregation.transport import TcpTransport, Transport
 from sgl_engram.model_executor.model_runner import ModelRunner
@@ -44,11 +44,11 @@ def disaggregate(
     timeouts = Timeouts(args.disaggregation_bootstrap_timeout, args.disaggregation_waiting_timeout)
     if decodes:
         hosts = AllowedHosts(args.disaggregation_allowed_hosts or "")
-        gate = DecodeGate(channel, runner.pools, config, own, transport, hosts, timeouts)
+        gate = KVReceiver(channel, runner.pools, config, own, transport, hosts, timeouts)
         return Importer(runner, stepper, gate), gate
     listener = listen(args.host, args.disaggregation_bootstrap_port, _BACKLOG)
     logger.info("Decode servers are awaited on port %d.", listener.getsockname()[1])
-    source = PrefillGate(channel, runner.pools.spec, listener, own, transport, timeouts)
+    source = KVSender(channel, runner.pools.spec, listener, own, transport, timeouts)
     return Exporter(runner, source), source
 
 

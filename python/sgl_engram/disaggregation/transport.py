@@ -5,8 +5,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from sgl_engram.disaggregation.connection import Connection
 from sgl_engram.disaggregation.frames import Piece
-from sgl_engram.disaggregation.link import Link
 
 
 class Transport(Protocol):
@@ -15,9 +15,9 @@ class Transport(Protocol):
     @property
     def staging(self) -> torch.device: ...
 
-    async def send(self, link: Link, piece: Piece, records: Tensor) -> None: ...
+    async def send(self, connection: Connection, piece: Piece, records: Tensor) -> None: ...
 
-    async def receive(self, link: Link, records: Tensor) -> None:
+    async def receive(self, connection: Connection, records: Tensor) -> None:
         """Fill `records`, of the piece that has just been announced."""
 
 
@@ -26,11 +26,11 @@ class TcpTransport:
 
     staging = torch.device("cpu")
 
-    async def send(self, link: Link, piece: Piece, records: Tensor) -> None:
-        await link.send(piece, bytes_of(records).numpy().data)
+    async def send(self, connection: Connection, piece: Piece, records: Tensor) -> None:
+        await connection.send(piece, bytes_of(records).numpy().data)
 
-    async def receive(self, link: Link, records: Tensor) -> None:
-        await link.read_into(bytes_of(records).numpy().data)
+    async def receive(self, connection: Connection, records: Tensor) -> None:
+        await connection.read_into(bytes_of(records).numpy().data)
 
 
 def bytes_of(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Sets of ranks, and what they do together. A group of one needs no `torch.distributed`."""
+"""Process groups and their collectives. A group of one needs no `torch.distributed`."""
 
 import contextlib
 import re
@@ -15,7 +15,7 @@ from sgl_engram.configs.ranks import RankLayout
 
 
 @contextlib.contextmanager
-def _noticing_loss() -> Iterator[None]:
+def _reporting_lost_rank() -> Iterator[None]:
     """The cause lies with another rank, so this one's stack would explain nothing."""
     try:
         yield
@@ -64,13 +64,13 @@ class HostGroup:
 
     handle: dist.ProcessGroup | None = None
 
-    @_noticing_loss()
+    @_reporting_lost_rank()
     def all_gather_integers(self, values: Sequence[int]) -> list[list[int]]:
         """Each rank's values, of which all must have as many."""
         gathered: list[list[int]] = Group(self.handle).all_gather(torch.tensor(values, dtype=torch.int64)).tolist()
         return gathered
 
-    @_noticing_loss()
+    @_reporting_lost_rank()
     def all_gather(self, data: bytes) -> list[bytes]:
         sizes = [size for (size,) in self.all_gather_integers([len(data)])]
         if not any(sizes):
@@ -78,7 +78,7 @@ class HostGroup:
         gathered = Group(self.handle).all_gather(_tensor(data.ljust(max(sizes), b"\0")))
         return [row[:size].numpy().tobytes() for row, size in zip(gathered, sizes, strict=True)]
 
-    @_noticing_loss()
+    @_reporting_lost_rank()
     def broadcast(self, data: bytes) -> bytes:
         """The first rank's data."""
         if self.handle is None:
@@ -100,21 +100,21 @@ class Parallel:
     layout: RankLayout = RankLayout()
     world: Group = Group()
     attention: Group = Group()  # the ranks that have the same requests
-    across: Group = Group()  # one rank of each such group
+    dp: Group = Group()  # one rank of each such group
     host: HostGroup = HostGroup()  # all ranks
     peers: HostGroup = HostGroup()  # the ranks that have the same requests
     machine: HostGroup = HostGroup()  # the ranks on this machine
 
     def dp_gather(self, rows: Tensor, common: int, filler: int = 0) -> Tensor:
-        """Every group's rows, each filled up to `common`: [rows, width] -> [groups * common, width]."""
+        """Every group's rows, each padded to `common`: [rows, width] -> [groups * common, width]."""
         if self.layout.dp_size == 1:
             return rows
-        return self.across.all_gather(pad(rows, (0, 0, 0, common - len(rows)), value=filler)).flatten(0, 1)
+        return self.dp.all_gather(pad(rows, (0, 0, 0, common - len(rows)), value=filler)).flatten(0, 1)
 
-    def dp_reduce_scatter(self, pooled: Tensor, count: int) -> Tensor:
-        """Add up all ranks' partial results for pooled rows, and keep this group's `count`."""
-        first = self.layout.requests.of(len(pooled)).start
-        return self.world.all_reduce(pooled)[first : first + count]
+    def dp_reduce_scatter(self, gathered: Tensor, count: int) -> Tensor:
+        """Sum all ranks' partial results for the gathered rows, and keep this group's `count`."""
+        first = self.layout.requests.of(len(gathered)).start
+        return self.world.all_reduce(gathered)[first : first + count]
 
 
 def _tensor(data: bytes) -> Tensor:

@@ -11,7 +11,7 @@ from sgl_engram.distributed.groups import Parallel
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE = 60  # seconds; every rank has connected before any waits
+_TIMEOUT_S = 60  # every rank has connected before any waits
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
 
 
@@ -25,35 +25,35 @@ def open_shared_memory(size: int, parallel: Parallel) -> int | None:
                 stack.callback(os.close, descriptor)
                 os.ftruncate(descriptor, size)
                 if ranks.count > 1:
-                    link = stack.enter_context(_unix_socket())
-                    link.bind(f"\0sgl-engram-{secrets.token_hex(16)}")  # abstract, so it ends with the socket
-                    link.listen(ranks.count)
-                    address = link.getsockname()
+                    sock = stack.enter_context(_unix_socket())
+                    sock.bind(f"\0sgl-engram-{secrets.token_hex(16)}")  # abstract, so it ends with the socket
+                    sock.listen(ranks.count)
+                    address = sock.getsockname()
             except OSError as error:
                 failed = True
                 logger.warning("Shared memory cannot be made: %s", error)
         address = parallel.machine.broadcast(address)
         if ranks.index and address:
             try:
-                link = stack.enter_context(_unix_socket())
-                link.connect(address)
+                sock = stack.enter_context(_unix_socket())
+                sock.connect(address)
             except OSError as error:
                 failed = True
                 logger.warning("This machine's first rank cannot be reached over a Unix socket: %s", error)
         if any(flag for (flag,) in parallel.host.all_gather_integers([failed])):
             return None
         if ranks.index:
-            return socket.recv_fds(link, 1, 1)[1][0]
+            return socket.recv_fds(sock, 1, 1)[1][0]
         for _ in range(1, ranks.count):
-            with _accept_own_user(link) as peer:
+            with _accept_own_user(sock) as peer:
                 socket.send_fds(peer, [b"\0"], [descriptor])
         return os.dup(descriptor)
 
 
 def _unix_socket() -> socket.socket:
-    link = socket.socket(socket.AF_UNIX)
-    link.settimeout(_PATIENCE)
-    return link
+    sock = socket.socket(socket.AF_UNIX)
+    sock.settimeout(_TIMEOUT_S)
+    return sock
 
 
 def _accept_own_user(listener: socket.socket) -> socket.socket:

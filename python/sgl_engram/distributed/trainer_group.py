@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.ranks import Rendezvous
-from sgl_engram.distributed.joining import choose_interface
+from sgl_engram.distributed.initialize import choose_interface
 
 _Result = TypeVar("_Result")
 _NCCL_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"

@@ -11,16 +11,16 @@ from sgl_engram.configs.flags import from_keywords
 from sgl_engram.entrypoints.engine_calls import Call, ChatCall, GenerateCall, as_json, refuse_unknown
 from sgl_engram.entrypoints.engine_thread import EngineThread
 from sgl_engram.entrypoints.logs import configure_logging
-from sgl_engram.frontend.admin.administration import Administration
 from sgl_engram.frontend.admin.requests import (
     DEFAULT_GROUP,
     AbortRequest,
     DiskUpdate,
-    GroupJoining,
     GroupUpdate,
+    InitGroupRequest,
     PauseRequest,
     ProfileRequest,
 )
+from sgl_engram.frontend.admin.server_admin import ServerAdmin
 from sgl_engram.frontend.errors import RequestError
 from sgl_engram.frontend.generation import Generation
 from sgl_engram.frontend.replies import Json
@@ -83,7 +83,7 @@ class Engine:
     def update_weights_from_disk(self, model_path: str | PathLike[str], **fields: Any) -> Outcome:
         """This and the other weight calls take the fields of their routes, and return (success, message)."""
         refuse_unknown("update_weights_from_disk", fields, DiskUpdate.__struct_fields__)
-        return self._attempt(Administration.update_from_disk, fields | {"model_path": model_path})
+        return self._attempt(ServerAdmin.update_from_disk, fields | {"model_path": model_path})
 
     def init_weights_update_group(
         self,
@@ -95,10 +95,10 @@ class Engine:
         backend: str = "nccl",
     ) -> Outcome:
         values = master_address, master_port, rank_offset, world_size, group_name, backend
-        return self._attempt(Administration.join_group, dict(zip(GroupJoining.__struct_fields__, values, strict=True)))
+        return self._attempt(ServerAdmin.join_group, dict(zip(InitGroupRequest.__struct_fields__, values, strict=True)))
 
     def destroy_weights_update_group(self, group_name: str = DEFAULT_GROUP) -> Outcome:
-        return self._attempt(Administration.leave_group, {"group_name": group_name})
+        return self._attempt(ServerAdmin.leave_group, {"group_name": group_name})
 
     def update_weights_from_distributed(
         self,
@@ -115,17 +115,17 @@ class Engine:
             "dtypes": [str(dtype).removeprefix("torch.") for dtype in dtypes],
             "shapes": list(map(list, shapes)),
         }
-        return self._attempt(Administration.update_from_group, tensors | {"group_name": group_name} | fields)
+        return self._attempt(ServerAdmin.update_from_group, tensors | {"group_name": group_name} | fields)
 
     def begin_weight_update(self, abort_all_requests: bool = False) -> Outcome:
-        return self._attempt(Administration.begin_update, {"abort_all_requests": abort_all_requests})
+        return self._attempt(ServerAdmin.begin_update, {"abort_all_requests": abort_all_requests})
 
     def end_weight_update(self) -> Outcome:
-        return self._attempt(Administration.end_update, {})
+        return self._attempt(ServerAdmin.end_update, {})
 
     def update_weight_version(self, new_version: str, abort_all_requests: bool = True) -> Outcome:
         fields = {"new_version": new_version, "abort_all_requests": abort_all_requests}
-        return self._attempt(Administration.change_version, fields)
+        return self._attempt(ServerAdmin.change_version, fields)
 
     def get_weight_version(self) -> str:
         return str(self.get_server_info()["weight_version"])
@@ -162,7 +162,7 @@ class Engine:
             return self._async_events(await asyncio.wrap_future(stream))
         return await asyncio.wrap_future(self._thread.call(lambda manager: _whole(manager, call)))
 
-    def _attempt(self, method: Callable[[Administration, Json], Awaitable[str]], fields: Json) -> Outcome:
+    def _attempt(self, method: Callable[[ServerAdmin, Json], Awaitable[str]], fields: Json) -> Outcome:
         body = as_json(fields)
         try:
             return True, self._wait(lambda manager: method(manager.admin, body))

@@ -33,7 +33,7 @@ class SchedulerProcess:
     def __init__(self, args: ServerArgs, rendezvous: Rendezvous) -> None:
         self.channel, self.rank = FrontChannel(), rendezvous.rank
         self.silence = -math.inf  # for how many seconds it has owed a sign of life
-        self.on_pulse: Callable[[Heartbeat], None] = lambda _: None
+        self.on_heartbeat: Callable[[Heartbeat], None] = lambda _: None
         self._grace = math.inf  # while it starts
         arguments = [
             self.channel.address,
@@ -61,7 +61,7 @@ class SchedulerProcess:
             for message in heard:
                 if isinstance(message, Heartbeat):
                     self._grace = message.grace
-                    self.on_pulse(message)
+                    self.on_heartbeat(message)
                 else:
                     messages.append(message)
             if heard:

@@ -41,7 +41,7 @@ async def running(
         manager = TokenizerManager(args, config, tokenizer, ready, processes[0].channel.send)
         await asyncio.to_thread(manager.inputs.warm_up)
         logger.info("Started in %.1f s", time.monotonic() - began)
-        processes[0].on_pulse = manager.on_pulse
+        processes[0].on_heartbeat = manager.on_heartbeat
         capacity = ready.max_total_tokens * args.attn_dp_size
         duties = [
             *(_relay(process, manager) for process in processes),

@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from sgl_engram.frontend.errors import RequestError
 from sgl_engram.frontend.requests import checked
-from sgl_engram.protocol.messages import Room
+from sgl_engram.protocol.messages import BootstrapRoom
 
 DEFAULT_PORT = 8998
 
@@ -42,19 +42,19 @@ class BootstrapInfo:
         self.rooms = [] if mode == "null" else _rooms(given)
         self.taken = False  # whether the scheduler's side has them, and so will tell the other half of any ending
 
-    def seat(self, counts: list[int]) -> list[Room]:
-        """Makes it a room for each sample, given how many samples each prompt has."""
+    def per_sample(self, counts: list[int]) -> list[BootstrapRoom]:
+        """One room for each sample, given how many samples each prompt has."""
         samples, given = sum(counts), len(self.rooms)
         if given in (0, samples):
             return self.rooms
         if given not in (1, len(counts)):
             raise RequestError(f"The request has {given} bootstrap rooms for {len(counts)} prompts, {samples} samples.")
         shares = zip(self.rooms, [samples] if given == 1 else counts, strict=True)
-        self.rooms = [replace(room, seat=seat) for room, count in shares for seat in range(count)]
+        self.rooms = [replace(room, index=index) for room, count in shares for index in range(count)]
         return self.rooms
 
 
-def _rooms(given: _Bootstrap) -> list[Room]:
+def _rooms(given: _Bootstrap) -> list[BootstrapRoom]:
     numbers = given.bootstrap_room if isinstance(given.bootstrap_room, list) else [given.bootstrap_room]
     if len(set(numbers)) < len(numbers):
         raise RequestError("`bootstrap_room` names a room twice.")
@@ -64,4 +64,6 @@ def _rooms(given: _Bootstrap) -> list[Room]:
     for name, column in columns.items():
         if len(column) != len(numbers):
             raise RequestError(f"`{name}` has {len(column)} entries, but `bootstrap_room` has {len(numbers)}.")
-    return [Room(number, host, port or DEFAULT_PORT) for number, host, port in zip(*columns.values(), strict=True)]
+    return [
+        BootstrapRoom(number, host, port or DEFAULT_PORT) for number, host, port in zip(*columns.values(), strict=True)
+    ]

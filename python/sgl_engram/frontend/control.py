@@ -15,25 +15,25 @@ class ControlCalls:
         self._send = send
         self._ids = itertools.count()
         self._waiting: dict[int, asyncio.Future[ControlReply]] = {}
-        self._one_chore = asyncio.Lock()
+        self._maintenance = asyncio.Lock()
         self._describing: set[asyncio.Future[ControlReply]] = set()
         self._latest: ControlReply | None = None
-        self._silent = False  # whether the scheduler has announced that it will not answer for a while
+        self._blocked = False  # whether the scheduler has announced that it will not answer for a while
         self._failure: str | None = None
 
     @property
-    def in_chore(self) -> bool:
-        return self._one_chore.locked() or self._silent
+    def in_maintenance(self) -> bool:
+        return self._maintenance.locked() or self._blocked
 
     async def call(self, command: Command) -> ControlReply:
-        """Waits its turn behind a chore, however long that takes."""
-        async with self._one_chore:
+        """Queues behind any maintenance command, however long that takes."""
+        async with self._maintenance:
             answer = self._ask(command)
         return await _in_time(answer)
 
     async def describe(self) -> ControlReply:
-        """During a chore it tells how things stood before, so that health checks and scrapes are still answered."""
-        if self._silent and self._latest and not self._failure:
+        """During maintenance it returns the last reply, so that health checks and scrapes are still answered."""
+        if self._blocked and self._latest and not self._failure:
             return self._latest
         self._describing.add(answer := self._ask(Describe()))
         answer.add_done_callback(self._describing.discard)
@@ -41,14 +41,14 @@ class ControlCalls:
 
     async def command(self, command: MaintenanceCommand) -> ControlReply:
         """It has no deadline. Do not cancel it, since the scheduler would go on."""
-        async with self._one_chore:
-            await self._ask(Describe())  # for `describe`, and so that no earlier answer is stuck behind the chore
+        async with self._maintenance:
+            await self._ask(Describe())  # for `describe`, and so that no earlier answer is stuck behind it
             return await self._ask(command)
 
     def hear(self, heartbeat: Heartbeat) -> None:
-        """Only this tells of a chore that nobody asked for: a profile that has all its steps writes itself."""
-        self._silent = heartbeat.grace > 0
-        if self._silent and self._latest:
+        """Maintenance can begin without a command: a profile is written once it has all its steps."""
+        self._blocked = heartbeat.grace > 0
+        if self._blocked and self._latest:
             for waiting in self._describing:
                 if not waiting.done():
                     waiting.set_result(self._latest)

@@ -22,7 +22,7 @@ from sgl_engram.frontend.requests import MAX_BIASES, MAX_STOP_REGEXES, Prompt, S
 from sgl_engram.frontend.stops import Stop, StopRegex, StopString
 from sgl_engram.frontend.tokenizer import Tokenizer
 from sgl_engram.grammar.compiler import GrammarCompiler
-from sgl_engram.protocol.messages import Generate, Guidance, Image, LogprobParams, Room, SamplingParams
+from sgl_engram.protocol.messages import BootstrapRoom, Generate, Guidance, Image, LogprobParams, SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class PreparedPrompt:
     dp_rank: int | None
     new_parser: Callable[[], ReplyParser] | None = None  # a chat has one
 
-    def message(self, message_id: int, sample_index: int, room: Room | None) -> Generate:
+    def message(self, message_id: int, sample_index: int, room: BootstrapRoom | None) -> Generate:
         sampling = msgspec.structs.replace(self.sampling, sample_index=sample_index)
         return Generate(
             message_id,

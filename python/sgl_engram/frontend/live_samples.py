@@ -8,7 +8,7 @@ from sgl_engram.frontend.errors import ServerError
 from sgl_engram.frontend.generation import Generation
 from sgl_engram.frontend.metrics import Metrics
 from sgl_engram.frontend.sample import Ending, Sample
-from sgl_engram.protocol.messages import Cancel, Generate, Output, Refuse, Relabel, ToScheduler
+from sgl_engram.protocol.messages import Cancel, Generate, Output, RejectRooms, SetWeightVersion, ToScheduler
 
 ABORTED = Ending("abort", message="The request was aborted.")
 
@@ -16,9 +16,9 @@ ABORTED = Ending("abort", message="The request was aborted.")
 class LiveSamples:
     """Sends each to the scheduler, unless they are being held back, and passes on what comes of it."""
 
-    def __init__(self, send: Callable[[ToScheduler], None], weights: Relabel, metrics: Metrics | None) -> None:
+    def __init__(self, send: Callable[[ToScheduler], None], weights: SetWeightVersion, metrics: Metrics | None) -> None:
         self.weights = weights
-        self.holding = False  # whether new samples wait here. `release` ends that
+        self.holding = False  # whether new samples wait here until `release`
         self._send, self._metrics = send, metrics
         self._live: dict[int, tuple[Sample, Generation]] = {}
         self._held: dict[int, Generate] = {}
@@ -64,15 +64,15 @@ class LiveSamples:
             if (unsent := self._held.pop(key, None)) is None:
                 cancelled.append(key)
             elif unsent.room:
-                self._send(Refuse([unsent.room], why.message, why.status))
+                self._send(RejectRooms([unsent.room], why.message, why.status))
         if cancelled:
             self._send(Cancel(cancelled))
 
     def absorb(self, outputs: Iterable[Output]) -> None:
-        cut_short = []
+        stopped_here = []
         for output in outputs:
             if (live := self._live.get(output.id)) is None:
-                continue  # it was on its way when we cancelled
+                continue  # it was in flight when the sample was cancelled
             sample, generation = live
             before, sample.weight_version = sample.completion_tokens, self.weights.version
             sample.absorb(output)
@@ -83,9 +83,9 @@ class LiveSamples:
             if sample.ending:
                 self._retire(output.id)
                 if not output.finish:
-                    cut_short.append(output.id)
-        if cut_short:
-            self._send(Cancel(cut_short))
+                    stopped_here.append(output.id)
+        if stopped_here:
+            self._send(Cancel(stopped_here))
 
     def fail(self, reason: str) -> None:
         """The scheduler is gone."""

@@ -12,7 +12,7 @@ import msgspec
 from sgl_engram import __version__
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.frontend.admin.administration import Administration
+from sgl_engram.frontend.admin.server_admin import ServerAdmin
 from sgl_engram.frontend.bootstrap import BootstrapInfo
 from sgl_engram.frontend.chat_processor import ChatProcessor
 from sgl_engram.frontend.chat_request import Chat
@@ -27,15 +27,15 @@ from sgl_engram.frontend.requests import Prompt, SamplingOptions, are_slow
 from sgl_engram.frontend.sample import Sample
 from sgl_engram.frontend.tokenizer import Tokenizer
 from sgl_engram.protocol.messages import (
+    BootstrapRoom,
     ControlReply,
     Generate,
     Heartbeat,
     Load,
     Output,
     Ready,
-    Refuse,
-    Relabel,
-    Room,
+    RejectRooms,
+    SetWeightVersion,
     ToScheduler,
 )
 
@@ -68,8 +68,8 @@ class TokenizerManager:
         self.ready = ready
         self._send = send
         self._controls = ControlCalls(send)
-        self._live = LiveSamples(send, Relabel(args.weight_version, 0), self.metrics)
-        self.admin = Administration(args.model_path, self._controls, self._live, self._abort)
+        self._live = LiveSamples(send, SetWeightVersion(args.weight_version, 0), self.metrics)
+        self.admin = ServerAdmin(args.model_path, self._controls, self._live, self._abort)
         # Images, grammars and long texts can take seconds. With threads of their own, they hold up no plain prompt.
         self._slow_lane = ThreadPoolExecutor(SLOW_LANE_THREADS, "sgl-engram-slow")
         self._ids = itertools.count()
@@ -93,7 +93,9 @@ class TokenizerManager:
         except BaseException as error:
             if bootstrap.rooms and not bootstrap.taken and not self.closed.done():
                 status = error.status if isinstance(error, ApiError) else 500 if isinstance(error, Exception) else None
-                self._send(Refuse(bootstrap.rooms, str(error) if isinstance(error, ApiError) else repr(error), status))
+                self._send(
+                    RejectRooms(bootstrap.rooms, str(error) if isinstance(error, ApiError) else repr(error), status)
+                )
             raise
 
     async def submit(
@@ -134,7 +136,7 @@ class TokenizerManager:
         """Generates a token, unless that would only wait behind other requests, a pause or an update."""
         load = await self.load()
         occupied = load.paused or load.num_running_reqs or load.num_waiting_reqs
-        if not (occupied or self._live.holding or self._controls.in_chore):
+        if not (occupied or self._live.holding or self._controls.in_maintenance):
             with await self.submit([PROBE]) as generation:
                 await generation.succeeded()
 
@@ -176,7 +178,7 @@ class TokenizerManager:
     def on_control_reply(self, reply: ControlReply) -> None:
         self._controls.answer(reply)
 
-    def on_pulse(self, heartbeat: Heartbeat) -> None:
+    def on_heartbeat(self, heartbeat: Heartbeat) -> None:
         self._controls.hear(heartbeat)
 
     def close(self, reason: str) -> None:
@@ -196,7 +198,7 @@ class TokenizerManager:
         bootstrap: BootstrapInfo | None,
     ) -> Generation:
         """`counts` has the number of samples of each prompt."""
-        rooms, samples = bootstrap.seat(counts) if bootstrap else [], sum(counts)
+        rooms, samples = bootstrap.per_sample(counts) if bootstrap else [], sum(counts)
         self._check_room(samples)
         ticket = next(self._ids)
         aborted = self._preparing[ticket] = []
@@ -226,7 +228,9 @@ class TokenizerManager:
         if unfinished + samples > limit:
             raise ServerError(f"The queue is full: {unfinished} of {limit} samples are unfinished. Try later.")
 
-    def _start(self, batch: Sequence[PreparedPrompt], rooms: Iterator[Room], aborted: tuple[str, ...]) -> Generation:
+    def _start(
+        self, batch: Sequence[PreparedPrompt], rooms: Iterator[BootstrapRoom], aborted: tuple[str, ...]
+    ) -> Generation:
         samples: list[Sample] = []
         messages: list[Generate] = []
         for prepared in batch:

@@ -15,7 +15,7 @@ from sgl_engram.configs.ranks import ALONE, Rendezvous
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.table_placement import HOST_TABLE
 from sgl_engram.configs.units import show_bytes
-from sgl_engram.distributed.joining import join, pick_device
+from sgl_engram.distributed.initialize import init_distributed, pick_device
 from sgl_engram.layers.engram.vocabulary import load_token_map
 from sgl_engram.layers.weights import Ledger
 from sgl_engram.mem_cache.state_pools import StatePools
@@ -56,7 +56,7 @@ def start_runner(
     precision = config.dtype(args, device.type)
     dtype, spec = getattr(torch, precision), config.state(precision, args.layout(rendezvous.rank))
     with phase("Meeting the other ranks") if args.tp_size > 1 else contextlib.nullcontext():
-        parallel, sharers = join(args, rendezvous, device)
+        parallel, sharers = init_distributed(args, rendezvous, device)
     with phase("Choosing kernels"):
         shapes = FAMILIES[type(config.family)].kernel_shapes(config.family, args.page_size, parallel.layout)
         try:

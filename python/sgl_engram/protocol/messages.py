@@ -57,13 +57,13 @@ class Guidance(Struct, frozen=True):
     reasoning_budget: int | None = None  # `reasoning_end` is forced after this many tokens
 
 
-class Room(Struct, frozen=True):
+class BootstrapRoom(Struct, frozen=True):
     """Where the prefill and decode halves of one sample meet. Only the decode half reads the address."""
 
     number: int
     host: str
     port: int
-    seat: int = 0  # tells apart the samples that were given one number
+    index: int = 0  # tells apart the samples that were given one number
 
 
 class Prefilled(Struct, frozen=True):
@@ -87,9 +87,9 @@ class Generate(Struct, frozen=True, tag=True):
     images: list[Image] = []
     guidance: Guidance | None = None
     dp_rank: int | None = None  # which data-parallel group serves it; by default, the least busy
-    room: Room | None = None  # on a prefill or decode server
+    room: BootstrapRoom | None = None  # on a prefill or decode server
     prefilled: Prefilled | None = None  # added on a decode server once the state has arrived
-    weight_epoch: int = 0  # the latest `Relabel.weight_epoch` when it was sent
+    weight_epoch: int = 0  # the latest `SetWeightVersion.weight_epoch` when it was sent
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -98,10 +98,10 @@ class Cancel(Struct, frozen=True, tag=True):
     ids: list[int]
 
 
-class Refuse(Struct, frozen=True, tag=True):
+class RejectRooms(Struct, frozen=True, tag=True):
     """The front of a prefill or decode server has refused a request, so the other half should end too."""
 
-    rooms: list[Room]
+    rooms: list[BootstrapRoom]
     message: str
     status: int | None = 400  # None if it was aborted
 
@@ -122,11 +122,11 @@ class Describe(Struct, frozen=True, tag=True):
     """Change nothing. The reply shows that the scheduler's loop is turning."""
 
 
-class EndUnmet(Struct, frozen=True, tag=True):
+class FailUnmatched(Struct, frozen=True, tag=True):
     """On a prefill or decode server, fail the requests whose other half has not come."""
 
 
-class Relabel(Struct, frozen=True, tag=True):
+class SetWeightVersion(Struct, frozen=True, tag=True):
     """Follows every change of the weights or their label. A new epoch uses nothing cached in an earlier one."""
 
     version: str
@@ -175,7 +175,7 @@ class StopProfile(Struct, frozen=True, tag=True):
 
 # Every rank does a chore with no step in flight. It may take long, and does not concern the scheduler's state.
 MaintenanceCommand = LoadWeights | ReceiveWeights | JoinGroup | LeaveGroup | StartProfile | StopProfile
-Command = FlushCache | Pause | Continue | Describe | EndUnmet | Relabel | MaintenanceCommand
+Command = FlushCache | Pause | Continue | Describe | FailUnmatched | SetWeightVersion | MaintenanceCommand
 
 
 class Control(Struct, frozen=True, tag=True):
@@ -185,7 +185,7 @@ class Control(Struct, frozen=True, tag=True):
     command: Command
 
 
-ToScheduler = Generate | Cancel | Refuse | Control
+ToScheduler = Generate | Cancel | RejectRooms | Control
 
 
 class Starting(Struct, frozen=True, tag=True):

@@ -161,7 +161,7 @@ class Scheduler:
                 self._pause(command)
             case messages.Continue():
                 self._paused = False
-            case messages.Relabel(weight_epoch=weight_epoch):
+            case messages.SetWeightVersion(weight_epoch=weight_epoch):
                 self._batcher.enter_epoch(weight_epoch)
         return None
 

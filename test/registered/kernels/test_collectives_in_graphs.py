@@ -25,7 +25,7 @@ class TestCollectivesInGraphs(unittest.TestCase):
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
         self.addCleanup(dist.destroy_process_group)
         group = Group(dist.group.WORLD)
-        with mock.patch.object(startup, "join", return_value=(Parallel(world=group, attention=group), 1)):
+        with mock.patch.object(startup, "init_distributed", return_value=(Parallel(world=group, attention=group), 1)):
             server = InProcess()
         with mock.patch.object(dist, "all_reduce", side_effect=AssertionError("called outside a graph")):
             self.assertEqual(server.generate(prompt, 8), expected)

@@ -32,7 +32,7 @@ def one_rank(tp_size, ep_size):
     """Without peers its sums are partial and it gathers copies of itself, but its ops have their true shapes."""
     alone = SimpleNamespace(sum=lambda tensor: tensor, gather=lambda tensor: torch.stack([tensor] * tp_size))
     return mock.patch.object(
-        startup, "join", return_value=(Parallel(RankLayout(1, tp_size, ep_size), attention=alone), 1)
+        startup, "init_distributed", return_value=(Parallel(RankLayout(1, tp_size, ep_size), attention=alone), 1)
     )
 
 

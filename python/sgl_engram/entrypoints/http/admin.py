@@ -4,8 +4,8 @@ import math
 from collections.abc import Awaitable, Callable
 
 from sgl_engram.entrypoints.http.exchange import Exchange
-from sgl_engram.frontend.admin.administration import Administration, Fields
 from sgl_engram.frontend.admin.requests import AbortRequest, PauseRequest
+from sgl_engram.frontend.admin.server_admin import Fields, ServerAdmin
 from sgl_engram.frontend.errors import RequestError
 from sgl_engram.frontend.requests import checked
 from sgl_engram.frontend.tokenizer_manager import TokenizerManager
@@ -50,7 +50,7 @@ def _refuse_query(exchange: Exchange) -> None:
         raise RequestError("This route takes its fields as a JSON body, not in the URL.")
 
 
-def _reporting(method: Callable[[Administration, Fields], Awaitable[str]]) -> Handler:
+def _reporting(method: Callable[[ServerAdmin, Fields], Awaitable[str]]) -> Handler:
     async def handler(manager: TokenizerManager, exchange: Exchange) -> None:
         _refuse_query(exchange)
         await exchange.reply({"success": True, "message": await method(manager.admin, exchange.fields)})
@@ -79,15 +79,15 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("/flush_cache", "GET POST", flush_cache),
     ("/pause_generation", "POST", pause_generation),
     ("/continue_generation", "POST", continue_generation),
-    ("/update_weights_from_disk", "POST", _reporting(Administration.update_from_disk)),
-    ("/init_weights_update_group", "POST", _reporting(Administration.join_group)),
-    ("/destroy_weights_update_group", "POST", _reporting(Administration.leave_group)),
-    ("/update_weights_from_distributed", "POST", _reporting(Administration.update_from_group)),
-    ("/begin_weight_update", "POST", _reporting(Administration.begin_update)),
-    ("/end_weight_update", "POST", _reporting(Administration.end_update)),
+    ("/update_weights_from_disk", "POST", _reporting(ServerAdmin.update_from_disk)),
+    ("/init_weights_update_group", "POST", _reporting(ServerAdmin.join_group)),
+    ("/destroy_weights_update_group", "POST", _reporting(ServerAdmin.leave_group)),
+    ("/update_weights_from_distributed", "POST", _reporting(ServerAdmin.update_from_group)),
+    ("/begin_weight_update", "POST", _reporting(ServerAdmin.begin_update)),
+    ("/end_weight_update", "POST", _reporting(ServerAdmin.end_update)),
     ("/update_weight_version", "POST", update_weight_version),
-    ("/start_profile", "POST GET", _reporting(Administration.start_profile)),
-    ("/stop_profile", "POST GET", _reporting(Administration.stop_profile)),
+    ("/start_profile", "POST GET", _reporting(ServerAdmin.start_profile)),
+    ("/stop_profile", "POST GET", _reporting(ServerAdmin.stop_profile)),
     ("/update_weights_from_tensor /update_weights_from_ipc", "POST", _refusing(_NO_PICKLES)),
     ("/release_memory_occupation /resume_memory_occupation", "POST GET", _refusing(_NO_RELEASE)),
 ]

@@ -47,7 +47,7 @@ class GroupUpdate(WeightUpdate, frozen=True):
     group_name: Name = DEFAULT_GROUP
 
 
-class GroupJoining(Struct, frozen=True):
+class InitGroupRequest(Struct, frozen=True):
     master_address: Name
     master_port: Size
     rank_offset: Size
@@ -56,11 +56,11 @@ class GroupJoining(Struct, frozen=True):
     backend: Name = "nccl"
 
 
-class GroupLeaving(Struct, frozen=True):
+class DestroyGroupRequest(Struct, frozen=True):
     group_name: Name = DEFAULT_GROUP
 
 
-class UpdateOpening(Struct, frozen=True):
+class BeginUpdateRequest(Struct, frozen=True):
     selector: Literal["all"] = "all"
     abort_all_requests: bool = False
 

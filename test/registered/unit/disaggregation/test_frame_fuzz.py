@@ -11,8 +11,8 @@ from unittest import mock
 import msgspec
 from msgspec.structs import replace
 
-from sgl_engram.disaggregation import frames, link
-from sgl_engram.disaggregation.gate import terms_of
+from sgl_engram.disaggregation import connection, frames
+from sgl_engram.disaggregation.channel import request_digests
 from sgl_engram.disaggregation.kv_staging import allocate, pool_pieces, ring_pieces
 from sgl_engram.protocol.messages import Finish, Output, TokenLogprobs
 from testkit.fixtures import text_goldens
@@ -50,9 +50,9 @@ def wire(frame, draw=None):
     return len(body).to_bytes(4, "little") + body
 
 
-def read(connection):
-    size = int.from_bytes(connection.recv(4, socket.MSG_WAITALL), "little")
-    return msgspec.msgpack.decode(connection.recv(size, socket.MSG_WAITALL), type=frames.Frame)
+def read(peer):
+    size = int.from_bytes(peer.recv(4, socket.MSG_WAITALL), "little")
+    return msgspec.msgpack.decode(peer.recv(size, socket.MSG_WAITALL), type=frames.Frame)
 
 
 class TestDamagedFrames(unittest.TestCase):
@@ -72,7 +72,7 @@ class TestDamagedFrames(unittest.TestCase):
         spec, length = self.decode.runner.pools.spec, len(GOLDEN.input_ids)
         pieces = [*pool_pieces(spec, 0, length), *ring_pieces(spec, length)]
         script = [(piece, bytes(allocate(spec, piece, "meta").nbytes)) for piece in pieces]
-        script = [(frames.Met(), b""), *script, *((frames.Results(output), b"") for output in results)]
+        script = [(frames.Matched(), b""), *script, *((frames.Results(output), b"") for output in results)]
         damaged = draw and draw.choice([draw.randrange(len(script)), len(script) - 1])
         tape = b"".join(wire(f, draw if at == damaged else None) + rest for at, (f, rest) in enumerate(script))
 
@@ -117,13 +117,13 @@ class TestDamagedFrames(unittest.TestCase):
 
     def test_from_a_decode_server(self):
         own = self.decode.gate._own
-        impatient = mock.patch.object(self.prefill.gate, "_timeouts", link.Timeouts(0.02, 300))
+        impatient = mock.patch.object(self.prefill.gate, "_timeouts", connection.Timeouts(0.02, 300))
         for seed in range(ROUNDS):
             draw, request = random.Random(seed), request_for(self.prefill, [5], 1)
             reply = self.prefill.accept(request)
             with impatient, socket.create_connection(("127.0.0.1", self.prefill.port)) as peer:
                 proof, room = own.proof(b"decode", read(peer).nonce), (request.room.number, 0)
-                hello = frames.Hello(b"", proof, own.identity, room, terms_of(request), ["windows"])
+                hello = frames.Hello(b"", proof, own.identity, room, request_digests(request), ["windows"])
                 peer.sendall(wire(hello, draw) + wire(frames.Start(), draw))
                 peer.shutdown(socket.SHUT_WR)
                 turn_until(lambda reply=reply: reply.finish, self.prefill)

@@ -11,8 +11,8 @@ import torch
 from msgspec.structs import replace
 
 from sgl_engram.configs.allowed_hosts import AllowedHosts
+from sgl_engram.disaggregation import connection
 from sgl_engram.disaggregation import decode as decode_side
-from sgl_engram.disaggregation import link
 from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
 from sgl_engram.models.deepseek_v41.dspark import DSpark
 from sgl_engram.protocol.messages import (
@@ -20,11 +20,11 @@ from sgl_engram.protocol.messages import (
     Continue,
     Control,
     Describe,
-    EndUnmet,
+    FailUnmatched,
     FlushCache,
     Pause,
-    Refuse,
-    Relabel,
+    RejectRooms,
+    SetWeightVersion,
 )
 from testkit.fixtures import golden_tensors, text_goldens
 from testkit.pair import Half, hand_off, request_for, turn_until
@@ -192,7 +192,7 @@ class TestFaults(PairTest):
     def test_a_refusal_reaches_a_half_that_comes_later(self):
         for refusing, other in [(self.prefill, self.decode), (self.decode, self.prefill)]:
             request = self.request()
-            refusing.inbox.append(Refuse([request.room], "too long"))
+            refusing.inbox.append(RejectRooms([request.room], "too long"))
             turn_until(lambda request=request: (request.room.number, 0) in self.prefill.gate._rooms, refusing)
             self.assert_fails(other.accept(request), 400, "too long")
 
@@ -231,7 +231,7 @@ class TestFaults(PairTest):
         self.prefill.inbox.append(Control(0, Pause("retract")))
         self.prefill.turn()
         norm.neg_()
-        self.prefill.inbox += [Control(0, Relabel("default", 1)), Control(0, Continue())]
+        self.prefill.inbox += [Control(0, SetWeightVersion("default", 1)), Control(0, Continue())]
         self.prefill.turn()
         reply = self.decode.accept(request)
         turn_until(lambda: stub.finish and reply.finish, self.prefill, self.decode)
@@ -240,7 +240,7 @@ class TestFaults(PairTest):
     def test_a_prefill_that_is_alive_but_stuck(self):
         self.prefill.inbox.append(Control(0, Pause("in_place")))
         for impatient in (self.prefill, self.decode):
-            with mock.patch.object(impatient.gate, "_timeouts", link.Timeouts(300, 0.05)):
+            with mock.patch.object(impatient.gate, "_timeouts", connection.Timeouts(300, 0.05)):
                 request = self.request()
                 for reply in [half.accept(request) for half in (self.prefill, self.decode)]:
                     self.assert_fails(reply, 504, "the state .* within 0.05 s")
@@ -248,7 +248,7 @@ class TestFaults(PairTest):
 
     def test_a_half_that_never_comes(self):
         for impatient, alone in [(self.prefill, self.prefill), (self.prefill, self.decode), (self.decode, self.decode)]:
-            with mock.patch.object(impatient.gate, "_timeouts", link.Timeouts(0.05, 300)):
+            with mock.patch.object(impatient.gate, "_timeouts", connection.Timeouts(0.05, 300)):
                 self.assert_fails(alone.accept(self.request()), 504, "did not come within 0.05 s")
 
     def test_an_update_ends_only_the_halves_that_are_alone(self):
@@ -257,7 +257,7 @@ class TestFaults(PairTest):
             self.prefill.inbox.append(Control(0, Pause("in_place")))
             stub, reply, alone = self.prefill.accept(met), self.decode.accept(met), updating.accept(lonely)
             turn_until(lambda: self.decode.gate._staged, self.prefill, self.decode)
-            updating.inbox.append(Control(0, EndUnmet()))
+            updating.inbox.append(Control(0, FailUnmatched()))
             self.assert_fails(alone, 503, "A weight update began")
             self.prefill.inbox.append(Control(0, Continue()))
             ends = stub, reply, other.accept(lonely)
@@ -278,7 +278,7 @@ class TestFaults(PairTest):
 
     def test_a_new_weight_version_is_refused_until_both_have_it(self):
         def relabel(half, version):
-            half.inbox.append(Control(0, Relabel(version, 0)))
+            half.inbox.append(Control(0, SetWeightVersion(version, 0)))
             half.turn()
 
         for version in ("2", "default"):
@@ -300,7 +300,7 @@ class TestFaults(PairTest):
                 self.assert_fails(reply, 400, f"different .*{named}")
 
     def test_a_silent_peer_and_an_absent_one(self):
-        with socket.create_server(("127.0.0.1", 0)) as mute, mock.patch.object(link, "SILENCE_S", 0.05):
+        with socket.create_server(("127.0.0.1", 0)) as mute, mock.patch.object(connection, "SILENCE_S", 0.05):
             port, request = mute.getsockname()[1], self.request()
             self.assert_fails(
                 self.decode.accept(replace(request, room=replace(request.room, port=port))), 504, "silent"

@@ -11,7 +11,7 @@ from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.table_placement import HOST_TABLE, fold_variables
-from sgl_engram.distributed import joining
+from sgl_engram.distributed import initialize
 from sgl_engram.distributed.groups import HostGroup, Parallel
 from sgl_engram.model_executor import startup
 from sgl_engram.model_loader.headers import read_headers
@@ -34,7 +34,7 @@ class TestMachinesAgree(unittest.TestCase):
         ours, theirs = (ServerArgs(model_path=str(folder), **FLAGS) for folder in (TINY_CHECKPOINT, self.copy))
         other = ModelLoader(ModelConfig.load(theirs), False, theirs.layout(1)).fingerprint()
         with (
-            mock.patch.object(startup, "join", return_value=(Parallel(ours.layout(0)), 1)),
+            mock.patch.object(startup, "init_distributed", return_value=(Parallel(ours.layout(0)), 1)),
             mock.patch.object(HostGroup, "all_gather", side_effect=lambda own: [own, other]),
             mock.patch.object(ModelLoader, "load", side_effect=StartupError("went on to load")),
             self.assertRaises(StartupError) as raised,
@@ -64,7 +64,7 @@ class TestSettingsAgree(unittest.TestCase):
         host, said = mock.Mock(), []
         host.all_gather = lambda own: said.append(own) or said
         for value in values:
-            joining._check_settings(ServerArgs(**{name: value}, **FLAGS), host)
+            initialize._check_settings(ServerArgs(**{name: value}, **FLAGS), host)
 
     def test_paths_may_differ(self):
         for name in ("model_path", "tokenizer_path", "chat_template", "allowed_local_media_path"):

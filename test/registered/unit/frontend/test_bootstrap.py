@@ -5,7 +5,7 @@ import unittest
 
 from sgl_engram.frontend.errors import ApiError
 from sgl_engram.frontend.requests import parse_generate
-from sgl_engram.protocol.messages import Finish, Output, Refuse, Room
+from sgl_engram.protocol.messages import BootstrapRoom, Finish, Output, RejectRooms
 from testkit.front_case import FrontCase
 from testkit.registry import register_cpu_ci
 
@@ -31,13 +31,16 @@ class TestBooking(FrontCase):
             ([4, 3, 2, 2**63 - 1], [(4, 0), (3, 0), (2, 0), (2**63 - 1, 0)]),
         ]:
             await self.generate(**BATCH, bootstrap_room=given)
-            self.assertEqual([(message.room.number, message.room.seat) for message in self.sent], expected)
+            self.assertEqual([(message.room.number, message.room.index) for message in self.sent], expected)
 
     async def test_addresses_as_lists_with_the_default_port(self):
         await self.generate(
             **BATCH, bootstrap_room=[1, 2], bootstrap_host=["localhost", "::1"], bootstrap_port=[9, None]
         )
-        self.assertEqual([message.room for message in self.sent[::2]], [Room(1, "localhost", 9), Room(2, "::1", 8998)])
+        self.assertEqual(
+            [message.room for message in self.sent[::2]],
+            [BootstrapRoom(1, "localhost", 9), BootstrapRoom(2, "::1", 8998)],
+        )
 
     async def test_bad_bookings(self):
         for changes, cause in [
@@ -70,8 +73,8 @@ class TestBooking(FrontCase):
         ]:
             with self.assertRaises(ApiError) as raised:
                 await self.generate(**changes)
-            rooms = [Room(7, "localhost", 8998, seat) for seat in range(seats)]
-            self.assertEqual(self.sent, [Refuse(rooms, str(raised.exception), status)])
+            rooms = [BootstrapRoom(7, "localhost", 8998, seat) for seat in range(seats)]
+            self.assertEqual(self.sent, [RejectRooms(rooms, str(raised.exception), status)])
 
     async def test_so_is_an_abort_before_the_scheduler_has_the_request(self):
         for leaves in (True, False):
@@ -79,7 +82,7 @@ class TestBooking(FrontCase):
             await asyncio.sleep(0)
             submitting.cancel() if leaves else await self.manager.admin.abort("")
             await asyncio.wait([submitting])
-            self.assertEqual([(type(message), message.status) for message in self.sent], [(Refuse, None)])
+            self.assertEqual([(type(message), message.status) for message in self.sent], [(RejectRooms, None)])
 
     async def test_a_prefill_server_computes_the_prompts_results_and_returns_none(self):
         self.start("prefill", enable_return_routed_experts=True)

@@ -12,8 +12,8 @@ from sgl_engram.protocol.messages import (
     Generate,
     Pause,
     Prefilled,
-    Relabel,
     SamplingParams,
+    SetWeightVersion,
 )
 from sgl_engram.scheduler.batcher import MAX_SCORES
 from sgl_engram.scheduler.waiting_queue import MAX_OVERTAKEN
@@ -171,8 +171,8 @@ class TestCaching(unittest.TestCase):
             server.scheduler.step()
         server.command(Pause("in_place"))
         queued = server.submit(prompt(0, 17), 1)
-        self.assertEqual(server.command(Relabel("same weights", 0)).load.num_cached_tokens, 16)
-        self.assertEqual(server.command(Relabel("new weights", 1)).load.num_cached_tokens, 0)
+        self.assertEqual(server.command(SetWeightVersion("same weights", 0)).load.num_cached_tokens, 16)
+        self.assertEqual(server.command(SetWeightVersion("new weights", 1)).load.num_cached_tokens, 0)
         server.command(Continue())
         server.drain()
         next_turn = server.submit(prompt(0, 17) + survivor.tokens, 1)
@@ -184,7 +184,7 @@ class TestCaching(unittest.TestCase):
         server = HashServer()
         server.submit(prompt(0, 17), 12)
         server.scheduler.step()
-        for command in (Pause("in_place"), Relabel("new weights", 1), Pause("retract"), Continue()):
+        for command in (Pause("in_place"), SetWeightVersion("new weights", 1), Pause("retract"), Continue()):
             server.command(command)
         server.drain()
         self.assertEqual(server.runner.launched[1].spans[0].run.plan.cached, 0)
@@ -192,7 +192,7 @@ class TestCaching(unittest.TestCase):
     def test_state_that_another_server_computed_keeps_its_era(self):
         server, prefilled = HashServer(), Prefilled(0, [], 0)
         server.scheduler.handle(Generate(0, [1], SamplingParams(2), prefilled=prefilled))
-        server.command(Relabel("new weights", 1))
+        server.command(SetWeightVersion("new weights", 1))
         for number, (handed, weight_epoch) in enumerate([(prefilled, 0), (prefilled, 1), (None, 0)], 1):
             server.scheduler.handle(
                 Generate(number, [1], SamplingParams(2), prefilled=handed, weight_epoch=weight_epoch)

@@ -1,4 +1,4 @@
-"""What changes the server for everybody: pauses, flushes, new weights and profiles."""
+"""The admin calls: pauses, cache flushes, weight updates and profiles."""
 
 import asyncio
 import functools
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, ParamSpec
 
 from sgl_engram.configs.flags import PROFILE_FOLDER
-from sgl_engram.frontend.admin import requests as asked
+from sgl_engram.frontend.admin import requests
 from sgl_engram.frontend.control import ControlCalls
 from sgl_engram.frontend.errors import RequestError
 from sgl_engram.frontend.live_samples import LiveSamples
@@ -25,22 +25,22 @@ P = ParamSpec("P")
 Fields = Mapping[str, Any]
 
 RETRY_SECONDS = 0.05
-MEETING_SECONDS = 5.0  # that an update waits for a request's other half, which that server may be holding back
+MATCH_SECONDS = 5.0  # how long an update waits for a request's other half, which the other server may be holding
 
 
-def _to_the_end(work: Callable[P, Coroutine[Any, Any, str]]) -> Callable[P, Coroutine[Any, Any, str]]:
-    """The scheduler would not stop for a caller who leaves, so neither may the books that the front keeps."""
+def _shielded(work: Callable[P, Coroutine[Any, Any, str]]) -> Callable[P, Coroutine[Any, Any, str]]:
+    """The scheduler finishes a command even if its caller disconnects, so the front's bookkeeping must too."""
 
     @functools.wraps(work)
     async def shielded(*args: P.args, **kwargs: P.kwargs) -> str:
         task = asyncio.create_task(work(*args, **kwargs))
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # perhaps nobody else will look
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # the caller may be gone
         return await asyncio.shield(task)
 
     return shielded
 
 
-class Administration:
+class ServerAdmin:
     """The methods that take `fields` read them as their routes do, and return a message for the caller."""
 
     def __init__(
@@ -48,8 +48,8 @@ class Administration:
     ) -> None:
         self.model_path = model_path
         self._controls, self._live, self._abort = controls, live, abort
-        self._changing = asyncio.Lock()  # whoever holds it may count on generation not resuming
-        self._paused = self._bracketed = False
+        self._update_lock = asyncio.Lock()  # generation cannot resume while it is held
+        self._paused = self._update_open = False
         self._unfit: str | None = None  # why the weights must not be run
 
     @property
@@ -69,17 +69,17 @@ class Administration:
                 raise RequestError(refusal)
             await asyncio.sleep(RETRY_SECONDS)
 
-    @_to_the_end
+    @_shielded
     async def pause(self, mode: Literal["abort", "retract", "in_place"]) -> str:
         if mode == "abort":
             self._abort("")
         await self._pause(mode)
         return "Generation is paused."
 
-    @_to_the_end
+    @_shielded
     async def resume(self) -> str:
-        async with self._changing:
-            if self._bracketed:
+        async with self._update_lock:
+            if self._update_open:
                 raise RequestError("A weight update is open. Call /end_weight_update first.")
             if self._unfit:
                 raise RequestError(self._unfit)
@@ -87,100 +87,100 @@ class Administration:
             self._paused = False
         return "Generation goes on."
 
-    @_to_the_end
+    @_shielded
     async def update_from_disk(self, fields: Fields) -> str:
         refuse_unsupported(fields, ["is_async", "manifest"])
-        request = checked(fields, asked.DiskUpdate)
+        request = checked(fields, requests.DiskUpdate)
         await self._update(messages.LoadWeights(request.model_path), request)
         return f"The weights are those of {request.model_path}."
 
-    @_to_the_end
+    @_shielded
     async def update_from_group(self, fields: Fields) -> str:
-        request = checked(fields, asked.GroupUpdate)
+        request = checked(fields, requests.GroupUpdate)
         command = messages.ReceiveWeights(request.group_name, request.names, request.dtypes, request.shapes)
         await self._update(command, request)
         return f"{len(request.names)} tensors were received."
 
-    @_to_the_end
+    @_shielded
     async def join_group(self, fields: Fields) -> str:
-        group = checked(fields, asked.GroupJoining)
+        group = checked(fields, requests.InitGroupRequest)
         place = group.master_address, group.master_port, group.rank_offset, group.world_size
-        await self._do(messages.JoinGroup(group.group_name, *place, group.backend))
+        await self._run(messages.JoinGroup(group.group_name, *place, group.backend))
         return "The group has met."
 
-    @_to_the_end
+    @_shielded
     async def leave_group(self, fields: Fields) -> str:
-        await self._do(messages.LeaveGroup(checked(fields, asked.GroupLeaving).group_name))
+        await self._run(messages.LeaveGroup(checked(fields, requests.DestroyGroupRequest).group_name))
         return "The group is gone."
 
-    @_to_the_end
+    @_shielded
     async def begin_update(self, fields: Fields) -> str:
         """A second call is no error, so that a trainer that has restarted can begin again."""
-        request = checked(fields, asked.UpdateOpening)
-        async with self._changing:
-            self._bracketed = True
+        request = checked(fields, requests.BeginUpdateRequest)
+        async with self._update_lock:
+            self._update_open = True
             logger.info("A weight update is open. New requests wait for /end_weight_update.")
-            await self._come_to_rest(request.abort_all_requests)
+            await self._drain(request.abort_all_requests)
         return "Requests are held until /end_weight_update."
 
-    @_to_the_end
+    @_shielded
     async def end_update(self, _fields: Fields) -> str:
-        async with self._changing:
-            if not self._bracketed:
+        async with self._update_lock:
+            if not self._update_open:
                 raise RequestError("No weight update is open. Call /begin_weight_update first.")
-            self._bracketed = False
+            self._update_open = False
             logger.info("The weight update is closed.")
             self._release()
             if self._unfit:
                 raise RequestError(self._unfit)
         return "The update is complete."
 
-    @_to_the_end
+    @_shielded
     async def change_version(self, fields: Fields) -> str:
-        request = checked(fields, asked.VersionChange)
-        async with self._changing:
+        request = checked(fields, requests.VersionChange)
+        async with self._update_lock:
             if request.abort_all_requests:
                 self._live.abort_sent()
-            await self._relabel(request.new_version, flush=False)
+            await self._set_version(request.new_version, flush=False)
         return f"The weights are labelled {request.new_version!r}."
 
-    @_to_the_end
+    @_shielded
     async def start_profile(self, fields: Fields) -> str:
         refuse_unsupported(fields, ["start_step", "profile_by_stage", "merge_profiles"])
-        request = checked(fields, asked.ProfileRequest)
+        request = checked(fields, requests.ProfileRequest)
         folder = request.output_dir or os.environ.get(PROFILE_FOLDER) or tempfile.gettempdir()
         name = "-".join(filter(None, [request.profile_prefix, f"{datetime.now():%Y%m%d-%H%M%S-%f}"]))
         stem, detail = str(Path(folder, name).absolute()), (request.with_stack, request.record_shapes)
-        await self._do(messages.StartProfile(stem, request.activities, request.num_steps, *detail))
+        await self._run(messages.StartProfile(stem, request.activities, request.num_steps, *detail))
         return f"Profiling. The names of the traces will start with {stem}."
 
-    @_to_the_end
+    @_shielded
     async def stop_profile(self, _fields: Fields) -> str:
-        await self._do(messages.StopProfile())
+        await self._run(messages.StopProfile())
         return "The traces are written."
 
     async def _pause(self, mode: Literal["abort", "retract", "in_place"]) -> None:
         await self._controls.call(messages.Pause(mode))
         self._paused = True
 
-    async def _do(self, command: messages.MaintenanceCommand) -> None:
+    async def _run(self, command: messages.MaintenanceCommand) -> None:
         if error := (await self._controls.command(command)).error:
             raise RequestError(error)
 
     async def _update(
-        self, command: messages.LoadWeights | messages.ReceiveWeights, request: asked.WeightUpdate
+        self, command: messages.LoadWeights | messages.ReceiveWeights, request: requests.WeightUpdate
     ) -> None:
-        async with self._changing:
+        async with self._update_lock:
             try:
-                await self._come_to_rest(request.abort_all_requests)
+                await self._drain(request.abort_all_requests)
                 reply = await self._controls.command(command)
                 self._unfit = reply.unfit
                 if reply.error:
                     logger.error("The weight update has failed: %s", reply.error)
                     if reply.unfit:
-                        await self._relabel(None, flush=True)
+                        await self._set_version(None, flush=True)
                     raise RequestError(reply.error)
-                await self._relabel(request.weight_version, request.flush_cache)
+                await self._set_version(request.weight_version, request.flush_cache)
                 if isinstance(command, messages.LoadWeights):
                     self.model_path = command.model_path
                 if request.keep_pause:
@@ -188,28 +188,28 @@ class Administration:
             finally:
                 self._release()
 
-    async def _come_to_rest(self, abort: bool) -> None:
+    async def _drain(self, abort: bool) -> None:
         """Holds new requests back, and returns once no step can run."""
         self._live.holding = True
         if abort:
             self._live.abort_sent()
         try:
-            await asyncio.wait_for(self._until_at_rest(), MEETING_SECONDS)
+            await asyncio.wait_for(self._until_drained(), MATCH_SECONDS)
         except TimeoutError:
-            await self._controls.call(messages.EndUnmet())
-            await self._until_at_rest()
+            await self._controls.call(messages.FailUnmatched())
+            await self._until_drained()
 
-    async def _until_at_rest(self) -> None:
+    async def _until_drained(self) -> None:
         while self._live.sent and not self._paused:
             await asyncio.sleep(RETRY_SECONDS)
 
     def _release(self) -> None:
-        if not self._bracketed:
+        if not self._update_open:
             self._live.release(None if self._paused else self._unfit)
 
-    async def _relabel(self, version: str | None, flush: bool) -> None:
+    async def _set_version(self, version: str | None, flush: bool) -> None:
         before = self._live.weights
-        weights = messages.Relabel(before.version if version is None else version, before.weight_epoch + flush)
+        weights = messages.SetWeightVersion(before.version if version is None else version, before.weight_epoch + flush)
         await self._controls.call(weights)
         self._live.weights = weights
         if weights.version != before.version:

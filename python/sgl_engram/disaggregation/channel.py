@@ -15,23 +15,23 @@ from collections.abc import AsyncIterator, Coroutine
 import msgspec
 from msgspec.structs import replace
 
+from sgl_engram.disaggregation.connection import Credentials, HandoffError
 from sgl_engram.disaggregation.frames import Status
-from sgl_engram.disaggregation.link import Credentials, HandoffError
 from sgl_engram.protocol.channel import Channel
 from sgl_engram.protocol.messages import (
     PAUSED,
+    BootstrapRoom,
     Cancel,
     Control,
     ControlReply,
-    EndUnmet,
+    FailUnmatched,
     Finish,
     Generate,
     Output,
     Outputs,
     Pause,
-    Refuse,
-    Relabel,
-    Room,
+    RejectRooms,
+    SetWeightVersion,
     ToFront,
     ToScheduler,
 )
@@ -39,17 +39,17 @@ from sgl_engram.protocol.messages import (
 logger = logging.getLogger(__name__)
 
 _POLL_S = 0.001  # how often an idle scheduler looks for the front's messages while hand-offs are open
-_UNMET = Finish("error", "A weight update began before the request's other half came. Send it again.", 503)
+_UNMATCHED = Finish("error", "A weight update began before the request's other half came. Send it again.", 503)
 
 
-class Gate(ABC):
+class HandoffChannel(ABC):
     """A channel that holds each request back for its other half. Hand-offs are tasks on a thread of their own."""
 
     def __init__(self, channel: Channel, own: Credentials) -> None:
         self._channel, self._own, self._loop = channel, own, asyncio.new_event_loop()
         self._open: dict[int, concurrent.futures.Future[None]] = {}
         self._held: set[int] = set()  # the open ones that the scheduler has not seen
-        self._unmet: set[int] = set()  # the open ones whose other half has not come
+        self._unmatched: set[int] = set()  # the open ones whose other half has not come
         self._whole: set[int] = set()  # requests with no other half, such as health probes
         self._inward: deque[ToScheduler] = deque()
         self._outward: deque[Output] = deque()
@@ -63,7 +63,7 @@ class Gate(ABC):
             self._news.wait(min(timeout, _POLL_S))
             timeout = 0
         self._news.clear()
-        passed = list(filter(self._sift, self._channel.receive(timeout)))
+        passed = list(filter(self._intercept, self._channel.receive(timeout)))
         self._flush()
         news = [self._inward.popleft() for _ in range(len(self._inward))]
         self._held.difference_update([message.id for message in news if isinstance(message, Generate)])
@@ -89,11 +89,11 @@ class Gate(ABC):
         self._channel.send(message)
 
     @abstractmethod
-    async def _hand_off(self, request: Generate, room: Room) -> None:
+    async def _hand_off(self, request: Generate, room: BootstrapRoom) -> None:
         """Raises `HandoffError` to fail the request, and is cancelled if the request is."""
 
     @abstractmethod
-    async def _refuse(self, room: Room, reason: HandoffError) -> None: ...
+    async def _refuse(self, room: BootstrapRoom, reason: HandoffError) -> None: ...
 
     @abstractmethod
     def _divert(self, output: Output) -> bool:
@@ -108,41 +108,41 @@ class Gate(ABC):
         self._news.set()
 
     @contextlib.asynccontextmanager
-    async def _met(self, request: Generate) -> AsyncIterator[None]:
+    async def _matched(self, request: Generate) -> AsyncIterator[None]:
         """Around a hand-off whose halves have met."""
-        self._unmet.discard(request.id)
+        self._unmatched.discard(request.id)
         began = time.monotonic()
         yield
         self._finished += 1
         self._seconds += time.monotonic() - began
 
-    def _sift(self, message: ToScheduler) -> bool:
+    def _intercept(self, message: ToScheduler) -> bool:
         """Whether the scheduler gets it now."""
         match message:
-            case Generate(room=Room() as room):
+            case Generate(room=BootstrapRoom() as room):
                 number = message.id
                 self._held.add(number)
-                self._unmet.add(number)
+                self._unmatched.add(number)
                 task = self._open[number] = self._start(self._watch(message, room))
                 task.add_done_callback(lambda _: self._forget(number))
                 return False
             case Generate():
                 self._whole.add(message.id)
-            case Refuse():
+            case RejectRooms():
                 self._start(self._refuse_all(message))
                 return False
             case Cancel():
                 self._whole.difference_update(message.ids)
                 self._cancel(message.ids)
-            case Control(command=Relabel(version=version)):
-                self._relabel(version)
+            case Control(command=SetWeightVersion(version=version)):
+                self._set_weight_version(version)
             case Control(command=Pause(mode="abort")):
                 self._end(list(self._open), PAUSED)
-            case Control(command=EndUnmet()):
-                self._end(list(self._unmet), _UNMET)
+            case Control(command=FailUnmatched()):
+                self._end(list(self._unmatched), _UNMATCHED)
         return True
 
-    def _relabel(self, version: str) -> None:
+    def _set_weight_version(self, version: str) -> None:
         """Every weight update ends with this. Called on the scheduler's thread."""
         self._own.relabel(version)
 
@@ -155,13 +155,13 @@ class Gate(ABC):
 
     def _forget(self, number: int) -> None:
         self._held.discard(number)
-        self._unmet.discard(number)
+        self._unmatched.discard(number)
         del self._open[number]
 
     def _start(self, work: Coroutine[None, None, None]) -> concurrent.futures.Future[None]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    async def _watch(self, request: Generate, room: Room) -> None:
+    async def _watch(self, request: Generate, room: BootstrapRoom) -> None:
         try:
             await self._hand_off(request, room)
         except Exception as error:
@@ -174,7 +174,7 @@ class Gate(ABC):
             self._tell_scheduler(Cancel([request.id]))
             self._tell_front(Output(request.id, finish=finish))
 
-    async def _refuse_all(self, refusal: Refuse) -> None:
+    async def _refuse_all(self, refusal: RejectRooms) -> None:
         """One room at a time, so that a large batch opens no flood of connections."""
         status: Status = None if refusal.status is None else 400 if refusal.status < 500 else 503
         for room in refusal.rooms:
@@ -185,12 +185,12 @@ class Gate(ABC):
             self._channel.send(Outputs(outputs))
 
 
-def terms_of(request: Generate) -> dict[str, bytes]:
+def request_digests(request: Generate) -> dict[str, bytes]:
     """What shapes the prefill server's results, each under its name for an error message."""
-    terms = {
+    digests = {
         "prompts": b"".join([array("i", request.input_ids), *(image.digest for image in request.images)]),
         "requests for logprobs": msgspec.msgpack.encode(request.logprobs),
         "requests for routed experts": msgspec.msgpack.encode(request.routing_start),
         "values of `max_new_tokens`": msgspec.msgpack.encode(request.sampling.max_new_tokens > 0),
     }
-    return {name: hashlib.sha256(value).digest() for name, value in terms.items()}
+    return {name: hashlib.sha256(value).digest() for name, value in digests.items()}

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sgl_engram.configs.model_config import ModelConfig
-from sgl_engram.disaggregation.link import HandoffError
+from sgl_engram.disaggregation.connection import HandoffError
 from sgl_engram.protocol.messages import Generate, LogprobParams, Output, TokenLogprobs
 
 
 @dataclass
-class OwedResults:
+class ExpectedResults:
     """What one request has asked for and has not yet been sent."""
 
     request: Generate
@@ -18,7 +18,7 @@ class OwedResults:
     routing_bytes: int
 
     @classmethod
-    def of(cls, request: Generate, config: ModelConfig) -> "OwedResults":
+    def of(cls, request: Generate, config: ModelConfig) -> "ExpectedResults":
         def rows(start: int | None, end: int) -> int:
             return 0 if start is None else max(end - start, 0)
 

@@ -1,4 +1,4 @@
-"""Picking a rank's device, and meeting the other ranks."""
+"""Choosing a rank's device and creating its process groups."""
 
 import datetime
 import ipaddress
@@ -45,7 +45,7 @@ def pick_device(args: ServerArgs, rank: int) -> torch.device:
     return device
 
 
-def join(args: ServerArgs, rendezvous: Rendezvous, device: torch.device) -> tuple[Parallel, int]:
+def init_distributed(args: ServerArgs, rendezvous: Rendezvous, device: torch.device) -> tuple[Parallel, int]:
     """Returns the groups, and how many ranks share this one's device."""
     layout = args.layout(rendezvous.rank)
     if layout.tp_size == 1:
@@ -58,8 +58,8 @@ def join(args: ServerArgs, rendezvous: Rendezvous, device: torch.device) -> tupl
     where = str(torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else args.node_rank).encode()
     places = host.all_gather(where)
     # NCCL refuses two ranks on one GPU, unless it is told that they are on different hosts.
-    seats = host.all_gather(where + os.environb.get(b"NCCL_HOSTID", b""))
-    backend = "nccl" if device.type == "cuda" and len(set(seats)) == len(seats) else "gloo"
+    nccl_places = host.all_gather(where + os.environb.get(b"NCCL_HOSTID", b""))
+    backend = "nccl" if device.type == "cuda" and len(set(nccl_places)) == len(nccl_places) else "gloo"
     if device.type == "cuda" and backend == "gloo":
         logger.warning("Ranks share a GPU, so they talk through gloo and run without CUDA graphs. This is slow.")
 
@@ -69,22 +69,22 @@ def join(args: ServerArgs, rendezvous: Rendezvous, device: torch.device) -> tupl
         group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(list(map(list, sets)), timeout, backend)[0]
         return group
 
-    def runs(length: int) -> list[range]:
+    def consecutive(length: int) -> list[range]:
         return [range(first, first + length) for first in range(0, layout.tp_size, length)]
 
     heads = layout.attention.count
-    world = Group(split(runs(layout.tp_size), backend))
-    attention = world if layout.dp_size == 1 else Group(split(runs(heads), backend))
-    across = world if heads == 1 else Group(split([range(i, layout.tp_size, heads) for i in range(heads)], backend))
-    for group in (world, attention, across):  # NCCL allocates on first use, which has to precede the memory plan
+    world = Group(split(consecutive(layout.tp_size), backend))
+    attention = world if layout.dp_size == 1 else Group(split(consecutive(heads), backend))
+    dp = world if heads == 1 else Group(split([range(i, layout.tp_size, heads) for i in range(heads)], backend))
+    for group in (world, attention, dp):  # NCCL allocates on first use, which has to precede the memory plan
         group.all_reduce(torch.zeros(1, device=device))
-    peers = host if layout.dp_size == 1 else HostGroup(split(runs(heads), "gloo"))
-    machine = HostGroup(split(runs(layout.machine.count), "gloo"))
-    return Parallel(layout, world, attention, across, host, peers, machine), places.count(where)
+    peers = host if layout.dp_size == 1 else HostGroup(split(consecutive(heads), "gloo"))
+    machine = HostGroup(split(consecutive(layout.machine.count), "gloo"))
+    return Parallel(layout, world, attention, dp, host, peers, machine), places.count(where)
 
 
 def choose_interface(host: str, port: int) -> None:
-    """Gloo and NCCL would listen on the network even for peers that are met on loopback."""
+    """Gloo and NCCL would listen on the network even for a rendezvous on loopback."""
     if ipaddress.ip_address(socket.getaddrinfo(host, port)[0][4][0]).is_loopback:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")

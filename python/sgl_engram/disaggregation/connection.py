@@ -68,17 +68,17 @@ class Credentials:
                 raise HandoffError(f"the servers differ in {name}: prefill has {value!r} and decode {theirs!r}")
 
 
-class Link:
-    def __init__(self, connection: socket.socket) -> None:
-        connection.setblocking(False)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._socket, self._loop = connection, asyncio.get_running_loop()
+class Connection:
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket, self._loop = sock, asyncio.get_running_loop()
         self._writing = asyncio.Lock()
         self._torn = False  # whether a frame was left half written
         self._limit = _STRANGER_BYTES
 
     @classmethod
-    async def connect(cls, host: str, port: int) -> "Link":
+    async def connect(cls, host: str, port: int) -> "Connection":
         """Only a name's lookup holds a thread, so an unreachable host delays no request for another."""
         loop, failure = asyncio.get_running_loop(), None
         async with deadline(SILENCE_S, f"the prefill server at {host}:{port} did not answer"):
@@ -88,10 +88,10 @@ class Link:
                 addresses, failure = [], error
             for family, *_, address in addresses:
                 try:
-                    with socket.socket(family) as connection:
-                        connection.setblocking(False)
-                        await loop.sock_connect(connection, address)
-                        return cls(socket.socket(fileno=connection.detach()))
+                    with socket.socket(family) as sock:
+                        sock.setblocking(False)
+                        await loop.sock_connect(sock, address)
+                        return cls(socket.socket(fileno=sock.detach()))
                 except OSError as error:
                     failure = error
         raise HandoffError(f"the prefill server at {host}:{port} cannot be reached: {failure}")
@@ -120,7 +120,7 @@ class Link:
                 raise HandoffError(f"the other server sent a bad frame: {error}") from None
             if isinstance(frame, frames.Refusal):
                 raise HandoffError(f"the other server says: {frame.message}", frame.status)
-            if not isinstance(frame, frames.Beat) or self._limit == _STRANGER_BYTES:
+            if not isinstance(frame, frames.Ping) or self._limit == _STRANGER_BYTES:
                 return frame
 
     async def expect(self, kind: type[F]) -> F:
@@ -152,13 +152,15 @@ class Link:
         await self.send(frames.Welcome(own.proof(b"prefill", nonce, hello.nonce)))
         return hello
 
-    async def greet(self, own: Credentials, room: tuple[int, int], terms: dict[str, bytes], wanted: list[str]) -> None:
+    async def greet(
+        self, own: Credentials, room: tuple[int, int], digests: dict[str, bytes], wanted: list[str]
+    ) -> None:
         """The decode side's handshake."""
         challenge, nonce = await self.expect(frames.Challenge), secrets.token_bytes(16)
         if challenge.version != frames.VERSION:
             raise HandoffError(f"prefill speaks hand-off version {challenge.version} and decode {frames.VERSION}")
         await self.send(
-            frames.Hello(nonce, own.proof(b"decode", challenge.nonce, nonce), own.identity, room, terms, wanted)
+            frames.Hello(nonce, own.proof(b"decode", challenge.nonce, nonce), own.identity, room, digests, wanted)
         )
         self._authenticate((await self.expect(frames.Welcome)).proof, own.proof(b"prefill", challenge.nonce, nonce))
 
@@ -168,7 +170,7 @@ class Link:
             with contextlib.suppress(HandoffError):  # whoever is receiving will say why
                 while True:
                     await asyncio.sleep(_BEAT_S)
-                    await self.send(frames.Beat())
+                    await self.send(frames.Ping())
 
         task = asyncio.create_task(beat())
         try:

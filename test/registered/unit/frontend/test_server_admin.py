@@ -6,7 +6,7 @@ from unittest import mock
 
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.frontend.admin import administration
+from sgl_engram.frontend.admin import server_admin
 from sgl_engram.frontend.errors import RequestError, ServerError
 from sgl_engram.frontend.requests import parse_generate
 from sgl_engram.frontend.tokenizer_manager import TokenizerManager
@@ -22,7 +22,7 @@ DISK = {"model_path": "new", "weight_version": "2"}
 TENSORS = {"names": ["a"], "dtypes": ["float32"], "shapes": [[2]]}
 
 
-class TestAdministration(unittest.IsolatedAsyncioTestCase):
+class TestServerAdmin(unittest.IsolatedAsyncioTestCase):
     async def asyncSetUp(self):
         asyncio.get_running_loop().set_debug(False)
         self.start()
@@ -77,18 +77,18 @@ class TestAdministration(unittest.IsolatedAsyncioTestCase):
         self.assertEqual(self.kinds(), ["Generate"])
         self.finish_requests()
         await self.complete(update)
-        self.assertEqual(self.sent[1:3], [m.LoadWeights("new"), m.Relabel("2", weight_epoch=1)])
+        self.assertEqual(self.sent[1:3], [m.LoadWeights("new"), m.SetWeightVersion("2", weight_epoch=1)])
         self.assertEqual((self.sent[0].weight_epoch, self.sent[3].weight_epoch), (0, 1))
         self.finish_requests()
         self.assertEqual([(await self.meta_info(each))["weight_version"] for each in (earlier, later)], ["1", "2"])
         for info in (self.manager.model_info(), await self.manager.server_info()):
             self.assertEqual((info["model_path"], info["weight_version"]), ("new", "2"))
 
-    @mock.patch.object(administration, "MEETING_SECONDS", 0)
+    @mock.patch.object(server_admin, "MATCH_SECONDS", 0)
     async def test_an_update_does_not_wait_long_for_a_half_that_the_other_server_holds(self):
         await self.submit()
         opening = await self.begin(self.admin.begin_update({}))
-        self.assertEqual((self.kinds(), opening.done()), (["Generate", "EndUnmet"], False))
+        self.assertEqual((self.kinds(), opening.done()), (["Generate", "FailUnmatched"], False))
         self.finish_requests()
         await opening
 
@@ -98,7 +98,7 @@ class TestAdministration(unittest.IsolatedAsyncioTestCase):
         await self.submit()
         await self.complete(update)
         self.assertEqual((await self.meta_info(earlier))["finish_reason"]["type"], "abort")
-        self.assertEqual(self.kinds(), ["Generate", "Cancel", "ReceiveWeights", "Relabel", "Generate"])
+        self.assertEqual(self.kinds(), ["Generate", "Cancel", "ReceiveWeights", "SetWeightVersion", "Generate"])
 
     async def test_a_paused_server_updates_at_once_and_resumes_only_afterwards(self):
         for mode in ("retract", "in_place"):
@@ -109,16 +109,16 @@ class TestAdministration(unittest.IsolatedAsyncioTestCase):
             resume = await self.begin(self.admin.resume())
             await self.complete(update)
             await resume
-            self.assertEqual(self.kinds(), ["Generate", "Pause", "LoadWeights", "Relabel", "Continue"])
+            self.assertEqual(self.kinds(), ["Generate", "Pause", "LoadWeights", "SetWeightVersion", "Continue"])
             self.finish_requests()
             self.assertEqual((await self.meta_info(replies))["weight_version"], "2")
 
     async def test_flush_cache_and_keep_pause_are_honoured(self):
         await self.complete(self.admin.update_from_disk({"model_path": "x", "flush_cache": False, "keep_pause": True}))
-        self.assertEqual(self.sent[1:], [m.Relabel("1", weight_epoch=0), m.Pause("in_place")])
+        self.assertEqual(self.sent[1:], [m.SetWeightVersion("1", weight_epoch=0), m.Pause("in_place")])
 
     async def test_a_refusal_changes_nothing(self):
-        with self.assertRaisesRegex(RequestError, "No such folder"), self.assertLogs(administration.logger, "ERROR"):
+        with self.assertRaisesRegex(RequestError, "No such folder"), self.assertLogs(server_admin.logger, "ERROR"):
             await self.complete(self.admin.update_from_disk(DISK), error="No such folder.")
         await self.submit()
         self.assertEqual(self.kinds(), ["LoadWeights", "Generate"])
@@ -136,7 +136,7 @@ class TestAdministration(unittest.IsolatedAsyncioTestCase):
         ):
             with self.assertRaisesRegex(error, "Half done"):
                 await call
-        self.assertEqual(self.sent, [m.LoadWeights("new"), m.Relabel("1", weight_epoch=1)])
+        self.assertEqual(self.sent, [m.LoadWeights("new"), m.SetWeightVersion("1", weight_epoch=1)])
         await self.complete(self.admin.update_from_disk(DISK))
         await self.submit()
         self.assertEqual(self.kinds()[-1], "Generate")
@@ -153,7 +153,7 @@ class TestAdministration(unittest.IsolatedAsyncioTestCase):
         self.assertEqual((await self.meta_info(aborted))["finish_reason"]["type"], "abort")
         with self.assertRaisesRegex(RequestError, "end_weight_update"):
             await self.admin.resume()
-        self.assertEqual(self.kinds(), ["ReceiveWeights", "Relabel"] * 2)
+        self.assertEqual(self.kinds(), ["ReceiveWeights", "SetWeightVersion"] * 2)
         await self.admin.end_update({})
         self.assertEqual(self.kinds()[4:], ["Generate"] * 2)
         with self.assertRaisesRegex(RequestError, "begin_weight_update"):
@@ -163,7 +163,7 @@ class TestAdministration(unittest.IsolatedAsyncioTestCase):
         update = await self.begin(self.admin.update_from_disk(DISK))
         update.cancel()
         self.answering = False
-        self.manager.on_pulse(m.Heartbeat(grace=60))
+        self.manager.on_heartbeat(m.Heartbeat(grace=60))
         await asyncio.wait_for(self.manager.prove_generation(), 60)
         self.answering = True
         await self.answer_chore()
@@ -174,9 +174,9 @@ class TestAdministration(unittest.IsolatedAsyncioTestCase):
         await self.complete(self.admin.start_profile({"num_steps": 1}))
         self.answering = False
         asked_before = await self.begin(self.manager.load())
-        self.manager.on_pulse(m.Heartbeat(grace=60))
+        self.manager.on_heartbeat(m.Heartbeat(grace=60))
         await asyncio.wait_for(asyncio.gather(asked_before, self.manager.prove_generation()), 60)
-        self.manager.on_pulse(m.Heartbeat())
+        self.manager.on_heartbeat(m.Heartbeat())
         asked_after = await self.begin(self.manager.load())
         self.assertEqual((self.kinds(), asked_after.done()), (["StartProfile"], False))
 
@@ -190,7 +190,9 @@ class TestAdministration(unittest.IsolatedAsyncioTestCase):
         replies = await self.submit()
         await self.admin.change_version({"new_version": "b", "abort_all_requests": False})
         await self.admin.change_version({"new_version": ""})
-        self.assertEqual(self.sent[1:], [m.Relabel("b", 0), m.Cancel([self.sent[0].id]), m.Relabel("", 0)])
+        self.assertEqual(
+            self.sent[1:], [m.SetWeightVersion("b", 0), m.Cancel([self.sent[0].id]), m.SetWeightVersion("", 0)]
+        )
         self.assertEqual((await self.meta_info(replies))["finish_reason"]["type"], "abort")
 
     async def test_bad_fields_are_refused_before_anything_is_held(self):
