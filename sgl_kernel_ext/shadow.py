@@ -94,8 +94,8 @@ class Shadow:
         self.tallies[name, str(list(result.shape))].mismatches += not torch.equal(_bits(result), _bits(expected))
         return result
 
-    def _run(self, name: str, kernel: Callable[..., Any], *args: Any) -> Any:
-        reference = getattr(Ops, name)
+    def _run(self, name: str, kernel: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        kernel, reference = (functools.partial(op, **options) for op in (kernel, getattr(Ops, name)))
         given = [self._as_stored.get(id(arg), arg) for arg in args]
         first = _tensors(args)[0]
         tally = self.tallies[name, str(list(first.shape))]

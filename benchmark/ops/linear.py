@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from benchmark.comparison import Timing, compare
@@ -54,7 +55,14 @@ def _measure_chain(ops: Ops, name: str, matrices: Sequence[_Matrix]) -> Iterator
 def _measure_head(ops: Ops, head: Tensor, rows: int) -> Timing:
     x = randn(rows, HIDDEN)
     floor = max(head.nbytes / READ_BYTES_PER_US, 2 * rows * head.numel() / BF16_FLOP_PER_US)
-    return compare("output head", rows, floor, lambda _: ops.dense(x, head, True), pytorch.dense(x, head), calls=4)
+    return compare(
+        "output head",
+        rows,
+        floor,
+        lambda _: ops.dense(x, head, out_dtype=torch.float32),
+        pytorch.dense(x, head),
+        calls=4,
+    )
 
 
 def measure(ops: Ops) -> Iterator[Timing]:

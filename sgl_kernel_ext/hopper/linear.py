@@ -17,6 +17,7 @@ from torch.nn.functional import pad
 from sgl_kernel_ext.formats import E4M3_MAX, Q8, BlockFormat, decode_e4m3, decode_e8m0
 from sgl_kernel_ext.hopper.build import load
 from sgl_kernel_ext.hopper.device import aligned, multiprocessors
+from sgl_kernel_ext.hopper.launch import Library
 from sgl_kernel_ext.ops import Kernels, Shapes
 from sgl_kernel_ext.portable import linear as portable
 from sgl_kernel_ext.weights import Fp8Weight, lasting_empty
@@ -166,15 +167,15 @@ def linear(x: Tensor, weight: Fp8Weight) -> Tensor:
     return grouped_linear(x[:, None], weight, round_input=True)
 
 
-def dense(x: Tensor, weight: Tensor, keep_float32: bool) -> Tensor:
+def dense(x: Tensor, weight: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
     (rows, inputs), outputs = x.shape, len(weight)
     # Every 8 rows read the weights again, and every 8 outputs take a block, which short rows of weights starve.
     beats_blas = ceil(rows / 8) * ceil(outputs / 8) <= 256 or (rows <= 8 and inputs >= 4096)
     if rows == 0 or inputs % 8 or not beats_blas:
-        return portable.dense(x, weight, keep_float32)
+        return portable.dense(x, weight, out_dtype=out_dtype)
     x, weight = aligned(x), aligned(weight.contiguous())
-    out = x.new_empty(rows, outputs, dtype=torch.float32 if keep_float32 else x.dtype)
-    load("dense.cu").launch("dense", x, x.stride(0), weight, out, rows, inputs, outputs, keep_float32)
+    out = x.new_empty(rows, outputs, dtype=out_dtype)
+    Library("dense.cu").launch("dense", x=x, weight=weight, out=out, out_float32=out.dtype == torch.float32)
     return out
 
 

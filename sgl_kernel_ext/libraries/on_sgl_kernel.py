@@ -45,11 +45,11 @@ def _is_middling(x: Tensor, *_rest: object) -> bool:
 
 def offers(shapes: Shapes, device: torch.device) -> dict[str, Offer]:
     # The package's Python norms hand over to FlashInfer where that is installed, so these call its own operators.
-    operators, chained = torch.ops.sgl_kernel, torch.cuda.get_device_capability(device) >= (9, 0)
-    add_norm = add_rms_norm_offer(lambda *args: operators.fused_add_rmsnorm.default(*args, chained))
+    operators, pdl = torch.ops.sgl_kernel, torch.cuda.get_device_capability(device) >= (9, 0)
+    add_norm = add_rms_norm_offer(lambda *args: operators.fused_add_rmsnorm.default(*args, pdl))
     plain = not shapes.quantised  # the quantised family adds residuals and sorts routes inside other kernels
     return {
-        "rms_norm": rms_norm_offer(lambda *args: operators.rmsnorm.default(*args, chained)),
+        "rms_norm": rms_norm_offer(lambda *args: operators.rmsnorm.default(*args, pdl)),
         "add_rms_norm": replace(add_norm, fastest=_is_middling if plain and shapes.hidden >= _WIDE else None),
         "swiglu": swiglu_offer(sgl_kernel.silu_and_mul),
         "sort_routes": Offer(sort_routes, _can_sort, fastest=_has_many_routes if plain and shapes.experts else None),

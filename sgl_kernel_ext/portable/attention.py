@@ -16,7 +16,7 @@ from sgl_kernel_ext.portable.formats import (
     to_bf16,
     unpack_nibbles,
 )
-from sgl_kernel_ext.portable.launch import await_predecessors, chained
+from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.reference.attention import Picked
 from sgl_kernel_ext.rows import Recent, Rows
 
@@ -100,13 +100,13 @@ def _attend(
     WIDTH: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
     columns = tl.arange(0, BLOCK)[None, :]
     inside, features = (heads[:, None] < HEADS) & (columns < WIDTH), heads[:, None] * WIDTH + columns
     sinks = tl.load(sink + heads, heads < HEADS, other=0.0)
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     position, slot = tl.load(row_table + row), tl.load(row_table + field_stride + row).to(tl.int64)
     before, floor = tl.load(row_table + 2 * field_stride + row), tl.load(row_table + 4 * field_stride + row)
     angles, turning = rope + position.to(tl.int64) * ROPE, columns - (WIDTH - ROPE)
@@ -168,7 +168,7 @@ def _launch(
         BLOCK=block,
         num_warps=8 if block > 128 else 4,
         num_stages=1,
-        **chained(),
+        **pdl_launch(),
     )
     return out
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from sgl_kernel_ext.formats import Q4C, Q4I, Q8, BlockFormat
 from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import pack_nibbles, quantize_q4c, quantize_q4i, quantize_q8, rotate, round_bf16
-from sgl_kernel_ext.portable.launch import await_predecessors, chained
+from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.portable.norm import normalize, row_options
 from sgl_kernel_ext.rows import Paged, Recent, Rows
 
@@ -33,12 +33,12 @@ def _window_records(
     ROPE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = columns < WIDTH
     weight = tl.load(norm + columns, inside, other=0.0)
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     angles = rope + tl.load(positions + row).to(tl.int64) * ROPE
     x = normalize(tl.load(kv + row * kv_stride + columns, inside, other=0.0).to(tl.float32), weight, eps, WIDTH)
     x = rotate(x.to(tl.float32), angles, columns - (WIDTH - ROPE), ROPE, False)
@@ -61,7 +61,7 @@ def window_records(kv: Tensor, norm: Tensor, eps: float, rope: Tensor, rows: Row
         records,
         2 * rope.shape[1],
         **row_options(width, per_warp=128),
-        **chained(),
+        **pdl_launch(),
     )
     return records
 
@@ -81,11 +81,11 @@ def _store_recent(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.arange(0, triton.next_power_of_2(WIDTH))
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     places = tl.load(slots + rows, rows < count).to(tl.int64) * slot_stride
     places += tl.load(positions + rows, rows < count) % SIZE * WIDTH
     kept = tl.load(after + rows, rows < count, other=SIZE) < SIZE
@@ -97,7 +97,7 @@ def store_recent(recent: Recent, rows: Rows) -> None:
     records = (recent.fresh, recent.fresh.stride(0), recent.ring, recent.ring.stride(0))
     fields = (rows.positions, rows.slots, rows.after)
     _store_recent[(triton.cdiv(len(rows), _RECENT_ROWS),)](
-        *records, *fields, len(rows), *recent.ring.shape[1:], _RECENT_ROWS, **chained()
+        *records, *fields, len(rows), *recent.ring.shape[1:], _RECENT_ROWS, **pdl_launch()
     )
 
 
@@ -123,12 +123,12 @@ def _pool_groups(
     RATIO: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = columns < WIDTH
     weight = tl.load(norm + columns, inside, other=0.0)
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     position, preceding = tl.load(positions + row), tl.load(before + row)
     ring += tl.load(slots + row).to(tl.int64) * slot_stride
     wanted = inside & _writes(position, tl.load(write_from + row), RATIO)
@@ -151,7 +151,7 @@ def pool_groups(recent: Recent, rows: Rows, ratio: int, norm: Tensor, eps: float
     records = (fresh, fresh.stride(0), ring, ring.stride(0))
     fields = (rows.positions, rows.slots, rows.before, rows.write_from)
     options = row_options(len(norm), per_warp=128)
-    _pool_groups[(len(rows),)](*records, *fields, norm, eps, out, ring.shape[1], ratio, **options, **chained())
+    _pool_groups[(len(rows),)](*records, *fields, norm, eps, out, ring.shape[1], ratio, **options, **pdl_launch())
     return out
 
 
@@ -177,12 +177,12 @@ def _store_entries(
     PER_SCALE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     if norm is not None:
         weight = tl.load(norm + columns, columns < WIDTH, other=0.0)
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     position, slot = tl.load(positions + row), tl.load(slots + row).to(tl.int64)
     values = tl.load(x + row * x_stride + columns, columns < WIDTH, other=0.0).to(tl.float32)
     if _writes(position, tl.load(write_from + row), RATIO):
@@ -206,7 +206,7 @@ def _store(
     pages = (paged.pool, paged.page_table, paged.page_table.stride(0))
     sizes = (paged.pool.shape[1], paged.ratio, 2 * rope.shape[1], form.block)
     options = row_options(x.shape[1], per_warp=128)
-    _store_entries[(len(x),)](x, x.stride(0), norm, eps, rope, *fields, *pages, *sizes, **options, **chained())
+    _store_entries[(len(x),)](x, x.stride(0), norm, eps, rope, *fields, *pages, *sizes, **options, **pdl_launch())
 
 
 def store_compressed(latent: Tensor, rope: Tensor, rows: Rows, paged: Paged) -> None:

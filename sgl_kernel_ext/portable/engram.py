@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import decode_e4m3, decode_e8m0, to_bf16
-from sgl_kernel_ext.portable.launch import await_predecessors, chained
+from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.portable.norm import row_options
 from sgl_kernel_ext.reference.engram import HashConstants
 from sgl_kernel_ext.rows import Rows
@@ -44,7 +44,7 @@ def _hash(
     LAYERS: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     flat = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     rows, columns = flat // (LAYERS * COLUMNS), (flat % (LAYERS * COLUMNS)).to(tl.int32)
@@ -54,7 +54,7 @@ def _hash(
     factors: tl.tuple = ()
     for back in tl.static_range(NGRAM):
         factors += (tl.load(multipliers + columns // COLUMNS * NGRAM + back, back < sizes, other=0),)
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     position, preceding = tl.load(positions + rows, inside, other=0), tl.load(before + rows, inside, other=0)
     history_end = history + (tl.load(slots + rows, inside, other=0) + 1) * (NGRAM - 1)
     hashes, visible = tl.zeros([BLOCK], tl.int64), inside
@@ -71,7 +71,7 @@ def engram_hash(ids: Tensor, rows: Rows, history: Tensor, constants: HashConstan
     tables = (constants.token_map, constants.multipliers, constants.primes, constants.offsets)
     sizes = (len(constants.token_map), constants.pad, constants.multipliers.shape[1], *constants.primes.shape)
     grid = (triton.cdiv(out.numel(), _HASHES),)
-    _hash[grid](*inputs, *tables, out, len(ids), *sizes, _HASHES, num_warps=_HASHES // 32, **chained())
+    _hash[grid](*inputs, *tables, out, len(ids), *sizes, _HASHES, num_warps=_HASHES // 32, **pdl_launch())
     return out
 
 
@@ -85,11 +85,11 @@ def _advance(
     count: int,
     LENGTH: tl.constexpr,
     ROWS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     back = tl.arange(0, triton.next_power_of_2(LENGTH))[None, :]
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     wanted = (tl.load(after + rows, rows < count, other=1) == 0) & (back < LENGTH)
     history_end = history + (tl.load(slots + rows, rows < count, other=0) + 1) * LENGTH
     tokens = _look_back(ids + rows, history_end, tl.load(before + rows, rows < count, other=0), back, wanted)
@@ -100,7 +100,7 @@ def _advance(
 def engram_advance(ids: Tensor, rows: Rows, history: Tensor) -> None:
     fields = (rows.slots, rows.before, rows.after)
     grid = (triton.cdiv(len(ids), _HISTORY_ROWS),)
-    _advance[grid](ids, *fields, history, len(ids), history.shape[1], _HISTORY_ROWS, **chained())
+    _advance[grid](ids, *fields, history, len(ids), history.shape[1], _HISTORY_ROWS, **pdl_launch())
 
 
 @triton.jit(do_not_specialize=["row_stride", "count"], do_not_specialize_on_alignment=["table_rows"])
@@ -116,12 +116,12 @@ def _gather(
     COLUMNS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCKS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
     items, block, features = blocks // (DIM // 32), blocks % (DIM // 32), tl.arange(0, 32)[None, :]
     inside = items < count
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     wanted = tl.load(table_rows + items // COLUMNS * row_stride + items % COLUMNS, inside)
     factors = decode_e8m0(tl.load(scales + wanted * SCALE_STRIDE + block, inside))
     values = decode_e4m3(tl.load(codes + (wanted * CODE_STRIDE + block * 32)[:, None] + features, inside[:, None]))
@@ -134,7 +134,7 @@ def engram_gather(codes: Tensor, scales: Tensor, table_rows: Tensor, dtype: torc
     out = table_rows.new_empty(len(table_rows), columns * dim, dtype=dtype)
     sizes = (codes.stride(0), scales.stride(0), columns, dim, _GATHER_BLOCKS)
     grid = (triton.cdiv(out.numel(), 32 * _GATHER_BLOCKS),)
-    _gather[grid](codes, scales, table_rows, table_rows.stride(0), out, count, *sizes, **chained())
+    _gather[grid](codes, scales, table_rows, table_rows.stride(0), out, count, *sizes, **pdl_launch())
     return out
 
 
@@ -151,13 +151,13 @@ def _gate(
     COPIES: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     vector, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     row, copy, inside = vector // COPIES, vector % COPIES, columns < WIDTH
     q = tl.load(q_weight + copy * WIDTH + columns, inside, other=0.0)
     k = tl.load(k_weight + copy * WIDTH + columns, inside, other=0.0)
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     projected += row * projected_stride + columns
     stream = tl.load(streams + vector * WIDTH + columns, inside, other=0.0).to(tl.float32)
     key = tl.load(projected + copy * WIDTH, inside, other=0.0).to(tl.float32)
@@ -178,7 +178,7 @@ def engram_gate(
     rows, copies, width = streams.shape
     out = streams.new_empty(streams.shape)
     inputs = (streams.contiguous(), projected, projected.stride(0), q_weight, k_weight, in_image)
-    _gate[(rows * copies,)](*inputs, eps, out, copies, **row_options(width, per_warp=2048), **chained())
+    _gate[(rows * copies,)](*inputs, eps, out, copies, **row_options(width, per_warp=2048), **pdl_launch())
     return out
 
 

@@ -14,7 +14,7 @@ from sgl_kernel_ext.portable.formats import (
     to_bf16,
     unpack_nibbles,
 )
-from sgl_kernel_ext.portable.launch import await_predecessors, chained
+from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.weights import Fp4Experts
 
 _SCAN = tl.constexpr(1024)  # routes or inputs that `_prepare` handles at once
@@ -48,10 +48,10 @@ def _prepare(
     experts: tl.tensor,
     TOP_K: tl.constexpr,
     HIDDEN: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program per expert lists its routes, and one per row rounds it."""
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     program = tl.program_id(0).to(tl.int64)
     if program < experts:
         _list_routes(chosen, rows * TOP_K, lowest + program, lists + program * (rows * TOP_K + 1))
@@ -84,10 +84,10 @@ def _multiply(
 
 @triton.jit
 def _own_share(
-    lists: tl.tensor, routes: tl.tensor, COLUMNS: tl.constexpr, CHAINED: tl.constexpr
+    lists: tl.tensor, routes: tl.tensor, COLUMNS: tl.constexpr, PDL: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Waits for the lists. Returns a product's program's expert, its list of routes, their count, and its columns."""
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     expert = tl.program_id(1).to(tl.int64)
     listed = lists + expert * (routes + 1)
     return expert, listed + 1, tl.load(listed), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
@@ -117,10 +117,10 @@ def _up(
     INNER: tl.constexpr,
     ROUTES: tl.constexpr,
     COLUMNS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One Q8 block of the weighted activations, for all routes of one expert."""
-    expert, listed, count, column = _own_share(lists, routes, COLUMNS, CHAINED)
+    expert, listed, count, column = _own_share(lists, routes, COLUMNS, PDL)
     outputs = expert * 2 * INNER + tl.interleave(column, column + INNER)
     first = 0
     while first < count:
@@ -146,10 +146,10 @@ def _down(
     INNER: tl.constexpr,
     ROUTES: tl.constexpr,
     COLUMNS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Some columns of the output, for all routes of one expert."""
-    expert, listed, count, column = _own_share(lists, routes, COLUMNS, CHAINED)
+    expert, listed, count, column = _own_share(lists, routes, COLUMNS, PDL)
     outputs = expert * HIDDEN + tl.minimum(column, HIDDEN - 1)
     first = 0
     while first < count:
@@ -167,9 +167,9 @@ def experts(
     lists = chosen.new_empty(count, routes + 1)
     rounded, inner, out = x.new_empty(rows, hidden), x.new_empty(routes, inner_width), x.new_empty(rows, top_k, hidden)
     tile = _FEW_ROUTES if routes <= 2 * _FEW_ROUTES * total else _MANY_ROUTES
-    sizes = {"HIDDEN": hidden, "INNER": inner_width, "ROUTES": tile, **chained()}
+    sizes = {"HIDDEN": hidden, "INNER": inner_width, "ROUTES": tile, **pdl_launch()}
     _prepare[(count + rows,)](
-        x, x.stride(0), chosen.contiguous(), lists, rounded, rows, first, count, top_k, hidden, **chained()
+        x, x.stride(0), chosen.contiguous(), lists, rounded, rows, first, count, top_k, hidden, **pdl_launch()
     )
     _up[inner_width // _UP_COLUMNS, count](
         rounded, lists, weights.contiguous(), up.codes, up.scales, inner, routes, float(limit), top_k,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import round_bf16, to_bf16
-from sgl_kernel_ext.portable.launch import await_predecessors, chained
+from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.portable.narrow import Tiling, partial_products, sum_partials
 from sgl_kernel_ext.portable.norm import normalize, row_options
 from sgl_kernel_ext.reference.hyper import HyperWeights
@@ -37,14 +37,14 @@ def _finish_mix(
     COPIES: tl.constexpr,
     WIDTH: tl.constexpr,
     ITERATIONS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     SIZE: tl.constexpr = (2 + COPIES) * COPIES
     BLOCK: tl.constexpr = triton.next_power_of_2(PITCH)
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     scales = tl.load(scale + tl.minimum(columns // COPIES, 2))
     bases = tl.load(base + columns, columns < SIZE, other=0.0)
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     raw = sum_partials(partials, row, SPLITS, PITCH, BLOCK)
     squares = tl.sum(tl.where(columns == SIZE, raw, 0.0))
     logits = raw * tl.rsqrt(squares * (1.0 / (COPIES * WIDTH)) + norm_eps) * scales + bases
@@ -71,7 +71,7 @@ def hyper_mix(streams: Tensor, weights: HyperWeights) -> Tensor:
     mix = streams.new_empty(rows, len(weights.fn), dtype=torch.float32)
     sizes = (*partials.shape[1:], copies, width, weights.sinkhorn_iters)
     _finish_mix[(rows,)](
-        partials, weights.base, weights.scale, weights.eps, weights.norm_eps, mix, *sizes, num_warps=1, **chained()
+        partials, weights.base, weights.scale, weights.eps, weights.norm_eps, mix, *sizes, num_warps=1, **pdl_launch()
     )
     return mix
 
@@ -88,7 +88,7 @@ def _step(
     COPIES: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Writes if it has an `output`, and reads if it has a `norm`."""
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -97,7 +97,7 @@ def _step(
     places = row * (COPIES * WIDTH) + columns
     if norm is not None:
         weight = tl.load(norm + columns, inside)
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     # Everything is loaded before the first store, past which the compiler would move no load.
     old: tl.tuple = ()
     for i in tl.static_range(COPIES):
@@ -132,7 +132,7 @@ def _launch_step(
 ) -> None:
     rows, copies, width = streams.shape
     tensors = (streams.contiguous(), output, mix.contiguous(), norm, eps, written, read)
-    _step[(rows,)](*tensors, copies, **row_options(width, per_warp=1024), **chained())
+    _step[(rows,)](*tensors, copies, **row_options(width, per_warp=1024), **pdl_launch())
 
 
 def hyper_write(streams: Tensor, output: Tensor, mix: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from sgl_kernel_ext.portable.formats import (
     to_bf16,
     unpack_nibbles,
 )
-from sgl_kernel_ext.portable.launch import await_predecessors, chained
+from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.reference.indexer import Candidates
 from sgl_kernel_ext.rows import Paged, Rows
 
@@ -37,9 +37,9 @@ def _index_queries(
     DIM: tl.constexpr,
     ROPE: tl.constexpr,
     BLOCKS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
     starts = (tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)[:, None]) * 32
     within = tl.arange(0, 32)[None, :]
@@ -56,7 +56,7 @@ def index_queries(q: Tensor, rope: Tensor, rows: Rows) -> Tensor:
     q = q.flatten(1)
     grid = (count, triton.cdiv(heads * dim, _QUERY_BLOCKS * Q4I.block))
     _index_queries[grid](
-        q, rope, rows.positions, out, q.stride(0), heads, dim, 2 * rope.shape[1], _QUERY_BLOCKS, **chained()
+        q, rope, rows.positions, out, q.stride(0), heads, dim, 2 * rope.shape[1], _QUERY_BLOCKS, **pdl_launch()
     )
     return out
 
@@ -120,9 +120,9 @@ def _index_scores(
     PADDED_DIM: tl.constexpr,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
     seen = _seen_columns((tl.load(positions + row) + 1) // ratio, columns, SIZE)
     start = tl.program_id(1) * TILE
@@ -166,7 +166,7 @@ def index_scores(
         PADDED_DIM=triton.next_power_of_2(dim),
         SIZE=size,
         TILE=_SCORE_TILE,
-        **chained(),
+        **pdl_launch(),
     )
     return scores
 
@@ -226,9 +226,9 @@ def _pick(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
     scores, blocks, picks = scores + row * scores_stride, blocks + row * blocks_stride, picks + row * count
     total = _seen_columns((tl.load(positions + row) + 1) // ratio, columns, SIZE)
@@ -265,7 +265,7 @@ def _launch_pick(
         BLOCK=block,
         TILE=_PICK_TILE,
         num_warps=8,
-        **chained(),
+        **pdl_launch(),
     )
     return picks
 

@@ -10,17 +10,17 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @functools.cache
-def chained() -> dict[str, Any]:
-    """Launch options for a kernel that takes `CHAINED: tl.constexpr` and calls `await_predecessors`."""
+def pdl_launch() -> dict[str, Any]:
+    """Launch options for a kernel that takes `PDL: tl.constexpr` and calls `pdl_wait`."""
     if torch.cuda.is_available() and torch.version.hip is None and torch.cuda.get_device_capability() >= (9, 0):
-        return {"CHAINED": True, "launch_pdl": True}
-    return {"CHAINED": False}
+        return {"PDL": True, "launch_pdl": True}
+    return {"PDL": False}
 
 
 @triton.jit
-def await_predecessors(CHAINED: tl.constexpr) -> None:
+def pdl_wait(PDL: tl.constexpr) -> None:
     """Let the next kernel start, then wait for all earlier ones. Before this, a kernel may only read weights."""
-    if CHAINED:
+    if PDL:
         gdc_launch_dependents()
         gdc_wait()
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import decode_e4m3, decode_e8m0, dot_bf16, round_q8, to_bf16
-from sgl_kernel_ext.portable.launch import await_predecessors, chained
+from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.weights import Fp8Weight
 
 _MAX_DECODING_ROWS = 128  # beyond this, it pays to widen the weights once and call the BLAS library
@@ -22,11 +22,11 @@ def _gather_input(
     GROUPS: tl.constexpr,
     INPUTS: tl.constexpr,
     ROUND: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, group = (tl.program_id(0) // GROUPS).to(tl.int64), tl.program_id(0) % GROUPS
     inputs = (tl.program_id(1) * 32 + tl.arange(0, 32))[:, None] * 32 + tl.arange(0, 32)
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     values = tl.load(x + row * row_stride + group * group_stride + inputs, inputs < INPUTS, other=0.0)
     if ROUND:
         values = to_bf16(round_q8(values.to(tl.float32)))
@@ -47,11 +47,11 @@ def _weight_values(
 
 
 @triton.jit
-def _widen(codes: tl.tensor, scales: tl.tensor, out: tl.tensor, INPUTS: tl.constexpr, CHAINED: tl.constexpr) -> None:
+def _widen(codes: tl.tensor, scales: tl.tensor, out: tl.tensor, INPUTS: tl.constexpr, PDL: tl.constexpr) -> None:
     outputs, first = tl.program_id(0) * 32 + tl.arange(0, 32), tl.program_id(1) * 128
     values = _weight_values(codes, scales, outputs, first, INPUTS, 128)
     inputs = first + tl.arange(0, 128)
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     tl.store(out + outputs.to(tl.int64)[:, None] * INPUTS + inputs, to_bf16(values), inputs < INPUTS)
 
 
@@ -65,7 +65,7 @@ def _decoding_product(
     GROUPS: tl.constexpr,
     INPUTS: tl.constexpr,
     SHARE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program makes 32 of a group's `SHARE` outputs for 32 rows."""
     STEP: tl.constexpr = 128
@@ -74,7 +74,7 @@ def _decoding_product(
     outputs = group * SHARE + tl.minimum(within, SHARE - 1)
     x += (tl.minimum(rows, row_count - 1)[:, None] * GROUPS + group) * INPUTS
     sums = tl.zeros([32, 32], tl.float32)
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     for first in range(0, INPUTS, STEP):
         inputs = first + tl.arange(0, STEP)
         values = tl.load(x + inputs, inputs < INPUTS, other=0.0)
@@ -91,14 +91,14 @@ def grouped_linear(x: Tensor, weight: Fp8Weight, round_input: bool) -> Tensor:
     codes, scales = weight.codes.contiguous(), weight.scales.contiguous()
     gathered, out = x.new_empty(x.shape), x.new_empty(rows, outputs)
     _gather_input[rows * groups, triton.cdiv(inputs, 1024)](
-        x, gathered, x.stride(0), x.stride(1), groups, inputs, round_input, **chained()
+        x, gathered, x.stride(0), x.stride(1), groups, inputs, round_input, **pdl_launch()
     )
     if rows <= _MAX_DECODING_ROWS:
         grid = (triton.cdiv(rows, 32), triton.cdiv(share, 32), groups)
-        _decoding_product[grid](gathered, codes, scales, out, rows, groups, inputs, share, **chained())
+        _decoding_product[grid](gathered, codes, scales, out, rows, groups, inputs, share, **pdl_launch())
     else:
         matrices = x.new_empty(groups, share, inputs)
-        _widen[outputs // 32, triton.cdiv(inputs, 128)](codes, scales, matrices, inputs, **chained())
+        _widen[outputs // 32, triton.cdiv(inputs, 128)](codes, scales, matrices, inputs, **pdl_launch())
         torch.bmm(gathered.transpose(0, 1), matrices.mT, out=out.view(rows, groups, share).transpose(0, 1))
     return out
 
@@ -107,10 +107,10 @@ def linear(x: Tensor, weight: Fp8Weight) -> Tensor:
     return grouped_linear(x[:, None], weight, round_input=True)
 
 
-def dense(x: Tensor, weight: Tensor, keep_float32: bool) -> Tensor:
+def dense(x: Tensor, weight: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
     # Asked for bfloat16, the library may round partial sums to it as well.
     product = torch.mm(x, weight.T, out_dtype=torch.float32)
-    return product if keep_float32 else product.to(x.dtype)
+    return product.to(out_dtype or x.dtype)
 
 
 KERNELS: Kernels = {"linear": linear, "grouped_linear": grouped_linear, "dense": dense}

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sgl_kernel_ext.ops import Kernels
-from sgl_kernel_ext.portable.launch import await_predecessors, chained
+from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 
 _TOKENS = 2048  # of a program
 
@@ -18,10 +18,10 @@ def _mask_tokens(
     masks: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     index, tokens = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     words = tl.load(masks + index * ((VOCABULARY + 31) // 32) + tokens // 32, tokens < VOCABULARY, other=-1)
     places = logits + tl.load(rows + index).to(tl.int64) * stride + tokens
     # Rewriting every value is faster than writing only some, which cannot be done in vectors.
@@ -32,7 +32,7 @@ def _mask_tokens(
 def mask_tokens(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
     vocabulary = logits.shape[1]
     _mask_tokens[triton.cdiv(vocabulary, _TOKENS), len(rows)](
-        logits, logits.stride(0), rows, masks.contiguous(), vocabulary, _TOKENS, **chained()
+        logits, logits.stride(0), rows, masks.contiguous(), vocabulary, _TOKENS, **pdl_launch()
     )
 
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sgl_kernel_ext.portable.formats import dot_bf16, to_bf16
-from sgl_kernel_ext.portable.launch import await_predecessors, chained
+from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 
 
 class Tiling(NamedTuple):
@@ -57,7 +57,7 @@ def _partial_products(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     STEPS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     rows = tl.program_id(2).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -66,12 +66,12 @@ def _partial_products(
     weight += columns * INPUTS
     total, squares = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS], tl.float32)
     if STEPS > 1:
-        await_predecessors(CHAINED)
+        pdl_wait(PDL)
     for step in range(STEPS):
         inputs = depth + step * DEPTH
         weights = tl.load(weight + inputs[:, None], (inputs[:, None] < INPUTS) & (columns < OUTPUTS), other=0.0)
         if STEPS == 1:
-            await_predecessors(CHAINED)
+            pdl_wait(PDL)
         values = tl.load(x + inputs[None, :], (inputs[None, :] < INPUTS) & (rows < count), other=0.0)
         total = _accumulate(values, weights, total)
         if SQUARES:
@@ -96,7 +96,15 @@ def partial_products(x: Tensor, weight: Tensor, tiling: Tiling, squares: bool = 
     grid = (triton.cdiv(pitch, columns), splits, triton.cdiv(len(x), tiling.rows))
     sizes = (inputs, outputs, pitch, squares, tiling.rows, columns, tiling.depth, steps)
     _partial_products[grid](
-        x, x.stride(0), weight, partials, len(x), *sizes, num_warps=tiling.warps, num_stages=tiling.stages, **chained()
+        x,
+        x.stride(0),
+        weight,
+        partials,
+        len(x),
+        *sizes,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        **pdl_launch(),
     )
     return partials
 

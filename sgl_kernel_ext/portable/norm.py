@@ -6,7 +6,7 @@ from torch import Tensor
 
 from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import to_bf16
-from sgl_kernel_ext.portable.launch import await_predecessors, chained
+from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 
 
 def row_options(width: int, per_warp: int) -> dict[str, int]:
@@ -30,19 +30,19 @@ def _rms_norm(
     out: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = columns < WIDTH
     weight = tl.load(norm + columns, inside)
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     values = tl.load(x + row * x_stride + columns, inside, other=0.0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, normalize(values, weight, eps, WIDTH), inside)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     out = x.new_empty(x.shape)
-    _rms_norm[(len(x),)](x, x.stride(0), weight, eps, out, **row_options(x.shape[1], per_warp=1024), **chained())
+    _rms_norm[(len(x),)](x, x.stride(0), weight, eps, out, **row_options(x.shape[1], per_warp=1024), **pdl_launch())
     return out
 
 
@@ -56,12 +56,12 @@ def _add_rms_norm(
     eps: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = columns < WIDTH
     weight = tl.load(norm + columns, inside)
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     x, residual = x + row * x_stride + columns, residual + row * residual_stride + columns
     values = tl.load(x, inside, other=0.0).to(tl.float32) + tl.load(residual, inside, other=0.0).to(tl.float32)
     tl.store(residual, to_bf16(values), inside)
@@ -69,7 +69,7 @@ def _add_rms_norm(
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    options = row_options(x.shape[1], per_warp=512) | chained()
+    options = row_options(x.shape[1], per_warp=512) | pdl_launch()
     _add_rms_norm[(len(x),)](x, x.stride(0), residual, residual.stride(0), weight, eps, **options)
     return x, residual
 

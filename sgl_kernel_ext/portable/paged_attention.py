@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import dot_bf16, to_bf16
-from sgl_kernel_ext.portable.launch import await_predecessors, chained, loop_bound
+from sgl_kernel_ext.portable.launch import loop_bound, pdl_launch, pdl_wait
 from sgl_kernel_ext.rows import NEVER, Paged, Rows
 
 _PADDING = tl.constexpr(NEVER)
@@ -112,7 +112,7 @@ def _attend(
     FORM: _Form,
     LANES: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """With `log_totals`, `out` gets each split's result in float32. `scale` is for powers of two."""
     # Later rows see more keys, so they start first.
@@ -124,7 +124,7 @@ def _attend(
     starts = q + rows.to(tl.int64) * q_stride + heads * q_head_stride
     places = (rows.to(tl.int64) * tl.num_programs(1) + split) * (FORM.kv_heads * FORM.group) + heads
     records = pool + kv_head * (FORM.head_dim * (1 if FORM.latent else 2))
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     seen_to = tl.load(positions + rows, live, other=0)
     row = block * LANES // FORM.group
     last_row = tl.max(tl.where(tl.load(write_from + rows, live, other=_PADDING) == _PADDING, -1, rows))
@@ -162,11 +162,11 @@ def _merge(
     VALUE_DIM: tl.constexpr,
     SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     lane, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     places, real = (lane // HEADS * splits + tl.arange(0, SPLITS)) * HEADS + lane % HEADS, tl.arange(0, SPLITS) < splits
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     logs = tl.load(log_totals + places, real, other=-float("inf"))
     parts = tl.load(partials + places[:, None] * VALUE_DIM + columns, real[:, None] & (columns < VALUE_DIM), other=0.0)
     weights = tl.exp2(logs - tl.max(logs))
@@ -179,7 +179,7 @@ def merge_splits(partials: Tensor, log_totals: Tensor, splits: int, out: Tensor)
     rows, heads, value_dim = out.shape
     most, warps = (8, 1) if splits <= 8 else (_MAX_SPLITS, 4)
     _merge[rows * heads, triton.cdiv(value_dim, _WIDE)](
-        partials, log_totals, out, splits, heads, value_dim, most, _WIDE, num_warps=warps, **chained()
+        partials, log_totals, out, splits, heads, value_dim, most, _WIDE, num_warps=warps, **pdl_launch()
     )
 
 
@@ -224,7 +224,7 @@ def paged_attend(
         q, *q.stride()[:2], rows.positions, rows.slots, rows.after, rows.write_from,
         paged.pool, paged.page_table, paged.page_table.stride(0), partials, log_totals, count, scale / math.log(2),
         _Form(*map(tl.constexpr, form)), tiling.lanes, max(triton.next_power_of_2(tiling.lanes), 16),
-        num_warps=tiling.warps, num_stages=tiling.stages, **chained(),
+        num_warps=tiling.warps, num_stages=tiling.stages, **pdl_launch(),
     )  # fmt: skip
     if log_totals is not None:
         merge_splits(partials, log_totals, splits, out)

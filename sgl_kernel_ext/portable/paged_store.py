@@ -6,7 +6,7 @@ from torch import Tensor
 
 from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import to_bf16
-from sgl_kernel_ext.portable.launch import await_predecessors, chained
+from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.rows import Paged, Rows
 
 _HEADS = tl.constexpr(8)  # of a program
@@ -67,12 +67,12 @@ def _rotate_and_store(
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     PAGE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A row's first programs take its queries, and the others its KV heads."""
     row, heads = tl.program_id(0).to(tl.int64), tl.arange(0, _HEADS)[:, None]
     kv_block = tl.program_id(1) - (HEADS + _HEADS - 1) // _HEADS
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     position = tl.load(positions + row)
     angles = rope + position.to(tl.int64) * (2 * PAIRS)
     if kv_block < 0:
@@ -96,7 +96,7 @@ def rotate_and_store(
     places = (rows.positions, rows.slots, rows.write_from, paged.pool, paged.page_table, paged.page_table.stride(0))
     sizes = (heads, kv_heads, head_dim, 0 if v is None else head_dim, rope.shape[1], interleaved, paged.pool.shape[1])
     grid = (count, triton.cdiv(heads, _HEADS.value) + triton.cdiv(kv_heads, _HEADS.value))
-    _rotate_and_store[grid](*inputs, rope, *places, out, *sizes, num_warps=2, **chained())
+    _rotate_and_store[grid](*inputs, rope, *places, out, *sizes, num_warps=2, **pdl_launch())
     return out
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import dot_bf16, to_bf16
-from sgl_kernel_ext.portable.launch import await_predecessors, chained
+from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.reference.plain_moe import SortedRoutes, empty_routes
 
 _SHORT_SCAN, _LONG_SCAN = 256, 4096  # routes that a program looks through at once
@@ -18,9 +18,9 @@ _PRODUCTS = {16: (64, 128, 4), 64: (128, 64, 4), 128: (128, 64, 8)}
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["chosen"])
 def _count_tiles(
-    chosen: tl.tensor, count: int, tiles: tl.tensor, TILE: tl.constexpr, SCAN: tl.constexpr, CHAINED: tl.constexpr
+    chosen: tl.tensor, count: int, tiles: tl.tensor, TILE: tl.constexpr, SCAN: tl.constexpr, PDL: tl.constexpr
 ) -> None:
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     found, first = tl.zeros([SCAN], tl.int32), 0
     while first < count:
         route = first + tl.arange(0, SCAN)
@@ -40,10 +40,10 @@ def _fill_tiles(
     EXPERTS: tl.constexpr,
     TILE: tl.constexpr,
     SCAN: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     expert, others = tl.program_id(0), tl.arange(0, triton.next_power_of_2(EXPERTS))
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     place = TILE * tl.sum(tl.load(tiles + others, others < expert, other=0))
     end, first = place + TILE * tl.load(tiles + expert), 0
     while first < count:
@@ -62,7 +62,7 @@ def _fill_tiles(
 def sort_routes(chosen: Tensor, experts: int) -> SortedRoutes:
     out, tiles, count = empty_routes(chosen, experts), chosen.new_empty(experts), chosen.numel()
     scan, warps = (_SHORT_SCAN, 1) if count <= _SHORT_SCAN else (_LONG_SCAN, 8)
-    options = {"TILE": out.routes.shape[1], "SCAN": scan, "num_warps": warps, **chained()}
+    options = {"TILE": out.routes.shape[1], "SCAN": scan, "num_warps": warps, **pdl_launch()}
     chosen = chosen.contiguous()
     _count_tiles[(experts,)](chosen, count, tiles, **options)
     _fill_tiles[(experts,)](chosen, count, tiles, out.routes, out.experts, out.used, experts, **options)
@@ -86,12 +86,12 @@ def _product(
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Some outputs for a tile of routes: gated and activated, or if there are `weights`, multiplied by them."""
     GATED: tl.constexpr = weights is None
     tile, columns = tl.program_id(1), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     expert = tl.load(owners + tile).to(tl.int64)
     if (tile * TILE < tl.load(used)) & (expert >= 0):
         route = tl.load(routes + tile * TILE + tl.arange(0, TILE)).to(tl.int64)[:, None]
@@ -112,7 +112,7 @@ def plain_experts(x: Tensor, routes: SortedRoutes, weights: Tensor, up: Tensor, 
     (tiles, tile), (_, width, inner_width), count = routes.routes.shape, down.shape, weights.numel()
     inner, out = x.new_empty(count, inner_width), x.new_empty(*weights.shape, width)
     columns, step, warps = _PRODUCTS[tile]
-    plan, options = (routes.routes, routes.experts, routes.used), {"num_warps": warps, **chained()}
+    plan, options = (routes.routes, routes.experts, routes.used), {"num_warps": warps, **pdl_launch()}
     _product[triton.cdiv(inner_width, columns // 2), tiles](
         x, x.stride(0), up, None, *plan, inner, count,
         weights.shape[1], width, inner_width, tile, columns // 2, step, **options,
@@ -135,11 +135,11 @@ def _zero_experts(
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(TOP_K))
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     zero = tl.load(chosen + row * TOP_K + ranks, ranks < TOP_K, other=-1) >= FIRST
     share = tl.sum(tl.load(weights + row * TOP_K + ranks, zero, other=0.0))
     values = tl.load(x + row * x_stride + columns, columns < WIDTH).to(tl.float32)
@@ -150,7 +150,7 @@ def zero_experts(x: Tensor, chosen: Tensor, weights: Tensor, first: int) -> Tens
     out, width = x.new_empty(x.shape), x.shape[1]
     _zero_experts[len(x), triton.cdiv(width, _COLUMNS)](
         x, x.stride(0), chosen.contiguous(), weights.contiguous(), out, first, chosen.shape[1], width, _COLUMNS,
-        **chained(),
+        **pdl_launch(),
     )  # fmt: skip
     return out
 

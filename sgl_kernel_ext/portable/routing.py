@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import to_bf16
-from sgl_kernel_ext.portable.launch import await_predecessors, chained
+from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.portable.linear import dense
 from sgl_kernel_ext.portable.narrow import Tiling, partial_products, sum_partials
 from sgl_kernel_ext.reference.moe import Router
@@ -56,13 +56,13 @@ def _choose(
     PITCH: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     BLOCK: tl.constexpr = triton.next_power_of_2(PITCH)
     row, experts = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     real = experts < EXPERTS
     for_text, for_images = tl.load(bias + experts, real), tl.load(image_bias + experts, real)
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     while row < count:
         biases = tl.where(tl.load(in_image + row), for_images, for_text)
         scores = tl.sqrt(_softplus(sum_partials(partials, row, SPLITS, PITCH, BLOCK)))
@@ -85,7 +85,7 @@ def route(x: Tensor, router: Router, in_image: Tensor) -> tuple[Tensor, Tensor]:
     weights = x.new_empty(len(x), router.top_k, dtype=torch.float32)
     inputs = (partials, router.bias, router.image_bias, in_image, float(router.scale))
     sizes = (*partials.shape, len(router.gate), router.top_k)
-    _choose[(min(len(x), _CHOOSERS),)](*inputs, chosen, weights, *sizes, num_warps=1, **chained())
+    _choose[(min(len(x), _CHOOSERS),)](*inputs, chosen, weights, *sizes, num_warps=1, **pdl_launch())
     return chosen, weights
 
 
@@ -98,12 +98,12 @@ def _choose_by_softmax(
     weights: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, experts = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(EXPERTS))
     real = experts < EXPERTS
     biases = tl.load(bias + experts, real)
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     scores = tl.load(logits + row * EXPERTS + experts, real, other=-float("inf"))
     scores = tl.exp(scores - tl.max(scores))
     scores /= tl.sum(scores)
@@ -114,10 +114,10 @@ def _choose_by_softmax(
 
 
 def softmax_route(x: Tensor, gate: Tensor, bias: Tensor, top_k: int, scale: float) -> tuple[Tensor, Tensor]:
-    logits = x.float() @ gate.T if gate.dtype == torch.float32 else dense(x, gate, keep_float32=True)
+    logits = x.float() @ gate.T if gate.dtype == torch.float32 else dense(x, gate, out_dtype=torch.float32)
     chosen, weights = x.new_empty(len(x), top_k, dtype=torch.int32), logits.new_empty(len(x), top_k)
     _choose_by_softmax[(len(x),)](
-        logits, bias, float(scale), chosen, weights, len(gate), top_k, num_warps=1, **chained()
+        logits, bias, float(scale), chosen, weights, len(gate), top_k, num_warps=1, **pdl_launch()
     )
     return chosen, weights
 
@@ -131,11 +131,11 @@ def _swiglu(
     count: int,
     INNER: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     flat = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     rows, columns, inside = flat // INNER, flat % INNER, flat // INNER < count
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     gate = tl.minimum(tl.load(up + rows * up_stride + columns, inside).to(tl.float32), limit)
     value = tl.load(up + rows * up_stride + INNER + columns, inside).to(tl.float32)
     value = tl.minimum(tl.maximum(value, -limit), limit)
@@ -145,7 +145,7 @@ def _swiglu(
 def swiglu(up: Tensor, limit: float) -> Tensor:
     out = up.new_empty(len(up), up.shape[1] // 2)
     grid = (triton.cdiv(out.numel(), _ELEMENTS),)
-    _swiglu[grid](up, up.stride(0), float(limit), out, *out.shape, _ELEMENTS, **chained())
+    _swiglu[grid](up, up.stride(0), float(limit), out, *out.shape, _ELEMENTS, **pdl_launch())
     return out
 
 
@@ -160,12 +160,12 @@ def _sum_experts(
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     program, blocks = tl.program_id(0), tl.cdiv(WIDTH, BLOCK)
     row, columns = (program // blocks).to(tl.int64), program % blocks * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     total = tl.zeros([BLOCK], tl.float32)
     for rank in tl.static_range(TOP_K):
         expert = tl.load(chosen + row * TOP_K + rank)
@@ -178,7 +178,7 @@ def _sum_experts(
 def sum_experts(routed: Tensor, chosen: Tensor, own: range, shared: Tensor) -> Tensor:
     (rows, top_k, width), out = routed.shape, shared.new_empty(shared.shape)
     inputs = (routed.contiguous(), chosen.contiguous(), own.start, own.stop, shared.contiguous())
-    _sum_experts[(rows * triton.cdiv(width, _ELEMENTS),)](*inputs, out, top_k, width, _ELEMENTS, **chained())
+    _sum_experts[(rows * triton.cdiv(width, _ELEMENTS),)](*inputs, out, top_k, width, _ELEMENTS, **pdl_launch())
     return out
 
 

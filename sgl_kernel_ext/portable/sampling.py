@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sgl_kernel_ext.ops import Kernels
-from sgl_kernel_ext.portable.launch import await_predecessors, chained
+from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.reference import sampling
 from sgl_kernel_ext.reference.sampling import Draws
 
@@ -94,10 +94,10 @@ def _draw_chunks(
     stride: tl.tensor,
     VOCABULARY: tl.constexpr,
     CHUNK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Write each chunk's peak (infinite if it holds NaN), token and noisy score."""
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK
     logits, tokens = logits + row * stride, start + tl.arange(0, CHUNK)
     values = tl.load(logits + tokens, tokens < VOCABULARY, other=-_INFINITY)
@@ -131,10 +131,10 @@ def _redraw_chunks(
     stride: tl.tensor,
     VOCABULARY: tl.constexpr,
     CHUNK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Chunks that reach above `_top_k_floor` draw again from there. Left to `_settle`, they would take turns."""
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     row, start, count = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK, tl.num_programs(1)
     temperature, top_k = tl.load(temperatures + row), tl.load(top_ks + row)
     if (temperature > 0) & (top_k > 0) & (top_k < count):
@@ -213,9 +213,9 @@ def _settle(
     VOCABULARY: tl.constexpr,
     CHUNK: tl.constexpr,
     TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     row, count = tl.program_id(0).to(tl.int64), (VOCABULARY + CHUNK - 1) // CHUNK
     chunks = tl.arange(0, triton.next_power_of_2((VOCABULARY + CHUNK - 1) // CHUNK))
     logits, results = logits + row * stride, results + (row * count + chunks) * 3
@@ -253,7 +253,7 @@ def sample(logits: Tensor, draws: Draws) -> Tensor:
     rows, vocabulary = logits.shape
     chunks = triton.cdiv(vocabulary, _CHUNK)
     results, out = logits.new_empty(rows, chunks, 3), logits.new_empty(rows, dtype=torch.int32)
-    options = {"VOCABULARY": vocabulary, "CHUNK": _CHUNK, **chained()}
+    options = {"VOCABULARY": vocabulary, "CHUNK": _CHUNK, **pdl_launch()}
     noise, stride = (draws.seeds, draws.positions), logits.stride(0)
     _draw_chunks[rows, chunks](logits, draws.temperatures, *noise, results, stride, num_warps=_DRAW_WARPS, **options)
     if draws.filtered:

@@ -45,10 +45,10 @@ def grouped_linear(x: Tensor, weight: Fp8Weight, round_input: bool) -> Tensor:
     return torch.einsum("rgi,goi->rgo", inputs.float(), matrices).flatten(1).to(x.dtype)
 
 
-def dense(x: Tensor, weight: Tensor, keep_float32: bool) -> Tensor:
-    """[rows, inputs] -> [rows, outputs] by an unpacked weight [outputs, inputs]."""
-    # A slice of the outputs for each thread, since some BLAS builds give a product of few rows only one.
+def dense(x: Tensor, weight: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
+    """[rows, inputs] -> [rows, outputs] by an unpacked weight [outputs, inputs]. `out_dtype` defaults to x's."""
+    # A slice of the outputs for each thread, since some BLAS builds give a GEMM of few rows only one.
     slices = math.gcd(len(weight), torch.get_num_threads()) if x.is_cpu and len(x) <= _FEW_ROWS else 1
     matrices = weight.float().unflatten(0, (slices, -1)).mT
     product = torch.bmm(x.float().expand(slices, -1, -1), matrices).transpose(0, 1).flatten(1)
-    return product if keep_float32 else product.to(x.dtype)
+    return product.to(out_dtype or x.dtype)

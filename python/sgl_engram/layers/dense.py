@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from sgl_engram.configs.ranks import WHOLE
@@ -17,7 +18,7 @@ class SplitOutputs:
         self._bias = weights.biases(outputs, rows) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        product = self._ops.dense(x, self._weight, False)
+        product = self._ops.dense(x, self._weight)
         return product if self._bias is None else product.add_(self._bias)
 
 
@@ -30,7 +31,7 @@ class SplitInputs:
         self._bias = weights.biases({name: outputs}) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        product = self._group.all_reduce(self._ops.dense(x, self._weight, False))
+        product = self._group.all_reduce(self._ops.dense(x, self._weight))
         return product if self._bias is None else product.add_(self._bias)
 
 
@@ -58,7 +59,7 @@ class Vocabulary:
         return self._embedding.index_select(0, ids)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        own = self._ops.dense(hidden, self._head, True)
+        own = self._ops.dense(hidden, self._head, out_dtype=torch.float32)
         return (
             own if len(self._head) == len(self._embedding) else self._group.all_gather(own).transpose(0, 1).flatten(1)
         )

@@ -24,7 +24,7 @@ int launch_narrow(const Problem& p, cudaStream_t queue) {
 
 template <int BLOCKS, typename Out>
 int launch_stream(const Problem& p, Out out, int clusters, cudaStream_t queue) {
-  const LaunchShape shape{dim3(clusters, BLOCKS), stream::kThreads, sizeof(stream::Shared), dim3(1, BLOCKS)};
+  const LaunchConfig shape{dim3(clusters, BLOCKS), stream::kThreads, sizeof(stream::Shared), dim3(1, BLOCKS)};
   return launch(stream::attend<BLOCKS, Out>, shape, queue, p, out);
 }
 

@@ -126,10 +126,10 @@ __device__ __forceinline__ void fetch(const Problem& p, const RowEntries& entrie
     uint8_t* to = records + (own_warp() * kOwn + i / 2 * 8) * Records::kBytes + Records::offset(entry % 8) + byte;
 #pragma unroll
     for (int done = 0; done < Records::kBytes; done += 128) {
-      if (done + byte < Records::kBytes) start_copy<16>(to + done, sources[i] + byte + done);
+      if (done + byte < Records::kBytes) cp_async<16>(to + done, sources[i] + byte + done);
     }
   }
-  await_copies();
+  cp_async_wait_all();
   __syncwarp();
 }
 
@@ -275,7 +275,7 @@ struct Row {
 #pragma unroll 2
     for (int first = 0; first < kTile; first += 16) {
       const int early_at = first * Records::kBytes, late_at = (first + 8) * Records::kBytes;
-      const uint4 weights = load_matrices_transposed(s.weights[threadIdx.x / 16 % GROUPS][first + threadIdx.x % 16]);
+      const uint4 weights = ldmatrix_trans(s.weights[threadIdx.x / 16 % GROUPS][first + threadIdx.x % 16]);
       uint4 early[4], late[4];
       Records::unpack_blocks(even + early_at, odd + early_at, block, early);
       Records::unpack_blocks(even + late_at, odd + late_at, block, late);
@@ -331,8 +331,8 @@ template <int GROUPS>
 __global__ void __launch_bounds__(kThreads, 4) attend(const __grid_constant__ Problem p) {
   extern __shared__ __align__(1024) uint8_t memory[];
   Row<GROUPS> row{p, *reinterpret_cast<Shared<GROUPS>*>(memory)};
-  release_successor();
-  await_predecessors();
+  pdl_launch_dependents();
+  pdl_wait();
   row.begin();
   row.template absorb<Q8Records>(0, p.window_tiles);
   row.template absorb<Q4Records>(p.window_tiles, row.s.entries.count_tiles(p));

@@ -21,7 +21,7 @@ struct Shared {
   float decay[kHeads];
   float sink[kHeads];
   RowEntries entries;
-  Barrier delivered;
+  Mbarrier delivered;
 };
 
 // The first blocks of a cluster each merge the features of some warps.
@@ -41,7 +41,7 @@ struct Mail {
 
   static __device__ __forceinline__ void send(Shared& s, float4* to, float4 value, int owner) {
     if (BLOCKS == 1) *to = value;
-    if (BLOCKS > 1) send_to_peer(to, value, s.delivered, owner);
+    if (BLOCKS > 1) st_async(to, value, s.delivered, owner);
   }
 };
 
@@ -82,7 +82,7 @@ struct Warp {
     for (int panel = 0; panel < 4; ++panel) {
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
-        const uint4 keys = load_matrices(s.tile[quarter / 2][panel] + offset + n * 8 * 128);
+        const uint4 keys = ldmatrix(s.tile[quarter / 2][panel] + offset + n * 8 * 128);
         mma_bf16(logits[n], queries[panel][0], keys.x, keys.y);
         mma_bf16(logits[n], queries[panel][1], keys.z, keys.w);
       }
@@ -102,10 +102,10 @@ struct Warp {
     const int offset = swizzled(lane % 16, index % 4 * 32 + lane / 16 * 16);
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      const uint4 weights = load_matrices(&s.weights[lane % 16][16 * step + lane / 16 * 8]);
+      const uint4 weights = ldmatrix(&s.weights[lane % 16][16 * step + lane / 16 * 8]);
 #pragma unroll
       for (int panel = 0; panel < 4; ++panel) {
-        const uint4 values = load_matrices_transposed(s.tile[index / 4][panel] + offset + step * 16 * 128);
+        const uint4 values = ldmatrix_trans(s.tile[index / 4][panel] + offset + step * 16 * 128);
         mma_bf16(sums[0][panel], weights, values.x, values.y);
         mma_bf16(sums[1][panel], weights, values.z, values.w);
       }
@@ -220,7 +220,7 @@ __device__ __forceinline__ int begin(const Problem& p, Shared& s, Warp& warp, in
   Indices<kThreads> guessed, actual;
   int tiles = locate(p, s, guessed);
   if (BLOCKS > 1) s.entries.prefetch<kThreads>(p, blockIdx.y, tiles, BLOCKS);
-  await_predecessors();
+  pdl_wait();
   uint4 queries[4][2];
   warp.load_queries(p, first_head, heads, queries);
   actual.load_picks(p, blockIdx.x);
@@ -264,12 +264,12 @@ __global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ Pr
   Shared& s = *reinterpret_cast<Shared*>(memory);
   const int row = blockIdx.x, rank = blockIdx.y;
   const int first_head = blockIdx.z * kHeads, heads = min(kHeads, p.heads - first_head);
-  release_successor();
+  pdl_launch_dependents();
   if (threadIdx.x < heads) s.sink[threadIdx.x] = p.sink[first_head + threadIdx.x];
   if (BLOCKS > 1 && threadIdx.x == 0) {
     s.delivered.init(1);
-    s.delivered.arrive_expecting(M::bytes(heads));
-    publish_barriers();
+    s.delivered.arrive_expect_tx(M::bytes(heads));
+    fence_barrier_init();
   }
   Warp warp;
   Softmax softmax;
@@ -277,7 +277,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ Pr
   absorb_tiles(p, s, warp, softmax, tiles, BLOCKS);
 
   // The tiles' reads are complete, so the barrier need not order memory.
-  BLOCKS > 1 ? meet_cluster() : __syncthreads();
+  BLOCKS > 1 ? cluster_sync_relaxed() : __syncthreads();
   warp.send<BLOCKS>(s, rank, heads);
   softmax.send<BLOCKS>(s, rank);
   if (rank >= M::kOwners) return;

@@ -12,14 +12,14 @@ constexpr int kHeads = 64;
 constexpr int kThreads = 512;
 constexpr int kSlots = 4;         // for half tiles
 constexpr int kRowsInFlight = 4;  // a row is located one ahead of its sums, and the other half's may be two behind
-using Slot = RingCursor<kSlots>;
-using Stage = RingCursor<2>;
+using Slot = PipelineState<kSlots>;
+using Stage = PipelineState<2>;
 
 // What the scorers hand to the summers with a tile.
 struct Scores {
   float decays[kHeads];    // for the sums so far, since a peak may have risen
   float2 softmax[kHeads];  // peak and total, with a row's last tile
-  Barrier ready, spent;
+  Mbarrier ready, spent;
 };
 
 struct Shared {
@@ -32,7 +32,7 @@ struct Shared {
   RowEntries entries[kRowsInFlight];
   Scores scores[2];
   float sink[kHeads];
-  Barrier located[kRowsInFlight], unpacked[kSlots], freed[kSlots], vacant, delivered;
+  Mbarrier located[kRowsInFlight], unpacked[kSlots], freed[kSlots], vacant, delivered;
 };
 
 static_assert(sizeof(Shared) <= 195 * 1024, "any more leaves too little L1 cache for the loads in flight");
@@ -49,10 +49,10 @@ struct RowCursor {
   __device__ __forceinline__ int index() const { return blockIdx.x + turn * gridDim.x; }
   __device__ __forceinline__ unsigned zero() const { return turn >> 31; }  // which the compiler cannot know
   __device__ __forceinline__ RowEntries& entries(Shared& s) const { return s.entries[turn % kRowsInFlight]; }
-  __device__ __forceinline__ Barrier& located(Shared& s) const { return s.located[turn % kRowsInFlight]; }
+  __device__ __forceinline__ Mbarrier& located(Shared& s) const { return s.located[turn % kRowsInFlight]; }
 };
 
-__device__ __forceinline__ void arrive_as_warp(Barrier& barrier) {
+__device__ __forceinline__ void arrive_as_warp(Mbarrier& barrier) {
   __syncwarp();
   if (threadIdx.x % 32 == 0) barrier.arrive();
 }
@@ -120,17 +120,17 @@ __device__ __forceinline__ void load_queries(const Problem& p, Shared& s, RowCur
   const unsigned lane = threadIdx.x % 32 + row.zero();
   uint4 pieces[8][2];
   load_query_half(p, row.index(), 0, pieces);
-  sync_threads(2, 128);
+  named_barrier_sync(2, 128);
 #pragma unroll
   for (int c = 0; c < 8; ++c) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      store_matrices(s.queries[lane / 8] + swizzled(own_head() / 16 * 16 + lane % 8, 16 * c) + h * 8 * 128,
+      stmatrix(s.queries[lane / 8] + swizzled(own_head() / 16 * 16 + lane % 8, 16 * c) + h * 8 * 128,
                      pieces[c][h]);
     }
   }
   load_query_half(p, row.index(), 1, pieces);
-  sync_threads(2, 128);
+  named_barrier_sync(2, 128);
   row.located(s).wait(row.turn / kRowsInFlight % 2);
   const float4* angles = row.entries(s).angles + lane % 4 * 2;
   rotate(pieces[6], angles[0], angles[1], 1.0f);
@@ -141,13 +141,13 @@ __device__ __forceinline__ void load_queries(const Problem& p, Shared& s, RowCur
 
 __device__ __forceinline__ void multiply_keys(Shared& s, Slot& slot, const uint4 (&operands)[4][4],
                                               float (&logits)[32]) {
-  const uint64_t queries = tile_descriptor(s.queries);
+  const uint64_t queries = smem_descriptor(s.queries);
 #pragma unroll
   for (int half = 0; half < 2; ++half, slot.advance()) {
-    const uint64_t keys = tile_descriptor(s.slots[slot.stage]);
+    const uint64_t keys = smem_descriptor(s.slots[slot.stage]);
     s.unpacked[slot.stage].wait(slot.parity);
-    publish_shared();
-    wgmma_begin();
+    fence_async_proxy();
+    wgmma_fence();
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const int offset = (i / 4 * kPanelBytes + i % 4 * 32) / 16;
@@ -189,7 +189,7 @@ __device__ __forceinline__ void store_weights(uint8_t* panel, const float (&weig
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
     const float* w = weights + 8 * step;
-    store_matrices(panel + swizzled(own_head() / 16 * 16 + lane % 16, 32 * step + lane / 16 * 16),
+    stmatrix(panel + swizzled(own_head() / 16 * 16 + lane % 16, 32 * step + lane / 16 * 16),
                    {pack_bf16(w[0], w[1]), pack_bf16(w[2], w[3]), pack_bf16(w[4], w[5]), pack_bf16(w[6], w[7])});
   }
 }
@@ -283,15 +283,15 @@ __device__ __forceinline__ void send_sums(Shared& s, const float (&sums)[128], c
   s.vacant.wait(0);
 #pragma unroll
   for (int i = 0; i < 32; ++i) {
-    send_to_peer(&s.inbox[i][thread], {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]}, s.delivered,
+    st_async(&s.inbox[i][thread], {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]}, s.delivered,
                  peer);
   }
-  send_to_peer(&s.inbox[32][thread], {softmax[0].x, softmax[0].y, softmax[1].x, softmax[1].y}, s.delivered, peer);
+  st_async(&s.inbox[32][thread], {softmax[0].x, softmax[0].y, softmax[1].x, softmax[1].y}, s.delivered, peer);
 }
 
 __device__ __forceinline__ void merge_sums(Shared& s, float (&sums)[128], float2 (&softmax)[2]) {
   const unsigned thread = threadIdx.x % 128;
-  if (thread == 0) s.delivered.arrive_expecting(sizeof(s.inbox)), s.vacant.arrive_at(blockIdx.y ^ 1);
+  if (thread == 0) s.delivered.arrive_expect_tx(sizeof(s.inbox)), s.vacant.arrive_remote(blockIdx.y ^ 1);
   s.delivered.wait(0);
   float own[2], other[2];
 #pragma unroll
@@ -317,13 +317,13 @@ __device__ __forceinline__ void locate_row(const Problem& p, Shared& s, RowCurso
   row.entries(s).locate(p, row.index(), indices);
   arrive_as_warp(row.located(s));
   const int thread = threadIdx.x % 128, later = row.index() + gridDim.x;
-  if (row.turn > 0 && thread == 0) prefetch_to_l2(p.q + row.index() * p.q_stride, kHeads * kHeadDim * sizeof(*p.q));
+  if (row.turn > 0 && thread == 0) tma_prefetch_l2(p.q + row.index() * p.q_stride, kHeads * kHeadDim * sizeof(*p.q));
   if (later < p.rows && 8 * thread < p.top_k) prefetch_sector(p.picks + later * p.picks_stride + 8 * thread);
 }
 
 __device__ __forceinline__ void multiply_values(const uint8_t* panel, const HalfTile& tile, float (&sums)[128]) {
-  const uint64_t weights = tile_descriptor(panel), values = transposed_descriptor(tile, kPanelBytes);
-  wgmma_begin();
+  const uint64_t weights = smem_descriptor(panel), values = smem_descriptor_transposed(tile, kPanelBytes);
+  wgmma_fence();
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     const int step = i / 2, first = i % 2 * 2;
@@ -348,7 +348,7 @@ __device__ __forceinline__ void sum_rows(const Problem& p, const Out& out, Share
     for (int tile = first_tile<BLOCKS>(); tile < tiles; tile += BLOCKS, at.advance(), slot = (slot + 2) % kSlots) {
       Scores& scores = s.scores[at.stage];
       scores.ready.wait(at.parity);
-      publish_shared();  // the weights; the scorers have less time to spare
+      fence_async_proxy();  // the weights; the scorers have less time to spare
       const float decay[2] = {scores.decays[own_head()], scores.decays[own_head() + 8]};
       if (tile >= BLOCKS && __any_sync(ALL_LANES, decay[0] < 1 || decay[1] < 1)) {
 #pragma unroll
@@ -378,21 +378,21 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x == 0) {
     for (Scores& scores : s.scores) scores.ready.init(4), scores.spent.init(8);
     for (int i = 0; i < kSlots; ++i) s.unpacked[i].init(4), s.freed[i].init(4);
-    for (Barrier& located : s.located) located.init(4);
+    for (Mbarrier& located : s.located) located.init(4);
     s.vacant.init(1), s.delivered.init(1);
   }
-  release_successor();
+  pdl_launch_dependents();
   if (threadIdx.x < kHeads) s.sink[threadIdx.x] = p.sink[threadIdx.x];
-  BLOCKS == 1 ? __syncthreads() : sync_cluster();
-  await_predecessors();
+  BLOCKS == 1 ? __syncthreads() : cluster_sync();
+  pdl_wait();
   const int group = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
   if (group < 2) {
-    grow_registers<160>();
+    setmaxnreg_inc<160>();
     sum_rows<BLOCKS>(p, out, s, group);
   } else if (group == 2) {
     score_rows<BLOCKS>(p, s);
   } else {
-    shrink_registers<64>();
+    setmaxnreg_dec<64>();
     unpack_rows<BLOCKS>(p, s);
   }
 }

@@ -1,4 +1,4 @@
-// The product of a few rows by a bfloat16 weight, straight from registers.
+// The GEMM of a few rows by a bfloat16 weight, straight from registers.
 #include "launch.cuh"
 #include "mma.cuh"
 
@@ -16,14 +16,14 @@ __device__ __forceinline__ uint4 load_weights(const __nv_bfloat16* from) {
 // A block makes 8 outputs of 8 rows, and its warps take turns along the inputs. The grid is (outputs / 8, rows / 8).
 template <typename Result>
 __global__ void __launch_bounds__(32 * WARPS, 2)
-    dense_product(const __nv_bfloat16* x, int64_t row_stride, const __nv_bfloat16* weight, Result* out, int rows,
+    dense_gemm(const __nv_bfloat16* x, int64_t row_stride, const __nv_bfloat16* weight, Result* out, int rows,
                   int inputs, int outputs) {
   __shared__ float2 parts[WARPS][32];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, own = warp * 32 + lane % 4 * 8;
   weight += int64_t(min(blockIdx.x * 8 + lane / 4, outputs - 1)) * inputs + own;
   x += min(blockIdx.y * 8 + lane / 4, rows - 1) * row_stride + own;
-  release_successor();
-  await_predecessors();
+  pdl_launch_dependents();
+  pdl_wait();
   float sums[4] = {};
   for (int first = 0; first < inputs; first += LOADS * WARPS * 32) {
     uint4 w[LOADS] = {};
@@ -48,11 +48,18 @@ __global__ void __launch_bounds__(32 * WARPS, 2)
   out[row * outputs + output] = Result(total);
 }
 
-extern "C" int dense(const __nv_bfloat16* x, int64_t row_stride, const __nv_bfloat16* weight, void* out, int64_t rows,
-                     int64_t inputs, int64_t outputs, int64_t keep_float32, cudaStream_t stream) {
-  const LaunchShape shape{dim3((outputs + 7) / 8, (rows + 7) / 8), 32 * WARPS};
+struct DenseArgs {
+  Strided<const bf16, 2> x;
+  Contiguous<const bf16, 2> weight;
+  Contiguous<void, 2> out;
+  int64_t out_float32;
+};
+
+extern "C" int dense(const DenseArgs& a, cudaStream_t stream) {
+  const int rows = a.x.size[0], inputs = a.x.size[1], outputs = a.weight.size[0];
+  const LaunchConfig config{dim3((outputs + 7) / 8, (rows + 7) / 8), 32 * WARPS};
   const auto run = [&](auto kernel) {
-    return launch(kernel, shape, stream, x, row_stride, weight, out, rows, inputs, outputs);
+    return launch(kernel, config, stream, a.x.data, a.x.stride[0], a.weight.data, a.out.data, rows, inputs, outputs);
   };
-  return keep_float32 ? run(dense_product<float>) : run(dense_product<__nv_bfloat16>);
+  return a.out_float32 ? run(dense_gemm<float>) : run(dense_gemm<bf16>);
 }

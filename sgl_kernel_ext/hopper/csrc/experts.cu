@@ -25,7 +25,7 @@ struct Preview {
     const int first = block * share, count = min(share, strips_per_expert - first);
     for (int rank = threadIdx.x; rank < routing.top_k && count > 0; rank += blockDim.x) {
       const int64_t expert = routing.expert_of(rank);
-      if (routing.is_local(expert)) prefetch_to_l2(strips + expert * strips_per_expert + first, count * sizeof(Strip));
+      if (routing.is_local(expert)) tma_prefetch_l2(strips + expert * strips_per_expert + first, count * sizeof(Strip));
     }
   }
 };
@@ -69,8 +69,8 @@ __device__ __forceinline__ void quantize_row(const __nv_bfloat16* row, const Qua
 #pragma unroll
   for (int i = 0; i < PASSES; ++i) {
     const int chunk = i * THREADS + threadIdx.x, t = threadIdx.x / 4 % 4, j = threadIdx.x % 4;
-    const uint32_t low = narrow_to_e4m3(values[i].x, values[i].y, multiplier);
-    const uint32_t high = narrow_to_e4m3(values[i].z, values[i].w, multiplier);
+    const uint32_t low = bf16_to_e4m3(values[i].x, values[i].y, multiplier);
+    const uint32_t high = bf16_to_e4m3(values[i].z, values[i].w, multiplier);
     const uint32_t other = __shfl_xor_sync(ALL_LANES, t % 2 ? low : high, 4);  // to write 8 adjacent bytes each
     uint8_t* to = into.codes + index * padded(WIDTH) + chunk / 16 * STEP + 32 * j + 16 * (t % 2) + 8 * (t / 2);
     if (chunk < padded(WIDTH) / 8) *reinterpret_cast<uint2*>(to) = t % 2 ? uint2{other, high} : uint2{low, other};
@@ -81,8 +81,8 @@ __device__ __forceinline__ void quantize_row(const __nv_bfloat16* row, const Qua
 __global__ void __launch_bounds__(INPUT_THREADS)
     expert_inputs(const __nv_bfloat16* x, int64_t stride, int rows, Routing routing, int planners, Plan* plan,
                   Quantized quantized, Preview up) {
-  release_successor();
-  await_predecessors();
+  pdl_launch_dependents();
+  pdl_wait();
   const int row = int(blockIdx.x) - planners;
   if (row >= rows)
     up.fetch(routing, row - rows);
@@ -98,11 +98,11 @@ __global__ void __launch_bounds__(INPUT_THREADS)
 // kernel, so the routing is complete. A route whose expert is elsewhere is never read or written.
 __global__ void __launch_bounds__(INNER_THREADS)
     expert_inner(const __nv_bfloat16* inner, Routing routing, Quantized quantized, Preview down) {
-  release_successor();
+  pdl_launch_dependents();
   const int64_t route = blockIdx.x;
   if (route >= routing.routes) return down.fetch(routing, route - routing.routes);
   const bool local = routing.is_local(routing.expert_of(route));
-  await_predecessors();
+  pdl_wait();
   if (local) quantize_row<INNER, INNER_THREADS>(inner + route * INNER, quantized, route);
 }
 
@@ -128,8 +128,8 @@ extern "C" int experts(const __nv_bfloat16* x, int64_t stride, const int* chosen
   const Preview up_preview{up_strips, ceil_div(HIDDEN, STEP) * (2 * INNER / 32), UP_PREVIEW_SHARE};
   const Preview down_preview{down_strips, ceil_div(INNER, STEP) * (HIDDEN / 32), DOWN_PREVIEW_SHARE};
   const int planners = std::min(ceil_div(routing.routes, ROUTES_PER_PLANNER), MAX_PLANNERS);
-  const LaunchShape input_shape{dim3(planners + rows + multiprocessors), INPUT_THREADS, experts * sizeof(ExpertTally)};
-  const LaunchShape inner_shape{dim3(routing.routes + multiprocessors), INNER_THREADS};
+  const LaunchConfig input_shape{dim3(planners + rows + multiprocessors), INPUT_THREADS, experts * sizeof(ExpertTally)};
+  const LaunchConfig inner_shape{dim3(routing.routes + multiprocessors), INNER_THREADS};
   int status =
       launch(expert_inputs, input_shape, stream, x, stride, rows, routing, planners, plan, quantized, up_preview);
   if (!status) status = launch_product<HIDDEN, 2 * INNER, true>(up, tiles, multiprocessors, stream);

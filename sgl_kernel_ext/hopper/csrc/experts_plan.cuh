@@ -58,7 +58,7 @@ __device__ __forceinline__ void lay_out_tiles(ExpertTally* tallies, int experts,
   int tile_count = 0;
   for (int expert = threadIdx.x; expert < ceil_div(experts, 32) * 32; expert += 32) {
     const int count = expert < experts ? tallies[expert].count + tallies[expert].next_place : 0;
-    const int tiles = ceil_div(count, TILE_ROUTES), end = tile_count + running_sum(tiles), first = end - tiles;
+    const int tiles = ceil_div(count, TILE_ROUTES), end = tile_count + warp_inclusive_sum(tiles), first = end - tiles;
     tile_count = __shfl_sync(ALL_LANES, end, 31);
     if (count == 0) continue;
     const int size = tiles == 1 ? TILE_ROUTES : ceil_div(count, tiles * GRANULE) * GRANULE;

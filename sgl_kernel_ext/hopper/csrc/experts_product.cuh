@@ -72,19 +72,19 @@ struct ProductThread {
     Notes notes[NOTES];
     alignas(16) unsigned sources[TILE_ROUTES];  // of the item being gathered
     unsigned routes[TILE_ROUTES];
-    Barrier full[RING_STAGES];
-    Barrier empty[RING_STAGES];
+    Mbarrier full[RING_STAGES];
+    Mbarrier empty[RING_STAGES];
   };
 
   const Product& product;
   Shared& shared;
-  RingCursor<RING_STAGES> ring = {};
+  PipelineState<RING_STAGES> ring = {};
 
   // Calls visit(tile, first strip, notes) for this block's items.
   template <typename Visit>
   __device__ __forceinline__ void for_each_item(Visit visit) {
     const int items = __ldcg(&product.plan->tile_count) * ITEMS_PER_TILE;
-    RingCursor<NOTES> notes;
+    PipelineState<NOTES> notes;
     for (int item = blockIdx.x; item < items; item += gridDim.x, notes.advance())
       visit(product.plan->tiles[item / ITEMS_PER_TILE], item % ITEMS_PER_TILE * WARPS, shared.notes[notes.stage]);
   }
@@ -98,16 +98,16 @@ struct ProductThread {
       const Strip* from = product.matrices.strips + expert * STEPS * STRIPS + first_strip;
 #pragma unroll 1
       for (int step = 0; step < STEPS; ++step, from += STRIPS, ring.advance()) {
-        Barrier& full = shared.full[ring.stage];
+        Mbarrier& full = shared.full[ring.stage];
         shared.empty[ring.stage].wait(ring.parity ^ 1);
-        full.arrive_expecting(step == 0 ? bytes + factor_bytes + sizeof(Tile) : bytes);
+        full.arrive_expect_tx(step == 0 ? bytes + factor_bytes + sizeof(Tile) : bytes);
         if (alone)
-          bulk_load_once(shared.strips[ring.stage], from, bytes, full);
+          tma_load_evict_first(shared.strips[ring.stage], from, bytes, full);
         else
-          bulk_load(shared.strips[ring.stage], from, bytes, full);
+          tma_load(shared.strips[ring.stage], from, bytes, full);
         if (step == 0) {
-          bulk_load(&notes.tile, &tile, sizeof(Tile), full);
-          bulk_load(notes.factors, product.matrices.factors + (expert * STRIPS + first_strip) * 8, factor_bytes, full);
+          tma_load(&notes.tile, &tile, sizeof(Tile), full);
+          tma_load(notes.factors, product.matrices.factors + (expert * STRIPS + first_strip) * 8, factor_bytes, full);
         }
       }
     });
@@ -125,39 +125,39 @@ struct ProductThread {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         if (first_row + skipped + i < count)
-          start_copy<16>(rows + swizzled(first_row + i, byte), codes + byte + sources[i] * (STEPS * STEP));
+          cp_async<16>(rows + swizzled(first_row + i, byte), codes + byte + sources[i] * (STEPS * STEP));
     }
   }
 
   __device__ __forceinline__ void gather_inputs(unsigned thread) {
     for_each_item([&](const Tile& tile, int, Notes& notes) {
       const int count = __ldcg(&tile.count);
-      sync_threads(1, GATHERERS);
+      named_barrier_sync(1, GATHERERS);
       for (int row = thread; row < TILE_ROUTES; row += GATHERERS) {
         const unsigned route = shared.routes[row] = __ldcg(&tile.routes[row]);
         shared.sources[row] = ACTIVATED ? route / product.routes_per_source : route;
       }
-      sync_threads(1, GATHERERS);
-      await_predecessors();
+      named_barrier_sync(1, GATHERERS);
+      pdl_wait();
 #pragma unroll 1
       for (int step = 0; step < STEPS; ++step, ring.advance()) {
         shared.empty[ring.stage].wait(ring.parity ^ 1);
         gather_step(product.codes + step * STEP, count, thread);
 #pragma unroll 1
         for (int row = thread; step == 0 && row < count; row += GATHERERS) {
-          start_copy<4>(&notes.scales[row], product.scales + shared.sources[row]);
-          if (ACTIVATED) start_copy<4>(&notes.weights[row], product.weights + shared.routes[row]);
+          cp_async<4>(&notes.scales[row], product.scales + shared.sources[row]);
+          if (ACTIVATED) cp_async<4>(&notes.weights[row], product.weights + shared.routes[row]);
         }
-        arrive_after_copies(shared.full[ring.stage]);
+        cp_async_arrive(shared.full[ring.stage]);
       }
     });
-    await_predecessors();  // also without items, or the next kernel could overtake them
-    await_copies();
+    pdl_wait();  // also without items, or the next kernel could overtake them
+    cp_async_wait_all();
   }
 
   __device__ __forceinline__ void await_stage() {
     shared.full[ring.stage].wait(ring.parity);
-    publish_shared();
+    fence_async_proxy();
   }
 
   // Each group of products runs while the next group's weights are widened. None runs across the loop's end: the
@@ -170,11 +170,11 @@ struct ProductThread {
 #pragma unroll 1
     for (int step = 0; step < STEPS; ++step) {
       const int stage = ring.stage;
-      const uint64_t inputs = tile_descriptor(shared.inputs[stage]);
+      const uint64_t inputs = smem_descriptor(shared.inputs[stage]);
       ring.advance();
 #pragma unroll
       for (int first = 0; first < 8; first += GROUP) {
-        wgmma_begin();
+        wgmma_fence();
 #pragma unroll
         for (int i = first; i < first + GROUP; ++i)
           wgmma_from_registers(sums[i / 4], widener.operands[i - first], inputs + i % 4 * 2);
@@ -245,23 +245,23 @@ __global__ void __launch_bounds__(PRODUCT_THREADS, 1) expert_product(const __gri
   if (threadIdx.x < RING_STAGES) {
     thread.shared.full[threadIdx.x].init(GATHERERS + 1);
     thread.shared.empty[threadIdx.x].init(WARPS);
-    publish_barriers();
+    fence_barrier_init();
   }
   __syncthreads();
   if (ACTIVATED)
-    await_predecessors();
+    pdl_wait();
   else
-    release_successor();
+    pdl_launch_dependents();
   if (warp < WARPS) {
-    if constexpr (WIDE) grow_registers<232>();
+    if constexpr (WIDE) setmaxnreg_inc<232>();
     thread.multiply(warp);
   } else {
-    if constexpr (WIDE) shrink_registers<40>();
+    if constexpr (WIDE) setmaxnreg_dec<40>();
     if (warp > WARPS) {
       thread.gather_inputs(threadIdx.x - 32 * (WARPS + 1));
     } else if (threadIdx.x % 32 == 0) {
       thread.stream_weights();
-      if (ACTIVATED) release_successor();  // now, so that its preview fills the pause between the products
+      if (ACTIVATED) pdl_launch_dependents();  // now, so that its preview fills the pause between the products
     }
   }
 }

@@ -72,14 +72,14 @@ __device__ __forceinline__ Vector normalized(Vector vector, Vector weight, float
 // The sums of squares of ROWS rows that a cluster shares. Each has PARTS parts, which are sent to every block.
 template <int ROWS, int PARTS>
 struct RowSquares {
-  Barrier arrived;
+  Mbarrier arrived;
   alignas(16) float parts[ROWS][PARTS];
 
   __device__ __forceinline__ void prepare() {
     if (threadIdx.x == 0) {
       arrived.init(1);
-      arrived.arrive_expecting(sizeof(parts));
-      publish_barriers();
+      arrived.arrive_expect_tx(sizeof(parts));
+      fence_barrier_init();
     }
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
   }
@@ -88,7 +88,7 @@ struct RowSquares {
   __device__ __forceinline__ void await_peers() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
   __device__ __forceinline__ void send(int row, int part, float value, int block) {
-    send_to_peer(&parts[row][part], value, arrived, block);
+    st_async(&parts[row][part], value, arrived, block);
   }
 
   __device__ __forceinline__ float inverse_rms(int row, float eps) {

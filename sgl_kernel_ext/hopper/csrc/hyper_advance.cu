@@ -59,8 +59,8 @@ struct OwnRow {
   __device__ __forceinline__ void fetch(const Operands& p, Stage& stage, int column) const {
 #pragma unroll
     for (int i = 0; i < COPIES; ++i)
-      start_copy<16>(in(stage.streams[i]), p.streams + (index * COPIES + i) * VECTORS + column);
-    start_copy<16>(in(stage.output), p.output + index * VECTORS + column);
+      cp_async<16>(in(stage.streams[i]), p.streams + (index * COPIES + i) * VECTORS + column);
+    cp_async<16>(in(stage.output), p.output + index * VECTORS + column);
   }
 
   __device__ __forceinline__ Vector renew(const Operands& p, Stage& stage, int column) {
@@ -88,10 +88,10 @@ __device__ __forceinline__ void fetch_step(const Operands& p, Shared& shared, co
 #pragma unroll
     for (int first = 0; first < OUTPUTS; first += THREADS / CHUNKS) {
       const int output = first + threadIdx.x / CHUNKS;
-      start_copy<16>(&stage.weights.at(output, chunk), fn + output * (INPUTS / 4));
+      cp_async<16>(&stage.weights.at(output, chunk), fn + output * (INPUTS / 4));
     }
   }
-  close_batch();
+  cp_async_commit();
 }
 
 __device__ __forceinline__ void send_squares(Shared& shared, OwnRow (&own)[OWN_ROWS]) {
@@ -125,12 +125,12 @@ __device__ __forceinline__ void store_read(const Operands& p, Shared& shared, co
 __global__ void __launch_bounds__(THREADS, 1) advance(const __grid_constant__ Operands p) {
   extern __shared__ __align__(128) uint8_t memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  release_successor();
+  pdl_launch_dependents();
   shared.squares.prepare();
   OwnRow own[OWN_ROWS];
 #pragma unroll
   for (int turn = 0; turn < OWN_ROWS; ++turn) own[turn].locate(p, turn);
-  await_predecessors();
+  pdl_wait();
 #pragma unroll 1
   for (int step = 0; step < BUFFERS; ++step) fetch_step(p, shared, own, step);
 #pragma unroll
@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(THREADS, 1) advance(const __grid_constant__ Op
 #pragma unroll 1
   for (int step = 0; step < STEPS; ++step) {
     Stage& stage = shared.stages[step % BUFFERS];
-    await_batches<BUFFERS - 1>();  // a thread renews only what it fetched itself
+    cp_async_wait<BUFFERS - 1>();  // a thread renews only what it fetched itself
 #pragma unroll
     for (int turn = 0; turn < OWN_ROWS; ++turn)
       own[turn].renew(p, stage, first_column(step) + threadIdx.x % SLICE).store(&shared.mixed[step][turn][threadIdx.x]);
@@ -166,7 +166,7 @@ extern "C" int hyper_advance(const uint4* streams, const uint4* output, const fl
                              const float* scale, float2* partials, float4* next_mix, int64_t rows, int64_t iterations,
                              float mix_eps, float norm_eps, cudaStream_t stream) {
   const Operands p{streams, output, mix, norm, fn, written, read, partials, rows, eps};
-  const LaunchShape shape{dim3(SPLITS, (rows + BLOCK_ROWS - 1) / BLOCK_ROWS), THREADS, sizeof(Shared), SPLITS};
+  const LaunchConfig shape{dim3(SPLITS, (rows + BLOCK_ROWS - 1) / BLOCK_ROWS), THREADS, sizeof(Shared), SPLITS};
   if (const int status = launch(advance, shape, stream, p)) return status;
   return launch_finish(partials, base, scale, next_mix, rows, iterations, mix_eps, norm_eps, stream);
 }

@@ -14,7 +14,7 @@ __device__ __forceinline__ void multiply(const Place& place, const uint4* stream
     const float4* source = fn + (8 * tile + place.first) * (INPUTS / 4) + 2 * place.octet;
     weights[tile] = Weights(source[0], source[1]);
   }
-  await_predecessors();
+  pdl_wait();
   uint4 values[2 * TILES];
 #pragma unroll
   for (int i = 0; i < 2 * TILES; ++i) {
@@ -34,7 +34,7 @@ __device__ __forceinline__ void fetch_tile(Tile<Chunk, ROWS, CHUNKS, FLIP>& tile
   source += row * ROW_STRIDE + step * CHUNKS + chunk;
 #pragma unroll
   for (int down = 0; down < ROWS; down += PASS) {
-    if (down < rows - row) start_copy<sizeof(Chunk)>(target + down * CHUNKS, source + down * ROW_STRIDE);
+    if (down < rows - row) cp_async<sizeof(Chunk)>(target + down * CHUNKS, source + down * ROW_STRIDE);
   }
 }
 
@@ -51,14 +51,14 @@ __device__ __forceinline__ void multiply(const Place& place, const uint4* stream
       fetch_tile(stages[step % BUFFERS].values, streams, step, rows);
       fetch_tile(stages[step % BUFFERS].weights, fn, step, OUTPUTS);
     }
-    close_batch();
+    cp_async_commit();
   };
-  await_predecessors();
+  pdl_wait();
 #pragma unroll 1
   for (int step = 0; step < BUFFERS - 1; ++step) fetch(step);
 #pragma unroll 1
   for (int step = 0; step < STEPS; ++step) {
-    await_batches<BUFFERS - 2>();
+    cp_async_wait<BUFFERS - 2>();
     __syncthreads();
     fetch(step + BUFFERS - 1);
     Stage& stage = stages[step % BUFFERS];
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     partial_products(const uint4* streams, const float4* fn, float2* partials, int64_t all_rows) {
   static_assert(sizeof(Sums::ByWarp) <= sizeof(Shared));
   extern __shared__ __align__(128) uint8_t memory[];
-  release_successor();
+  pdl_launch_dependents();
   const int64_t first_row = int64_t(blockIdx.y) * BLOCK_ROWS;
   const int rows = min(all_rows - first_row, int64_t(BLOCK_ROWS)), first_input = blockIdx.x * STEPS * STEP;
   const Place place;
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(THREADS, 1)
 extern "C" int hyper_mix(const uint4* streams, const float4* fn, const float* base, const float* scale,
                          float2* partials, float4* mix, int64_t rows, int64_t iterations, float eps, float norm_eps,
                          cudaStream_t stream) {
-  const LaunchShape shape{dim3(SPLITS, (rows + BLOCK_ROWS - 1) / BLOCK_ROWS), THREADS, sizeof(Shared)};
+  const LaunchConfig shape{dim3(SPLITS, (rows + BLOCK_ROWS - 1) / BLOCK_ROWS), THREADS, sizeof(Shared)};
   if (const int status = launch(partial_products, shape, stream, streams, fn, partials, rows)) return status;
   return launch_finish(partials, base, scale, mix, rows, iterations, eps, norm_eps, stream);
 }

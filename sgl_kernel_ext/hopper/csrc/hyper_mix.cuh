@@ -181,12 +181,12 @@ __global__ void __launch_bounds__(FINISH_THREADS, 1)
            float eps, float norm_eps) {
   const int quad = threadIdx.x % 8, group = threadIdx.x / 8 % GROUPS;
   const int64_t row = int64_t(blockIdx.x) * FINISH_ROWS + threadIdx.x / (8 * GROUPS);
-  release_successor();
+  pdl_launch_dependents();
   const float own_scale = scale[min(quad, 2)];
   float own[COPIES];
 #pragma unroll
   for (int j = 0; j < COPIES; ++j) own[j] = base[min(quad, 1 + COPIES) * COPIES + j];
-  await_predecessors();
+  pdl_wait();
 
   float4 parts[SPLITS / GROUPS];
 #pragma unroll

@@ -14,10 +14,10 @@ __global__ void __launch_bounds__(THREADS, 8)
   __shared__ RowSquares<1, WARPS> squares;
   const int64_t row = blockIdx.x / BLOCKS;
   const int column = blockIdx.x % BLOCKS * THREADS + threadIdx.x;
-  release_successor();
+  pdl_launch_dependents();
   squares.prepare();
   const Vector weight = Vector::load(norm + column);
-  await_predecessors();
+  pdl_wait();
 
   Vector old[COPIES];
 #pragma unroll
@@ -38,6 +38,6 @@ __global__ void __launch_bounds__(THREADS, 8)
 
 extern "C" int hyper_step(const uint4* streams, const uint4* output, const float* mix, const uint4* norm,
                           uint4* written, uint4* read, int64_t rows, float eps, cudaStream_t stream) {
-  const LaunchShape shape{dim3(rows * BLOCKS), THREADS, 0, BLOCKS};
+  const LaunchConfig shape{dim3(rows * BLOCKS), THREADS, 0, BLOCKS};
   return launch(step, shape, stream, streams, output, mix, norm, written, read, eps);
 }

@@ -37,7 +37,7 @@ struct Shared {
   alignas(16) int bins[2][BINS + 4];  // for each pass; the keys that are out of the race share one more bin
   alignas(16) uint16_t sent_bins[2][MAX_RANKS][BINS];
   alignas(16) int pooled_bins[BINS];
-  Barrier sent[2];
+  Mbarrier sent[2];
   int starts[2][MAX_PICKS];  // the chosen spans' first columns, for this level and the next
   int warp_counts[WARPS], earlier_counts[WARPS];
 };
@@ -162,7 +162,7 @@ __device__ __forceinline__ void gather_maxima(const __nv_bfloat16* row, int seen
 __device__ __forceinline__ int find_bin(const int* bins, int& wanted) {
   const int4* own = reinterpret_cast<const int4*>(bins) + 62 - threadIdx.x % 32 * 2;
   const int4 low = own[0], high = own[1];
-  const int sum = low.x + low.y + low.z + low.w + high.x + high.y + high.z + high.w, through = running_sum(sum);
+  const int sum = low.x + low.y + low.z + low.w + high.x + high.y + high.z + high.w, through = warp_inclusive_sum(sum);
   const int lane = __popc(__ballot_sync(ALL_LANES, through < wanted));
   int above = through - sum, skipped = 0, passed = above;
   const int counts[7] = {high.w, high.z, high.y, high.x, low.w, low.z, low.y};
@@ -193,11 +193,11 @@ __device__ __forceinline__ const int* pool_bins(Shared& shared, int pass, Team t
     const int4* own = reinterpret_cast<const int4*>(shared.bins[pass]) + 2 * lane;
     const auto pack = [](int low, int high) { return __int_as_float(low | high << 16); };
     const int4 low = own[0], high = own[1];
-    send_to_peer(reinterpret_cast<float4*>(shared.sent_bins[pass][team.rank]) + lane,
+    st_async(reinterpret_cast<float4*>(shared.sent_bins[pass][team.rank]) + lane,
                  {pack(low.x, low.y), pack(low.z, low.w), pack(high.x, high.y), pack(high.z, high.w)},
                  shared.sent[pass], warp);
   }
-  if (threadIdx.x == 0) shared.sent[pass].arrive_expecting(team.size * sizeof(shared.sent_bins[0][0]));
+  if (threadIdx.x == 0) shared.sent[pass].arrive_expect_tx(team.size * sizeof(shared.sent_bins[0][0]));
   shared.sent[pass].wait(0);
   int total = 0;
 #pragma unroll
@@ -243,7 +243,7 @@ __device__ __forceinline__ void choose(Shared& shared, const uint32_t* pairs, in
     for (int i = 0; i < OWN; i += VECTOR) marks[i / 16] |= compare(pairs + i / 2, high << 8 | low) << 2 * (i % 16);
 #pragma unroll
     for (const uint32_t word : marks) counts += __popc(word & BETTER) << 16 | __popc(word & ~BETTER);
-    const int through = running_sum(counts);
+    const int through = warp_inclusive_sum(counts);
     if (lane == 31) shared.warp_counts[warp] = through;
     before = through - counts;
     if (team.rank > 0) {
@@ -351,7 +351,7 @@ __device__ __forceinline__ void pick_by_levels(Shared& shared, const Row& row, i
     if (held <= CAPACITY / 2) choose_parts<MAX_OWN / 2>(shared, first, held, count, team, common);
     else choose_parts<MAX_OWN>(shared, first, held, count, team, common);
     if (direct) return;
-    if (team.size > 1) sync_cluster();
+    if (team.size > 1) cluster_sync();
     else __syncthreads();
     if (team.rank > 0) return;
 #pragma unroll 1
@@ -373,11 +373,11 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) pick(const __grid_constant_
   __shared__ Shared shared;
   const int64_t index = gridDim.x - 1 - blockIdx.x;  // a prompt's longest rows start first
   clear_bins(shared);
-  if (gridDim.y > 1 && threadIdx.x < 2) shared.sent[threadIdx.x].init(1), publish_barriers();
+  if (gridDim.y > 1 && threadIdx.x < 2) shared.sent[threadIdx.x].init(1), fence_barrier_init();
   __syncthreads();
-  if (gridDim.y > 1) meet_cluster();  // a block must have started before others write to it
-  await_predecessors();
-  release_successor();  // any sooner, and waiting blocks would crowd this kernel's onto few multiprocessors
+  if (gridDim.y > 1) cluster_sync_relaxed();  // a block must have started before others write to it
+  pdl_wait();
+  pdl_launch_dependents();  // any sooner, and waiting blocks would crowd this kernel's onto few multiprocessors
 
   const Row row(p, index);
   const Team team{int(blockIdx.y), (row.seen + CAPACITY - 1) / CAPACITY};
@@ -399,6 +399,6 @@ extern "C" int index_picks(const __nv_bfloat16* scores, int64_t scores_stride, c
                            int64_t count, int64_t as_blocks, int64_t ranks, cudaStream_t stream) {
   const Problem p{scores, positions, candidates, picks, scores_stride, candidates_stride,
                   int(columns), int(ratio), int(count)};
-  const LaunchShape shape{dim3(rows, ranks), dim3(THREADS), 0, dim3(1, ranks)};
+  const LaunchConfig shape{dim3(rows, ranks), dim3(THREADS), 0, dim3(1, ranks)};
   return launch(as_blocks ? pick<true> : pick<false>, shape, stream, p);
 }

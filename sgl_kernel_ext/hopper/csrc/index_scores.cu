@@ -135,7 +135,7 @@ struct QueryBlock {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       *reinterpret_cast<uint32_t*>(operand + swizzled(line, 16 * i + threadIdx.x % 4 * 4)) =
-          narrow_to_e4m3(words[2 * i], words[2 * i + 1], scale);
+          bf16_to_e4m3(words[2 * i], words[2 * i + 1], scale);
     }
     return __bfloat162float(weight) * from_exponent(exponent - 3 - 2 - 6);
   }
@@ -170,7 +170,7 @@ struct Keys {
 
   template <int PAIRS>
   __device__ __forceinline__ void multiply(uint32_t (&dots)[PAIRS], int product, uint64_t queries) {
-    wgmma_begin();
+    wgmma_fence();
 #pragma unroll
     for (int step = 0; step < 4; ++step) key_product(dots, codes[product][step], queries + 2 * step, step > 0);
     wgmma_commit();
@@ -208,13 +208,13 @@ struct KeyStream {
     uint8_t* to = stages + i % STAGES * STAGE_BYTES + threadIdx.x / 8 * PIECE_BYTES + part * 16;
 #pragma unroll
     for (int offset = 0; offset < PIECE_BYTES; offset += 128)
-      if (piece >= 0 && offset + part * 16 < PIECE_BYTES) start_copy<16>(to + offset, from + offset);
-    close_batch();
+      if (piece >= 0 && offset + part * 16 < PIECE_BYTES) cp_async<16>(to + offset, from + offset);
+    cp_async_commit();
   }
 
   __device__ __forceinline__ void take(int tile, Keys& keys, const uint2* magnitudes) {
     const unsigned i = tile - first;
-    await_batches<STAGES - 1>();
+    cp_async_wait<STAGES - 1>();
     __syncwarp();
     keys.decode(stages + i % STAGES * STAGE_BYTES, magnitudes);
     __syncwarp();
@@ -224,7 +224,7 @@ struct KeyStream {
 
 // Scales the rows' weights to below 2^-4, and makes them and the queries visible.
 __device__ __forceinline__ void publish_rows(Weights* weights, int rows) {
-  publish_shared();
+  fence_async_proxy();
   __syncthreads();
   for (int row = threadIdx.x / 32; row < rows; row += WARPS) {
     const float weight = weights[row].raw[threadIdx.x % 32];
@@ -276,8 +276,8 @@ __device__ __forceinline__ void score_lone(const Problem& p, const Run& run, int
     stream.take(tile, keys, shared.magnitudes);
     uint32_t dots[2][8];
     __half2 sums[4];
-    keys.multiply(dots[0], 0, tile_descriptor(shared.lone.query));
-    keys.multiply(dots[1], 1, tile_descriptor(shared.lone.query));
+    keys.multiply(dots[0], 0, smem_descriptor(shared.lone.query));
+    keys.multiply(dots[1], 1, smem_descriptor(shared.lone.query));
     await_dots<0>(dots[0]);
     await_dots<0>(dots[1]);
 #pragma unroll
@@ -320,7 +320,8 @@ __device__ __forceinline__ uint32_t score_pair(const uint32_t (&dots)[32], const
 }
 
 __device__ __forceinline__ void score_run(const Problem& p, const Run& run, int first, int end, Shared& shared) {
-  if (threadIdx.x < run.rows) prefetch_to_l2(p.queries + int64_t(run.row + threadIdx.x) * HEADS * DIM, 2 * QUERY_BYTES);
+  if (threadIdx.x < run.rows)
+    tma_prefetch_l2(p.queries + int64_t(run.row + threadIdx.x) * HEADS * DIM, 2 * QUERY_BYTES);
   KeyStream<1> stream(p, run, shared.run.stage, first, end);
   store_queries(p, run, shared);
   const uint32_t unturn = __funnelshift_l(0x76543210, 0x76543210, threadIdx.x / 4 * 8);  // undoes `Keys::column`
@@ -331,7 +332,7 @@ __device__ __forceinline__ void score_run(const Problem& p, const Run& run, int 
     const int column = tile * TILE + threadIdx.x / 4 * 4, own_row = threadIdx.x % 4;
     __nv_bfloat16* scores = p.scores + (run.row + own_row) * p.scores_stride + column;
     const int own_rows = column < run.seen ? run.rows - own_row : 0;
-    uint64_t queries = tile_descriptor(shared.run.queries);
+    uint64_t queries = smem_descriptor(shared.run.queries);
 #pragma unroll 1
     for (int row = 0; row < run.rows; row += GROUP_ROWS) {
       uint32_t dots[2][32];
@@ -360,7 +361,7 @@ struct Share {
       const Run run(p, next);
       cost += run.cost, next += run.rows;
     }
-    int through = running_sum(cost), total = 0;
+    int through = warp_inclusive_sum(cost), total = 0;
     if (threadIdx.x % 32 == 31) shared.warp_costs[threadIdx.x / 32] = through;
     __syncthreads();
 #pragma unroll
@@ -379,13 +380,13 @@ struct Share {
 __global__ void __launch_bounds__(THREADS, RESIDENT) score(const __grid_constant__ Problem p) {
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  release_successor();
+  pdl_launch_dependents();
   if (threadIdx.x < GAPS) {
     const float one = from_exponent(127 + 2 - threadIdx.x);
     shared.magnitudes[threadIdx.x] = {pack_e4m3(0, one / 2, one, 1.5f * one),
                                       pack_e4m3(2 * one, 3 * one, 4 * one, 6 * one)};
   }
-  await_predecessors();
+  pdl_wait();
 
   for (Share share(p, shared); share.offset < share.end;) {
     const Run run(p, share.row);

@@ -5,8 +5,8 @@
 // A block takes 4 chunks of 8 rows. The grid is (chunks / 4, groups, rows / 8).
 __global__ void __launch_bounds__(256, 8) quantize_input(Product p, RawInput x) {
   const int chunk = blockIdx.x * 4 + threadIdx.x / 8 % 4, row = blockIdx.z * 8 + threadIdx.x / 32;
-  release_successor();
-  await_predecessors();
+  pdl_launch_dependents();
+  pdl_wait();
   if (row >= p.rows) return;
   ChunkShare<> share;
   share.load(x.values + row * x.row_stride + blockIdx.y * x.group_stride, chunk, x.inputs);

@@ -32,7 +32,7 @@ struct Product {
 // The product of one chunk. The tensor cores add FP8 products with only about 14 bits, so longer sums are ours.
 template <int N>
 __device__ __forceinline__ void start_chunk(float (&d)[N], uint64_t a, uint64_t b) {
-  wgmma_begin();
+  wgmma_fence();
 #pragma unroll
   for (int k = 0; k < CHUNK / 32; ++k) wgmma_e4m3(d, a + 2 * k, b + 2 * k, k > 0);
   wgmma_commit();

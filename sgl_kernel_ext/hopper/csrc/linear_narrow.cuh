@@ -23,7 +23,7 @@ struct Shared {
   float4 parts[ROWS + MAX_SPLITS - 1][32];
   float weight_scales[STAGES][4];
   uint16_t scales[SLOTS][ROWS];
-  Barrier full[STAGES], empty[STAGES], gathered;
+  Mbarrier full[STAGES], empty[STAGES], gathered;
   volatile bool running;  // the predecessors have ended
   alignas(1024) uint8_t codes[SLOTS][ROWS * CHUNK];  // last, so that unused slots need no memory
 };
@@ -42,9 +42,9 @@ template <int ROWS, bool RAW>
 __device__ __forceinline__ void load_weights(Shared<ROWS, RAW>& shared, const Product& p, int tile, int step,
                                              int stage) {
   const int64_t index = p.weight_index(tile, step);
-  shared.full[stage].arrive_expecting(TILE_BYTES + 16 + (RAW ? 0 : ROWS * (CHUNK + 2)));
-  bulk_load_once(shared.weights[stage], p.weights + index * TILE_BYTES, TILE_BYTES, shared.full[stage]);
-  bulk_load(shared.weight_scales[stage], p.weight_scales + index, 16, shared.full[stage]);
+  shared.full[stage].arrive_expect_tx(TILE_BYTES + 16 + (RAW ? 0 : ROWS * (CHUNK + 2)));
+  tma_load_evict_first(shared.weights[stage], p.weights + index * TILE_BYTES, TILE_BYTES, shared.full[stage]);
+  tma_load(shared.weight_scales[stage], p.weight_scales + index, 16, shared.full[stage]);
 }
 
 // Sets up the barriers and asks for the first weights.
@@ -56,11 +56,11 @@ __device__ __forceinline__ void start(Shared<ROWS, RAW>& shared, const Product& 
     shared.empty[stage].init(CONSUMER_WARPS);
   }
   shared.gathered.init(1);
-  publish_barriers();
+  fence_barrier_init();
   load_weights(shared, p, blockIdx.y, share.first, 0);
   shared.running = false;
   const int owned_pieces = (ROWS - blockIdx.x + gridDim.x - 1) / gridDim.x;
-  shared.gathered.arrive_expecting(owned_pieces * (gridDim.x - 1) * sizeof(shared.parts[0]));
+  shared.gathered.arrive_expect_tx(owned_pieces * (gridDim.x - 1) * sizeof(shared.parts[0]));
 }
 
 // Fills the rest of the ring. While the predecessors run, that is done no faster than the memory can deliver:
@@ -76,7 +76,7 @@ __device__ __forceinline__ void fetch_early(Shared<ROWS, RAW>& shared, const Pro
     } else if (shared.running) {
       return;
     } else {
-      prefetch_to_l2(p.weights + p.weight_index(blockIdx.y, share.first + step) * TILE_BYTES, TILE_BYTES);
+      tma_prefetch_l2(p.weights + p.weight_index(blockIdx.y, share.first + step) * TILE_BYTES, TILE_BYTES);
     }
   }
 }
@@ -85,8 +85,8 @@ template <int ROWS, bool RAW>
 __device__ __forceinline__ void produce(Shared<ROWS, RAW>& shared, const Product& p, Share share) {
   constexpr int STAGES = Shared<ROWS, RAW>::STAGES;
   fetch_early(shared, p, share);
-  await_predecessors();
-  RingCursor<STAGES> ring;
+  pdl_wait();
+  PipelineState<STAGES> ring;
   for (int tile = blockIdx.y; tile < p.tiles; tile += gridDim.y) {
     const int group = tile / p.tiles_per_group;
     for (int step = 0; step < share.count; ++step, ring.advance()) {
@@ -96,8 +96,8 @@ __device__ __forceinline__ void produce(Shared<ROWS, RAW>& shared, const Product
       }
       if constexpr (!RAW) {
         const int64_t index = p.input_index(group, share.first + step, blockIdx.z * ROWS);
-        bulk_load(shared.codes[ring.stage], p.codes + index * CHUNK, ROWS * CHUNK, shared.full[ring.stage]);
-        bulk_load(shared.scales[ring.stage], p.scales + index, ROWS * 2, shared.full[ring.stage]);
+        tma_load(shared.codes[ring.stage], p.codes + index * CHUNK, ROWS * CHUNK, shared.full[ring.stage]);
+        tma_load(shared.scales[ring.stage], p.scales + index, ROWS * 2, shared.full[ring.stage]);
       }
     }
   }
@@ -115,7 +115,7 @@ __device__ __forceinline__ void quantize(Shared<RAW_ROWS, true>& shared, const P
     slots[i] = piece / p.rows, rows[i] = piece % p.rows;
     asm volatile("" : "+r"(slots[i]), "+r"(rows[i]));  // keeps the division ahead of the wait
   }
-  await_predecessors();
+  pdl_wait();
 #pragma unroll
   for (int i = 0; i < PASSES; ++i)
     if (slots[i] < share.count) pieces[i].load(group + rows[i] * x.row_stride, share.first + slots[i], x.inputs);
@@ -128,17 +128,17 @@ __device__ __forceinline__ void quantize(Shared<RAW_ROWS, true>& shared, const P
     }
   }
   shared.running = true;
-  publish_shared();
-  sync_threads(1, CONSUMERS);
+  fence_async_proxy();
+  named_barrier_sync(1, CONSUMERS);
 }
 
 template <int ROWS, bool RAW, int STAGES>
-__device__ __forceinline__ void multiply(Shared<ROWS, RAW>& shared, RingCursor<STAGES>& ring, int steps,
+__device__ __forceinline__ void multiply(Shared<ROWS, RAW>& shared, PipelineState<STAGES>& ring, int steps,
                                          float (&sums)[ROWS / 2]) {
   // The shuffle shows the compiler that the descriptors are the same in all lanes, which makes the loop much shorter.
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  const uint64_t weights = tile_descriptor(shared.weights[0] + warp / 4 * 64 * CHUNK);
-  const uint64_t codes = tile_descriptor(shared.codes);
+  const uint64_t weights = smem_descriptor(shared.weights[0] + warp / 4 * 64 * CHUNK);
+  const uint64_t codes = smem_descriptor(shared.codes);
   for (int step = 0; step < steps; ++step, ring.advance()) {
     const int slot = RAW ? step : ring.stage;
     float chunk[ROWS / 2];
@@ -186,11 +186,11 @@ __device__ __forceinline__ void add_splits(Shared<ROWS, RAW>& shared, const Prod
     if (owner == blockIdx.x) {
       parts[slot * 32] = part;
     } else {
-      send_to_peer(parts + slot * 32, part, shared.gathered, owner);
+      st_async(parts + slot * 32, part, shared.gathered, owner);
     }
     if (++owner == splits) owner = 0, slot += splits;
   }
-  sync_threads(1, CONSUMERS);
+  named_barrier_sync(1, CONSUMERS);
   shared.gathered.wait(0);
   for (int piece = warp * splits + blockIdx.x; piece < ROWS; piece += CONSUMER_WARPS * splits) {
     float4 total = {};
@@ -212,20 +212,20 @@ __global__ void __launch_bounds__(CONSUMERS + 32, ROWS > 64 ? 1 : 2) product(Pro
   Memory& shared = *reinterpret_cast<Memory*>(memory);
   const Share share(p);
   const bool split = gridDim.x > 1;
-  release_successor();
+  pdl_launch_dependents();
   if (threadIdx.x == CONSUMERS) start(shared, p, share);
   __syncthreads();
-  if (split) meet_cluster();
+  if (split) cluster_sync_relaxed();
   if (threadIdx.x == CONSUMERS) produce(shared, p, share);
   if (threadIdx.x >= CONSUMERS) return;
 
   if constexpr (PASSES > 0) {
     quantize<PASSES>(shared, p, x, share);
   } else {
-    await_predecessors();
+    pdl_wait();
     shared.running = true;
   }
-  RingCursor<Memory::STAGES> ring;
+  PipelineState<Memory::STAGES> ring;
   for (int tile = blockIdx.y; tile < p.tiles; tile += gridDim.y) {
     float sums[ROWS / 2] = {};
     multiply(shared, ring, share.count, sums);

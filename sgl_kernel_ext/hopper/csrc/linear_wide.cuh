@@ -21,7 +21,7 @@ struct Shared {
   uint8_t results[CONSUMER_WARPS][2][16 * 128];  // each warp's 16 rows, as two swizzled tiles of 64 outputs
   uint16_t scales[STAGES][ROWS];
   float4 weight_scales[STAGES];
-  Barrier full[STAGES], empty[STAGES];
+  Mbarrier full[STAGES], empty[STAGES];
 };
 
 // Calls visit(first row, tile) for each of this block's patches. The grid is (cluster size, clusters).
@@ -38,22 +38,22 @@ __device__ __forceinline__ void for_each_patch(const Product& p, Visit visit) {
 template <int ROWS>
 __device__ __forceinline__ void produce(Shared<ROWS>& shared, const Product& p) {
   const int bytes = ROWS * CHUNK / gridDim.x, offset = blockIdx.x * bytes;
-  RingCursor<Shared<ROWS>::STAGES> ring;
+  PipelineState<Shared<ROWS>::STAGES> ring;
   for_each_patch<ROWS>(p, [&](int row, int tile) {
     const int group = tile / p.tiles_per_group;
     for (int step = 0; step < p.steps(); ++step, ring.advance()) {
       const int64_t weight = p.weight_index(tile, step), input = p.input_index(group, step, row);
-      Barrier& full = shared.full[ring.stage];
+      Mbarrier& full = shared.full[ring.stage];
       shared.empty[ring.stage].wait(ring.parity ^ 1);
-      full.arrive_expecting(TILE_BYTES + 16 + ROWS * (CHUNK + 2));
+      full.arrive_expect_tx(TILE_BYTES + 16 + ROWS * (CHUNK + 2));
       if (gridDim.x == 2) {
-        bulk_broadcast(shared.codes[ring.stage] + offset, p.codes + input * CHUNK + offset, bytes, full, 0b11);
+        tma_multicast(shared.codes[ring.stage] + offset, p.codes + input * CHUNK + offset, bytes, full, 0b11);
       } else {
-        bulk_load(shared.codes[ring.stage], p.codes + input * CHUNK, bytes, full);
+        tma_load(shared.codes[ring.stage], p.codes + input * CHUNK, bytes, full);
       }
-      bulk_load(shared.weights[ring.stage], p.weights + weight * TILE_BYTES, TILE_BYTES, full);
-      bulk_load(shared.scales[ring.stage], p.scales + input, ROWS * 2, full);
-      bulk_load(&shared.weight_scales[ring.stage], p.weight_scales + weight, 16, full);
+      tma_load(shared.weights[ring.stage], p.weights + weight * TILE_BYTES, TILE_BYTES, full);
+      tma_load(shared.scales[ring.stage], p.scales + input, ROWS * 2, full);
+      tma_load(&shared.weight_scales[ring.stage], p.weight_scales + weight, 16, full);
     }
   });
 }
@@ -66,7 +66,7 @@ __device__ __forceinline__ void stage_result(Staging& staging, const float (&sum
 #pragma unroll
   for (int j = 0; j < 8; ++j) {
     const float* s = sums + 8 * j;
-    store_matrices(staging[j / 4] + swizzled(lane % 16, j % 4 * 32 + lane / 16 * 16),
+    stmatrix(staging[j / 4] + swizzled(lane % 16, j % 4 * 32 + lane / 16 * 16),
                    {pack_bf16(s[0], s[1]), pack_bf16(s[2], s[3]), pack_bf16(s[4], s[5]), pack_bf16(s[6], s[7])});
   }
 }
@@ -93,7 +93,7 @@ __device__ __forceinline__ void store(const CUtensorMap& out, Staging& staging, 
   const int lane = threadIdx.x % 32;
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
   stage_result(staging, sums);
-  publish_shared();
+  fence_async_proxy();
   __syncwarp();
   if (lane == 0) {
 #pragma unroll
@@ -111,7 +111,7 @@ template <int ROWS, typename Out>
 __device__ __forceinline__ void consume(Shared<ROWS>& shared, const Product& p, const Out& out) {
   constexpr int PASSES = ROWS / 128;
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  RingCursor<Shared<ROWS>::STAGES> ring;
+  PipelineState<Shared<ROWS>::STAGES> ring;
   for_each_patch<ROWS>(p, [&](int row, int tile) {
     float sums[PASSES][64] = {}, chunk[64];
     const auto run_step = [&](bool last) {
@@ -126,15 +126,15 @@ __device__ __forceinline__ void consume(Shared<ROWS>& shared, const Product& p, 
       }
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {
-        start_chunk(chunk, tile_descriptor(shared.codes[ring.stage] + (pass * 128 + warp / 4 * 64) * CHUNK),
-                    tile_descriptor(shared.weights[ring.stage]));
+        start_chunk(chunk, smem_descriptor(shared.codes[ring.stage] + (pass * 128 + warp / 4 * 64) * CHUNK),
+                    smem_descriptor(shared.weights[ring.stage]));
         const float upper = widen(row_scales[pass][0]), lower = widen(row_scales[pass][1]);
         const float scales[2][4] = {{w.x * upper, w.y * upper, w.z * upper, w.w * upper},
                                     {w.x * lower, w.y * lower, w.z * lower, w.w * lower}};
         wgmma_wait(chunk);
         if (pass == PASSES - 1) {
           __syncwarp();
-          if (lane < gridDim.x) shared.empty[ring.stage].arrive_at(lane);
+          if (lane < gridDim.x) shared.empty[ring.stage].arrive_remote(lane);
         }
 #pragma unroll
         for (int i = 0; i < 64; ++i) sums[pass][i] = fmaf(chunk[i], scales[i / 2 % 2][i / 16], sums[pass][i]);
@@ -152,26 +152,26 @@ template <int ROWS, typename Out>
 __global__ void __launch_bounds__(384, 1) product(Product p, const __grid_constant__ Out out) {
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared<ROWS>& shared = *reinterpret_cast<Shared<ROWS>*>(memory);
-  release_successor();
+  pdl_launch_dependents();
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < Shared<ROWS>::STAGES; ++stage) {
       shared.full[stage].init(1);
       shared.empty[stage].init(CONSUMER_WARPS * gridDim.x);
     }
-    publish_barriers();
+    fence_barrier_init();
   }
   __syncthreads();
-  meet_cluster();
-  await_predecessors();
+  cluster_sync_relaxed();
+  pdl_wait();
   if (threadIdx.x >= 32 * CONSUMER_WARPS) {
-    shrink_registers<40>();
+    setmaxnreg_dec<40>();
     if (threadIdx.x == 32 * CONSUMER_WARPS) produce(shared, p);
     __syncwarp();
-    meet_cluster();  // a block must outlive its neighbour's arrivals at its barriers
+    cluster_sync_relaxed();  // a block must outlive its neighbour's arrivals at its barriers
   } else {
-    grow_registers<232>();
+    setmaxnreg_inc<232>();
     consume(shared, p, out);
-    meet_cluster();
+    cluster_sync_relaxed();
   }
 }
 

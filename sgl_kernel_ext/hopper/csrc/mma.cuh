@@ -1,4 +1,4 @@
-// bfloat16 matrix products of a warp and of a warpgroup, with the packing, loads and stores of operands.
+// bfloat16 MMA instructions of a warp and of a warpgroup, with the packing, loads and stores of operands.
 #pragma once
 #include <cuda_bf16.h>
 #include <cuda_fp8.h>
@@ -21,13 +21,13 @@ __device__ __forceinline__ uint32_t pack_e4m3(float a, float b, float c, float d
 }
 
 // Two pairs of bfloat16, times a factor, as e4m3.
-__device__ __forceinline__ uint32_t narrow_to_e4m3(uint32_t first, uint32_t second, float factor) {
+__device__ __forceinline__ uint32_t bf16_to_e4m3(uint32_t first, uint32_t second, float factor) {
   const float2 a = unpack_bf16(first), b = unpack_bf16(second);
   return pack_e4m3(a.x * factor, a.y * factor, b.x * factor, b.y * factor);
 }
 
 // Four 8x8 matrices. Lane l points at row l % 8 of matrix l / 8, and holds pair l % 4 of row l / 4 of each.
-__device__ __forceinline__ uint4 load_matrices(const void* row) {
+__device__ __forceinline__ uint4 ldmatrix(const void* row) {
   uint4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
@@ -36,7 +36,7 @@ __device__ __forceinline__ uint4 load_matrices(const void* row) {
   return m;
 }
 
-__device__ __forceinline__ uint4 load_matrices_transposed(const void* row) {
+__device__ __forceinline__ uint4 ldmatrix_trans(const void* row) {
   uint4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
@@ -45,7 +45,7 @@ __device__ __forceinline__ uint4 load_matrices_transposed(const void* row) {
   return m;
 }
 
-__device__ __forceinline__ void store_matrices(void* row, uint4 m) {
+__device__ __forceinline__ void stmatrix(void* row, uint4 m) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), "r"(m.x),
                "r"(m.y), "r"(m.z), "r"(m.w)
                : "memory");
@@ -76,9 +76,9 @@ __device__ __forceinline__ void wgmma_bf16(float (&d)[32], uint4 a, uint64_t b, 
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w));
 }
 
-// Describes swizzled tiles side by side, `stride` bytes apart, whose columns run along the summed axis.
-__device__ __forceinline__ uint64_t transposed_descriptor(const void* tiles, int stride) {
-  return tile_descriptor(tiles) + (uint64_t(stride / 16 - 1) << 16);
+// Describes swizzled tiles side by side, `stride` bytes apart, whose columns run along K.
+__device__ __forceinline__ uint64_t smem_descriptor_transposed(const void* tiles, int stride) {
+  return smem_descriptor(tiles) + (uint64_t(stride / 16 - 1) << 16);
 }
 
 // d [64, 128] += a [64, 16] times b [16, 128], which takes a transposed descriptor.

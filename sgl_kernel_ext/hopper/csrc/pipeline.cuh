@@ -1,4 +1,4 @@
-// What a producer warp and its consumers talk through: barriers in shared memory, bulk copies and clusters.
+// What producer and consumer warps communicate through: mbarriers, TMA, cp.async and distributed shared memory.
 #pragma once
 #include <cstdint>
 
@@ -14,30 +14,30 @@ __device__ __forceinline__ uint32_t peer_address(const void* pointer, int rank) 
 }
 
 // A barrier among every thread of the cluster.
-__device__ __forceinline__ void sync_cluster() {
+__device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" ::: "memory");
 }
 
-// The same without ordering memory, which is quicker. It suffices after `publish_barriers`.
-__device__ __forceinline__ void meet_cluster() {
+// The same without ordering memory, which is quicker. It suffices after `fence_barrier_init`.
+__device__ __forceinline__ void cluster_sync_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 
 // A barrier among some warps of a block. Id 0 is __syncthreads.
-__device__ __forceinline__ void sync_threads(int id, int threads) {
+__device__ __forceinline__ void named_barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// Makes this thread's shared stores visible to the tensor cores and the copy engine. A barrier must follow.
-__device__ __forceinline__ void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Makes this thread's shared stores visible to wgmma and TMA. A barrier must follow.
+__device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Makes the barriers that this thread set up visible to the cluster. A barrier must follow.
-__device__ __forceinline__ void publish_barriers() {
+__device__ __forceinline__ void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 // A phase ends when all its arrivals and all the bytes that they announced are in.
-struct Barrier {
+struct Mbarrier {
   uint64_t state;
 
   __device__ __forceinline__ void init(int arrivals) {
@@ -46,10 +46,10 @@ struct Barrier {
   __device__ __forceinline__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
-  __device__ __forceinline__ void arrive_at(int rank) {
+  __device__ __forceinline__ void arrive_remote(int rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(this, rank)) : "memory");
   }
-  __device__ __forceinline__ void arrive_expecting(int bytes) {
+  __device__ __forceinline__ void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
@@ -66,9 +66,9 @@ struct Barrier {
   }
 };
 
-// A place in a ring of stages, with the parity of the lap.
+// The current stage of a pipeline, with the parity of its barriers' phase.
 template <int STAGES>
-struct RingCursor {
+struct PipelineState {
   int stage = 0;
   int parity = 0;
 
@@ -77,8 +77,8 @@ struct RingCursor {
   }
 };
 
-// Bulk copies from global memory. Addresses and sizes are multiples of 16 bytes.
-__device__ __forceinline__ void bulk_load(void* to, const void* from, int bytes, Barrier& done) {
+// A 1-D TMA copy from global memory. Addresses and sizes are multiples of 16 bytes.
+__device__ __forceinline__ void tma_load(void* to, const void* from, int bytes, Mbarrier& done) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                    shared_address(to)),
                "l"(from), "r"(bytes), "r"(shared_address(&done))
@@ -86,7 +86,7 @@ __device__ __forceinline__ void bulk_load(void* to, const void* from, int bytes,
 }
 
 // The same for data that is read once, which the L2 cache should drop first.
-__device__ __forceinline__ void bulk_load_once(void* to, const void* from, int bytes, Barrier& done) {
+__device__ __forceinline__ void tma_load_evict_first(void* to, const void* from, int bytes, Mbarrier& done) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile(
@@ -97,7 +97,7 @@ __device__ __forceinline__ void bulk_load_once(void* to, const void* from, int b
 }
 
 // The same into every block of the cluster whose bit is set in `ranks`, counted by each block's own `done`.
-__device__ __forceinline__ void bulk_broadcast(void* to, const void* from, int bytes, Barrier& done, uint16_t ranks) {
+__device__ __forceinline__ void tma_multicast(void* to, const void* from, int bytes, Mbarrier& done, uint16_t ranks) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
       "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
@@ -105,12 +105,12 @@ __device__ __forceinline__ void bulk_broadcast(void* to, const void* from, int b
       : "memory");
 }
 
-__device__ __forceinline__ void prefetch_to_l2(const void* from, int bytes) {
+__device__ __forceinline__ void tma_prefetch_l2(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
 // Stores 16 bytes in the shared memory of the block of this rank, counted by that block's `done`.
-__device__ __forceinline__ void send_to_peer(float4* to, float4 value, Barrier& done, int rank) {
+__device__ __forceinline__ void st_async(float4* to, float4 value, Mbarrier& done, int rank) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
                    peer_address(to, rank)),
                "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(peer_address(&done, rank))
@@ -118,16 +118,16 @@ __device__ __forceinline__ void send_to_peer(float4* to, float4 value, Barrier& 
 }
 
 // The same for one float.
-__device__ __forceinline__ void send_to_peer(float* to, float value, Barrier& done, int rank) {
+__device__ __forceinline__ void st_async(float* to, float value, Mbarrier& done, int rank) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(
                    peer_address(to, rank)),
                "f"(value), "r"(peer_address(&done, rank))
                : "memory");
 }
 
-// Starts a copy of 4 or 16 bytes from global memory by this thread, for gathers too fine for bulk copies.
+// Starts a copy of 4 or 16 bytes from global memory by this thread, for gathers too fine for TMA.
 template <int BYTES>
-__device__ __forceinline__ void start_copy(void* to, const void* from) {
+__device__ __forceinline__ void cp_async(void* to, const void* from) {
   if constexpr (BYTES == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from));
   else
@@ -135,17 +135,17 @@ __device__ __forceinline__ void start_copy(void* to, const void* from) {
 }
 
 // Makes one of the barrier's arrivals once this thread's started copies are in.
-__device__ __forceinline__ void arrive_after_copies(Barrier& done) {
+__device__ __forceinline__ void cp_async_arrive(Mbarrier& done) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&done)) : "memory");
 }
 
-// Makes a batch of the copies that this thread has started since the last one.
-__device__ __forceinline__ void close_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Makes a group of the copies that this thread has started since the last one.
+__device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits until all but this thread's last PENDING batches are in.
+// Waits until all but this thread's last PENDING groups are in.
 template <int PENDING>
-__device__ __forceinline__ void await_batches() {
+__device__ __forceinline__ void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-__device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ __forceinline__ void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }

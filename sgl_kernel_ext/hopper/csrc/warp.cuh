@@ -1,11 +1,11 @@
-// Small steps within a warp.
+// Warp-level primitives.
 #pragma once
 #include <cstdint>
 
 constexpr uint32_t ALL_LANES = 0xFFFFFFFF;
 
 // The sum over this lane and all before it.
-__device__ __forceinline__ int running_sum(int value) {
+__device__ __forceinline__ int warp_inclusive_sum(int value) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
     const int earlier = __shfl_up_sync(ALL_LANES, value, distance);

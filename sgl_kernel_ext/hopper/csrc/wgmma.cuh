@@ -1,4 +1,4 @@
-// Warpgroup matrix products. Of a result [64, N], thread (warp, lane) holds in d[4j..4j+3] the columns
+// Warpgroup MMA. Of a result [64, N], thread (warp, lane) holds in d[4j..4j+3] the columns
 // 8j + 2 * (lane % 4) + {0, 1} of row 16 * warp + lane / 4, then the same columns of the row 8 further down.
 #pragma once
 #include "pipeline.cuh"
@@ -6,12 +6,12 @@
 // Where a byte of a tile with 128-byte rows lies. Tiles start at multiples of 1024 bytes.
 __device__ __forceinline__ int swizzled(int row, int byte) { return row * 128 + (byte ^ (row % 8 * 16)); }
 
-// Describes a swizzled tile whose rows run along the summed axis. Adding 2 moves 32 bytes along the rows.
-__device__ __forceinline__ uint64_t tile_descriptor(const void* tile) {
+// Describes a swizzled tile whose rows run along K. Adding 2 moves 32 bytes along the rows.
+__device__ __forceinline__ uint64_t smem_descriptor(const void* tile) {
   return (shared_address(tile) & 0x3FFFF) >> 4 | uint64_t(1) << 16 | uint64_t(1024 >> 4) << 32 | uint64_t(1) << 62;
 }
 
-__device__ __forceinline__ void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Waits until at most PENDING committed groups are running.
@@ -29,12 +29,12 @@ __device__ __forceinline__ void wgmma_wait(float (&d)[N]) {
 }
 
 template <int REGISTERS>
-__device__ __forceinline__ void shrink_registers() {
+__device__ __forceinline__ void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
 template <int REGISTERS>
-__device__ __forceinline__ void grow_registers() {
+__device__ __forceinline__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 

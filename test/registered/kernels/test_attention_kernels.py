@@ -15,7 +15,7 @@ from sgl_kernel_ext.hopper import attention as hopper
 from sgl_kernel_ext.hopper import linear
 from sgl_kernel_ext.ops import Ops, Shapes
 from sgl_kernel_ext.portable import attention as portable
-from sgl_kernel_ext.portable.launch import await_predecessors, chained
+from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.reference import attention as reference
 from sgl_kernel_ext.rows import Paged, Recent, Rows
 from testkit.op_cases import ON_HOPPER, fp8_weight, replayed
@@ -107,9 +107,9 @@ def make_inputs(layer, sequences):
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["to", "source"])
-def copy_late(to, source, count, CHAINED: tl.constexpr):
+def copy_late(to, source, count, PDL: tl.constexpr):
     """Lets the next kernel start, and writes only a while later."""
-    await_predecessors(CHAINED)
+    pdl_wait(PDL)
     index = tl.program_id(0) * 1024 + tl.arange(0, 1024)
     values = tl.load(source + index, index < count)
     for _ in range(3000):
@@ -255,7 +255,7 @@ class TestHopper(AttentionCase):
             for indices in (picked.picks, picked.entries.page_table, *(rows.table[field] for field in (0, 1, 2, 4))):
                 right = indices.clone()
                 indices.random_(-(2**31), 2**31 - 1)
-                copy_late[(triton.cdiv(right.numel(), 1024),)](indices, right, right.numel(), **chained())
+                copy_late[(triton.cdiv(right.numel(), 1024),)](indices, right, right.numel(), **pdl_launch())
                 self.assertTrue(torch.equal(kernel(*inputs), expected))
 
 

@@ -1,5 +1,6 @@
 """The kernels of the dense products, against their references."""
 
+import functools
 import unittest
 
 from testkit.kernels import assert_as_exact_as_reference, relative_error
@@ -92,10 +93,10 @@ class TestPortable(unittest.TestCase):
             weight = randn(outputs, inputs)
             for rows in (1, 8, 19, 300):
                 x = strided(randn(rows, inputs))
-                for keep_float32 in (True, False):
-                    with self.subTest(outputs=outputs, inputs=inputs, rows=rows, keep_float32=keep_float32):
-                        actual = replayed(self.ops.dense, x, weight, keep_float32)
-                        reference = Ops.dense(x, weight, keep_float32)
+                for dtype in (torch.float32, torch.bfloat16):
+                    with self.subTest(outputs=outputs, inputs=inputs, rows=rows, dtype=dtype):
+                        actual = replayed(functools.partial(self.ops.dense, out_dtype=dtype), x, weight)
+                        reference = Ops.dense(x, weight, out_dtype=dtype)
                         self.assertEqual((actual.shape, actual.dtype), (reference.shape, reference.dtype))
                         assert_as_exact_as_reference(actual, reference, x.double() @ weight.double().T)
 

@@ -1,5 +1,6 @@
 """A KV source's compressor, which writes the global KV that later layers share."""
 
+import torch
 from torch import Tensor
 
 from sgl_engram.configs.deepseek_v41 import GROUPS, DeepseekV41Config, index_pool, kv_pool
@@ -25,14 +26,14 @@ class Compressor:
         ops, rows, paged = self._ops, step.rows, step.pools.paged
         latent = self._latent(x, step)
         ops.store_compressed(latent, self._rope, rows, paged[kv_pool(self._layer)])
-        keys = ops.dense(latent, self._wk, False)
+        keys = ops.dense(latent, self._wk)
         ops.store_index_keys(keys, self._k_norm, self._eps, self._rope, rows, paged[index_pool(self._layer)])
 
     def _latent(self, x: Tensor, step: Step) -> Tensor:
         ops = self._ops
         if self._ring is None:
-            return ops.rms_norm(ops.dense(x, self._projection, False), self._norm, self._eps)
-        recent = Recent(ops.dense(x, self._projection, True), step.pools.rings[GROUPS][self._ring])
+            return ops.rms_norm(ops.dense(x, self._projection), self._norm, self._eps)
+        recent = Recent(ops.dense(x, self._projection, out_dtype=torch.float32), step.pools.rings[GROUPS][self._ring])
         latent = ops.pool_groups(recent, step.rows, self._ratio, self._norm, self._eps)
         ops.store_recent(recent, step.rows)
         return latent

@@ -69,7 +69,8 @@ class DSpark:
         tokens, previous = [anchors], []
         for index in range(config.drafts):  # the Markov head tells each guess which token came before it
             previous.append(self._markov_embed.index_select(0, tokens[-1]))
-            tokens.append(draw(logits[:, index] + self._ops.dense(previous[-1], self._markov_head, True), index))
+            markov = self._ops.dense(previous[-1], self._markov_head, out_dtype=torch.float32)
+            tokens.append(draw(logits[:, index] + markov, index))
         judged = torch.cat([read.unflatten(0, (-1, self.rows))[:, : config.drafts], torch.stack(previous, 1)], -1)
         return torch.stack(tokens[1:], 1), (judged.float() * self._confidence).sum(-1)
 

@@ -32,7 +32,7 @@ class Indexer:
         """Pick for x [rows, hidden], within an earlier layer's candidate `blocks` if there are any."""
         ops, rows, keys = self._ops, step.rows, step.pools.paged[self._pool]
         q = ops.linear(low_rank_q, self._wq_b).unflatten(1, (self._config.index_n_heads, -1))
-        queries, weights = ops.index_queries(q, self._rope, rows), ops.dense(x, self._weights_proj, False)
+        queries, weights = ops.index_queries(q, self._rope, rows), ops.dense(x, self._weights_proj)
         return Selection(*step.with_longest(functools.partial(self._select, queries, weights, rows, keys, blocks)))
 
     def _select(

@@ -53,7 +53,8 @@ class DeepseekV41:
         return self._embed.index_select(0, ids.clamp_max(len(self._embed) - 1))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._parallel.attention.all_gather(self._ops.dense(hidden, self._head, True)).transpose(0, 1).flatten(1)
+        own = self._ops.dense(hidden, self._head, out_dtype=torch.float32)
+        return self._parallel.attention.all_gather(own).transpose(0, 1).flatten(1)
 
     def _begin(self, tokens: Tokens, step: Step) -> Residual:
         config, (ids, _, embedded) = self._config, tokens

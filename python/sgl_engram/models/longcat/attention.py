@@ -34,7 +34,7 @@ class LatentAttention:
         """Write the records of x [rows, hidden], and return its queries against records, [rows, heads, record]."""
         ops, config, plain = self._ops, self._config, self._config.qk_nope_head_dim
         q, latent, key = self._latents(x).split([config.q_lora_rank, config.kv_lora_rank, config.qk_rope_head_dim], 1)
-        q = ops.dense(ops.rms_norm(q, self._q_norm, _LATENT_EPS), self._queries, False)
+        q = ops.dense(ops.rms_norm(q, self._q_norm, _LATENT_EPS), self._queries)
         q = q.unflatten(1, (len(self._keys), -1))
         q = torch.cat([self._by_head(q[..., :plain], self._keys), q[..., plain:]], 2)
         record = torch.cat([ops.rms_norm(latent, self._kv_norm, _LATENT_EPS), key], 1)

@@ -36,4 +36,5 @@ class NgramEmbedding:
         """The rows' token embeddings, [rows, hidden] -> the model's input."""
         assert step.pools.tokens is not None
         fetched = self._table.fetch(self._ops.ngram_hash(step.rows, step.pools.tokens, self._constants), step)
-        return self._ops.dense(fetched(), self._projection, True).add_(embedded).div_(self._terms).to(embedded.dtype)
+        projected = self._ops.dense(fetched(), self._projection, out_dtype=torch.float32)
+        return projected.add_(embedded).div_(self._terms).to(embedded.dtype)
