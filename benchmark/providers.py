@@ -14,8 +14,8 @@ import torch
 
 from benchmark.inputs import integers, randn
 from benchmark.timing import graph_us
+from sgl_kernel_ext.libraries.dispatch import LibraryKernel
 from sgl_kernel_ext.libraries.loading import LIBRARIES
-from sgl_kernel_ext.libraries.offers import Offer
 from sgl_kernel_ext.ops import Shapes
 from sgl_kernel_ext.rows import Paged, Rows
 from sgl_kernel_ext.selection import portable_kernels
@@ -103,8 +103,8 @@ CASES = {make.__name__: make for make in (rms_norm, add_rms_norm, swiglu, sort_r
 
 
 @functools.cache
-def offers(shapes: Shapes) -> list[dict[str, Offer]]:
-    return [library.offers(shapes, GPU) if library.installed else {} for library in LIBRARIES.values()]
+def kernels(shapes: Shapes) -> list[dict[str, LibraryKernel]]:
+    return [library.kernels(shapes, GPU) if library.installed else {} for library in LIBRARIES.values()]
 
 
 def time_case(kernel: Callable[..., object], case: Case) -> float:
@@ -121,8 +121,10 @@ def main() -> None:
     for op in ops:
         for case in CASES[op]():
             times = [f"{time_case(ours[op], case):.2f}"]
-            for offer in (offered.get(op) for offered in offers(case.shapes)):
-                times.append(f"{time_case(offer.run, case):.2f}" if offer and offer.serves(*case.calls[0]) else "-")
+            for kernel in (provided.get(op) for provided in kernels(case.shapes)):
+                times.append(
+                    f"{time_case(kernel.run, case):.2f}" if kernel and kernel.supports(*case.calls[0]) else "-"
+                )
             print(f"{op:14}{case.label:36}" + "".join(f"{time:>12}" for time in times), flush=True)
 
 

@@ -11,8 +11,8 @@ from typing import Literal
 import torch
 
 from sgl_kernel_ext.hopper.build import find_nvcc
+from sgl_kernel_ext.libraries.dispatch import LibraryOp
 from sgl_kernel_ext.libraries.loading import LIBRARIES, LibraryError, with_fastest, with_library
-from sgl_kernel_ext.libraries.offers import LibraryOp
 from sgl_kernel_ext.ops import OP_NAMES, Kernels, Ops, Shapes
 
 logger = logging.getLogger(__name__)

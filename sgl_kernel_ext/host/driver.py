@@ -1,7 +1,6 @@
-"""The services of NVIDIA's driver that torch does not offer. Unlike the runtime's, their failures do not linger."""
+"""CUDA driver calls that torch does not offer. Unlike the runtime API's, their errors are not sticky."""
 
 import ctypes
-import functools
 from typing import Any
 
 import numpy as np
@@ -9,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_MAP_TO_DEVICE = 2
-_WAIT_UNTIL_EQUAL = 1
+_MAP_TO_DEVICE = 2  # CU_MEMHOSTREGISTER_DEVICEMAP
+_WAIT_UNTIL_EQUAL = 1  # CU_STREAM_WAIT_VALUE_EQ
 _pinned: list[NDArray[np.uint8]] = []  # a graph may read them at any time, so they live as long as the process
 
 
@@ -18,19 +17,15 @@ class HostAccessError(RuntimeError):
     """This machine lacks something that a way of reading host memory needs."""
 
 
-@functools.cache
-def _driver() -> ctypes.CDLL:
+def _call(function: str, *args: Any) -> list[Any]:
     try:
-        return ctypes.CDLL("libcuda.so.1")
-    except OSError as error:
-        raise HostAccessError(f"NVIDIA's driver cannot be loaded ({error})") from None
-
-
-def _call(function: str, *args: Any) -> None:
-    if status := getattr(_driver(), function)(*args):
-        name = ctypes.c_char_p(b"an unknown error")
-        _driver().cuGetErrorName(status, ctypes.byref(name))
-        raise HostAccessError(f"{function} gave {(name.value or b'').decode()}")
+        from cuda.bindings import driver  # comes with torch's CUDA builds only
+    except ImportError:
+        raise HostAccessError("cuda-bindings is not installed") from None
+    status, *results = getattr(driver, function)(*args)
+    if status:
+        raise HostAccessError(f"{function} gave {status.name}")
+    return results
 
 
 class _DeviceArray:
@@ -41,28 +36,31 @@ class _DeviceArray:
 def pin(memory: NDArray[np.uint8]) -> Tensor:
     """Page-lock contiguous memory where it is, and return the same bytes as a tensor of the current GPU."""
     torch.cuda.synchronize()  # makes the device's context current
-    start, address = ctypes.c_void_p(memory.ctypes.data), ctypes.c_uint64()
-    _call("cuMemHostRegister_v2", start, ctypes.c_size_t(memory.nbytes), _MAP_TO_DEVICE)
+    _call("cuMemHostRegister", memory.ctypes.data, memory.nbytes, _MAP_TO_DEVICE)
     _pinned.append(memory)
-    _call("cuMemHostGetDevicePointer_v2", ctypes.byref(address), start, 0)
-    return torch.as_tensor(_DeviceArray(address.value, memory.shape), device=torch.cuda.current_device())
+    (address,) = _call("cuMemHostGetDevicePointer", memory.ctypes.data, 0)
+    return torch.as_tensor(_DeviceArray(int(address), memory.shape), device=torch.cuda.current_device())
 
 
 def queue_host_function(function: Any, argument: ctypes.Structure) -> None:
     """Have the current stream call a C function. `argument` must outlive the call, and any graph that captures it."""
-    _call("cuLaunchHostFunc", _stream(), function, ctypes.byref(argument))
+    # The binding's own wrapper takes the GIL, and frees its state after one call, so a graph could not replay it.
+    address, _ = _call("cuGetProcAddress", b"cuLaunchHostFunc", 12000, 0)
+    launch = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(address)
+    if status := launch(_stream(), function, ctypes.byref(argument)):
+        raise HostAccessError(f"cuLaunchHostFunc gave error {status}")
 
 
 def queue_handshake(flag: Tensor, value: int) -> None:
     """Have the current stream write to a pinned int32, then wait until the host has made it 0."""
-    _call("cuStreamWriteValue32_v2", _stream(), ctypes.c_uint64(flag.data_ptr()), value, 0)
+    _call("cuStreamWriteValue32", _stream(), flag.data_ptr(), value, 0)
     queue_wait_for_zero(flag)
 
 
 def queue_wait_for_zero(counter: Tensor) -> None:
     """Have the current stream wait until a pinned int32 is 0."""
-    _call("cuStreamWaitValue32_v2", _stream(), ctypes.c_uint64(counter.data_ptr()), 0, _WAIT_UNTIL_EQUAL)
+    _call("cuStreamWaitValue32", _stream(), counter.data_ptr(), 0, _WAIT_UNTIL_EQUAL)
 
 
-def _stream() -> ctypes.c_void_p:
-    return ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+def _stream() -> int:
+    return int(torch.cuda.current_stream().cuda_stream)

@@ -18,7 +18,7 @@
 
 enum {
   CACHE_LINE = 64,
-  LOOK_AHEAD = 8,         // rows whose cache misses overlap
+  PREFETCH_ROWS = 8,      // rows whose cache misses overlap
   RUN = 64,               // rows that a thread takes at a time
   ROWS_PER_THREAD = 2048, // fewer do not repay waking a thread, unless they come from the disk
   PART_ROWS = 16384,
@@ -26,11 +26,11 @@ enum {
   MAX_COLD_RUNS = 64,    // for which reads from the disk make us expect more
   BLOCKS_PER_PAGE = 8,    // as getrusage counts them
   SPIN_US = 50000,        // longer than a decode step
-  LONGEST_NAP_US = 1000,
+  MAX_SLEEP_US = 1000,
 };
 
 _Static_assert(PART_ROWS % RUN == 0, "a run lies in one part");
-_Static_assert(PART_ROWS >= ROWS_PER_THREAD, "the parts after the first are left to helpers");
+_Static_assert(PART_ROWS >= ROWS_PER_THREAD, "the parts after the first are left to workers");
 const int64_t part_rows = PART_ROWS;
 
 typedef struct {
@@ -43,7 +43,7 @@ typedef struct {
   int64_t width;
 } Piece;
 
-// A table's helpers. They outlive its lookups, and whichever are awake share the work.
+// A table's workers. They outlive its lookups, and whichever are awake share the work.
 typedef struct {
   _Atomic uint64_t cursor;    // the lookup's rows << 32 | the first not taken; in one word, they belong together
   _Atomic int64_t cold_runs;  // how many of the next runs request their pages first
@@ -51,7 +51,7 @@ typedef struct {
   sem_t calls;
   int size;
   pthread_t threads[MAX_THREADS];
-} Crew;
+} ThreadPool;
 
 typedef struct {
   const Field* fields;  // [members, fields_per_row]; id r is row r / members of member r % members
@@ -59,7 +59,7 @@ typedef struct {
   const int64_t* ids;
   uint8_t* out;              // a row is its fields side by side
   _Atomic int32_t* missing;  // for each part of `out`, the rows that it still lacks
-  Crew* crew;
+  ThreadPool* pool;
 } Table;
 
 typedef struct {
@@ -72,10 +72,10 @@ typedef struct {
   _Atomic int32_t* flag;  // the GPU writes how many ids are ready, and waits for 0
   _Atomic int64_t stopping;
   pthread_t thread;
-} Watch;
+} Poller;
 
-static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-static int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+static int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+static int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 
 static Piece locate(const Table* table, int64_t row, int64_t index) {
   const int64_t id = table->ids[row];
@@ -86,7 +86,7 @@ static Piece locate(const Table* table, int64_t row, int64_t index) {
 // The pages that this thread has read from the disk. Some file systems count no blocks, and show only its faults.
 static int64_t pages_read(void) {
   struct rusage usage;
-  return getrusage(RUSAGE_THREAD, &usage) ? 0 : most(usage.ru_majflt, usage.ru_inblock / BLOCKS_PER_PAGE);
+  return getrusage(RUSAGE_THREAD, &usage) ? 0 : max(usage.ru_majflt, usage.ru_inblock / BLOCKS_PER_PAGE);
 }
 
 // Page faults would wait for the disk one at a time. This queues a whole run, at the price of a system call a field.
@@ -103,14 +103,14 @@ static void request_pages(const Table* table, int64_t begin, int64_t end) {
 
 static void copy_rows(const Table* table, int64_t begin, int64_t end) {
   uint8_t* out = table->out + begin * table->row_bytes;
-  for (int64_t ahead = begin; ahead < end + LOOK_AHEAD; ahead++) {
+  for (int64_t ahead = begin; ahead < end + PREFETCH_ROWS; ahead++) {
     for (int64_t field = 0; field < table->fields_per_row; field++) {
       if (ahead < end) {
         const Piece next = locate(table, ahead, field);
         for (int64_t byte = 0; byte < next.width; byte += CACHE_LINE) __builtin_prefetch(next.start + byte);
       }
-      if (ahead - LOOK_AHEAD >= begin) {
-        const Piece due = locate(table, ahead - LOOK_AHEAD, field);
+      if (ahead - PREFETCH_ROWS >= begin) {
+        const Piece due = locate(table, ahead - PREFETCH_ROWS, field);
         out = mempcpy(out, due.start, due.width);
       }
     }
@@ -119,63 +119,63 @@ static void copy_rows(const Table* table, int64_t begin, int64_t end) {
 
 // `read` follows the thread's pages_read(). Returns whether there was a run left.
 static bool take_run(const Table* table, int64_t* read) {
-  Crew* crew = table->crew;
-  const uint64_t cursor = atomic_fetch_add(&crew->cursor, RUN);
-  const int64_t begin = (uint32_t)cursor, end = least(begin + RUN, cursor >> 32), before = *read;
+  ThreadPool* pool = table->pool;
+  const uint64_t cursor = atomic_fetch_add(&pool->cursor, RUN);
+  const int64_t begin = (uint32_t)cursor, end = min(begin + RUN, cursor >> 32), before = *read;
   if (begin >= end) return false;
-  if (crew->cold_runs > 0) request_pages(table, begin, end);
+  if (pool->cold_runs > 0) request_pages(table, begin, end);
   copy_rows(table, begin, end);
   table->missing[begin / PART_ROWS] -= end - begin;
   *read = pages_read();
   // Requesting a run's pages costs about as much as one fault, so it pays only if runs miss more than one each.
-  const int64_t cold_runs = crew->cold_runs, next = least(most(cold_runs + *read - before - 1, 0), MAX_COLD_RUNS);
-  if (next != cold_runs) crew->cold_runs = next;
+  const int64_t cold_runs = pool->cold_runs, next = min(max(cold_runs + *read - before - 1, 0), MAX_COLD_RUNS);
+  if (next != cold_runs) pool->cold_runs = next;
   return true;
 }
 
 // Returns once the first part is complete. The next lookup must wait until no part lacks a row.
 void gather_rows(const Job* job) {
   const Table* table = job->table;
-  Crew* crew = table->crew;
+  ThreadPool* pool = table->pool;
   for (int64_t row = 0; row < job->count; row += PART_ROWS)
-    table->missing[row / PART_ROWS] = least(job->count - row, PART_ROWS);
-  crew->cursor = (uint64_t)job->count << 32;
-  const int64_t helpers = least((job->count - 1) / (crew->cold_runs > 0 ? RUN : ROWS_PER_THREAD), crew->size);
-  for (int64_t i = 0; i < helpers; i++) sem_post(&crew->calls);
+    table->missing[row / PART_ROWS] = min(job->count - row, PART_ROWS);
+  pool->cursor = (uint64_t)job->count << 32;
+  const int64_t workers = min((job->count - 1) / (pool->cold_runs > 0 ? RUN : ROWS_PER_THREAD), pool->size);
+  for (int64_t i = 0; i < workers; i++) sem_post(&pool->calls);
   for (int64_t read = pages_read(); table->missing[0] && take_run(table, &read);) continue;
   while (table->missing[0]) sched_yield();
 }
 
-static void* help(void* shared) {
+static void* work(void* shared) {
   const Table* table = shared;
-  while (!table->crew->stopping) {
-    sem_wait(&table->crew->calls);
+  while (!table->pool->stopping) {
+    sem_wait(&table->pool->calls);
     for (int64_t read = pages_read(); take_run(table, &read);) continue;
   }
   return NULL;
 }
 
-void stop_crew(Table* table) {
-  Crew* crew = table->crew;
-  crew->stopping = true;
-  for (int i = 0; i < crew->size; i++) sem_post(&crew->calls);
-  for (int i = 0; i < crew->size; i++) pthread_join(crew->threads[i], NULL);
-  sem_destroy(&crew->calls);
-  free(crew);
+void stop_pool(Table* table) {
+  ThreadPool* pool = table->pool;
+  pool->stopping = true;
+  for (int i = 0; i < pool->size; i++) sem_post(&pool->calls);
+  for (int i = 0; i < pool->size; i++) pthread_join(pool->threads[i], NULL);
+  sem_destroy(&pool->calls);
+  free(pool);
 }
 
 // Returns an errno, or 0 if at least one thread runs.
-int start_crew(Table* table, int size) {
-  Crew* crew = table->crew = calloc(1, sizeof(Crew));
-  if (!crew) return ENOMEM;
-  sem_init(&crew->calls, 0, 0);
+int start_pool(Table* table, int size) {
+  ThreadPool* pool = table->pool = calloc(1, sizeof(ThreadPool));
+  if (!pool) return ENOMEM;
+  sem_init(&pool->calls, 0, 0);
   int error = 0;
-  while (crew->size < least(most(size, 1), MAX_THREADS)) {
-    if ((error = pthread_create(&crew->threads[crew->size], NULL, help, table))) break;
-    crew->size++;
+  while (pool->size < min(max(size, 1), MAX_THREADS)) {
+    if ((error = pthread_create(&pool->threads[pool->size], NULL, work, table))) break;
+    pool->size++;
   }
-  if (crew->size) return 0;
-  stop_crew(table);
+  if (pool->size) return 0;
+  stop_pool(table);
   return error;
 }
 
@@ -185,27 +185,27 @@ static int64_t now_us(void) {
   return now.tv_sec * 1000000 + now.tv_nsec / 1000;
 }
 
-static void* keep_watch(void* shared) {
-  Watch* watch = shared;
-  for (int64_t served = now_us(); !watch->stopping;) {
-    const Job job = {watch->table, *watch->flag};
+static void* poll_flag(void* shared) {
+  Poller* poller = shared;
+  for (int64_t served = now_us(); !poller->stopping;) {
+    const Job job = {poller->table, *poller->flag};
     const int64_t idle = now_us() - served;
     if (job.count) {
       gather_rows(&job);
-      *watch->flag = 0;
+      *poller->flag = 0;
       served = now_us();
     } else if (idle < SPIN_US) {
       sched_yield();
     } else {
-      usleep(least(idle / 1000, LONGEST_NAP_US));
+      usleep(min(idle / 1000, MAX_SLEEP_US));
     }
   }
   return NULL;
 }
 
-int start_watch(Watch* watch) { return pthread_create(&watch->thread, NULL, keep_watch, watch); }
+int start_poller(Poller* poller) { return pthread_create(&poller->thread, NULL, poll_flag, poller); }
 
-void stop_watch(Watch* watch) {
-  watch->stopping = 1;
-  pthread_join(watch->thread, NULL);
+void stop_poller(Poller* poller) {
+  poller->stopping = 1;
+  pthread_join(poller->thread, NULL);
 }

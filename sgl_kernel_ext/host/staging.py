@@ -1,4 +1,4 @@
-"""Bringing rows of a table in any host memory, pageable or a mapped file, to a GPU that never has to tell Python."""
+"""Staging rows of a table in pageable host memory or a mapped file to the GPU, with no Python on the path."""
 
 import contextlib
 import ctypes
@@ -40,7 +40,7 @@ class _Table(ctypes.Structure):
         ("ids", ctypes.c_void_p),
         ("out", ctypes.c_void_p),
         ("missing", ctypes.c_void_p),
-        ("crew", ctypes.c_void_p),
+        ("pool", ctypes.c_void_p),
     ]
 
 
@@ -48,7 +48,7 @@ class _Job(ctypes.Structure):
     _fields_ = [("table", ctypes.POINTER(_Table)), ("count", ctypes.c_int64)]
 
 
-class _Watch(ctypes.Structure):
+class _Poller(ctypes.Structure):
     _fields_ = [
         ("table", ctypes.POINTER(_Table)),
         ("flag", ctypes.c_void_p),
@@ -58,7 +58,7 @@ class _Watch(ctypes.Structure):
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def _extension() -> ctypes.CDLL:
     """Built with the C compiler that Triton needs too. That takes a fraction of a second, so nothing is kept."""
     compiler = shlex.split(os.environ.get("CC") or "cc")
     try:
@@ -84,8 +84,8 @@ class HostGather:
     """
 
     def __init__(self, members: Members, threads: int, pinned: bool) -> None:
-        library = _library()
-        self.function, self.part_rows = library.gather_rows, ctypes.c_int64.in_dll(library, "part_rows").value
+        extension = _extension()
+        self.function, self.part_rows = extension.gather_rows, ctypes.c_int64.in_dll(extension, "part_rows").value
         row_bytes = sum(field.shape[1] for field in members[0])
         self.ids = torch.zeros(BUFFER_BYTES // row_bytes, dtype=torch.int64, pin_memory=pinned)
         self.out = torch.empty(len(self.ids), row_bytes, dtype=torch.uint8, pin_memory=pinned)
@@ -94,9 +94,9 @@ class HostGather:
         self._table = _Table(None, len(members), len(members[0]), row_bytes, *buffers)
         self._jobs: dict[int, _Job] = {}
         self.repoint(members)
-        _check_started(library.start_crew(ctypes.byref(self._table), threads))
+        _check_started(extension.start_pool(ctypes.byref(self._table), threads))
         # Not at exit, when a lookup may still be queued.
-        weakref.finalize(self, library.stop_crew, ctypes.byref(self._table)).atexit = False
+        weakref.finalize(self, extension.stop_pool, ctypes.byref(self._table)).atexit = False
 
     def repoint(self, members: Members) -> None:
         """They must have the shapes of the first ones."""
@@ -108,19 +108,19 @@ class HostGather:
         """The argument with which `function` gathers the first `count` ids. It lives as long as this object."""
         return self._jobs.setdefault(count, _Job(ctypes.pointer(self._table), count))
 
-    def watch(self, flag: Tensor) -> Callable[[], None]:
+    def poll(self, flag: Tensor) -> Callable[[], None]:
         """Start a thread that runs a job of as many ids as int32 `flag` says, then clears it. Returns what stops it."""
-        library, watch = _library(), _Watch(ctypes.pointer(self._table), flag.data_ptr())
-        _check_started(library.start_watch(ctypes.byref(watch)))
+        extension, poller = _extension(), _Poller(ctypes.pointer(self._table), flag.data_ptr())
+        _check_started(extension.start_poller(ctypes.byref(poller)))
 
         def stop(_in_use: object = (self, flag)) -> None:
-            library.stop_watch(ctypes.byref(watch))
+            extension.stop_poller(ctypes.byref(poller))
 
         return stop
 
 
 @functools.cache
-def _lane(_device: int) -> SideStreams:
+def _copy_stream(_device: int) -> SideStreams:
     """One for all tables. They are asked in the order in which they are needed, and would only slow each other."""
     return SideStreams(1)
 
@@ -130,10 +130,10 @@ class RowStager:
 
     def __init__(self, members: Members, cores: int, polling: bool) -> None:
         """The driver takes about 0.25 ms to call the host. `polling` saves that, and keeps a core busy while in use."""
-        self._gather, self._lane = HostGather(members, cores, pinned=True), _lane(torch.cuda.current_device())
+        self._gather, self._stream = HostGather(members, cores, pinned=True), _copy_stream(torch.cuda.current_device())
         self._flag = torch.zeros(1, dtype=torch.int32, pin_memory=True) if polling else None
         if self._flag is not None:
-            weakref.finalize(self, _stop_when_idle, self._gather.watch(self._flag))
+            weakref.finalize(self, _stop_when_idle, self._gather.poll(self._flag))
         # These fail now if they ever will. The gather comes last, since it must not be left queued when this is freed.
         queue_wait_for_zero(self._gather.missing[0])
         self._queue_gather(1)
@@ -151,7 +151,7 @@ class RowStager:
                 self._queue_copies(rows)
             return staged
 
-        return self._lane.fork(stage)
+        return self._stream.fork(stage)
 
     def repoint(self, members: Members) -> None:
         self._gather.repoint(members)

@@ -2,7 +2,7 @@
 
 The wrappers plan on the host, from lengths. A prefill's are known there. A decode step's are not: it is replayed from
 a graph, and queued before the step before it has ended. So its plan is made once, for a fixed number of requests, and
-each step cuts its contexts into that many pieces on the device. What a step's layers share is made for the first.
+each step cuts its contexts into that many splits on the device. What a step's layers share is made for the first.
 
 FlashInfer's XQA kernel needs no plan, but rounds partial sums so often that it fails the shadow run.
 """
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sgl_kernel_ext.libraries.pieces import Pieces
+from sgl_kernel_ext.libraries.kv_splits import KVSplits
 from sgl_kernel_ext.ops import Shapes
 from sgl_kernel_ext.portable.paged_attention import merge_splits
 from sgl_kernel_ext.reference.paged import split_records
@@ -24,7 +24,7 @@ from sgl_kernel_ext.transfer import upload
 
 HEAD_DIMS = (64, 128, 256)
 _DECODE_GROUPS = (1, 2, 3, 4, 6, 8, 16)
-_PIECE_COUNTS = (64, 256, 1024)
+_SPLIT_COUNTS = (64, 256, 1024)
 _FEW_SPLITS = 4
 _WORKSPACE_BYTES = 128 << 20  # for the splits of the prefill kernel before Hopper's; the others have none
 
@@ -35,7 +35,7 @@ class PagedAttention:
         self._sizes = (shapes.heads, shapes.kv_heads, shapes.head_dim, shapes.page_size)
         self._hopper = torch.cuda.get_device_capability(device)[0] == 9
         self._can_decode = shapes.heads // shapes.kv_heads in _DECODE_GROUPS
-        self._decoders: dict[tuple[int, int, float], tuple[Pieces, Any]] = {}
+        self._decoders: dict[tuple[int, int, float], tuple[KVSplits, Any]] = {}
         self._prepared: tuple[Rows, bool, bool] | None = None
 
     @functools.cached_property
@@ -46,31 +46,31 @@ class PagedAttention:
     def _prefiller(self) -> Any:
         return flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace, backend="fa3" if self._hopper else "fa2")
 
-    def serves(self, _q: Tensor, rows: Rows, *rest: Any) -> bool:
+    def supports(self, _q: Tensor, rows: Rows, *rest: Any) -> bool:
         decoding = rest[-1]
         if decoding:
-            return self._can_decode and 0 < len(rows) <= _PIECE_COUNTS[-1]
+            return self._can_decode and 0 < len(rows) <= _SPLIT_COUNTS[-1]
         return len(rows) > 0 and rows.on_host is not None
 
     def __call__(
         self, q: Tensor, rows: Rows, paged: Paged, kv_heads: int, value_dim: int, scale: float, decoding: bool
     ) -> Tensor:
         cache, out = split_records(paged.pool, kv_heads, value_dim), q.new_empty(q.shape)
-        is_new = self._meet(rows, decoding)
+        is_new = self._starts_step(rows, decoding)
         if not decoding:
             if is_new:
                 self._plan_prefill(rows, paged, scale)
             self._prefiller.run(q.contiguous(), cache, out=out)
             return out
-        pieces, decoder = self._decoder(len(rows), paged, scale)
+        splits, decoder = self._decoder(len(rows), paged, scale)
         if is_new:
-            pieces.cut(rows, paged)
+            splits.cut(rows, paged)
         # Its kernel reads the lengths before it waits for the kernel before it, so it must not start early.
-        partials, log_totals = decoder.run(q.index_select(0, pieces.owners), cache, return_lse=True, enable_pdl=False)
-        merge_splits(partials, log_totals, pieces.splits(len(rows)), out)
+        partials, log_totals = decoder.run(q.index_select(0, splits.owners), cache, return_lse=True, enable_pdl=False)
+        merge_splits(partials, log_totals, splits.per_row(len(rows)), out)
         return out
 
-    def rehearse(self, forced: bool) -> None:
+    def warm_up(self, forced: bool) -> None:
         (heads, kv_heads, head_dim, page_size), table = self._sizes, np.zeros((6, 1), np.int64)
         q = torch.zeros(1, heads, head_dim, dtype=torch.bfloat16, device=self._device)
         rows = Rows(upload(table, torch.int32, self._device), table)
@@ -79,25 +79,25 @@ class PagedAttention:
             self(q, rows, paged, kv_heads, head_dim, 1.0, decoding)
         self._decoders.clear()
 
-    def _meet(self, rows: Rows, decoding: bool) -> bool:
-        """Whether this is a step's first layer. Pieces that were cut outside a graph are not cut by its replays."""
+    def _starts_step(self, rows: Rows, decoding: bool) -> bool:
+        """Whether this is a step's first layer. Splits that were cut outside a graph are not cut by its replays."""
         last, mode = self._prepared, (decoding, decoding and torch.cuda.is_current_stream_capturing())
         self._prepared = (rows, *mode)
         return last is None or last[0] is not rows or last[1:] != mode
 
-    def _decoder(self, rows: int, paged: Paged, scale: float) -> tuple[Pieces, Any]:
-        count = next((count for count in _PIECE_COUNTS if count >= _FEW_SPLITS * rows), _PIECE_COUNTS[-1])
+    def _decoder(self, rows: int, paged: Paged, scale: float) -> tuple[KVSplits, Any]:
+        count = next((count for count in _SPLIT_COUNTS if count >= _FEW_SPLITS * rows), _SPLIT_COUNTS[-1])
         key = count, paged.page_table.numel(), scale
         if key not in self._decoders:
-            pieces = Pieces.of_one_page(count, paged)
+            splits = KVSplits.of_one_page(count, paged)
             decoder = flashinfer.BatchDecodeWithPagedKVCacheWrapper(self._workspace)
             # It keeps these tensors, and splits no further what has one page. Its results are rounded once more when
             # they are merged, so they are in the finer of the two formats that it has.
             decoder.plan(
-                pieces.starts, pieces.pages, pieces.last_page_lengths, *self._sizes,
+                splits.starts, splits.pages, splits.last_page_lengths, *self._sizes,
                 sm_scale=scale, q_data_type=torch.bfloat16, o_data_type=torch.float16,
             )  # fmt: skip
-            self._decoders[key] = pieces, decoder
+            self._decoders[key] = splits, decoder
         return self._decoders[key]
 
     def _plan_prefill(self, rows: Rows, paged: Paged, scale: float) -> None:

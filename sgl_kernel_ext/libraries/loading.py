@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from sgl_kernel_ext.libraries.offers import LibraryOp, Offer, always
+from sgl_kernel_ext.libraries.dispatch import LibraryKernel, LibraryOp, always
 from sgl_kernel_ext.ops import Kernels, Shapes
 
 logger = logging.getLogger(__name__)
@@ -27,9 +27,9 @@ class Library:
     def installed(self) -> bool:
         return importlib.util.find_spec(self.package) is not None
 
-    def offers(self, shapes: Shapes, device: torch.device) -> dict[str, Offer]:
+    def kernels(self, shapes: Shapes, device: torch.device) -> dict[str, LibraryKernel]:
         module = importlib.import_module(f"sgl_kernel_ext.libraries.on_{self.package}")
-        return dict(module.offers(shapes, device))
+        return dict(module.kernels(shapes, device))
 
 
 # Where both beat our kernel, the later one is the faster.
@@ -47,7 +47,7 @@ def with_fastest(ours: Kernels, shapes: Shapes, device: torch.device) -> Kernels
     for library in LIBRARIES.values():
         if library.installed:
             try:
-                ours = _joined(library, ours, shapes, device, forced=False)
+                ours = _merged(library, ours, shapes, device, forced=False)
             except LibraryError as error:
                 logger.warning("%s Our own kernels stand in.", error)
     return ours
@@ -57,24 +57,24 @@ def with_library(name: str, ours: Kernels, shapes: Shapes, device: torch.device)
     """The library takes every call that it can serve."""
     if not LIBRARIES[name].installed:
         raise LibraryError(f"{name} is not installed. Install the extra: pip install '.[{name}]'")
-    return _joined(LIBRARIES[name], ours, shapes, device, forced=True)
+    return _merged(LIBRARIES[name], ours, shapes, device, forced=True)
 
 
-def _joined(library: Library, ours: Kernels, shapes: Shapes, device: torch.device, forced: bool) -> Kernels:
-    joined = dict(ours)
+def _merged(library: Library, ours: Kernels, shapes: Shapes, device: torch.device, forced: bool) -> Kernels:
+    merged = dict(ours)
     try:
-        for op, offer in library.offers(shapes, device).items():
-            if wanted := always if forced else offer.fastest:
-                joined[op] = LibraryOp(library.name, offer, wanted, ours[op])
-                if offer.rehearse:
-                    offer.rehearse(forced)
+        for op, kernel in library.kernels(shapes, device).items():
+            if wanted := always if forced else kernel.fastest:
+                merged[op] = LibraryOp(library.name, kernel, wanted, ours[op])
+                if kernel.warm_up:
+                    kernel.warm_up(forced)
     except Exception as error:  # a foreign build fails in many ways: ImportError, OSError, RuntimeError...
         logger.debug("%s failed.", library.name, exc_info=True)
         raise LibraryError(
             f"{library.name} is installed, but does not work with torch {torch.__version__} here ({_cause(error)}). "
             f"{library.remedy}"
         ) from error
-    return joined
+    return merged
 
 
 def _cause(error: Exception) -> str:

@@ -6,14 +6,14 @@ import sgl_kernel
 import torch
 from torch import Tensor
 
-from sgl_kernel_ext.libraries.offers import Offer
-from sgl_kernel_ext.libraries.rowwise import add_rms_norm_offer, rms_norm_offer, swiglu_offer
+from sgl_kernel_ext.libraries.dispatch import LibraryKernel
+from sgl_kernel_ext.libraries.rowwise import add_rms_norm_kernel, rms_norm_kernel, swiglu_kernel
 from sgl_kernel_ext.ops import Shapes
 from sgl_kernel_ext.reference.plain_moe import SortedRoutes, empty_routes
 
 _MAX_EXPERTS = 1023
 _MANY_ROUTES = 1 << 13
-_WIDE, _MIDDLING_ROWS = 4096, range(384, 769)
+_WIDE, _MID_SIZE_ROWS = 4096, range(384, 769)
 
 
 def sort_routes(chosen: Tensor, experts: int) -> SortedRoutes:
@@ -39,19 +39,21 @@ def _has_many_routes(chosen: Tensor, _experts: int) -> bool:
     return chosen.numel() >= _MANY_ROUTES
 
 
-def _is_middling(x: Tensor, *_rest: object) -> bool:
-    return len(x) in _MIDDLING_ROWS
+def _is_mid_size(x: Tensor, *_rest: object) -> bool:
+    return len(x) in _MID_SIZE_ROWS
 
 
-def offers(shapes: Shapes, device: torch.device) -> dict[str, Offer]:
+def kernels(shapes: Shapes, device: torch.device) -> dict[str, LibraryKernel]:
     # The package's Python norms hand over to FlashInfer where that is installed, so these call its own operators.
     operators, pdl = torch.ops.sgl_kernel, torch.cuda.get_device_capability(device) >= (9, 0)
-    add_norm = add_rms_norm_offer(lambda *args: operators.fused_add_rmsnorm.default(*args, pdl))
+    add_norm = add_rms_norm_kernel(lambda *args: operators.fused_add_rmsnorm.default(*args, pdl))
     plain = not shapes.quantised  # the quantised family adds residuals and sorts routes inside other kernels
     return {
-        "rms_norm": rms_norm_offer(lambda *args: operators.rmsnorm.default(*args, pdl)),
-        "add_rms_norm": replace(add_norm, fastest=_is_middling if plain and shapes.hidden >= _WIDE else None),
-        "swiglu": swiglu_offer(sgl_kernel.silu_and_mul),
-        "sort_routes": Offer(sort_routes, _can_sort, fastest=_has_many_routes if plain and shapes.experts else None),
-        "mask_tokens": Offer(mask_tokens, lambda logits, *_: logits.is_contiguous()),
+        "rms_norm": rms_norm_kernel(lambda *args: operators.rmsnorm.default(*args, pdl)),
+        "add_rms_norm": replace(add_norm, fastest=_is_mid_size if plain and shapes.hidden >= _WIDE else None),
+        "swiglu": swiglu_kernel(sgl_kernel.silu_and_mul),
+        "sort_routes": LibraryKernel(
+            sort_routes, _can_sort, fastest=_has_many_routes if plain and shapes.experts else None
+        ),
+        "mask_tokens": LibraryKernel(mask_tokens, lambda logits, *_: logits.is_contiguous()),
     }

@@ -51,22 +51,22 @@ def _load_q4c(records: tl.tensor, seen: tl.tensor, WIDTH: tl.constexpr, BLOCK: t
 
 
 @triton.jit
-def _absorb(
+def _online_softmax(
     q: tl.tensor,
     entries: tl.tensor,
     seen: tl.tensor,
-    peak: tl.tensor,
-    total: tl.tensor,
-    sums: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    acc: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One step of the running softmax. The first tile holds a fresh record, so `peak` is finite from then on."""
+    """One tile of the online softmax. The first tile holds a fresh record, so `row_max` is finite from then on."""
     logits = dot_bf16(q, tl.trans(entries), tl.zeros([q.shape[0], _TILE], tl.float32))
     logits = tl.where(seen[None, :], logits * WIDTH**-0.5, -float("inf"))
-    risen = tl.maximum(peak, tl.max(logits, 1))
-    weights, decay = tl.exp(logits - risen[:, None]), tl.exp(peak - risen)
-    sums = dot_bf16(to_bf16(weights), entries, sums * decay[:, None])
-    return risen, total * decay + tl.sum(weights, 1), sums
+    new_max = tl.maximum(row_max, tl.max(logits, 1))
+    weights, rescale = tl.exp(logits - new_max[:, None]), tl.exp(row_max - new_max)
+    acc = dot_bf16(to_bf16(weights), entries, acc * rescale[:, None])
+    return new_max, row_sum * rescale + tl.sum(weights, 1), acc
 
 
 @triton.jit(
@@ -93,7 +93,7 @@ def _attend(
     PER_PAGE: tl.constexpr,
     TOP_K: tl.constexpr,
     WINDOW: tl.constexpr,
-    TOGETHER: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
     RING: tl.constexpr,
     ROPE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -109,27 +109,28 @@ def _attend(
     pdl_wait(PDL)
     position, slot = tl.load(row_table + row), tl.load(row_table + field_stride + row).to(tl.int64)
     before, floor = tl.load(row_table + 2 * field_stride + row), tl.load(row_table + 4 * field_stride + row)
-    angles, turning = rope + position.to(tl.int64) * ROPE, columns - (WIDTH - ROPE)
+    angles, rope_features = rope + position.to(tl.int64) * ROPE, columns - (WIDTH - ROPE)
     query = tl.load(q + row * q_stride + features, inside, other=0.0).to(tl.float32)
-    query = to_bf16(rotate(query, angles, turning, ROPE, False))
+    query = to_bf16(rotate(query, angles, rope_features, ROPE, False))
 
     newest = row
-    if TOGETHER > 0:  # every row of a block sees what its last one would
-        first = row - row % TOGETHER
+    if BLOCK_ROWS > 0:  # every row of a block sees what its last one would
+        first = row - row % BLOCK_ROWS
         position, slot = (
-            tl.load(row_table + first) + TOGETHER - 1,
+            tl.load(row_table + first) + BLOCK_ROWS - 1,
             tl.load(row_table + field_stride + first).to(tl.int64),
         )
-        newest, before, floor = first + TOGETHER - 1, TOGETHER - 1, 0
+        newest, before, floor = first + BLOCK_ROWS - 1, BLOCK_ROWS - 1, 0
 
-    peak = tl.full([HEAD_BLOCK], -float("inf"), tl.float32)
-    total, sums = tl.zeros([HEAD_BLOCK], tl.float32), tl.zeros([HEAD_BLOCK, BLOCK], tl.float32)
+    row_max = tl.full([HEAD_BLOCK], -float("inf"), tl.float32)
+    row_sum, acc = tl.zeros([HEAD_BLOCK], tl.float32), tl.zeros([HEAD_BLOCK, BLOCK], tl.float32)
     for start in range(0, WINDOW, _TILE):
         back = start + tl.arange(0, _TILE)
         seen = (back < WINDOW) & (back <= position - floor)
         older = ring + slot * ring_stride + (position - back) % RING * (WIDTH + WIDTH // 32)
         records = tl.where(back <= before, fresh + (newest - back) * fresh_stride, older)
-        peak, total, sums = _absorb(query, _load_q8(records, seen, WIDTH, BLOCK), seen, peak, total, sums, WIDTH)
+        entries = _load_q8(records, seen, WIDTH, BLOCK)
+        row_max, row_sum, acc = _online_softmax(query, entries, seen, row_max, row_sum, acc, WIDTH)
     if TOP_K > 0:
         for start in range(0, TOP_K, _TILE):
             if tl.load(picks + row * picks_stride + start) >= 0:
@@ -139,14 +140,21 @@ def _attend(
                 page = tl.load(page_table + slot * page_table_stride + pick // PER_PAGE, seen, other=0).to(tl.int64)
                 records = pool + (page * PER_PAGE + pick % PER_PAGE) * (WIDTH // 2 + WIDTH // 16)
                 entries = _load_q4c(records, seen, WIDTH, BLOCK)
-                peak, total, sums = _absorb(query, entries, seen, peak, total, sums, WIDTH)
+                row_max, row_sum, acc = _online_softmax(query, entries, seen, row_max, row_sum, acc, WIDTH)
 
-    result = round_bf16(sums / (total + tl.exp(sinks - peak))[:, None])
-    tl.store(out + row * (HEADS * WIDTH) + features, to_bf16(rotate(result, angles, turning, ROPE, True)), inside)
+    result = round_bf16(acc / (row_sum + tl.exp(sinks - row_max))[:, None])
+    tl.store(out + row * (HEADS * WIDTH) + features, to_bf16(rotate(result, angles, rope_features, ROPE, True)), inside)
 
 
 def _launch(
-    q: Tensor, sink: Tensor, rope: Tensor, rows: Rows, recent: Recent, window: int, picked: Picked | None, together: int
+    q: Tensor,
+    sink: Tensor,
+    rope: Tensor,
+    rows: Rows,
+    recent: Recent,
+    window: int,
+    picked: Picked | None,
+    block_rows: int,
 ) -> Tensor:
     count, heads, width = q.shape
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
@@ -158,8 +166,8 @@ def _launch(
         paged = (pool, table, table.stride(0), picks, picks.stride(0), pool.shape[1], picks.shape[1])
     _attend[count, triton.cdiv(heads, head_block)](
         *(q, q.stride(0), sink, rope, *strided[0], *strided[1], *strided[2], out, *paged),
-        WINDOW=window + together,
-        TOGETHER=together,
+        WINDOW=window + block_rows,
+        BLOCK_ROWS=block_rows,
         RING=recent.ring.shape[1],
         ROPE=2 * rope.shape[1],
         HEADS=heads,

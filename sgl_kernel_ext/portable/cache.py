@@ -132,17 +132,17 @@ def _pool_groups(
     position, preceding = tl.load(positions + row), tl.load(before + row)
     ring += tl.load(slots + row).to(tl.int64) * slot_stride
     wanted = inside & _writes(position, tl.load(write_from + row), RATIO)
-    peak = tl.full([BLOCK], -float("inf"), tl.float32)
-    total, mass = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    gate_max = tl.full([BLOCK], -float("inf"), tl.float32)
+    total, gate_sum = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     for back in tl.static_range(RATIO):
         older = ring + (position - back) % SIZE * (2 * WIDTH)
         record = tl.where(back <= preceding, fresh + (row - back) * fresh_stride, older)
         values = tl.load(record + columns, wanted, other=0.0)
         gates = tl.load(record + WIDTH + columns, wanted, other=0.0)
-        higher = tl.maximum(peak, gates)
-        earlier, share = tl.exp(peak - higher), tl.exp(gates - higher)
-        peak, total, mass = higher, total * earlier + values * share, mass * earlier + share
-    tl.store(out + row * WIDTH + columns, normalize(round_bf16(total / mass), weight, eps, WIDTH), inside)
+        new_max = tl.maximum(gate_max, gates)
+        rescale, gate = tl.exp(gate_max - new_max), tl.exp(gates - new_max)
+        gate_max, total, gate_sum = new_max, total * rescale + values * gate, gate_sum * rescale + gate
+    tl.store(out + row * WIDTH + columns, normalize(round_bf16(total / gate_sum), weight, eps, WIDTH), inside)
 
 
 def pool_groups(recent: Recent, rows: Rows, ratio: int, norm: Tensor, eps: float) -> Tensor:
@@ -190,8 +190,8 @@ def _store_entries(
         page = tl.load(page_table + slot * table_stride + entry // PER_PAGE).to(tl.int64)
         if norm is not None:
             values = normalize(values, weight, eps, WIDTH).to(tl.float32)
-        turned = rotate(values, rope + entry * (RATIO * ROPE), columns - (WIDTH - ROPE), ROPE, False)
-        blocks = tl.reshape(turned, [BLOCK // PER_SCALE, PER_SCALE])
+        rotated = rotate(values, rope + entry * (RATIO * ROPE), columns - (WIDTH - ROPE), ROPE, False)
+        blocks = tl.reshape(rotated, [BLOCK // PER_SCALE, PER_SCALE])
         codes, scales = quantize_q4c(blocks) if PER_SCALE == 16 else quantize_q4i(blocks)
         record = pool + (page * PER_PAGE + entry % PER_PAGE) * (WIDTH // 2 + WIDTH // PER_SCALE)
         pairs = tl.arange(0, BLOCK // 2)

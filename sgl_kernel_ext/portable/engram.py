@@ -166,9 +166,9 @@ def _gate(
     # In this order the kernel needs 80 registers rather than 127, so half as many rows again are in flight.
     scale = tl.rsqrt(tl.sum(stream * stream) * (1.0 / WIDTH) + eps)
     scale *= tl.rsqrt(tl.sum(key * key) * (1.0 / WIDTH) + eps) * WIDTH**-0.5
-    agreement = tl.sum(stream * (q.to(tl.float32) * k.to(tl.float32)) * key) * scale
-    root = tl.sqrt(tl.maximum(tl.abs(agreement), 1e-6))
-    gate = tl.where(blocked, 0.0, tl.sigmoid(tl.where(agreement.to(tl.int32, bitcast=True) < 0, -root, root)))
+    similarity = tl.sum(stream * (q.to(tl.float32) * k.to(tl.float32)) * key) * scale
+    root = tl.sqrt(tl.maximum(tl.abs(similarity), 1e-6))
+    gate = tl.where(blocked, 0.0, tl.sigmoid(tl.where(similarity.to(tl.int32, bitcast=True) < 0, -root, root)))
     tl.store(out + vector * WIDTH + columns, to_bf16(stream + gate * value.to(tl.float32)), inside)
 
 

@@ -46,8 +46,8 @@ def _index_queries(
     inside = starts < HEADS * DIM
     x = tl.load(q + row * q_stride + starts + within, inside, other=0.0).to(tl.float32)
     angles = rope + tl.load(positions + row).to(tl.int64) * ROPE
-    turned = rotate(x, angles, starts % DIM - (DIM - ROPE) + within, ROPE, False)
-    tl.store(out + row * (HEADS * DIM) + starts + within, to_bf16(round_q4i(turned)), inside)
+    rotated = rotate(x, angles, starts % DIM - (DIM - ROPE) + within, ROPE, False)
+    tl.store(out + row * (HEADS * DIM) + starts + within, to_bf16(round_q4i(rotated)), inside)
 
 
 def index_queries(q: Tensor, rope: Tensor, rows: Rows) -> Tensor:
@@ -172,7 +172,7 @@ def index_scores(
 
 
 @triton.jit
-def _ranks(scores: tl.tensor, items: tl.tensor, total: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def _radix_keys(scores: tl.tensor, items: tl.tensor, total: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """16-bit integers in the order of the items' scores. An item is a column, or if BLOCK, a block of that many."""
     if BLOCK:
         within = tl.arange(0, triton.next_power_of_2(BLOCK))[None, :]
@@ -183,30 +183,30 @@ def _ranks(scores: tl.tensor, items: tl.tensor, total: tl.tensor, BLOCK: tl.cons
     else:
         values = tl.load(scores + items, items < total, other=0.0).to(tl.float32)
     bits = tl.where(tl.abs(values) > 0, values, 0.0).to(tl.int32, bitcast=True) >> 16  # NaN and -0 count as 0
-    ranks = tl.where(bits < 0, ~bits, bits + 0x8000)
+    keys = tl.where(bits < 0, ~bits, bits + 0x8000)
     if BLOCK:
-        ranks = tl.where(items == total - 1, 0xFFFF, ranks)
-    return ranks
+        keys = tl.where(items == total - 1, 0xFFFF, keys)
+    return keys
 
 
 @triton.jit
-def _find_cut(
+def _find_threshold(
     scores: tl.tensor, total: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, TILE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The rank of the `count`-th best item, a byte at a time, and how many items of that rank are picked."""
-    cut = total * 0
+    """The key of the `count`-th best item, a byte at a time, and how many items with that key are picked."""
+    threshold = total * 0
     for shift in tl.static_range(8, -1, -8):
         bins = tl.zeros((256,), tl.int32)
         start = total * 0
         while start < total:
             items = start + tl.arange(0, TILE)
-            digits = (_ranks(scores, items, total, BLOCK) ^ cut) >> shift
+            digits = (_radix_keys(scores, items, total, BLOCK) ^ threshold) >> shift
             bins += tl.histogram(digits & 0xFF, 256, mask=(items < total) & (digits < 256))
             start += TILE
         higher = tl.cumsum(bins, 0, reverse=True) < count
-        cut += (255 - tl.sum(higher.to(tl.int32))) << shift
+        threshold += (255 - tl.sum(higher.to(tl.int32))) << shift
         count -= tl.sum(tl.where(higher, bins, 0))
-    return cut, count
+    return threshold, count
 
 
 @triton.jit(
@@ -242,12 +242,12 @@ def _pick(
             tl.store(picks + items, tl.where(items < total, entries, -1), items < count)
             start += TILE
     else:
-        cut, ties = _find_cut(scores, total, count, BLOCK, TILE)
+        threshold, ties = _find_threshold(scores, total, count, BLOCK, TILE)
         while start < total:
             items = start + tl.arange(0, TILE)
-            ranks = tl.where(items < total, _ranks(scores, items, total, BLOCK), -1)
-            tied = (ranks == cut).to(tl.int32)
-            picked = (ranks > cut) | ((ranks == cut) & (tl.cumsum(tied, 0) <= ties))
+            keys = tl.where(items < total, _radix_keys(scores, items, total, BLOCK), -1)
+            tied = (keys == threshold).to(tl.int32)
+            picked = (keys > threshold) | ((keys == threshold) & (tl.cumsum(tied, 0) <= ties))
             tl.store(picks + tl.cumsum(picked.to(tl.int32), 0) - 1, _entries(items, blocks, picked, SIZE), picked)
             picks += tl.sum(picked.to(tl.int32))
             ties -= tl.sum(tied)

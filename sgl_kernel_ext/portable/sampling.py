@@ -18,10 +18,10 @@ from sgl_kernel_ext.reference import sampling
 from sgl_kernel_ext.reference.sampling import Draws
 
 _CHUNK = 1024
-_WEIGHING_TILE = 16384
+_FILTER_TILE = 16384
 _DRAW_WARPS = 1
 _REDRAW_WARPS = 2
-_SETTLE_WARPS = 16
+_SELECT_WARPS = 16
 
 _NO_TOKEN = tl.constexpr(sampling.NO_TOKEN)
 _GOLDEN = tl.constexpr(sampling.GOLDEN % 2**64)
@@ -58,9 +58,9 @@ def _noise_bits(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _draw(
-    logits: tl.tensor, values: tl.tensor, start: tl.tensor, peak: tl.tensor, rate: tl.tensor, key: tl.tensor
+    logits: tl.tensor, values: tl.tensor, start: tl.tensor, top: tl.tensor, rate: tl.tensor, key: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The noisy best of a chunk's `values`: its token, and its noisy log2 probability relative to the chunk's peak.
+    """The noisy best of a chunk's `values`: its token, and its noisy log2 probability relative to the chunk's maximum.
 
     The Gumbel noise is -log(-log1p(-uniform)). Its outer logarithm keeps order, so only the winner's is taken.
     The inner one is spared too: 1 / -log1p(-u) is just under 1 / u - 1 / 2, so tokens are weighed in the order of
@@ -70,7 +70,7 @@ def _draw(
     places = tl.arange(0, values.shape[0])
     one_more = ((_noise_bits(key + start.to(tl.uint64) * _GOLDEN, places) >> 9) + _ONE).to(tl.float32, bitcast=True)
     root = tl.rsqrt(tl.maximum(one_more - 1.0, 2.0**-33))  # of the uniform, rounded down
-    bounds = tl.exp2((values - peak) * rate) * (root * root - 0.5)
+    bounds = tl.exp2((values - top) * rate) * (root * root - 0.5)
     ranks = (bounds.to(tl.int32, bitcast=True) & ~PLACES) | places  # one maximum gives the bound and its place
     rank, best, winner = tl.max(ranks), 0.0, start
     while rank.to(tl.float32, bitcast=True) * _BOUND_TO_ODDS >= best:
@@ -78,7 +78,7 @@ def _draw(
         uniform = tl.minimum((_noise_bits(key, token).to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
         rest = tl.minimum(1.0 - uniform, 1 - 2.0**-24)
         # log1p(-uniform) is log(rest) * uniform / (1 - rest), in which the rounding of `rest` cancels.
-        odds = tl.exp2((tl.load(logits + token) - peak) * rate) * (rest - 1.0) / (tl.log2(rest) * uniform)
+        odds = tl.exp2((tl.load(logits + token) - top) * rate) * (rest - 1.0) / (tl.log2(rest) * uniform)
         winner = tl.where((odds > best) | ((odds == best) & (token < winner)), token, winner)
         rank, best = tl.max(tl.where(ranks < rank, ranks, -1)), tl.maximum(odds, best)
     return winner, tl.log2(best)
@@ -96,28 +96,28 @@ def _draw_chunks(
     CHUNK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Write each chunk's peak (infinite if it holds NaN), token and noisy score."""
+    """Write each chunk's maximum (infinite if it holds NaN), token and noisy score."""
     pdl_wait(PDL)
     row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK
     logits, tokens = logits + row * stride, start + tl.arange(0, CHUNK)
     values = tl.load(logits + tokens, tokens < VOCABULARY, other=-_INFINITY)
     temperature, key = tl.load(temperatures + row), _noise_key(tl.load(seeds + row), tl.load(positions + row))
-    peak = tl.max(tl.where(values == values, values, _INFINITY))
-    if (temperature == 0) | (tl.abs(peak) == _INFINITY):
-        token, score = tl.min(tl.where(values == peak, tokens, VOCABULARY - 1)), 0.0
+    top = tl.max(tl.where(values == values, values, _INFINITY))
+    if (temperature == 0) | (tl.abs(top) == _INFINITY):
+        token, score = tl.min(tl.where(values == top, tokens, VOCABULARY - 1)), 0.0
     else:
-        token, score = _draw(logits, values, start, peak, _rate(temperature), key)
+        token, score = _draw(logits, values, start, top, _rate(temperature), key)
     own = results + (row * tl.num_programs(1) + tl.program_id(1)) * 3
-    tl.store(own, peak)
+    tl.store(own, top)
     tl.store(own + 1, token.to(tl.float32, bitcast=True))
     tl.store(own + 2, score)
 
 
 @triton.jit
-def _top_k_floor(peaks: tl.tensor, top_k: tl.tensor) -> tl.tensor:
-    """The best of the chunks' peaks that top_k others beat. Nothing up to it is kept."""
-    beaten = tl.sum((peaks[:, None] > peaks[None, :]).to(tl.int32), 0) >= top_k
-    return tl.max(tl.where(beaten, peaks, -_INFINITY))
+def _top_k_floor(maxima: tl.tensor, top_k: tl.tensor) -> tl.tensor:
+    """The best of the chunks' maxima that top_k others beat. Nothing up to it is kept."""
+    beaten = tl.sum((maxima[:, None] > maxima[None, :]).to(tl.int32), 0) >= top_k
+    return tl.max(tl.where(beaten, maxima, -_INFINITY))
 
 
 @triton.jit(do_not_specialize_on_alignment=["temperatures", "top_ks", "seeds", "positions"])
@@ -133,29 +133,32 @@ def _redraw_chunks(
     CHUNK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Chunks that reach above `_top_k_floor` draw again from there. Left to `_settle`, they would take turns."""
+    """Chunks that reach above `_top_k_floor` draw again from there. Left to `_select_token`, they would take turns."""
     pdl_wait(PDL)
     row, start, count = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK, tl.num_programs(1)
     temperature, top_k = tl.load(temperatures + row), tl.load(top_ks + row)
     if (temperature > 0) & (top_k > 0) & (top_k < count):
         chunks = tl.arange(0, triton.next_power_of_2((VOCABULARY + CHUNK - 1) // CHUNK))
         own = results + (row * count + tl.program_id(1)) * 3
-        peak, peaks = tl.load(own), tl.load(results + (row * count + chunks) * 3, chunks < count, other=-_INFINITY)
-        if (tl.abs(peak) < _INFINITY) & (tl.sum((peaks > peak).to(tl.int32)) < top_k):
+        top, maxima = (
+            tl.load(own),
+            tl.load(results + (row * count + chunks) * 3, chunks < count, other=-_INFINITY),
+        )
+        if (tl.abs(top) < _INFINITY) & (tl.sum((maxima > top).to(tl.int32)) < top_k):
             logits, tokens = logits + row * stride, start + tl.arange(0, CHUNK)
             values = tl.load(logits + tokens, tokens < VOCABULARY, other=-_INFINITY)
-            values = tl.where(values > _top_k_floor(peaks, top_k), values, -_INFINITY)
+            values = tl.where(values > _top_k_floor(maxima, top_k), values, -_INFINITY)
             key = _noise_key(tl.load(seeds + row), tl.load(positions + row))
-            token, score = _draw(logits, values, start, peak, _rate(temperature), key)
+            token, score = _draw(logits, values, start, top, _rate(temperature), key)
             tl.store(own + 1, token.to(tl.float32, bitcast=True))
             tl.store(own + 2, score)
 
 
 @triton.jit
-def _passes(
+def _passes_top_k_top_p(
     logits: tl.tensor,
     logit: tl.tensor,
-    peak: tl.tensor,
+    top: tl.tensor,
     rate: tl.tensor,
     top_k: tl.tensor,
     top_p: tl.tensor,
@@ -164,14 +167,14 @@ def _passes(
 ) -> tl.tensor:
     """Whether top_k and top_p keep a token with this logit."""
     betters, heavier, total = 0, 0.0, 0.0
-    if (logit < peak) & ((top_k > 0) | (top_p < 1)):
+    if (logit < top) & ((top_k > 0) | (top_p < 1)):
         counts = tl.zeros((TILE // 8,), tl.int32)
         above, weights = tl.zeros((TILE // 8,), tl.float32), tl.zeros((TILE // 8,), tl.float32)
         for start in range(0, VOCABULARY, TILE):
             for part in tl.static_range(0, TILE, TILE // 8):
                 tokens = start + part + tl.arange(0, TILE // 8)
                 values = tl.load(logits + tokens, tokens < VOCABULARY, other=-_INFINITY)
-                weight = tl.exp2((values - peak) * rate)
+                weight = tl.exp2((values - top) * rate)
                 counts += (values > logit).to(tl.int32)
                 above += tl.where(values > logit, weight, 0.0)
                 weights += weight
@@ -180,26 +183,26 @@ def _passes(
 
 
 @triton.jit
-def _allowed(logits: tl.tensor, floor: tl.tensor, peak: tl.tensor, rate: tl.tensor, least: tl.tensor) -> tl.tensor:
-    """Which logits are above the floor and pass min_p, whose log2 is `least`."""
-    return (logits > floor) & ~((logits - peak) * rate < least)
+def _allowed(logits: tl.tensor, floor: tl.tensor, top: tl.tensor, rate: tl.tensor, log_min_p: tl.tensor) -> tl.tensor:
+    """Which logits are above the floor and pass min_p, whose log2 is `log_min_p`."""
+    return (logits > floor) & ~((logits - top) * rate < log_min_p)
 
 
 @triton.jit
 def _leader(
     lead: tl.tensor,
     token: tl.tensor,
-    peak: tl.tensor,
+    top: tl.tensor,
     other_lead: tl.tensor,
     other_token: tl.tensor,
-    other_peak: tl.tensor,
+    other_max: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     stays = (lead > other_lead) | ((lead == other_lead) & (token < other_token))
-    return tl.where(stays, lead, other_lead), tl.where(stays, token, other_token), tl.where(stays, peak, other_peak)
+    return tl.where(stays, lead, other_lead), tl.where(stays, token, other_token), tl.where(stays, top, other_max)
 
 
 @triton.jit(do_not_specialize_on_alignment=["temperatures", "top_ks", "top_ps", "min_ps", "seeds", "positions"])
-def _settle(
+def _select_token(
     logits: tl.tensor,
     temperatures: tl.tensor,
     top_ks: tl.tensor,
@@ -219,31 +222,31 @@ def _settle(
     row, count = tl.program_id(0).to(tl.int64), (VOCABULARY + CHUNK - 1) // CHUNK
     chunks = tl.arange(0, triton.next_power_of_2((VOCABULARY + CHUNK - 1) // CHUNK))
     logits, results = logits + row * stride, results + (row * count + chunks) * 3
-    peaks = tl.load(results, chunks < count, other=-_INFINITY)
+    maxima = tl.load(results, chunks < count, other=-_INFINITY)
     tokens = tl.load(results + 1, chunks < count, other=0.0).to(tl.int32, bitcast=True)
     scores = tl.load(results + 2, chunks < count, other=0.0)
     temperature = tl.load(temperatures + row)
-    rate, least = _rate(temperature), tl.log2(tl.minimum(tl.load(min_ps + row), 1.0))
+    rate, log_min_p = _rate(temperature), tl.log2(tl.minimum(tl.load(min_ps + row), 1.0))
     top_k, top_p = tl.load(top_ks + row), tl.load(top_ps + row)
-    key, peak = _noise_key(tl.load(seeds + row), tl.load(positions + row)), tl.max(peaks)
+    key, top = _noise_key(tl.load(seeds + row), tl.load(positions + row)), tl.max(maxima)
 
-    token = tl.where(tl.abs(peak) < _INFINITY, tl.min(tl.where(peaks == peak, tokens, VOCABULARY)), _NO_TOKEN)
+    token = tl.where(tl.abs(top) < _INFINITY, tl.min(tl.where(maxima == top, tokens, VOCABULARY)), _NO_TOKEN)
     drawing = (temperature > 0) & (token != _NO_TOKEN)
     floor = -_INFINITY
     if drawing & (top_k > 0) & (top_k < count):
-        floor = _top_k_floor(peaks, top_k)
+        floor = _top_k_floor(maxima, top_k)
     while drawing:
-        leads = tl.where(_allowed(peaks, floor, peak, rate, least), (peaks - peak) * rate + scores, -_INFINITY)
-        _, token, own_peak = tl.reduce((leads, tokens, peaks), 0, _leader)
+        leads = tl.where(_allowed(maxima, floor, top, rate, log_min_p), (maxima - top) * rate + scores, -_INFINITY)
+        _, token, chunk_max = tl.reduce((leads, tokens, maxima), 0, _leader)
         start = token // CHUNK * CHUNK
         members = start + tl.arange(0, CHUNK)
         logit, values = tl.load(logits + token), tl.load(logits + members, members < VOCABULARY, other=-_INFINITY)
-        if _allowed(logit, floor, peak, rate, least):
-            drawing = not _passes(logits, logit, peak, rate, top_k, top_p, VOCABULARY, TILE)
+        if _allowed(logit, floor, top, rate, log_min_p):
+            drawing = not _passes_top_k_top_p(logits, logit, top, rate, top_k, top_p, VOCABULARY, TILE)
             floor = logit
         else:
-            values = tl.where(_allowed(values, floor, peak, rate, least), values, -_INFINITY)
-            token, score = _draw(logits, values, start, own_peak, rate, key)
+            values = tl.where(_allowed(values, floor, top, rate, log_min_p), values, -_INFINITY)
+            token, score = _draw(logits, values, start, chunk_max, rate, key)
             tokens = tl.where(chunks == start // CHUNK, token, tokens)
             scores = tl.where(chunks == start // CHUNK, score, scores)
     tl.store(out + row, token)
@@ -259,10 +262,10 @@ def sample(logits: Tensor, draws: Draws) -> Tensor:
     if draws.filtered:
         redrawn = (logits, draws.temperatures, draws.top_k, *noise, results, stride)
         _redraw_chunks[rows, chunks](*redrawn, num_warps=_REDRAW_WARPS, **options)
-    _settle[(rows,)](
+    _select_token[(rows,)](
         *(logits, draws.temperatures, draws.top_k, draws.top_p, draws.min_p, *noise, results, out, stride),
-        TILE=_WEIGHING_TILE,
-        num_warps=_SETTLE_WARPS,
+        TILE=_FILTER_TILE,
+        num_warps=_SELECT_WARPS,
         **options,
     )
     return out

@@ -14,8 +14,8 @@ from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.scheduler_main import SUBSTITUTE_VARIABLE
 from sgl_engram.entrypoints.verify import command
-from sgl_engram.entrypoints.verify.ladder import climb
 from sgl_engram.entrypoints.verify.trials import Difference
+from sgl_engram.entrypoints.verify.variants import variants_of
 from testkit.fixtures import TINY_CHECKPOINT
 from testkit.registry import register_cpu_ci, register_cuda_ci
 from testkit.replies import DEVICE
@@ -64,14 +64,14 @@ class TestVerify(unittest.TestCase):
         self.assertEqual(status, 0, rows)
         self.assertLessEqual({"kernels", "CUDA graphs", "speculation", "exact replay"}, set(rows))
 
-    def test_each_rung_adds_one_feature_and_the_last_has_them_all(self):
+    def test_each_variant_adds_one_feature_and_the_last_has_them_all(self):
         own = ServerArgs(tp_size=4, ep_size=2, engram_config='{"placement": "cpu"}', decoder_replay="bounded")
         family = ModelConfig.load(ServerArgs(model_path=str(TINY_CHECKPOINT))).family
-        plain, *rungs = climb(own, 500, family)
-        self.assertEqual((rungs[-1].feature, rungs[-1].args), ("bounded replay", own))
+        plain, *variants = variants_of(own, 500, family)
+        self.assertEqual((variants[-1].feature, variants[-1].args), ("bounded replay", own))
         self.assertEqual((plain.args.kernels, plain.args.table_placement, plain.args.tp_size), ("reference", "file", 4))
-        self.assertEqual(len({rung.feature for rung in rungs}), 8)
-        self.assertEqual([rung.feature for rung in climb(plain.args, 500, family)], ["plain"])
+        self.assertEqual(len({variant.feature for variant in variants}), 8)
+        self.assertEqual([variant.feature for variant in variants_of(plain.args, 500, family)], ["plain"])
 
     def test_it_fits_the_model_and_takes_a_servers_chat_flags(self):
         """Two ranks cannot divide three heads, and on a CPU this model runs in float32."""
@@ -83,8 +83,8 @@ class TestVerify(unittest.TestCase):
         with mock.patch.object(command, "compare", return_value=found) as compare:
             status, rows = verify(*flags, "--lengths", "9")
         self.assertEqual((status, rows["batching"]), (2, "DIFFERS"))
-        for rung in compare.call_args.args[0]:
-            ModelConfig.load(rung.args)
+        for variant in compare.call_args.args[0]:
+            ModelConfig.load(variant.args)
 
     def test_it_takes_a_servers_command_line_and_a_fleets_variables(self):
         self.enterContext(mock.patch.dict(os.environ, SGLANG_DISAGGREGATION_WAITING_TIMEOUT="600"))

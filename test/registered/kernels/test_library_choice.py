@@ -12,9 +12,9 @@ import testkit.kernels  # noqa: F401
 import torch
 
 from sgl_kernel_ext.libraries import loading
+from sgl_kernel_ext.libraries.dispatch import LibraryKernel
+from sgl_kernel_ext.libraries.kv_splits import KVSplits
 from sgl_kernel_ext.libraries.loading import Library, LibraryError, with_fastest, with_library
-from sgl_kernel_ext.libraries.offers import Offer
-from sgl_kernel_ext.libraries.pieces import Pieces
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.selection import implementations, select_ops
 from testkit.paged_cases import LLAMA, TOY, attention_case
@@ -27,8 +27,8 @@ OURS = {"rms_norm": lambda rows: "ours", "swiglu": lambda rows: "ours"}
 FOREIGN_BUILD = "Could not load any library!\\n\\nDetails:\\n- ImportError: ops.so: undefined symbol: _ZN3c10\\n"
 
 
-def offering(**offers):
-    return mock.patch.multiple(Library, installed=True, offers=lambda *_: offers)
+def providing(**kernels):
+    return mock.patch.multiple(Library, installed=True, kernels=lambda *_: kernels)
 
 
 class TestLibraryChoice(unittest.TestCase):
@@ -44,8 +44,8 @@ class TestLibraryChoice(unittest.TestCase):
             sys.modules.pop(name, None)
 
     def test_it_gets_the_calls_that_it_wins_or_all_that_it_serves_when_named(self):
-        norm = Offer(lambda rows: "theirs", serves=lambda rows: rows % 2 == 0, fastest=lambda rows: rows > 10)
-        with offering(rms_norm=norm, swiglu=Offer(lambda rows: "theirs")):
+        norm = LibraryKernel(lambda rows: "theirs", supports=lambda rows: rows % 2 == 0, fastest=lambda rows: rows > 10)
+        with providing(rms_norm=norm, swiglu=LibraryKernel(lambda rows: "theirs")):
             auto, named = with_fastest(OURS, *WHERE), with_library("sgl-kernel", OURS, *WHERE)
         self.assertEqual([auto["rms_norm"](rows) for rows in (2, 12, 13)], ["ours", "theirs", "ours"])
         self.assertEqual([named["rms_norm"](rows) for rows in (2, 12, 13)], ["theirs", "theirs", "ours"])
@@ -70,9 +70,9 @@ class TestLibraryChoice(unittest.TestCase):
             with_library("sgl-kernel", OURS, *WHERE)
 
     def test_one_that_cannot_compile_gets_no_op(self):
-        works = Offer(lambda rows: "theirs", fastest=lambda rows: True)
-        fails = Offer(works.run, fastest=works.fastest, rehearse=mock.Mock(side_effect=OSError("no nvcc")))
-        with offering(rms_norm=works, swiglu=fails), self.assertLogs(loading.logger, "WARNING") as logs:
+        works = LibraryKernel(lambda rows: "theirs", fastest=lambda rows: True)
+        fails = LibraryKernel(works.run, fastest=works.fastest, warm_up=mock.Mock(side_effect=OSError("no nvcc")))
+        with providing(rms_norm=works, swiglu=fails), self.assertLogs(loading.logger, "WARNING") as logs:
             self.assertEqual(with_fastest(OURS, *WHERE), OURS)
         self.assertIn("no nvcc", logs.output[0])
 
@@ -82,16 +82,16 @@ class TestLibraryChoice(unittest.TestCase):
                 select_ops("flashinfer", torch.device(device), dtype, WHERE[0])
 
 
-class TestPieces(unittest.TestCase):
-    def test_a_rows_pieces_hold_its_context_in_order(self):
+class TestKVSplits(unittest.TestCase):
+    def test_a_rows_splits_hold_its_context_in_order(self):
         _, rows, paged, *_ = attention_case(TOY, [(0, 1), (7, 1), (8, 1), (99, 1), (42, 1)], 8)
-        pieces = Pieces.of_one_page(16, paged)
-        pieces.cut(rows, paged)
-        found, starts = defaultdict(list), pieces.starts.tolist()
-        for piece, row in enumerate(pieces.owners.tolist()):
-            pages = pieces.pages[starts[piece] : starts[piece + 1]].tolist()
+        splits = KVSplits.of_one_page(16, paged)
+        splits.cut(rows, paged)
+        found, starts = defaultdict(list), splits.starts.tolist()
+        for split, row in enumerate(splits.owners.tolist()):
+            pages = splits.pages[starts[split] : starts[split + 1]].tolist()
             places = [(page, offset) for page in pages for offset in range(8)]
-            found[row] += places[: len(places) - 8 + int(pieces.last_page_lengths[piece])]
+            found[row] += places[: len(places) - 8 + int(splits.last_page_lengths[split])]
         for row, (position, slot, *_) in enumerate(rows.table.T.tolist()):
             self.assertEqual(found[row], [(int(paged.page_table[slot, p // 8]), p % 8) for p in range(position + 1)])
 

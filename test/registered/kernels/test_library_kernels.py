@@ -40,7 +40,7 @@ class RowwiseChecks:
 
     def test_rows_that_it_cannot_load_are_declined(self):
         x = randn(3, 65)[:, 1:]
-        self.assertFalse(self.kernels["rms_norm"].offer.serves(x, randn(64), 1e-5))
+        self.assertFalse(self.kernels["rms_norm"].kernel.supports(x, randn(64), 1e-5))
 
 
 @needs("sgl-kernel")
@@ -70,7 +70,7 @@ class TestFlashInfer(RowwiseChecks, unittest.TestCase):
                     op_checks.check_paged_attend(attend, heads, spans, 64, on_host=spans in PREFILLS)
 
     def test_it_is_the_default_for_large_prefills_alone(self):
-        fastest = self.kernels["paged_attend"].offer.fastest
+        fastest = self.kernels["paged_attend"].kernel.fastest
         cases = [attention_case(LLAMA, spans, 64, on_host=True) for spans in (DECODES[2], [(0, 640)], *PREFILLS)]
         self.assertEqual([fastest(*case) for case in cases], [False, False, False, True])
 

@@ -14,9 +14,9 @@ from sgl_engram.configs.flags import TIMEOUT_VARIABLES, from_command_line
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.table_placement import HOST_LAYOUT, HOST_TABLE
-from sgl_engram.entrypoints.verify.ladder import climb
 from sgl_engram.entrypoints.verify.prompts import make_prompts
 from sgl_engram.entrypoints.verify.trials import Difference, compare
+from sgl_engram.entrypoints.verify.variants import variants_of
 
 # In the published model: within the window, past the indexer's top-k, and past its candidate blocks.
 LENGTHS = (100, 3000, 20000)
@@ -74,7 +74,7 @@ def _measure(
 ) -> tuple[list[Difference], Dtype]:
     if args.nnodes > 1 or args.disaggregation_mode != "null":
         raise StartupError("verify starts whole servers on one machine: leave out --nnodes and --disaggregation-mode.")
-    for variable in (HOST_TABLE, HOST_LAYOUT):  # they are part of `args` now, and would contradict the plainer rungs
+    for variable in (HOST_TABLE, HOST_LAYOUT):  # they are part of `args` now, and would contradict the plainer variants
         os.environ.pop(variable, None)
     config = ModelConfig.load(args)
     room = min(config.context_len, args.max_total_tokens or config.context_len) - new_tokens - 1
@@ -83,6 +83,8 @@ def _measure(
     lengths = sorted(set(lengths or (min(length, room) for length in LENGTHS)))
     prompts = make_prompts(config, lengths, text)
     on_ids = replace(args, skip_tokenizer_init=True, chat_template=None)
-    rungs = climb(on_ids, max(lengths) + new_tokens + 1, config.family)
-    found, device = compare(rungs, prompts, new_tokens, lambda feature: print(f"Starting: {feature}", file=sys.stderr))
+    variants = variants_of(on_ids, max(lengths) + new_tokens + 1, config.family)
+    found, device = compare(
+        variants, prompts, new_tokens, lambda feature: print(f"Starting: {feature}", file=sys.stderr)
+    )
     return found, config.dtype(args, device)

@@ -1,4 +1,4 @@
-"""Generating on each rung, and scoring every reply on the plainest.
+"""Generating with each variant, and scoring every reply on the plainest.
 
 Two replies can be compared only until they part. So the plainest configuration instead scores each reply's own tokens,
 in one forward over the prompt and the reply.
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sgl_engram.entrypoints.engine import Engine
-from sgl_engram.entrypoints.verify.ladder import Rung
+from sgl_engram.entrypoints.verify.variants import Variant
 
 _NEED_KERNELS = ("kernels", "CUDA graphs")
 
@@ -24,7 +24,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class Difference:
-    """Between the logprobs that a rung gave its tokens, and those that the plainest gives them."""
+    """Between the logprobs that a variant gave its tokens, and those that the plainest gives them."""
 
     feature: str
     means: dict[int, float]  # by the prompts' length
@@ -32,23 +32,23 @@ class Difference:
 
 
 def compare(
-    rungs: Sequence[Rung], prompts: Sequence[list[int]], new_tokens: int, announce: Callable[[str], None]
+    variants: Sequence[Variant], prompts: Sequence[list[int]], new_tokens: int, announce: Callable[[str], None]
 ) -> tuple[list[Difference], str]:
     """Also returns the kind of device that the servers took.
 
     One runs at a time. The operator's own goes first, so that a flag which cannot work fails early.
     """
-    plain, replies, on_references = rungs[0], {}, False
-    for rung in reversed(rungs[1:]):
-        if on_references and rung.feature in _NEED_KERNELS:
+    plain, replies, on_references = variants[0], {}, False
+    for variant in reversed(variants[1:]):
+        if on_references and variant.feature in _NEED_KERNELS:
             continue
-        announce(rung.feature)
-        with Engine(**vars(rung.args)) as engine:
+        announce(variant.feature)
+        with Engine(**vars(variant.args)) as engine:
             on_references = set(engine.get_server_info()["chosen_kernels"].values()) == {"reference"}
-            if not rung.args.disable_radix_cache:
+            if not variant.args.disable_radix_cache:
                 _generate(engine, [prompt[: len(prompt) * 2 // 3 + 1] for prompt in prompts], 1)
-            if not (on_references and rung.feature in _NEED_KERNELS):
-                replies[rung.feature] = _generate(engine, prompts, new_tokens)
+            if not (on_references and variant.feature in _NEED_KERNELS):
+                replies[variant.feature] = _generate(engine, prompts, new_tokens)
     announce(plain.feature)
     with Engine(**vars(plain.args)) as engine:
         device = engine.get_server_info()["device"]

@@ -173,7 +173,7 @@ class TestPlacements(Tables):
     def test_a_watching_thread_answers_its_flag_while_spinning_and_after_a_nap(self):
         gather = staging.HostGather([[self.codes, self.scales]], threads=2, pinned=False)
         flag = torch.zeros(1, dtype=torch.int32)
-        self.addCleanup(gather.watch(flag))
+        self.addCleanup(gather.poll(flag))
         for pause, count in [(0, 24), (0, 5000), (0.1, 1)]:
             time.sleep(pause)
             ids = gather.ids.random_(self.ROWS)[:count].numpy()
@@ -266,7 +266,7 @@ class TestWhatAMachineMayLack(Tables):
         self.assertRegex("\n".join(logs.output), pattern)
 
     def without_compiler(self):
-        staging._library.cache_clear()
+        staging._extension.cache_clear()
         return mock.patch.dict(os.environ, CC=str(self.folder / "no-compiler"))
 
     def without_pinning(self):

@@ -10,13 +10,13 @@ from sgl_kernel_ext.rows import Paged, Rows
 
 
 @dataclass(frozen=True)
-class Pieces:
-    """Each row has `splits` consecutive pieces, of whole pages but for its last. Any piece may be empty. All int32."""
+class KVSplits:
+    """Each row has `per_row` consecutive splits, of whole pages but for its last. Any split may be empty. All int32."""
 
-    owners: Tensor  # [pieces]: a row, also for the empty ones that are left over
-    starts: Tensor  # [pieces + 1], in `pages`
-    pages: Tensor  # the last place takes what belongs to no piece
-    last_page_lengths: Tensor  # [pieces]
+    owners: Tensor  # [splits]: a row, also for the empty ones that are left over
+    starts: Tensor  # [splits + 1], in `pages`
+    pages: Tensor  # the last place takes what belongs to no split
+    last_page_lengths: Tensor  # [splits]
 
     @classmethod
     def of_one_page(cls, count: int, paged: Paged) -> Self:
@@ -25,17 +25,17 @@ class Pieces:
         # Padding rows share a slot, and each has one page.
         return cls(table.new_zeros(count), starts, table.new_zeros(table.numel() + count + 1), table.new_ones(count))
 
-    def splits(self, rows: int) -> int:
+    def per_row(self, rows: int) -> int:
         return len(self.owners) // rows
 
     def cut(self, rows: Rows, paged: Paged) -> None:
-        """Write in place the pieces of `rows`, which are each a sequence."""
-        splits, page_size, device = self.splits(len(rows)), paged.pool.shape[1], paged.pool.device
-        positions, used = rows.positions[:, None], splits * len(rows)
+        """Write in place the splits of `rows`, which are each a sequence."""
+        per_row, page_size, device = self.per_row(len(rows)), paged.pool.shape[1], paged.pool.device
+        positions, used = rows.positions[:, None], per_row * len(rows)
         counts = positions // page_size + 1
-        ends, share = counts.cumsum(0), (counts + splits - 1) // splits
-        firsts = (torch.arange(splits, device=device) * share).minimum(counts)
-        self.owners.copy_((torch.arange(len(self.owners), device=device) // splits).clamp_max(len(rows) - 1))
+        ends, share = counts.cumsum(0), (counts + per_row - 1) // per_row
+        firsts = (torch.arange(per_row, device=device) * share).minimum(counts)
+        self.owners.copy_((torch.arange(len(self.owners), device=device) // per_row).clamp_max(len(rows) - 1))
         self.starts[:used], self.starts[used:] = (ends - counts + firsts).flatten(), ends[-1]
         self.last_page_lengths[:used] = (positions % page_size + 1).where(firsts + share >= counts, page_size).flatten()
         columns = torch.arange(paged.page_table.shape[1], device=device)

@@ -9,15 +9,15 @@ from sgl_engram.configs.server_args import ServerArgs
 
 
 @dataclass(frozen=True)
-class Rung:
-    feature: str  # what it adds to the rung before it
+class Variant:
+    feature: str  # what it adds to the variant before it
     args: ServerArgs
 
 
-def climb(own: ServerArgs, longest: int, family: FamilyConfig) -> list[Rung]:
-    """The first rung is the plainest, and the last has all of `own`'s features. `longest` is a sequence's length.
+def variants_of(own: ServerArgs, longest: int, family: FamilyConfig) -> list[Variant]:
+    """The first variant is the plainest, and the last has all of `own`'s features. `longest` is a sequence's length.
 
-    Tensor parallelism is on every rung, since the model may not fit without it. So are expert and data
+    Tensor parallelism is in every variant, since the model may not fit without it. So are expert and data
     parallelism, if the ranks cannot divide the model without them.
     """
     tensors_only = {"ep_size": 1, "attn_dp_size": 1} if family.divides(RankLayout(0, own.tp_size)) else {}
@@ -39,9 +39,9 @@ def climb(own: ServerArgs, longest: int, family: FamilyConfig) -> list[Rung]:
     }
     # Left to itself, speculation might find that no draft pays, and so go unchecked.
     args = replace(own, speculative_verify="static") if own.speculative_algorithm != "none" else own
-    rungs = []
+    variants = []
     for feature, settings in reversed(plain_settings.items()):
         if (plainer := replace(args, **settings)) != args:
-            rungs.append(Rung(feature, args))
+            variants.append(Variant(feature, args))
             args = plainer
-    return [Rung("plain", args), *reversed(rungs)]
+    return [Variant("plain", args), *reversed(variants)]

@@ -1,4 +1,4 @@
-"""What a library offers for an op, and how that joins our own kernel."""
+"""A library's kernel for an op, and the choice between it and ours for each call."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,20 +12,20 @@ def always(*_args: object) -> bool:
 
 
 @dataclass(frozen=True)
-class Offer:
+class LibraryKernel:
     run: Callable[..., Any]  # has the op's signature
-    serves: Condition = always
+    supports: Condition = always
     fastest: Condition | None = None  # which calls it measured faster than ours, if any. docs/kernels.md has the times.
     # Compiles it, so that no request waits for that. It is told whether it gets every call, or only the fastest.
-    rehearse: Callable[[bool], object] | None = None
+    warm_up: Callable[[bool], object] | None = None
 
 
 @dataclass(frozen=True)
 class LibraryOp:
     library: str
-    offer: Offer
+    kernel: LibraryKernel
     wanted: Condition
-    otherwise: Callable[..., Any]
+    fallback: Callable[..., Any]
 
     def __call__(self, *args: Any) -> Any:
-        return (self.offer.run if self.wanted(*args) and self.offer.serves(*args) else self.otherwise)(*args)
+        return (self.kernel.run if self.wanted(*args) and self.kernel.supports(*args) else self.fallback)(*args)
