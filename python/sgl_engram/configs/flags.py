@@ -1,12 +1,13 @@
 """From a command line or `Engine`'s keywords to `ServerArgs`."""
 
 import argparse
+import functools
 import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
-from typing import Any
+from dataclasses import Field, fields
+from typing import Any, NoReturn
 
 import msgspec.inspect as schema
 
@@ -28,15 +29,15 @@ ALIASES = {
     "pipeline_parallel_size": "pp_size",
     "data_parallel_size": "dp_size",
 }
-# Each prefix, and any longer one, keeps its flag although other flags now begin the same way.
-KEPT_PREFIXES = {
-    "--ch": "--chunked-prefill-size",
-    "--we": "--weight-version",
-    "--no-e": "--no-enable-decoder-swa-bounded-replay",
-}
 VALUE_ALIASES = {"bf16": "bfloat16", "fp32": "float32", "float": "float32", "warn": "warning"}
 # SGLang's switches for `decoder_replay`, each with the value that asks for bounded replay.
 BOUNDED_REPLAY_SWITCHES = {"enable_decoder_swa_bounded_replay": True, "disable_decoder_bounded_replay": False}
+# SGLang's flags that are folded into settings of ours.
+SGLANG_KINDS: dict[str, schema.Type] = {
+    "dp_size": schema.IntType(),
+    **dict.fromkeys([*BOUNDED_REPLAY_SWITCHES, "enable_dp_attention"], schema.BoolType()),
+}
+YAML_NULLS = ("", "~", "null", "Null", "NULL")
 # Flags of which one, on the command line, overrides all in a file.
 SYNONYMS = ({"decoder_replay", *BOUNDED_REPLAY_SWITCHES}, {"attn_dp_size", "dp_size"})
 DEFAULT_THINKING, DEFAULT_EFFORT = "SGLANG_DEFAULT_THINKING", "SGLANG_DSV41_REASONING_EFFORT"
@@ -49,7 +50,8 @@ def from_command_line(argv: Sequence[str], **presets: Any) -> ServerArgs:
     """`presets` count as flags in front of `argv`."""
     if argv and not argv[0].startswith("-"):
         argv = ["--model-path", *argv]
-    return from_keywords(presets | vars(_parser(argv).parse_args(list(map(_spell_out, argv)))))
+    words = vars(_parser(argv).parse_args(argv))
+    return from_keywords(presets | {name: _from_text(name, text) for name, text in words.items()})
 
 
 def from_keywords(keywords: Mapping[str, Any]) -> ServerArgs:
@@ -66,7 +68,7 @@ def from_keywords(keywords: Mapping[str, Any]) -> ServerArgs:
     others = [name for name in given if name not in kinds and name not in LACKING_FLAGS]
     if unknown := [flag_name(name) for name in others if not is_hint(name)]:
         raise StartupError(f"There is no such flag as {', '.join(unknown)}.")
-    args = ServerArgs(**{name: _tidy(name, value, kinds[name]) for name, value in given.items() if name in kinds})
+    args = ServerArgs(**{name: _normalize(name, value, kinds[name]) for name, value in given.items() if name in kinds})
     if args.chat_template and not args.node_rank and not typed_path(args.chat_template).is_file():
         raise StartupError(f"--chat-template must name a file, and {args.chat_template[:100]!r} is none.")
     known = {*LACKING_VARIABLES, *VARIABLES}
@@ -76,19 +78,30 @@ def from_keywords(keywords: Mapping[str, Any]) -> ServerArgs:
     return args
 
 
-def _spell_out(word: str) -> str:
-    name = word.partition("=")[0]
-    flags = (flag for prefix, flag in KEPT_PREFIXES.items() if name.startswith(prefix) and flag.startswith(name))
-    return next(flags, name) + word[len(name) :]
-
-
+@functools.cache
 def _kinds() -> dict[str, schema.Type]:
     """Each setting's type, less None."""
     kinds = {setting.name: schema.type_info(setting.type) for setting in fields(ServerArgs)}
     return {name: kind.types[0] if isinstance(kind, schema.UnionType) else kind for name, kind in kinds.items()}
 
 
-def _tidy(name: str, value: Any, kind: schema.Type) -> Any:
+def _from_text(name: str, text: Any) -> Any:
+    """argparse only finds each flag's text, so that a file's values are converted in the same way."""
+    if not isinstance(text, str):
+        return text
+    kind = (_kinds() | SGLANG_KINDS).get(name)
+    if isinstance(kind, schema.BoolType):
+        return read_switch({flag_name(name): text}, flag_name(name))
+    if isinstance(kind, schema.IntType | schema.FloatType):
+        number, noun = (int, "an integer") if isinstance(kind, schema.IntType) else (float, "a number")
+        try:
+            return number(text)
+        except ValueError:
+            raise StartupError(f"{flag_name(name)} must be {noun}, not {text[:100]!r}.") from None
+    return text
+
+
+def _normalize(name: str, value: Any, kind: schema.Type) -> Any:
     if isinstance(kind, schema.LiteralType):
         choice = VALUE_ALIASES.get(str(value).lower(), str(value).lower())
         if choice not in kind.values:
@@ -106,11 +119,31 @@ def _fold_file(given: dict[str, Any]) -> None:
         return
     if not isinstance(file, str | os.PathLike):
         raise StartupError(f"--config must name a file, not {file!r}.")
-    kinds = dict.fromkeys([*HINTS, *LACKING_FLAGS], schema.AnyType()) | _kinds() | {"dp_size": schema.IntType()}
-    kinds |= dict.fromkeys([*BOUNDED_REPLAY_SWITCHES, "enable_dp_attention", "enable_memory_saver"], schema.BoolType())
     overridden = set(given).union(*(names for names in SYNONYMS if names & given.keys()))
-    saved = read_flag_file(typed_path(file), kinds, ALIASES)
-    given |= {name: value for name, value in saved.items() if name not in overridden}
+    entries = read_flag_file(typed_path(file))
+    parser = _parser([flag for flag, _ in entries], _FileParser)
+    saved: dict[str, Any] = {}
+    try:
+        for flag, value in entries:
+            (name,) = vars(parser.parse_args([f"{flag}="]))
+            if name == "config":
+                raise StartupError("--config cannot name another file.")
+            value = _from_yaml(name, value)
+            if saved.setdefault(name, value) != value:
+                raise StartupError(f"{flag_name(name)} has two values.")
+    except StartupError as error:
+        raise StartupError(f"{file}: {error}") from None
+    given |= {name: value for name, value in saved.items() if value is not None and name not in overridden}
+
+
+def _from_yaml(name: str, value: Any) -> Any:
+    if isinstance(value, dict) and name.endswith(("_config", "_kwargs")):
+        return json.dumps(value, default=str)
+    if isinstance(value, list) and ("allowed_" in name or is_hint(name)) and all(type(each) is str for each in value):
+        value = ",".join(value)
+    if not isinstance(value, str):
+        raise StartupError(f"{flag_name(name)} takes a single value.")
+    return None if value in YAML_NULLS else _from_text(name, value.rstrip("\n"))
 
 
 def _fold_replay_switches(given: dict[str, Any]) -> None:
@@ -165,27 +198,26 @@ def _spellings(name: str) -> list[str]:
     return [flag_name(spelling) for spelling in (name, *(alias for alias in ALIASES if ALIASES[alias] == name))]
 
 
-def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+class _FileParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(f"{message[:500].replace('=', '')}.")
+
+
+def _parser(
+    argv: Sequence[str], kind: type[argparse.ArgumentParser] = argparse.ArgumentParser
+) -> argparse.ArgumentParser:
+    parser = kind(
         prog="sgl-engram serve",
         usage="%(prog)s [--model-path DIR] [flags]",
-        description="Serve a model over HTTP. Any unambiguous prefix of a flag will do.",
+        description="Serve a model over HTTP. Any unambiguous prefix of a flag works; --no-FLAG turns one off.",
         argument_default=argparse.SUPPRESS,
     )
-    kinds = _kinds()
-    for setting in fields(ServerArgs):
-        default = "" if setting.default is None or setting.default is False else f" [{setting.default}]"
-        options = _options(kinds[setting.name], setting.default)
-        parser.add_argument(*_spellings(setting.name), help=setting.metadata["help"] + default, **options)
-        if setting.default is False:  # to undo a file's switch
-            negation = flag_name(f"no_{setting.name}")
-            parser.add_argument(negation, dest=setting.name, action="store_false", help=argparse.SUPPRESS)
+    descriptions = {setting.name: _describe(setting) for setting in fields(ServerArgs)}
+    for name, value in (_kinds() | SGLANG_KINDS).items():
+        parser.add_argument(*_spellings(name), help=descriptions.get(name, argparse.SUPPRESS), **_options(value))
+        if isinstance(value, schema.BoolType):
+            parser.add_argument(flag_name(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS)
     parser.add_argument("--config", metavar="FILE", help="A YAML file of flags. The command line overrides it.")
-    for switch, asks_for_bounded in BOUNDED_REPLAY_SWITCHES.items():
-        action: Any = argparse.BooleanOptionalAction if asks_for_bounded else "store_true"
-        parser.add_argument(flag_name(switch), action=action, help=argparse.SUPPRESS)
-    parser.add_argument(*_spellings("dp_size"), type=int, help=argparse.SUPPRESS)
-    parser.add_argument(flag_name("enable_dp_attention"), action="store_true", help=argparse.SUPPRESS)
     for name in LACKING_FLAGS:
         parser.add_argument(*_spellings(name), nargs="?", const=True, help=argparse.SUPPRESS)
     for name in sorted(HINTS | _family_hints(argv)):
@@ -193,16 +225,21 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     return parser
 
 
-def _options(kind: schema.Type, default: object) -> dict[str, Any]:
+def _describe(setting: Field[Any]) -> str:
+    default = "" if setting.default is None or setting.default is False else f" [{setting.default}]"
+    return f"{setting.metadata['help']}{default}"
+
+
+def _options(kind: schema.Type) -> dict[str, Any]:
     match kind:
         case schema.BoolType():
-            return {"action": argparse.BooleanOptionalAction if default else "store_true"}
+            return {"nargs": "?", "const": True, "metavar": "BOOL"}
         case schema.LiteralType():
             return {"metavar": _choices(kind)}
         case schema.IntType():
-            return {"type": int, "metavar": "N"}
+            return {"metavar": "N"}
         case schema.FloatType():
-            return {"type": float, "metavar": "X"}
+            return {"metavar": "X"}
     return {"metavar": "TEXT"}
 
 

@@ -46,7 +46,7 @@ class ServerArgs:
     kernels: Literal["auto", "flashinfer", "sgl-kernel", "builtin", "portable", "reference"] = _flag(
         "auto", "The fastest for each op, a library wherever it can serve, no library, Triton only, or plain torch."
     )
-    round_wo_a_input: bool = _flag(True, "Round the input of attention's wo_a product to FP8.")
+    round_wo_a_input: bool = _flag(True, "Round the input of attention's wo_a GEMM to FP8.")
     random_seed: Count | None = _flag(None, "Seeds the seeds of requests that bring none.")
     language_only: bool = _flag(False, "Do not load the vision tower, and refuse images.")
 

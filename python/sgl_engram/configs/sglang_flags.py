@@ -31,7 +31,7 @@ HINT_FAMILIES = ("cuda_graph_", "hicache_")
 
 # Features that this server lacks: name -> (the feature, the values that do not ask for it).
 Lacking = Mapping[str, tuple[str, tuple[str, ...]]]
-OFF = ("", "0", "false")
+OFF = ("", "0", "false", "no", "off")
 LACKING_FLAGS: Lacking = {
     "pp_size": ("pipeline parallelism", ("1",)),
     "quantization": ("requantising a checkpoint", ()),

@@ -1,4 +1,4 @@
-"""Starting this machine's scheduler processes, hearing what they say, and noticing their end."""
+"""Starting this machine's scheduler processes, receiving their messages, and noticing their exit."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ class SchedulerProcess:
 
     def __init__(self, args: ServerArgs, rendezvous: Rendezvous) -> None:
         self.channel, self.rank = FrontChannel(), rendezvous.rank
-        self.silence = -math.inf  # for how many seconds it has owed a sign of life
+        self.silence = -math.inf  # seconds for which its heartbeat is overdue
         self.on_heartbeat: Callable[[Heartbeat], None] = lambda _: None
         self._grace = math.inf  # while it starts
         arguments = [
@@ -51,25 +51,25 @@ class SchedulerProcess:
         )
 
     async def receive(self) -> list[ToFront]:
-        """The next messages but pulses. A death without last words becomes a `Failed`."""
+        """The next messages other than heartbeats. An exit without a message becomes a `Failed`."""
         while True:
-            death = _obituary(self._child.pid)  # before listening, so that last words are heard first
-            heard = await self.channel.receive(WATCH_SECONDS)
-            # Counted in waits and not by the clock, so that a front that was held up itself blames nobody.
+            exited = _exit_reason(self._child.pid)  # before receiving, so that a final message is not missed
+            received = await self.channel.receive(WATCH_SECONDS)
+            # Counted in waits, not by the clock, so that a stall of the front does not trip the watchdog.
             self.silence += WATCH_SECONDS
             messages: list[ToFront] = []
-            for message in heard:
+            for message in received:
                 if isinstance(message, Heartbeat):
                     self._grace = message.grace
                     self.on_heartbeat(message)
                 else:
                     messages.append(message)
-            if heard:
+            if received:
                 self.silence = -self._grace
             if messages:
                 return messages
-            if death and not heard:
-                return [Failed(death)]
+            if exited and not received:
+                return [Failed(exited)]
 
     def dump_stack(self) -> None:
         """Has it write its main thread's stack to its standard error, even if it has been stopped."""
@@ -97,11 +97,11 @@ def rank_processes(args: ServerArgs) -> Iterator[list[SchedulerProcess]]:
                 # Left to itself, torch would listen on every interface.
                 listener = until_started.enter_context(listen(rendezvous.host, rendezvous.port))
                 rendezvous = Rendezvous(0, rendezvous.host, listener.getsockname()[1], listener.fileno())
-            meetings = [
+            places = [
                 Rendezvous(rank, rendezvous.host, rendezvous.port) if rank else rendezvous
                 for rank in Share(args.node_rank, args.nnodes).of(args.tp_size)
             ]
-            processes = [stack.enter_context(contextlib.closing(SchedulerProcess(args, each))) for each in meetings]
+            processes = [stack.enter_context(contextlib.closing(SchedulerProcess(args, each))) for each in places]
         yield processes
 
 
@@ -123,16 +123,16 @@ async def all_ready(processes: list[SchedulerProcess], on_phase: Callable[[str],
             task.cancel()
 
 
-def _obituary(pid: int) -> str | None:
+def _exit_reason(pid: int) -> str | None:
     """None while the child lives. It is not reaped, so that its group's id cannot pass to a stranger."""
     try:
-        death = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        exited = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:  # the program that embeds an engine reaps all children
         return "The scheduler has ended."
-    if death is None:
+    if exited is None:
         return None
-    status = death.si_status
-    if death.si_code == os.CLD_EXITED:
+    status = exited.si_status
+    if exited.si_code == os.CLD_EXITED:
         return f"The scheduler exited with status {status}."
     hint = ", perhaps for lack of memory" if status == signal.SIGKILL else ""
     return f"The scheduler was ended by signal {status} ({signal.strsignal(status)}){hint}."

@@ -1,4 +1,4 @@
-"""The scheduler process's entry: `python -m THIS ADDRESS FRONT_PID SETTINGS_JSON MEETING_JSON`."""
+"""The scheduler process's entry: `python -m THIS ADDRESS FRONT_PID SETTINGS_JSON RENDEZVOUS_JSON`."""
 
 import contextlib
 import ctypes
@@ -31,7 +31,7 @@ def die_with(front_pid: int) -> None:
         sys.exit(1)
 
 
-def _import_for_good(name: str) -> ModuleType:
+def _import_without_gc(name: str) -> ModuleType:
     """Importing torch leaves no garbage, and looking for some takes a tenth of its time."""
     gc.disable()
     module = importlib.import_module(name)
@@ -47,10 +47,10 @@ def main(address: str, front_pid: str, settings: str, place: str) -> None:
     faulthandler.register(DUMP_SIGNAL, all_threads=False)
     args = ServerArgs(**json.loads(settings), disaggregation_secret=os.environ.pop(SECRET_VARIABLE, "") or None)
     rendezvous = Rendezvous(**json.loads(place))
-    speaks = args.layout(rendezvous.rank).machine.index == 0 or args.log_level != "info"
-    configure_logging(args.log_level if speaks else "warning")  # a machine's other ranks would only repeat the first
+    verbose = args.layout(rendezvous.rank).machine.index == 0 or args.log_level != "info"
+    configure_logging(args.log_level if verbose else "warning")  # a machine's other ranks would only repeat the first
     with contextlib.closing(SchedulerChannel(address)) as channel:
-        _import_for_good(os.environ.get(SUBSTITUTE_VARIABLE, SCHEDULER_MODULE)).serve(args, channel, rendezvous)
+        _import_without_gc(os.environ.get(SUBSTITUTE_VARIABLE, SCHEDULER_MODULE)).serve(args, channel, rendezvous)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Joining the front to its schedulers for as long as they all live."""
+"""Connecting the front to its schedulers, and closing it when one of them fails."""
 
 import asyncio
 import contextlib
@@ -43,12 +43,12 @@ async def running(
         logger.info("Started in %.1f s", time.monotonic() - began)
         processes[0].on_heartbeat = manager.on_heartbeat
         capacity = ready.max_total_tokens * args.attn_dp_size
-        duties = [
+        background = [
             *(_relay(process, manager) for process in processes),
             _close_when(stuck, manager),
             log_status(manager.load, args.decode_log_interval, capacity),
         ]
-        tasks = list(map(asyncio.create_task, duties))
+        tasks = list(map(asyncio.create_task, background))
         try:
             yield manager
         finally:
@@ -84,11 +84,11 @@ async def follow(args: ServerArgs) -> None:
     with rank_processes(args) as processes, watchdog(processes, args.watchdog_timeout) as stuck:
         await all_ready(processes)
         logger.info("This machine's ranks are ready.")
-        endings = [stuck, *(asyncio.create_task(_last_words(process)) for process in processes)]
+        endings = [stuck, *(asyncio.create_task(_failure(process)) for process in processes)]
         ended, _ = await asyncio.wait(endings, return_when="FIRST_COMPLETED")
         raise ServerError(ended.pop().result())
 
 
-async def _last_words(process: SchedulerProcess) -> str:
+async def _failure(process: SchedulerProcess) -> str:
     *_, last = await process.receive()
     return last.message if isinstance(last, Failed) else f"A scheduler said {last}."

@@ -24,9 +24,9 @@ class ChatFailed(Exception):
 
 def main(argv: Sequence[str]) -> None:
     options = _parser().parse_args(argv)
-    for stream in (sys.stdin, sys.stdout):
+    for stream, encoding in ((sys.stdin, None if sys.stdin.isatty() else "utf-8-sig"), (sys.stdout, None)):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # a character that the terminal's encoding lacks should end no chat
+            stream.reconfigure(encoding=encoding, errors="replace")  # an unencodable character should end no chat
     opening = [{"role": "system", "content": options.system}] if options.system else []
     messages, failed = list(opening), False
     for line in _lines():
@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
 def _lines() -> Iterator[str]:
     while True:
         try:
-            line = input("> " if sys.stdin.isatty() else "").removeprefix("\ufeff").strip()
+            line = input("> " if sys.stdin.isatty() else "").strip()
         except (EOFError, KeyboardInterrupt):
             return
         if line:

@@ -87,8 +87,7 @@ class SamplingOptions(Struct, frozen=True, forbid_unknown_fields=True):
         if len(self.json_schema) > MAX_GRAMMAR_CHARACTERS:
             raise RequestError(f"`json_schema` has over {MAX_GRAMMAR_CHARACTERS} characters.")
         try:
-            text = self.json_schema.removeprefix("\ufeff")
-            return msgspec.json.decode(text, type=dict[str, Any]) if text else None
+            return msgspec.json.decode(self.json_schema, type=dict[str, Any]) if self.json_schema else None
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
             raise RequestError(f"`json_schema` is not a JSON object: {error}") from None
 

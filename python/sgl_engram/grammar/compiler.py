@@ -41,10 +41,9 @@ class GrammarCompiler:
     def check(self, kind: Kind, source: str) -> str:
         """The grammar as `matcher` takes it, once it is known to compile and to allow its first tokens."""
         try:
-            text = source.removeprefix("\ufeff")
-            if len(text) > MAX_GRAMMAR_CHARACTERS:
+            if len(source) > MAX_GRAMMAR_CHARACTERS:
                 raise ValueError(f"it has over {MAX_GRAMMAR_CHARACTERS} characters")
-            grammar = _translate(kind, text)
+            grammar = _translate(kind, source)
             matcher = self.matcher(grammar)
             _try_out(matcher)
             if matcher.is_error():

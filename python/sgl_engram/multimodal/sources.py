@@ -46,7 +46,7 @@ class ImageSources:
 
     def read(self, source: str) -> bytes:
         """`source` is a data URL, bare base64, an HTTP(S) or file URL, or an absolute path."""
-        source = source.removeprefix("\ufeff").strip()
+        source = source.strip()
         scheme, colon, rest = source.partition(":")
         match scheme.lower() if colon else "":
             case "data":

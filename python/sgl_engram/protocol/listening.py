@@ -11,8 +11,8 @@ UNREAD_SECONDS: float = 300
 
 def allow_many_connections() -> None:
     """Each takes a file, and most systems start a process with a limit of 1,024."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def listen(host: str, port: int, backlog: int | None = None) -> socket.socket:

@@ -1,4 +1,9 @@
-"""One HTTP connection, with the guards that uvicorn's lacks. They all apply before any key is checked."""
+"""One HTTP connection, with guards that apply before any key is checked.
+
+uvicorn has no public setting for a timeout on a half-sent request, for evicting idle connections at the limit on open
+files, or for keeping the body of a request that offers an upgrade. So this extends its private protocol class, and
+pyproject.toml pins uvicorn's minor version. Run test_connection.py before moving the pin.
+"""
 
 import asyncio
 import resource
@@ -13,20 +18,20 @@ SPARE_FILES = 128  # for images, template workers, imports, and the next connect
 
 
 class Connection(HttpToolsProtocol):
-    """Its client has the keep-alive time for each part of a request, and less if the server runs out of files."""
+    """Closed after the keep-alive timeout of silence, or sooner if the server runs out of file descriptors."""
 
-    _awaited: ClassVar[OrderedDict["Connection", None]] = OrderedDict()  # those owed no reply, longest silent first
+    _idle: ClassVar[OrderedDict["Connection", None]] = OrderedDict()  # waiting for the client, oldest first
     _head_bytes = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if self._awaited and len(self.connections) > max(files - SPARE_FILES, files // 2):
-            self._awaited.popitem(last=False)[0].transport.close()
-        self._await_client()
+        if self._idle and len(self.connections) > max(files - SPARE_FILES, files // 2):
+            self._idle.popitem(last=False)[0].transport.close()
+        self._restart_timeout()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_awaiting()
+        self._cancel_timeout()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -35,7 +40,7 @@ class Connection(HttpToolsProtocol):
             data = self._parse(data)
         if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The URL and headers are larger than the limit of {MAX_HEAD_BYTES} bytes.")
-        self._await_client()
+        self._restart_timeout()
 
     def on_headers_complete(self) -> None:
         if not self._offers_upgrade():
@@ -52,18 +57,18 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
-        self._await_client()
+        self._restart_timeout()
 
-    def _await_client(self) -> None:
-        """Starts the clock afresh, unless it is the server's turn. uvicorn's runs only between two requests."""
-        self._stop_awaiting()
-        owes_reply = self.pipeline or (self.cycle and not self.cycle.more_body and not self.cycle.response_complete)
-        if not owes_reply and not self.transport.is_closing():
-            self._awaited[self] = None
+    def _restart_timeout(self) -> None:
+        """No timeout runs while a response is pending. uvicorn's own runs only between two requests."""
+        self._cancel_timeout()
+        responding = self.pipeline or (self.cycle and not self.cycle.more_body and not self.cycle.response_complete)
+        if not responding and not self.transport.is_closing():
+            self._idle[self] = None
             self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
 
-    def _stop_awaiting(self) -> None:
-        self._awaited.pop(self, None)
+    def _cancel_timeout(self) -> None:
+        self._idle.pop(self, None)
         if self.timeout_keep_alive_task:
             self.timeout_keep_alive_task.cancel()
 

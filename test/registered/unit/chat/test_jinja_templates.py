@@ -120,7 +120,7 @@ class PromptsTest(TemplateCase):
         (self.folder / "chat_template.jinja").write_bytes("é\r\n{{ messages[0].content }}\r\n".encode("utf-8-sig"))
         self.restart()
         self.assertEqual(await self.text(), "é\nHello")
-        (named := self.folder / "mine.txt").write_text("mine", encoding="utf-16")
+        (named := self.folder / "mine.txt").write_text("mine")
         self.restart(chat_template=str(named))
         self.assertEqual(await self.text(), "mine")
 

@@ -49,10 +49,6 @@ class FlagsTest(unittest.TestCase):
         )
         self.assertEqual(args, expected)
 
-    def test_a_prefix_keeps_its_flag_when_another_begins_the_same_way(self):
-        args = from_command_line(["--ch", "64", "--weight=v2", "--no-enable", "--weight-u", "5"])
-        self.assertEqual((args.chunked_prefill_size, args.weight_version, args.weight_update_timeout), (64, "v2", 5))
-
     def test_chat_defaults_come_from_flags_or_sglangs_variables(self):
         os.environ.update(SGLANG_DEFAULT_THINKING="True", SGLANG_DSV41_REASONING_EFFORT="30")
         with self.assertNoLogs():

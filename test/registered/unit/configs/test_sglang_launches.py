@@ -166,8 +166,8 @@ class FlagFileTest(LaunchCase):
 
     def test_files_as_people_save_them(self):
         text = (
-            "---\n#\nModel_Path: 'é m'  # here\n\n--port: '030001'\nenable-metrics:\tYes\t\ndecoder-replay:\xa0off\n"
-            "language-only: False\napi-key:\nhost: ~\nallowed-media-domains:\n\t- a\n\t- b\nport: 30_001\n"
+            "---\n#\nModel_Path: 'é m'  # here\n\n--port: '030001'\nenable-metrics:\tYes\t\ndecoder-replay: off\n"
+            "language-only: False\napi-key:\nhost: ~\nallowed-media-domains:\n  - a\n  - b\nport: 30_001\n"
             "engram-config:\n  placement: cpu\n  replication: null\n..."
         )
         expected = ServerArgs(
@@ -176,28 +176,31 @@ class FlagFileTest(LaunchCase):
             enable_metrics=True,
             decoder_replay="off",
             allowed_media_domains="a,b",
-            engram_config='{"placement": "cpu"}',
+            engram_config='{"placement": "cpu", "replication": null}',
         )
         for encoding, newline in (("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")):
             self.assertEqual(self.from_file(text.replace("\n", newline), encoding=encoding), expected)
         self.assertEqual(self.from_file("# nothing\n"), ServerArgs())
         self.assertEqual(self.from_file('{\n\t"port": 1,\n\t"enable-metrics": false\n}'), ServerArgs(port=1))
 
-    def test_a_bad_file_is_blamed_with_its_line(self):
+    def test_a_bad_file_is_blamed(self):
         for text, cause in {
-            "port: 1\nlora-paths: a": "line 2: .*'lora-paths'",
-            "config: other.yaml": "line 1: .*'config'",
-            "max: 1": "--max-queued-requests, --max-running",
-            "tp: 2\ntp-size: 4": "line 2: --tp-size has had another",
+            "port: 1\nlora-paths: a": "unrecognized.* --lora-paths",
+            "config: other.yaml": "--config cannot name another",
+            "max: 1": "ambiguous.*--max-running",
+            "tp: 2\ntp-size: 4": "--tp-size has two values",
+            "host: a\ntp: 2\ntp: 4": "line 2: .*tp has two values",
+            "allowed-media-domains:\n\t- a": "line 2: .*not tabs",
+            "api-key: *sesame": "line 1: this is not valid YAML",
             "port: many": "--port must be an integer",
             "mem-fraction-static: 0,8": "must be a number, not '0,8'",
-            "enable-metrics: maybe": "line 1: --enable-metrics must be true or false",
+            "enable-metrics: maybe": "--enable-metrics must be true or false",
             "host: [a, b]": "--host takes a single value",
             " \n": "is empty",
             "- port": "must map flags to values",
             "port: 1\napi-key: 'sesame": "line 2: this is not valid YAML",
             "port: \0": "not valid YAML",
-            "[" * 600: "not valid YAML",
+            "[" * 2000: "not valid YAML",
         }.items():
             with self.subTest(text[:40]), self.assertRaisesRegex(StartupError, f"server.yaml.*{cause}") as raised:
                 self.from_file(text)

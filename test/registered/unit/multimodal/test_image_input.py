@@ -117,7 +117,7 @@ class TestSources(unittest.TestCase):
         bare = base64.urlsafe_b64encode(RED).decode().rstrip("=")
         for source in (f"data:image/png;base64,{wrapped}", f" DATA:image/PNG;BASE64,{bare}\n", bare):
             self.assertEqual(ImageSources().read(source), RED)
-        for source in (f"\ufeff{wrapped}", f"data:image/png; base64, {bare}"):
+        for source in (wrapped, f"data:image/png; base64, {bare}"):
             self.assertEqual(ImageSources().read(source), RED)
         jpeg = saved("RGB", "red", "JPEG")
         self.assertEqual(ImageSources().read(base64.b64encode(jpeg).decode()), jpeg)
