@@ -5,7 +5,7 @@ import json
 
 from sgl_engram.frontend.errors import RequestError
 from sgl_engram.frontend.requests import SamplingOptions
-from sgl_engram.grammar.compiler import REMEMBERED, GrammarCompiler, GrammarError
+from sgl_engram.grammar.compiler import CACHED_GRAMMARS, GrammarCompiler, GrammarError
 
 MAX_CHARACTERS = 2**26  # of one request; each of its samples takes a copy to the scheduler
 
@@ -14,7 +14,7 @@ class Grammars:
     """Its methods are slow, and may run on any thread. They return what `Guidance.grammar` holds."""
 
     def __init__(self, compiler: GrammarCompiler) -> None:
-        self._check = functools.lru_cache(REMEMBERED)(compiler.check)
+        self._check = functools.lru_cache(CACHED_GRAMMARS)(compiler.check)
 
     def for_options(self, options: SamplingOptions) -> str:
         try:

@@ -27,7 +27,7 @@ class ImageStore:
     """Keeps the images that were used last. Any thread may use it."""
 
     def __init__(self, capacity: int = STORE_BYTES) -> None:
-        self._room = capacity
+        self._free_bytes = capacity
         self._images: OrderedDict[Hashable, Image] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -40,11 +40,11 @@ class ImageStore:
     def put(self, key: Hashable, image: Image) -> None:
         with self._lock:
             if earlier := self._images.pop(key, None):
-                self._room += len(earlier.pixels)
+                self._free_bytes += len(earlier.pixels)
             self._images[key] = image
-            self._room -= len(image.pixels)
-            while self._room < 0:
-                self._room += len(self._images.popitem(last=False)[1].pixels)
+            self._free_bytes -= len(image.pixels)
+            while self._free_bytes < 0:
+                self._free_bytes += len(self._images.popitem(last=False)[1].pixels)
 
 
 class PromptImages:
@@ -54,7 +54,7 @@ class PromptImages:
         self._config = config
         self._sources = ImageSources.from_args(args)
         self._uploads = ImageStore()  # by salt and uuid
-        self._fitted = ImageStore()  # by salt and the file's digest, since a chat sends its images again every turn
+        self._decoded = ImageStore()  # by salt and the file's digest, since a chat sends its images again every turn
 
     def place(
         self, ids: list[int], inputs: Sequence[str | ImageInput], salt: str, began: float
@@ -104,8 +104,8 @@ class PromptImages:
             raise ImageError(f"No image is stored with the uuid {item.uuid!r} under this `cache_salt`. Send its data.")
         data = self._sources.read(item.url)
         key = salt, hashlib.sha256(data).digest()
-        image = self._fitted.get(key) or prepare_image(data, self._config.vision)
-        self._fitted.put(key, image)
+        image = self._decoded.get(key) or prepare_image(data, self._config.vision)
+        self._decoded.put(key, image)
         if item.uuid:
             self._uploads.put((salt, item.uuid), image)
         return image

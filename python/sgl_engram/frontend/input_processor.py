@@ -1,4 +1,4 @@
-"""Checking prompts against the model and its pools, and deciding exactly what the scheduler is asked."""
+"""Validating and tokenizing prompts, and building the messages that the scheduler gets."""
 
 import contextlib
 import logging
@@ -30,8 +30,8 @@ logger = logging.getLogger(__name__)
 MAX_PROMPT_TOKENS = 2**24
 MAX_LOGPROB_ENTRIES = 2**23  # besides those of the tokens themselves
 
-SMALLEST = 1e-6  # a temperature below this is greedy, and a top_p keeps one token; float32 would lose either
-NEUTRAL = {"temperature": 1.0, "top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+SAMPLING_EPS = 1e-6  # a temperature below this is greedy, and a top_p keeps one token; float32 would lose either
+NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class InputProcessor:
         self._pool_tokens = pool_tokens
         self._id_list = list[Annotated[int, msgspec.Meta(ge=0, lt=config.vocab_size)]]
         self._seeds = random.Random(args.random_seed)
-        self.sampling_defaults = _filled(config.sampling_defaults, NEUTRAL)
+        self.sampling_defaults = _with_defaults(config.sampling_defaults, NEUTRAL_SAMPLING)
         self.max_characters = config.context_len * tokenizer.longest_token if tokenizer else 0  # no more can fit
         self.images = PromptImages(args, config)
         file = config.tokenizer_file
@@ -136,14 +136,10 @@ class InputProcessor:
         return batch
 
     def warm_up(self) -> None:
-        """Does the reading that the first grammar would do. After a weight update, the checkpoint may be gone."""
+        """Loads the grammar compiler's tokenizer now: after a weight update, the checkpoint may be gone."""
         if self._grammars:
             with contextlib.suppress(RequestError):  # requests with a grammar will be told why
                 self._grammars.for_options(SamplingOptions(regex="a"))
-
-    def close(self) -> None:
-        """Lets go of the template, and so of any processes that it runs in."""
-        self._template, self._no_template = None, "The server has stopped."
 
     def tokenizer_for(self, purpose: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -166,8 +162,8 @@ class InputProcessor:
         try:
             msgspec.convert(tokens, self._id_list)  # three times as fast as min and max
         except msgspec.ValidationError:
-            stray = next(token for token in tokens if not 0 <= token < size)
-            raise RequestError(f"{name} has the token id {stray}, but ids run from 0 to {size - 1}.") from None
+            invalid = next(token for token in tokens if not 0 <= token < size)
+            raise RequestError(f"{name} has the token id {invalid}, but ids run from 0 to {size - 1}.") from None
 
     def _prepare(
         self, prompt: Prompt, default_new_tokens: int, regexes: dict[str, StopRegex], began: float
@@ -208,14 +204,14 @@ class InputProcessor:
         return tokenizer.encode(text)
 
     def _new_tokens(self, options: SamplingOptions, length: int, default: int) -> int:
-        limit, holder = min((self._config.context_len, "the context"), (self._pool_tokens, "the KV pool"))
+        limit, limited_by = min((self._config.context_len, "the context"), (self._pool_tokens, "the KV pool"))
         wanted = options.max_new_tokens
         if wanted is None:
             wanted = max(min(default, limit - length), options.min_new_tokens, 1)
         if length + wanted > limit:
             raise RequestError(
                 f"The prompt's {length} tokens and {wanted} new tokens make {length + wanted}, "
-                f"but {holder} holds only {limit}."
+                f"but {limited_by} holds only {limit}."
             )
         if options.min_new_tokens > wanted:
             raise RequestError(f"The reply cannot have at least {options.min_new_tokens} tokens and at most {wanted}.")
@@ -225,13 +221,13 @@ class InputProcessor:
         self.check_ids("`logit_bias`", list(options.logit_bias))
         self.check_ids("`stop_token_ids`", options.stop_token_ids)
         eos = () if options.ignore_eos else self._config.eos_token_ids
-        chosen = _filled(options, self.sampling_defaults)
+        chosen = _with_defaults(options, self.sampling_defaults)
         return SamplingParams(
             max_new_tokens=new_tokens,
             seed=self._seeds.getrandbits(63) if options.sampling_seed is None else options.sampling_seed % 2**63,
-            temperature=chosen["temperature"] if chosen["temperature"] >= SMALLEST else 0.0,
+            temperature=chosen["temperature"] if chosen["temperature"] >= SAMPLING_EPS else 0.0,
             top_k=int(chosen["top_k"]) if 0 < chosen["top_k"] < self._config.vocab_size else 0,
-            top_p=max(chosen["top_p"], SMALLEST),
+            top_p=max(chosen["top_p"], SAMPLING_EPS),
             min_p=chosen["min_p"],
             frequency_penalty=options.frequency_penalty,
             presence_penalty=options.presence_penalty,
@@ -261,7 +257,7 @@ class InputProcessor:
 
     def _stops(self, options: SamplingOptions, regexes: dict[str, StopRegex]) -> list[Stop]:
         """`regexes` holds those that the request has used so far."""
-        strings, patterns = _listed(options.stop), _listed(options.stop_regex)
+        strings, patterns = _stop_list(options.stop), _stop_list(options.stop_regex)
         if strings or patterns:
             self.tokenizer_for("A stop string or regex")
         if len({*regexes, *patterns}) > MAX_STOP_REGEXES:
@@ -270,11 +266,11 @@ class InputProcessor:
         return [*map(StopString, strings), *(regexes[pattern] for pattern in patterns)]
 
 
-def _listed(stops: str | list[str]) -> list[str]:
+def _stop_list(stops: str | list[str]) -> list[str]:
     """An empty one is what a client sends for a field that its user left blank."""
     return list(filter(None, [stops] if isinstance(stops, str) else stops))
 
 
-def _filled(given: object, defaults: Mapping[str, float]) -> dict[str, float]:
+def _with_defaults(given: object, defaults: Mapping[str, float]) -> dict[str, float]:
     """The attributes of `given` that `defaults` names, with those standing in for None."""
     return {name: default if (value := getattr(given, name)) is None else value for name, default in defaults.items()}

@@ -11,7 +11,7 @@ from sgl_engram.protocol.messages import TokenLogprobs
 
 Json = dict[str, Any]
 Entry = list[float | int | str | None]  # [logprob, token id, text]
-Listing = Callable[[Iterable[Any]], Any]  # makes each list of logprobs: `list`, or something that puts the work off
+Listing = Callable[[Iterable[Any]], Any]  # makes each list of logprobs: `list`, or a lazy one
 
 
 class GenerateReplies:
@@ -39,7 +39,7 @@ class GenerateReplies:
                 earlier = latest.get(sample.index)
                 event = self._reply(sample, is_first=earlier is None)
                 if earlier and not incremental:
-                    _put_in_front(earlier, event)
+                    _prepend(earlier, event)
                 latest[sample.index] = event
                 events.append(event | {"index": sample.index} if self._batched else event)
             yield events
@@ -81,7 +81,7 @@ class GenerateReplies:
         def entry(logprob: float | None, token: int) -> Entry:
             return [logprob, token, tokenizer.token_bytes(token).decode(errors="replace") if tokenizer else None]
 
-        def side(name: str, tokens: Sequence[int], scores: Sequence[TokenLogprobs | None]) -> Json:
+        def fields_for(name: str, tokens: Sequence[int], scores: Sequence[TokenLogprobs | None]) -> Json:
             logprobs = [score.logprob if score else None for score in scores]
             fields: Json = {f"{name}_token_logprobs": listing(map(entry, logprobs, tokens))}
             if prompt.top_logprobs_num:
@@ -94,8 +94,8 @@ class GenerateReplies:
         scored = (
             sample.prepared.input_ids[prompt.logprob_start_len :] if is_first and prompt.logprob_start_len >= 0 else []
         )
-        inputs = side("input", scored, [None, *delta.prompt_logprobs] if scored else [])
-        return inputs | side("output", delta.token_ids, delta.logprobs)
+        inputs = fields_for("input", scored, [None, *delta.prompt_logprobs] if scored else [])
+        return inputs | fields_for("output", delta.token_ids, delta.logprobs)
 
 
 def _finish_reason(sample: Sample) -> Json | None:
@@ -110,7 +110,7 @@ def _finish_reason(sample: Sample) -> Json | None:
     return {"type": "abort", "message": ending.message, "status_code": ending.status, "err_type": error_type}
 
 
-def _put_in_front(earlier: Json, event: Json) -> None:
+def _prepend(earlier: Json, event: Json) -> None:
     """Makes `event` cumulative."""
     for name in ("text", "output_ids"):
         event[name] = earlier[name] + event[name]

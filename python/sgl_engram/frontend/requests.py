@@ -3,6 +3,7 @@
 Every protocol is translated into `Prompt`s.
 """
 
+import json
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, TypeVar
@@ -87,8 +88,8 @@ class SamplingOptions(Struct, frozen=True, forbid_unknown_fields=True):
         if len(self.json_schema) > MAX_GRAMMAR_CHARACTERS:
             raise RequestError(f"`json_schema` has over {MAX_GRAMMAR_CHARACTERS} characters.")
         try:
-            return msgspec.json.decode(self.json_schema, type=dict[str, Any]) if self.json_schema else None
-        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+            return msgspec.convert(json.loads(self.json_schema.encode()), dict[str, Any]) if self.json_schema else None
+        except (ValueError, RecursionError) as error:
             raise RequestError(f"`json_schema` is not a JSON object: {error}") from None
 
 
@@ -118,7 +119,7 @@ class Prompt(Struct, frozen=True):
     return_routed_experts: bool = False
     routed_experts_start_len: Count = 0
     routed_dp_rank: Count | None = None
-    data_parallel_rank: Count | None = None  # the older name of `routed_dp_rank`
+    data_parallel_rank: Count | None = None  # SGLang's older name for `routed_dp_rank`
 
 
 class GenerateRequest(Struct, frozen=True):

@@ -77,7 +77,7 @@ class Tokenizer:
         if skip_special_tokens and token in self._special:
             return b""
         if token not in self._bytes:
-            self._bytes[token] = self._spelt(self._model.id_to_token(token) or "")  # a vocabulary may be padded
+            self._bytes[token] = self._decode_piece(self._model.id_to_token(token) or "")  # a vocabulary may be padded
         return self._bytes[token]
 
     def token_name(self, token: int) -> str:
@@ -88,7 +88,7 @@ class Tokenizer:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
-    def _spelt(self, spelling: str) -> bytes:
+    def _decode_piece(self, spelling: str) -> bytes:
         if self._sentencepiece:
             byte = FALLBACK_BYTE.fullmatch(spelling)
             return bytes.fromhex(byte[1]) if byte else spelling.replace(SPACE, " ").encode()

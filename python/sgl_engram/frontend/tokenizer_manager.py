@@ -188,7 +188,6 @@ class TokenizerManager:
         self.closed.set_result(reason)
         self._controls.fail(reason)
         self._live.fail(reason)
-        self.inputs.close()
 
     async def _submit(
         self,

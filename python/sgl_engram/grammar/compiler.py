@@ -15,8 +15,8 @@ from sgl_engram.configs.tokenizer_spec import is_sentencepiece, read_tokenizer, 
 Kind = Literal["json_schema", "regex", "ebnf", "lark"]
 
 MAX_GRAMMAR_CHARACTERS = 1_000_000
-REMEMBERED = 32  # a batch, or an agent's next turn, brings the same grammar again
-_TRIAL_TOKENS = 3
+CACHED_GRAMMARS = 32  # a batch, or an agent's next turn, brings the same grammar again
+_DRY_RUN_TOKENS = 3
 # Left unbounded, whitespace lets a model pad a JSON value until its tokens run out.
 _JSON_DEFAULTS: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 
@@ -36,7 +36,7 @@ class GrammarCompiler:
         spec = read_tokenizer(self._tokenizer_file)
         if is_sentencepiece(spec):  # a reply continues its prompt, so it is given no leading space
             spec |= splitting("never")
-        return LLTokenizer(_without_spellings(spec), self._vocab_size, self._eos or None)
+        return LLTokenizer(_with_opaque_control_tokens(spec), self._vocab_size, self._eos or None)
 
     def check(self, kind: Kind, source: str) -> str:
         """The grammar as `matcher` takes it, once it is known to compile and to allow its first tokens."""
@@ -45,9 +45,9 @@ class GrammarCompiler:
                 raise ValueError(f"it has over {MAX_GRAMMAR_CHARACTERS} characters")
             grammar = _translate(kind, source)
             matcher = self.matcher(grammar)
-            _try_out(matcher)
+            _dry_run(matcher)
             if matcher.is_error():
-                raise ValueError(complaint(matcher) or "no text matches it")
+                raise ValueError(matcher_error(matcher) or "no text matches it")
         except Exception as error:  # the EBNF translator raises nothing more specific
             raise GrammarError(f"The {kind} cannot be used: {error}") from None
         return grammar
@@ -56,22 +56,22 @@ class GrammarCompiler:
         return LLMatcher(self.tokenizer, grammar, log_level=0)
 
 
-def complaint(matcher: LLMatcher) -> str:
+def matcher_error(matcher: LLMatcher) -> str:
     """Why a matcher is in error. Empty if that is because no text can follow."""
     cause = matcher.get_error().partition("<state>")[0].strip()[:1000]  # a dump of the parser follows
     return "" if cause == "NoExtensionBias" else cause
 
 
-def _try_out(matcher: LLMatcher) -> None:
+def _dry_run(matcher: LLMatcher) -> None:
     """An object with hundreds of optional members outruns llguidance's limits only after its opening brace."""
-    for _ in range(_TRIAL_TOKENS):
+    for _ in range(_DRY_RUN_TOKENS):
         allowed = matcher.compute_logit_bias()  # a byte for each token
         if matcher.is_stopped():
             return
         matcher.consume_token(len(allowed) - len(allowed.lstrip(b"\0")))
 
 
-def _without_spellings(spec: dict[str, Any]) -> str:
+def _with_opaque_control_tokens(spec: dict[str, Any]) -> str:
     """Makes every control token special and renames it, so that a grammar can reach it only by its id.
 
     Otherwise free text could hold one, and a literal that spells one would force the token and then reject it.

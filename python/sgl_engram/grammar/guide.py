@@ -10,7 +10,7 @@ from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
-from sgl_engram.grammar.compiler import REMEMBERED, GrammarCompiler, complaint
+from sgl_engram.grammar.compiler import CACHED_GRAMMARS, GrammarCompiler, matcher_error
 from sgl_engram.protocol.messages import Finish, Guidance
 
 Masks = NDArray[np.int32]  # [rows, vocabulary / 32]: bit t % 32 of word t // 32 allows token t
@@ -44,7 +44,7 @@ class Guide:
         """How to end a sample that had no token to draw, if its grammar is to blame."""
         for guide in (self, *self._ahead):
             if guide._matcher and (matcher := guide._matcher.result()).is_error():
-                if _WRONG_TOKEN in (cause := complaint(matcher)):
+                if _WRONG_TOKEN in (cause := matcher_error(matcher)):
                     break  # only a draft can be, and then nothing after it counts
                 reason = f"is too complex to enforce: {cause}" if cause else "has reached a point where no text fits."
                 return Finish("error", f"In the middle of the reply, the grammar {reason}", 400)
@@ -91,7 +91,7 @@ class Guides:
     """Makes guides. Their grammars compile on another thread."""
 
     def __init__(self, compiler: GrammarCompiler | None) -> None:
-        self._compiled = functools.lru_cache(REMEMBERED)(compiler.matcher) if compiler else None
+        self._compiled = functools.lru_cache(CACHED_GRAMMARS)(compiler.matcher) if compiler else None
         self._worker = ThreadPoolExecutor(1, "grammar")
         if compiler:
             self._worker.submit(lambda: compiler.tokenizer)

@@ -1,30 +1,32 @@
 """Getting the bytes of an image that a request names. Anything but inline data needs an allow-list."""
 
+import asyncio
 import base64
 import binascii
 import contextlib
-import http.client
 import logging
 import os
-import socket
-import threading
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
-from urllib.parse import SplitResult, quote, unquote, unquote_to_bytes, urljoin, urlsplit
+from urllib.parse import unquote, unquote_to_bytes
+
+import httpx2
 
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.text_files import typed_path
 from sgl_engram.multimodal.errors import ImageError
 
 logger = logging.getLogger(__name__)
+logging.getLogger("httpx2").setLevel(logging.WARNING)  # it logs every URL, and a signed URL is a secret
 
 MAX_BYTES = 32 << 20
 FETCH_SECONDS = 10.0  # for one image, redirects included
 MAX_REDIRECTS = 5
 
 _PORTS = {"http": 80, "https": 443}
+_HEADERS = {"User-Agent": "sgl-engram", "Accept-Encoding": "identity"}
+_INVALID_URL = "An image's URL, or one that it redirects to, is not a valid HTTP(S) URL."
 _JPEG_IN_BASE64 = "/9j/"  # which would otherwise pass for a path
 _TOO_LARGE = f"An image may have at most {MAX_BYTES >> 20} MiB."
 
@@ -54,7 +56,7 @@ class ImageSources:
                 is_base64 = kind.rpartition(";")[2].strip().lower() == "base64"
                 data = _from_base64(unquote(payload)) if is_base64 else unquote_to_bytes(payload)
             case "http" | "https":
-                data = self._fetch(source)
+                data = asyncio.run(self._fetch(source))
             case "file":
                 data = self._open(unquote(rest.removeprefix("//localhost").removeprefix("//")))
             case _ if source.startswith("/") and not source.startswith(_JPEG_IN_BASE64):
@@ -76,60 +78,45 @@ class ImageSources:
         # One answer for all, so that a client learns nothing of the files outside the folder.
         raise ImageError("An image's path is not that of a readable file under --allowed-local-media-path.")
 
-    def _fetch(self, url: str) -> bytes:
-        deadline = time.monotonic() + FETCH_SECONDS
-        for _ in range(MAX_REDIRECTS + 1):
-            place = self._allowed(url)
-            try:
-                status, location, body = _get(place, deadline)
-            except (OSError, ValueError, http.client.HTTPException) as error:
-                reason = f"it took over {FETCH_SECONDS:g} s" if time.monotonic() >= deadline else type(error).__name__
-                raise ImageError(f"An image could not be fetched from {place.hostname}: {reason}.") from None
-            if status == http.client.OK:
-                return body
-            if location is None:
-                raise ImageError(f"An image could not be fetched from {place.hostname}: status {status}.")
-            url = location
+    async def _fetch(self, url: str) -> bytes:
+        """Async for its deadline: httpx's timeouts are for each read, which a host that drips bytes never exceeds."""
+        try:
+            # The environment's proxies and credentials are not for clients to use.
+            client = httpx2.AsyncClient(headers=_HEADERS, timeout=None, trust_env=False)
+            async with asyncio.timeout(FETCH_SECONDS), client:
+                request = client.build_request("GET", url)
+                for _ in range(MAX_REDIRECTS + 1):
+                    self._check_host(request.url)
+                    async with contextlib.aclosing(await client.send(request, stream=True)) as response:
+                        if response.next_request is None:
+                            return await _read_body(response)
+                        request = response.next_request
+        except (httpx2.InvalidURL, UnicodeError):
+            raise ImageError(_INVALID_URL) from None
+        except (TimeoutError, httpx2.HTTPError) as error:
+            reason = f"it took over {FETCH_SECONDS:g} s" if isinstance(error, TimeoutError) else type(error).__name__
+            raise ImageError(f"An image could not be fetched from {request.url.host}: {reason}.") from None
         raise ImageError(f"An image's URL redirects more than {MAX_REDIRECTS} times.")
 
-    def _allowed(self, url: str) -> SplitResult:
-        try:
-            place = urlsplit(url)
-            usual = _PORTS[place.scheme]
-            port = place.port or usual
-        except (ValueError, KeyError):
-            raise ImageError("An image's URL, or one that it redirects to, is not a valid HTTP(S) URL.") from None
-        host = f"[{place.hostname}]" if ":" in (place.hostname or "") else place.hostname
-        if f"{host}:{port}" not in self.hosts and not (port == usual and host in self.hosts):
+    def _check_host(self, url: httpx2.URL) -> None:
+        if url.scheme not in _PORTS:
+            raise ImageError(_INVALID_URL)
+        host, port = f"[{url.host}]" if ":" in url.host else url.host, url.port or _PORTS[url.scheme]
+        names = {host, url.raw_host.decode()}  # an international name may be listed in either form
+        ports = (f":{port}", "") if port == _PORTS[url.scheme] else (f":{port}",)
+        if self.hosts.isdisjoint(name + suffix for name in names for suffix in ports):
             raise ImageError(f"Images from {host}:{port} are not allowed; see --allowed-media-domains.")
-        return place
 
 
-def _get(place: SplitResult, deadline: float) -> tuple[int, str | None, bytes]:
-    """The status, the URL redirected to, and the body."""
-    kind = http.client.HTTPSConnection if place.scheme == "https" else http.client.HTTPConnection
-    port = place.port or _PORTS[place.scheme]  # without one, the end of an IPv6 address would be taken for it
-    with contextlib.closing(kind(place.hostname or "", port, timeout=max(deadline - time.monotonic(), 1e-3))) as link:
-        link.connect()
-        # A socket's timeout is for each read, so a host that drips its answer would never meet it.
-        cutoff = threading.Timer(deadline - time.monotonic(), _hang_up, [link.sock])
-        cutoff.start()
-        try:
-            target = (place.path or "/") + (f"?{place.query}" if place.query else "")
-            link.request("GET", quote(target, safe="%/?=&:+,;@~!$'()*"), headers={"User-Agent": "sgl-engram"})
-            with link.getresponse() as response:
-                body = response.read(MAX_BYTES + 1) if response.status == http.client.OK else b""
-                location = response.getheader("Location") if response.status in (301, 302, 303, 307, 308) else None
-        finally:
-            cutoff.cancel()
-    if time.monotonic() >= deadline:
-        raise TimeoutError
-    return response.status, location and urljoin(place.geturl(), location), body
-
-
-def _hang_up(connection: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
+async def _read_body(response: httpx2.Response) -> bytes:
+    if response.status_code != httpx2.codes.OK:
+        raise ImageError(f"An image could not be fetched from {response.url.host}: status {response.status_code}.")
+    body = bytearray()
+    async for chunk in response.aiter_raw():
+        body += chunk
+        if len(body) > MAX_BYTES:
+            raise ImageError(_TOO_LARGE)
+    return bytes(body)
 
 
 def _from_base64(text: str) -> bytes:

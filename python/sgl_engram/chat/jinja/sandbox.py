@@ -1,87 +1,72 @@
-"""Running a template, which is a stranger's program, in processes of its own."""
+"""Running a template in Jinja's sandbox, with the filters and globals that transformers gives it."""
 
 import contextlib
+import datetime
 import json
-import os
-import queue
-import signal
-import subprocess
-import sys
-import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+import jinja2.ext
+import jinja2.meta
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
 
 from sgl_engram.chat.conversation import ChatError
 
-CPU_SECONDS = 5.0  # for one rendering
-MAX_WORKERS = 4
 
-Process = subprocess.Popen[bytes]
-
-
-class Sandbox:
-    """Any thread may use it. A worker starts when the others are busy, and lives no longer than the sandbox."""
+class SandboxedTemplate:
+    """Any thread may use it."""
 
     def __init__(self, source: str) -> None:
-        self._source = source
-        self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
-        for _ in range(MAX_WORKERS):
-            self._idle.put(_Worker())
-
-    def inputs(self) -> frozenset[str]:
-        """The names of the variables that the template reads."""
-        return frozenset(self._run())
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _refuse
+        environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
+        with _as_chat_error():
+            self._template = environment.from_string(source)
+            self.variables = jinja2.meta.find_undeclared_variables(environment.parse(source))
 
     def render(self, variables: Mapping[str, Any], max_characters: int) -> str:
-        return str(self._run(variables=variables, limit=max_characters))
-
-    def _run(self, **job: Any) -> Any:
-        line = json.dumps(job | {"source": self._source, "seconds": CPU_SECONDS}).encode() + b"\n"
-        worker = self._idle.get()
-        try:
-            answer = worker.ask(line)
-        finally:
-            self._idle.put(worker)
-        if "error" in answer:
-            raise ChatError(f"The chat template {answer['error']}")
-        return answer["result"]
+        pieces, length = [], 0
+        with _as_chat_error():
+            for piece in self._template.generate(variables):
+                if (length := length + len(piece)) > max_characters:
+                    _refuse("its prompt cannot fit the context")
+                pieces.append(piece)
+        return "".join(pieces)
 
 
-class _Worker:
-    """A process that is started when needed, and again after a template has got it killed."""
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks what a model is trained on, and renders as its body."""
 
-    def __init__(self) -> None:
-        self._process: Process | None = None
-        self._end: Callable[[], object] = lambda: None
+    tags = {"generation"}
 
-    def ask(self, line: bytes) -> Any:
-        if self._process is None or self._process.poll() is not None:
-            self._end()
-            self._process = _start()
-            self._end = weakref.finalize(self, _end, self._process, os.getpid())
-        assert self._process.stdin and self._process.stdout
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(line)
-            self._process.stdin.flush()
-        if (answer := self._process.stdout.readline()).endswith(b"\n"):
-            return json.loads(answer)
-        if (status := self._process.wait()) == -signal.SIGPROF:
-            return {"error": f"needs more than {CPU_SECONDS:g} s for this conversation."}
-        return {"error": f"ended its process with the status {status}."}
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Scope:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
-def _start() -> Process:
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", f"{__package__}.worker"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-        start_new_session=True,  # Ctrl-C is for the front to handle
-    )
+@contextlib.contextmanager
+def _as_chat_error() -> Iterator[None]:
+    try:
+        yield
+        return
+    except ChatError as error:
+        cause = f"refuses this conversation: {error}"
+    except jinja2.TemplateSyntaxError as error:
+        cause = f"is not valid Jinja at line {error.lineno}: {error.message}"
+    except Exception as error:  # a template can make Python raise anything
+        cause = f"failed: {error}"
+    raise ChatError(f"The chat template {cause[:1000].encode(errors='replace').decode()}")
 
 
-def _end(process: Process, owner: int) -> None:
-    if os.getpid() == owner:  # a fork of the front has no say
-        process.kill()
-        with contextlib.suppress(BrokenPipeError), process:  # leaving closes the pipes and waits
-            pass
+def _refuse(message: object) -> NoReturn:
+    raise ChatError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **layout: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sgl_engram.chat.conversation import CallRules, ChatError, Conversation, Message, ReplyPart, Role, Schema
-from sgl_engram.chat.jinja.sandbox import Sandbox
+from sgl_engram.chat.jinja.sandbox import SandboxedTemplate
 from sgl_engram.chat.template import Rendering, ReplyStyle, Vocabulary
 
 NO_TOOLS = "Tools are not supported with this model: the server cannot read its tool calls."
@@ -19,8 +19,8 @@ class JinjaTemplate:
     reasoning_start = reasoning_end = None
 
     def __init__(self, source: str, tokens: Mapping[str, str], vocabulary: Vocabulary, developer_role: Role) -> None:
-        self._sandbox = Sandbox(source)
-        self._options = self._sandbox.inputs() - {*OWN_VARIABLES, *tokens}
+        self._template = SandboxedTemplate(source)
+        self._options = self._template.variables - {*OWN_VARIABLES, *tokens}
         self._tokens = tokens
         self._vocabulary = vocabulary
         self._developer_role = developer_role
@@ -48,7 +48,7 @@ class JinjaTemplate:
                 messages[-1]["content"] += f"{cut} "
             variables |= dict(zip(OWN_VARIABLES, (messages, None, None, not conversation.continues)))
             padding = sum(len(message["content"]) for message in messages) - conversation.characters
-            prompt = self._sandbox.render(variables, max_characters + padding)
+            prompt = self._template.render(variables, max_characters + padding)
         except RecursionError:
             raise ChatError("`chat_template_kwargs` is nested too deeply.") from None
         ids = self._vocabulary.encode_escaped(_left_open(prompt, cut) if conversation.continues else prompt)

@@ -1,16 +1,13 @@
 """Chat by a checkpoint's own template, against transformers, with each style of tokenizer."""
 
 import json
-import os
 import random
 import tempfile
 import unittest
 from pathlib import Path
-from unittest import mock
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from sgl_engram.chat.jinja import sandbox
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.entrypoints.dialects.anthropic_request import read_messages
 from sgl_engram.entrypoints.dialects.responses_request import read_response
@@ -21,7 +18,6 @@ from sgl_engram.grammar.compiler import GrammarCompiler
 from sgl_engram.protocol.messages import Output
 from testkit.chat import COLOURS, tool, user
 from testkit.front_case import FrontCase
-from testkit.processes import children
 from testkit.registry import register_cpu_ci
 from testkit.text_models import BOS, CONFIG, EOS, SPECIAL, STYLES, UNFLAGGED, write_text_model
 
@@ -169,29 +165,19 @@ class PromptsTest(TemplateCase):
 
 
 class SandboxTest(TemplateCase):
-    async def test_a_template_cannot_escape_or_run_on(self):
+    async def test_a_template_cannot_escape_or_write_without_end(self):
         tricks = {
             "{{ ''.__class__.__mro__ }}": "unsafe",
             "{% include 'config.json' %}": "no loader",
             "{{ messages.pop() }}": "unsafe",
-            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}": "more than 0.5 s",
-            "{{ messages[0].role.center(2 ** 31) }}": "memory",
             "{% for a in range(99999) %}{{ 'a' * 99 }}{% endfor %}": "cannot fit",
             "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}": "recursion",
         }
         branches = (f"{{% if day == {at} %}}{trick}{{% endif %}}" for at, trick in enumerate(tricks))
         self.start("byte-level", "".join(branches) + "fine")
-        self.enterContext(mock.patch.object(sandbox, "CPU_SECONDS", 0.5))
         for at, cause in enumerate(tricks.values()):
             await self.assert_refused(HELLO | {"chat_template_kwargs": {"day": at}}, cause)
             self.assertEqual(await self.text(), "fine")
-
-    async def test_the_worker_ends_when_the_engine_does(self):
-        before = set(children(os.getpid()))
-        self.start()
-        (worker,) = set(children(os.getpid())) - before
-        self.manager.close("Stopped.")
-        self.assertNotIn(worker, children(os.getpid()))
 
 
 class RepliesTest(TemplateCase):

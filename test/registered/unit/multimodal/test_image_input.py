@@ -132,12 +132,17 @@ class TestSources(unittest.TestCase):
             self.assertEqual(allowed.read(f"HTTP://{first}/to?/red"), RED)
             self.assert_refused(allowed, f"http://{first}/to?http://{second}/red", "not allowed")
             self.assert_refused(allowed, f"http://{first}@{second}/red", "not allowed")
+            self.assert_refused(allowed, f"http://{first}/to?ftp://{first}/red", "not a valid")
+            for broken in ("http://", "http://a:b/", "http://[::1/", "http://xn--/", "http://a/\ud800", "http:a"):
+                self.assert_refused(allowed, broken, "not a valid|not allowed")
+            with mock.patch.dict("os.environ", HTTP_PROXY=f"http://{second}", NO_PROXY="", no_proxy=""):
+                self.assertEqual(allowed.read(f"http://{first}/red"), RED)
             self.assertEqual(asked_second, [])
 
     def test_an_ipv6_address_without_a_port_is_dialled_whole(self):
-        with mock.patch("socket.create_connection", side_effect=OSError) as dial:
+        with mock.patch("anyio.connect_tcp", side_effect=OSError) as dial:
             self.assert_refused(ImageSources(frozenset({"[::1]"})), "http://[::1]/red", "could not be fetched")
-        self.assertEqual(dial.call_args.args[0], ("::1", 80))
+        self.assertEqual((dial.call_args.kwargs["remote_host"], dial.call_args.kwargs["remote_port"]), ("::1", 80))
 
     def test_entries_that_allow_nothing_are_pointed_out(self):
         hosts = "good.example, https://a.example,*.b.example"
