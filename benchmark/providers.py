@@ -18,7 +18,7 @@ from sgl_kernel_ext.libraries.dispatch import LibraryKernel
 from sgl_kernel_ext.libraries.loading import LIBRARIES
 from sgl_kernel_ext.ops import Shapes
 from sgl_kernel_ext.rows import Paged, Rows
-from sgl_kernel_ext.selection import portable_kernels
+from sgl_kernel_ext.table import PORTABLE
 
 GPU, PAGE = torch.device("cuda"), 64
 MODELS = {
@@ -115,7 +115,7 @@ def time_case(kernel: Callable[..., object], case: Case) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("op", nargs="*", help=f"some of {', '.join(CASES)}; by default all")
-    ops, ours = parser.parse_args().op or CASES, portable_kernels()
+    ops, ours = parser.parse_args().op or CASES, PORTABLE
     print(f"{torch.cuda.get_device_name()}, microseconds")
     print(" " * 50 + "".join(f"{name:>12}" for name in ("ours", *LIBRARIES)))
     for op in ops:

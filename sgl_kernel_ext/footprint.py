@@ -6,7 +6,6 @@ from typing import Self
 from sgl_kernel_ext.formats import Q4I, Q8
 from sgl_kernel_ext.hopper import experts
 from sgl_kernel_ext.ops import Ops, Shapes
-from sgl_kernel_ext.selection import implementations
 from sgl_kernel_ext.weights import Fp4Experts, Fp8Weight
 
 _TILE = 128  # Hopper's layouts pad to this
@@ -21,13 +20,12 @@ class Layout:
 
     @classmethod
     def of(cls, ops: Ops) -> Self:
-        kinds = implementations(ops)
-        return cls(kinds["prepare_fp8"] == "hopper", kinds["prepare_experts"] == "hopper")
+        return cls(ops.providers["prepare_fp8"] == "hopper", ops.providers["prepare_experts"] == "hopper")
 
     @classmethod
     def on_hopper(cls, shapes: Shapes) -> Self:
         """What a Hopper GPU would get. This needs neither one nor Triton."""
-        return cls(tiled_fp8=True, striped_experts="prepare_experts" in experts.kernels(shapes))
+        return cls(tiled_fp8=True, striped_experts=bool(experts.libraries(shapes)))
 
 
 def prepared_bytes(weight: Fp8Weight | Fp4Experts, layout: Layout) -> int:

@@ -48,7 +48,7 @@ class Shapes:
     experts: int = 0
     experts_per_token: int = 0
     expert_width: int = 0
-    fp8_matrices: tuple[tuple[int, int], ...] = ()  # (outputs, inputs) of every FP8 product, per group if grouped
+    fp8_matrices: tuple[tuple[int, int], ...] = ()  # (outputs, inputs) of every FP8 GEMM, per group if grouped
 
     @property
     def quantised(self) -> bool:
@@ -107,8 +107,10 @@ class Ops:
     mask_tokens = staticmethod(sampling.mask_tokens)
     sample = staticmethod(sampling.sample)
 
-    def __init__(self, kernels: Kernels | None = None) -> None:
+    def __init__(self, kernels: Kernels | None = None, providers: Mapping[str, str] | None = None) -> None:
         vars(self).update(kernels or {})
+        # op name -> "reference", "portable", "hopper", or the library that takes some or all of its calls
+        self.providers = {name: (providers or {}).get(name, "reference") for name in OP_NAMES}
 
     def project_heads(self, attended: Tensor, projection: attention.HeadProjection) -> Tensor:
         """[rows, heads, head_dim] -> [rows, hidden]."""

@@ -1,11 +1,7 @@
 """Choosing an implementation for each op, once."""
 
-import importlib
 import importlib.util
 import logging
-import pkgutil
-from collections.abc import Iterator
-from types import ModuleType
 from typing import Literal
 
 import torch
@@ -13,7 +9,7 @@ import torch
 from sgl_kernel_ext.hopper.build import find_nvcc
 from sgl_kernel_ext.libraries.dispatch import LibraryOp
 from sgl_kernel_ext.libraries.loading import LIBRARIES, LibraryError, with_fastest, with_library
-from sgl_kernel_ext.ops import OP_NAMES, Kernels, Ops, Shapes
+from sgl_kernel_ext.ops import Kernels, Ops, Shapes
 
 logger = logging.getLogger(__name__)
 
@@ -30,38 +26,16 @@ def select_ops(choice: Choice, device: torch.device, dtype: torch.dtype, shapes:
     if choice not in LIBRARIES and importlib.util.find_spec("triton") is None:
         logger.warning("Triton is not installed, so every op runs its slow torch reference.")
         return Ops()
-    kernels = portable_kernels()
-    if choice != "portable" and _can_run_hopper(device):
-        kernels = {**kernels, **hopper_kernels(shapes)}
+    from sgl_kernel_ext import table
+
+    hopper = table.hopper_kernels(shapes) if choice != "portable" and _can_run_hopper(device) else {}
+    kernels: Kernels = {**table.PORTABLE, **hopper}
     if choice in LIBRARIES:
         kernels = with_library(choice, kernels, shapes, device)
     elif choice == "auto" and torch.version.hip is None:
         kernels = with_fastest(kernels, shapes, device)
-    return Ops(kernels)
-
-
-def portable_kernels() -> Kernels:
-    return {name: op for module in _modules("portable") for name, op in getattr(module, "KERNELS", {}).items()}
-
-
-def hopper_kernels(shapes: Shapes) -> Kernels:
-    providers = [module.kernels for module in _modules("hopper") if hasattr(module, "kernels")]
-    return {name: op for provider in providers for name, op in provider(shapes).items()}
-
-
-def implementations(ops: Ops) -> dict[str, str]:
-    """Op name -> "reference", "portable", "hopper", or the library that takes some or all of its calls."""
-    functions = {name: getattr(ops, name) for name in OP_NAMES}
-    return {
-        name: op.library if isinstance(op, LibraryOp) else getattr(op, "func", op).__module__.split(".")[1]
-        for name, op in functions.items()
-    }
-
-
-def _modules(package: str) -> Iterator[ModuleType]:
-    parent = importlib.import_module(f"sgl_kernel_ext.{package}")
-    for found in pkgutil.iter_modules(parent.__path__, f"{parent.__name__}."):
-        yield importlib.import_module(found.name)
+    providers = dict.fromkeys(table.PORTABLE, "portable") | dict.fromkeys(hopper, "hopper")
+    return Ops(kernels, providers | {name: op.library for name, op in kernels.items() if isinstance(op, LibraryOp)})
 
 
 def _can_run_hopper(device: torch.device) -> bool:

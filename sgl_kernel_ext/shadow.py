@@ -76,9 +76,10 @@ class Shadow:
                 return functools.partial(self._prepare, getattr(ops, name))
             return functools.partial(self._run, name, getattr(ops, name))
 
-        links = Ops({name: watched(name) for name in OP_NAMES if getattr(ops, name) is not getattr(Ops, name)})
+        links = {name: watched(name) for name in OP_NAMES if name in vars(ops)}
         fused = [name for name in CHAIN_NAMES if name in vars(ops)]
-        return Ops(vars(links) | {name: functools.partial(self._run_chain, name, ops, links) for name in fused})
+        chains = {name: functools.partial(self._run_chain, name, ops, Ops(links)) for name in fused}
+        return Ops(links | chains, ops.providers)
 
     def failures(self) -> list[str]:
         return [f"{op} {shape}: {tally}" for (op, shape), tally in self.tallies.items() if not tally.passes]

@@ -8,8 +8,9 @@ from torch import Tensor
 from sgl_kernel_ext.hopper import linear
 from sgl_kernel_ext.hopper.build import load
 from sgl_kernel_ext.hopper.device import multiprocessors
+from sgl_kernel_ext.hopper.launch import Library
 from sgl_kernel_ext.hopper.linear import QuantizedInput, TiledWeight
-from sgl_kernel_ext.ops import Kernels, Shapes
+from sgl_kernel_ext.ops import Shapes
 from sgl_kernel_ext.reference.attention import HeadProjection, Picked
 from sgl_kernel_ext.rows import Recent, Rows
 
@@ -131,8 +132,8 @@ def attend_and_project(
     return out
 
 
-def kernels(shapes: Shapes) -> Kernels:
+def libraries(shapes: Shapes) -> list[Library]:
     fits = shapes.window <= _MAX_WINDOW and shapes.index_topk <= _MAX_PICKS and shapes.page_size.bit_count() == 1
     if not fits or (shapes.head_dim, shapes.rope_dim) != (512, 64):
-        return {}
-    return {"attend": attend, "attend_and_project": attend_and_project}
+        return []
+    return [Library.of("attention.cu", MAX_WINDOW=_MAX_WINDOW, MAX_PICKS=_MAX_PICKS)]

@@ -11,15 +11,16 @@ result has the same bits in any batch.
 
 import functools
 from math import ceil
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sgl_kernel_ext.hopper.build import Library, load
+from sgl_kernel_ext.hopper.build import load
 from sgl_kernel_ext.hopper.device import aligned, multiprocessors
-from sgl_kernel_ext.hopper.expert_layout import STEP, StripedExperts, prepare_experts
-from sgl_kernel_ext.ops import Kernels, Shapes
+from sgl_kernel_ext.hopper.expert_layout import STEP, StripedExperts
+from sgl_kernel_ext.hopper.launch import Library
+from sgl_kernel_ext.ops import Shapes
 
 
 class _Tiling(NamedTuple):
@@ -39,7 +40,7 @@ _TILE_HEADER = 4  # integers before a tile's routes, and before the first tile
 
 
 @functools.cache
-def _libraries(hidden: int, inner: int) -> dict[_Tiling, Library]:
+def _libraries(hidden: int, inner: int) -> dict[_Tiling, Any]:
     """All are built together, so that none is compiled while serving."""
     tilings = (_SPREAD, _NARROW, _WIDE)
     return {tiling: load("experts.cu", HIDDEN=hidden, INNER=inner, **tiling._asdict()) for tiling in tilings}
@@ -81,5 +82,8 @@ def experts(
     return out
 
 
-def kernels(shapes: Shapes) -> Kernels:
-    return {"prepare_experts": prepare_experts, "experts": experts} if shapes.hidden >= _LEAST_HIDDEN else {}
+def libraries(shapes: Shapes) -> list[Library]:
+    if not shapes.quantised or shapes.hidden < _LEAST_HIDDEN:
+        return []
+    widths = {"HIDDEN": shapes.hidden, "INNER": shapes.expert_width}
+    return [Library.of("experts.cu", **widths, **tiling._asdict()) for tiling in (_SPREAD, _NARROW, _WIDE)]

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from sgl_kernel_ext.hopper.build import load
-from sgl_kernel_ext.ops import Kernels, Shapes
+from sgl_kernel_ext.hopper.launch import Library
+from sgl_kernel_ext.ops import Shapes
 from sgl_kernel_ext.reference.hyper import HyperWeights
 
 
@@ -27,6 +28,10 @@ _MAX_ADVANCING_WIDTH = 6144  # for which what is read fits in shared memory
 _PARTIAL_PITCH = 32
 
 
+def _few(width: int) -> _MixTiling:
+    return _MixTiling(TILES=1, WARPS=8, SPLITS=width // 64, BUFFERS=0)
+
+
 def _launch_mix(name: str, tiling: _MixTiling, weights: HyperWeights, streams: Tensor, *more: Tensor | float) -> Tensor:
     """`name` is that of a source and of its launcher, which takes `more` after the streams."""
     rows, _, width = streams.shape
@@ -40,8 +45,7 @@ def _launch_mix(name: str, tiling: _MixTiling, weights: HyperWeights, streams: T
 
 def hyper_mix(streams: Tensor, weights: HyperWeights) -> Tensor:
     rows, _, width = streams.shape
-    few = _MixTiling(TILES=1, WARPS=8, SPLITS=width // 64, BUFFERS=0)
-    return _launch_mix("hyper_mix", few if rows <= _FEW_ROWS else _MANY, weights, streams)
+    return _launch_mix("hyper_mix", _few(width) if rows <= _FEW_ROWS else _MANY, weights, streams)
 
 
 def hyper_step(streams: Tensor, output: Tensor, mix: Tensor, norm: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -63,8 +67,12 @@ def hyper_advance(
     return written, read, _launch_mix("hyper_advance", _ADVANCING, following, streams, *step)
 
 
-def kernels(shapes: Shapes) -> Kernels:
+def libraries(shapes: Shapes) -> list[Library]:
     """A cluster of 2 to 8 blocks, each with 1024 columns, shares a row."""
-    if shapes.streams != 4 or shapes.hidden not in range(2048, 8192 + 1, 1024):
-        return {}
-    return {"hyper_mix": hyper_mix, "hyper_step": hyper_step, "hyper_advance": hyper_advance}
+    width = shapes.hidden
+    if shapes.streams != 4 or width not in range(2048, 8192 + 1, 1024):
+        return []
+    mixes = [("hyper_mix.cu", _few(width)), ("hyper_mix.cu", _MANY)]
+    mixes += [("hyper_advance.cu", _ADVANCING)] * (width <= _MAX_ADVANCING_WIDTH)
+    step = Library.of("hyper_step.cu", WIDTH=width)
+    return [step, *(Library.of(source, WIDTH=width, **tiling._asdict()) for source, tiling in mixes)]

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from sgl_kernel_ext.hopper.build import load
 from sgl_kernel_ext.hopper.device import multiprocessors
-from sgl_kernel_ext.ops import Kernels, Shapes
+from sgl_kernel_ext.hopper.launch import Library
+from sgl_kernel_ext.ops import Shapes
 from sgl_kernel_ext.portable import indexer as portable
 from sgl_kernel_ext.reference.indexer import Candidates
 from sgl_kernel_ext.rows import Paged, Rows
@@ -65,8 +66,10 @@ def pick_blocks(scores: Tensor, rows: Rows, ratio: int, size: int, count: int) -
     return _pick(scores, rows, ratio, count, candidates=None, as_blocks=True)
 
 
-def kernels(shapes: Shapes) -> Kernels:
-    if shapes.candidate_block_size not in (0, _BLOCK):
-        return {}
-    picks: Kernels = {"pick_entries": pick_entries, "pick_blocks": pick_blocks}
-    return {**picks, "index_scores": index_scores} if (shapes.index_heads, shapes.index_dim) == (32, 128) else picks
+def pick_libraries(shapes: Shapes) -> list[Library]:
+    return [Library("index_picks.cu")] if shapes.index_topk and shapes.candidate_block_size in (0, _BLOCK) else []
+
+
+def score_libraries(shapes: Shapes) -> list[Library]:
+    fits = pick_libraries(shapes) and (shapes.index_heads, shapes.index_dim) == (32, 128)
+    return [Library("index_scores.cu")] if fits else []

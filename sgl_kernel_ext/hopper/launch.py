@@ -5,6 +5,7 @@ import functools
 import re
 import struct
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -102,6 +103,9 @@ class Library:
     def of(cls, source: str, **defines: int) -> "Library":
         return cls(source, tuple(sorted(defines.items())))
 
+    def build(self) -> Path:
+        return build(self.source, **dict(self.defines))
+
     def launch(self, name: str, /, **arguments: Argument) -> None:
         """Run a launcher on the current stream."""
         packed = _signature(self.source, name).pack(arguments)
@@ -117,4 +121,4 @@ _signature = functools.cache(Signature)
 
 @functools.cache
 def _load(library: Library) -> ctypes.CDLL:
-    return ctypes.CDLL(str(build(library.source, **dict(library.defines))))
+    return ctypes.CDLL(str(library.build()))

@@ -18,7 +18,7 @@ from sgl_kernel_ext.formats import E4M3_MAX, Q8, BlockFormat, decode_e4m3, decod
 from sgl_kernel_ext.hopper.build import load
 from sgl_kernel_ext.hopper.device import aligned, multiprocessors
 from sgl_kernel_ext.hopper.launch import Library
-from sgl_kernel_ext.ops import Kernels, Shapes
+from sgl_kernel_ext.ops import Shapes
 from sgl_kernel_ext.portable import linear as portable
 from sgl_kernel_ext.weights import Fp8Weight, lasting_empty
 
@@ -179,5 +179,9 @@ def dense(x: Tensor, weight: Tensor, *, out_dtype: torch.dtype | None = None) ->
     return out
 
 
-def kernels(shapes: Shapes) -> Kernels:
-    return {"prepare_fp8": prepare_fp8, "linear": linear, "grouped_linear": grouped_linear, "dense": dense}
+def libraries(shapes: Shapes) -> list[Library]:
+    return [Library("linear.cu")] if shapes.quantised else []
+
+
+def dense_libraries(shapes: Shapes) -> list[Library]:
+    return [Library("dense.cu")]

@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import (
     decode_e2m1,
     decode_e4m3,
@@ -189,6 +188,3 @@ def attend(
 
 def attend_block(q: Tensor, sink: Tensor, rope: Tensor, rows: Rows, recent: Recent, window: int, block: int) -> Tensor:
     return _launch(q, sink, rope, rows, recent, window, None, block)
-
-
-KERNELS: Kernels = {"attend": attend, "attend_block": attend_block}

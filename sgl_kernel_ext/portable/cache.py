@@ -6,7 +6,6 @@ import triton.language as tl
 from torch import Tensor
 
 from sgl_kernel_ext.formats import Q4C, Q4I, Q8, BlockFormat
-from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import pack_nibbles, quantize_q4c, quantize_q4i, quantize_q8, rotate, round_bf16
 from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.portable.norm import normalize, row_options
@@ -215,12 +214,3 @@ def store_compressed(latent: Tensor, rope: Tensor, rows: Rows, paged: Paged) -> 
 
 def store_index_keys(keys: Tensor, norm: Tensor, eps: float, rope: Tensor, rows: Rows, paged: Paged) -> None:
     _store(keys, norm, eps, rope, rows, paged, Q4I)
-
-
-KERNELS: Kernels = {
-    "window_records": window_records,
-    "store_recent": store_recent,
-    "pool_groups": pool_groups,
-    "store_compressed": store_compressed,
-    "store_index_keys": store_index_keys,
-}

@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import decode_e4m3, decode_e8m0, to_bf16
 from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.portable.norm import row_options
@@ -180,11 +179,3 @@ def engram_gate(
     inputs = (streams.contiguous(), projected, projected.stride(0), q_weight, k_weight, in_image)
     _gate[(rows * copies,)](*inputs, eps, out, copies, **row_options(width, per_warp=2048), **pdl_launch())
     return out
-
-
-KERNELS: Kernels = {
-    "engram_hash": engram_hash,
-    "engram_advance": engram_advance,
-    "engram_gather": engram_gather,
-    "engram_gate": engram_gate,
-}

@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import (
     decode_e2m1,
     decode_e8m0,
@@ -179,6 +178,3 @@ def experts(
         inner, lists, down.codes, down.scales, out, routes, COLUMNS=_DOWN_COLUMNS, **sizes
     )
     return out
-
-
-KERNELS: Kernels = {"experts": experts}

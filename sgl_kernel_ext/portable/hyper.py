@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import round_bf16, to_bf16
 from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.portable.narrow import Tiling, partial_products, sum_partials
@@ -158,12 +157,3 @@ def hyper_advance(
 ) -> tuple[Tensor, Tensor, Tensor]:
     written, read = hyper_step(streams, output, mix, norm, eps)
     return written, read, hyper_mix(written, following)
-
-
-KERNELS: Kernels = {
-    "hyper_mix": hyper_mix,
-    "hyper_write": hyper_write,
-    "hyper_read": hyper_read,
-    "hyper_step": hyper_step,
-    "hyper_advance": hyper_advance,
-}

@@ -6,7 +6,6 @@ import triton.language as tl
 from torch import Tensor
 
 from sgl_kernel_ext.formats import Q4I
-from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import (
     decode_e2m1,
     decode_e8m0,
@@ -276,11 +275,3 @@ def pick_entries(scores: Tensor, rows: Rows, ratio: int, count: int, candidates:
 
 def pick_blocks(scores: Tensor, rows: Rows, ratio: int, size: int, count: int) -> Tensor:
     return _launch_pick(scores, rows, ratio, count, candidates=None, block=size)
-
-
-KERNELS: Kernels = {
-    "index_queries": index_queries,
-    "index_scores": index_scores,
-    "pick_entries": pick_entries,
-    "pick_blocks": pick_blocks,
-}

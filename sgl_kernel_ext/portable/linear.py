@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import decode_e4m3, decode_e8m0, dot_bf16, round_q8, to_bf16
 from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.weights import Fp8Weight
@@ -111,6 +110,3 @@ def dense(x: Tensor, weight: Tensor, *, out_dtype: torch.dtype | None = None) ->
     # Asked for bfloat16, the library may round partial sums to it as well.
     product = torch.mm(x, weight.T, out_dtype=torch.float32)
     return product.to(out_dtype or x.dtype)
-
-
-KERNELS: Kernels = {"linear": linear, "grouped_linear": grouped_linear, "dense": dense}

@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 
 _TOKENS = 2048  # of a program
@@ -34,6 +33,3 @@ def mask_tokens(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
     _mask_tokens[triton.cdiv(vocabulary, _TOKENS), len(rows)](
         logits, logits.stride(0), rows, masks.contiguous(), vocabulary, _TOKENS, **pdl_launch()
     )
-
-
-KERNELS: Kernels = {"mask_tokens": mask_tokens}

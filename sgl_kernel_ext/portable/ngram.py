@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.reference.ngram import NgramConstants
 from sgl_kernel_ext.rows import Rows
 
@@ -47,6 +46,3 @@ def ngram_hash(rows: Rows, tokens: Tensor, constants: NgramConstants) -> Tensor:
     inputs = (rows.positions, rows.slots, tokens, constants.sizes, constants.powers, constants.ends)
     _hash[(triton.cdiv(out.numel(), _HASHES),)](*inputs, out, len(rows), tokens.stride(0), tables, ngram, _HASHES)
     return out
-
-
-KERNELS: Kernels = {"ngram_hash": ngram_hash}

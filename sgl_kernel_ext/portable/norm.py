@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import to_bf16
 from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 
@@ -72,6 +71,3 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
     options = row_options(x.shape[1], per_warp=512) | pdl_launch()
     _add_rms_norm[(len(x),)](x, x.stride(0), residual, residual.stride(0), weight, eps, **options)
     return x, residual
-
-
-KERNELS: Kernels = {"rms_norm": rms_norm, "add_rms_norm": add_rms_norm}

@@ -13,7 +13,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import dot_bf16, to_bf16
 from sgl_kernel_ext.portable.launch import loop_bound, pdl_launch, pdl_wait
 from sgl_kernel_ext.rows import NEVER, Paged, Rows
@@ -229,6 +228,3 @@ def paged_attend(
     if log_totals is not None:
         merge_splits(partials, log_totals, splits, out)
     return out
-
-
-KERNELS: Kernels = {"paged_attend": paged_attend}

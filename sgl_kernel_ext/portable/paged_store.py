@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import to_bf16
 from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.rows import Paged, Rows
@@ -98,6 +97,3 @@ def rotate_and_store(
     grid = (count, triton.cdiv(heads, _HEADS.value) + triton.cdiv(kv_heads, _HEADS.value))
     _rotate_and_store[grid](*inputs, rope, *places, out, *sizes, num_warps=2, **pdl_launch())
     return out
-
-
-KERNELS: Kernels = {"rotate_and_store": rotate_and_store}

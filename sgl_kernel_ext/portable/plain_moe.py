@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import dot_bf16, to_bf16
 from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.reference.plain_moe import SortedRoutes, empty_routes
@@ -153,6 +152,3 @@ def zero_experts(x: Tensor, chosen: Tensor, weights: Tensor, first: int) -> Tens
         **pdl_launch(),
     )  # fmt: skip
     return out
-
-
-KERNELS: Kernels = {"sort_routes": sort_routes, "plain_experts": plain_experts, "zero_experts": zero_experts}

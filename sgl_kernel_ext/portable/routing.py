@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.formats import to_bf16
 from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.portable.linear import dense
@@ -180,6 +179,3 @@ def sum_experts(routed: Tensor, chosen: Tensor, own: range, shared: Tensor) -> T
     inputs = (routed.contiguous(), chosen.contiguous(), own.start, own.stop, shared.contiguous())
     _sum_experts[(rows * triton.cdiv(width, _ELEMENTS),)](*inputs, out, top_k, width, _ELEMENTS, **pdl_launch())
     return out
-
-
-KERNELS: Kernels = {"route": route, "softmax_route": softmax_route, "swiglu": swiglu, "sum_experts": sum_experts}

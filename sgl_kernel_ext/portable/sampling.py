@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_kernel_ext.ops import Kernels
 from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.reference import sampling
 from sgl_kernel_ext.reference.sampling import Draws
@@ -269,6 +268,3 @@ def sample(logits: Tensor, draws: Draws) -> Tensor:
         **options,
     )
     return out
-
-
-KERNELS: Kernels = {"sample": sample}

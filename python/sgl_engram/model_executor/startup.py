@@ -31,7 +31,7 @@ from sgl_engram.models.registry import FAMILIES
 from sgl_kernel_ext.footprint import Layout
 from sgl_kernel_ext.libraries.loading import LibraryError
 from sgl_kernel_ext.ops import Ops
-from sgl_kernel_ext.selection import implementations, select_ops
+from sgl_kernel_ext.selection import select_ops
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ def start_runner(
 
 def _log_choice(ops: Ops) -> set[str]:
     by_kind = defaultdict(list)
-    for name, kind in implementations(ops).items():
+    for name, kind in ops.providers.items():
         by_kind[kind].append(name)
     for kind, names in by_kind.items():
         logger.info("Ops on %s code: %s", kind, ", ".join(names) if len(by_kind) > 1 else "all")

@@ -28,7 +28,6 @@ from sgl_engram.scheduler.maintenance import Maintenance
 from sgl_engram.scheduler.profiler import Profiler
 from sgl_engram.scheduler.rank_link import RankLink
 from sgl_engram.scheduler.scheduler import Scheduler
-from sgl_kernel_ext.selection import implementations
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +51,7 @@ def serve(args: ServerArgs, channel: SchedulerChannel, rendezvous: Rendezvous) -
         link, profiler = RankLink(front, runner.parallel), Profiler(stepper, runner.parallel, pools.device)
         scheduler = assembly.scheduler(link.send, profiler)
         runner.parallel.host.barrier()
-        channel.send(Ready(pools.device.type, sizes.pages * sizes.page_size, sizes.slots, implementations(runner.ops)))
+        channel.send(Ready(pools.device.type, sizes.pages * sizes.page_size, sizes.slots, runner.ops.providers))
         maintenance = Maintenance(runner, profiler, channel.send)
         run(scheduler, link, GrammarQueue(assembly.guides, runner.parallel.peers), maintenance)
     except Exception as error:

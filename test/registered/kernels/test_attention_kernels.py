@@ -18,6 +18,7 @@ from sgl_kernel_ext.portable import attention as portable
 from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.reference import attention as reference
 from sgl_kernel_ext.rows import Paged, Recent, Rows
+from sgl_kernel_ext.table import hopper_kernels
 from testkit.op_cases import ON_HOPPER, fp8_weight, replayed
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
@@ -193,7 +194,7 @@ class TestPortable(AttentionCase):
 @unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
 class TestHopper(AttentionCase):
     def kernel(self, layer):
-        return hopper.kernels(shapes_of(layer))["attend"]
+        return hopper_kernels(shapes_of(layer))["attend"]
 
     def test_every_way_to_share_out_rows(self):
         for count in (1, 3, 8, 14, 24, 32, 64, 100):

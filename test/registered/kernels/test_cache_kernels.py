@@ -49,7 +49,7 @@ class TestCacheKernels(unittest.TestCase):
 
     def assert_stores_alike(self, name, args, paged, flips):
         actual, expected = (Paged(paged.pool.clone(), paged.page_table, paged.ratio) for _ in range(2))
-        cache.KERNELS[name](*args, actual)
+        getattr(cache, name)(*args, actual)
         getattr(Ops, name)(*args, expected)
         written = expected.pool != paged.pool
         self.assertTrue(written.any())

@@ -10,9 +10,9 @@ from sgl_kernel_ext.formats import Q4I, decode_e8m0
 from sgl_kernel_ext.hopper import expert_layout
 from sgl_kernel_ext.hopper import experts as hopper
 from sgl_kernel_ext.ops import Ops
-from sgl_kernel_ext.portable import experts as portable
 from sgl_kernel_ext.reference.moe import NO_EXPERT
 from sgl_kernel_ext.shadow import Tally
+from sgl_kernel_ext.table import PORTABLE
 from sgl_kernel_ext.weights import Fp4Experts
 from testkit.op_cases import ON_GPU, ON_HOPPER, assert_rounds_like_reference, randn, replayed, strided
 from testkit.registry import register_cpu_ci, register_cuda_ci
@@ -92,7 +92,7 @@ class ExpertCases:
 
 
 class TestPortable(ExpertCases, unittest.TestCase):
-    ops = Ops(portable.KERNELS)
+    ops = Ops(PORTABLE)
     assert_close = staticmethod(assert_rounds_like_reference)
     odd = 96, 32
     cases = [

@@ -8,9 +8,9 @@ import torch
 
 from sgl_kernel_ext.hopper import hyper as hopper
 from sgl_kernel_ext.ops import Ops
-from sgl_kernel_ext.portable import hyper
 from sgl_kernel_ext.portable.norm import rms_norm
 from sgl_kernel_ext.reference.hyper import HyperWeights
+from sgl_kernel_ext.table import PORTABLE
 from testkit.op_cases import EPS, ON_GPU, ON_HOPPER, assert_rounds_like_reference, randn, replayed, strided
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
@@ -46,7 +46,7 @@ class TestRmsNorm(unittest.TestCase):
 
 
 class TestPortable(unittest.TestCase):
-    ops = Ops(hyper.KERNELS)
+    ops = Ops(PORTABLE)
     shapes = SMALL + [(600, 192), *REAL] * ON_GPU
 
     def cases(self):
@@ -103,9 +103,7 @@ class TestPortable(unittest.TestCase):
 
 @unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
 class TestHopper(TestPortable):
-    ops = Ops(
-        {**hyper.KERNELS, **{name: getattr(hopper, name) for name in ("hyper_mix", "hyper_step", "hyper_advance")}}
-    )
+    ops = Ops({**PORTABLE, **{name: getattr(hopper, name) for name in ("hyper_mix", "hyper_step", "hyper_advance")}})
     shapes = [(3, 2048), (600, 2048), (5, 8192), *REAL]
 
     def test_an_advanced_row_is_the_same_in_every_large_batch(self):

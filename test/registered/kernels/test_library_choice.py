@@ -15,8 +15,7 @@ from sgl_kernel_ext.libraries import loading
 from sgl_kernel_ext.libraries.dispatch import LibraryKernel
 from sgl_kernel_ext.libraries.kv_splits import KVSplits
 from sgl_kernel_ext.libraries.loading import Library, LibraryError, with_fastest, with_library
-from sgl_kernel_ext.ops import Ops
-from sgl_kernel_ext.selection import implementations, select_ops
+from sgl_kernel_ext.selection import select_ops
 from testkit.paged_cases import LLAMA, TOY, attention_case
 from testkit.registry import register_cpu_ci
 
@@ -50,7 +49,7 @@ class TestLibraryChoice(unittest.TestCase):
         self.assertEqual([auto["rms_norm"](rows) for rows in (2, 12, 13)], ["ours", "theirs", "ours"])
         self.assertEqual([named["rms_norm"](rows) for rows in (2, 12, 13)], ["theirs", "theirs", "ours"])
         self.assertEqual((auto["swiglu"](2), named["swiglu"](2)), ("ours", "theirs"))
-        self.assertEqual(implementations(Ops(named))["swiglu"], "sgl-kernel")
+        self.assertEqual(named["swiglu"].library, "sgl-kernel")
 
     def test_an_absent_one_is_passed_over_in_silence_unless_named(self):
         with mock.patch.object(Library, "installed", False), self.assertNoLogs(loading.logger):

@@ -9,7 +9,7 @@ import torch
 
 from sgl_kernel_ext.hopper import linear as hopper
 from sgl_kernel_ext.ops import Ops
-from sgl_kernel_ext.portable import linear as portable
+from sgl_kernel_ext.table import PORTABLE
 from testkit.op_cases import ON_GPU, ON_HOPPER, assert_rounds_like_reference, fp8_weight, randn, replayed, strided
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
@@ -28,7 +28,7 @@ def make_input(rows, inputs):
 
 
 class TestPortable(unittest.TestCase):
-    ops = Ops(portable.KERNELS)
+    ops = Ops(PORTABLE)
     shapes = SMALL + PUBLISHED[:1] * ON_GPU
     grouped_shapes = [(2, 48, 96), *[(8, 1024, 4096)] * ON_GPU]  # groups, and the outputs and inputs of each
     row_counts = (1, 35, 130) if ON_GPU else (3, 130)

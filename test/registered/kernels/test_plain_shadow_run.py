@@ -8,7 +8,6 @@ import testkit.kernels  # noqa: F401
 import numpy as np
 
 from sgl_kernel_ext.libraries.loading import LIBRARIES
-from sgl_kernel_ext.selection import implementations
 from sgl_kernel_ext.shadow import Shadow
 from testkit.in_process import InProcess
 from testkit.op_cases import ON_GPU
@@ -46,7 +45,7 @@ class FamilyChecks:
             # Rounding differs with the batch's padding, and may tip a near-tie; the paths part there.
             shared = next((i + 1 for i, (x, y) in enumerate(zip(a.tokens, b.tokens, strict=True)) if x != y), None)
             np.testing.assert_allclose(a.logprobs[:shared], b.logprobs[:shared], atol=0.15)
-        return implementations(server.runner.ops)
+        return server.runner.ops.providers
 
     def test_our_kernels(self):
         self.assertEqual(self.check("builtin")["paged_attend"], "portable")

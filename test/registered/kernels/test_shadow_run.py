@@ -25,7 +25,7 @@ SPECULATE = {"speculative_algorithm": "dspark", "speculative_verify": "static"} 
 OTHER_FAMILIES = {"add_rms_norm", "softmax_route", "sort_routes", "plain_experts", "zero_experts"}
 OTHER_FAMILIES |= {"rotate_and_store", "paged_attend"}
 RUN_OPS = {op for op in OP_NAMES if not op.startswith(("prepare_", "ngram_"))} - OTHER_FAMILIES - {"mask_tokens"}
-FAITHFUL = {name: lambda *args, name=name: getattr(Ops, name)(*args) for name in OP_NAMES}
+FAITHFUL = {name: getattr(Ops, name) for name in OP_NAMES}
 
 
 def one_rank(tp_size, ep_size):

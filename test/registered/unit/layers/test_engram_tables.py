@@ -11,6 +11,8 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
+import testkit.kernels  # noqa: F401
+
 import numpy as np
 import torch
 from safetensors.torch import save_file
@@ -26,8 +28,8 @@ from sgl_engram.model_loader.random_weights import RandomWeights
 from sgl_kernel_ext.graphs import Buckets, capturing
 from sgl_kernel_ext.host import driver, staging
 from sgl_kernel_ext.ops import Ops
-from sgl_kernel_ext.selection import portable_kernels
 from sgl_kernel_ext.streams import SideStreams, Streams
+from sgl_kernel_ext.table import PORTABLE
 from testkit.processes import wait_until
 from testkit.registry import register_cpu_ci, register_cuda_ci
 from testkit.tables import CONFIGS, write_sparse
@@ -66,7 +68,7 @@ class Tables(unittest.TestCase):
         cls.values = (codes * torch.from_numpy(2.0 ** (cls.scales.repeat(32, 1) - 127.0))).bfloat16().to(DEVICE)
 
     def load(self, where, layout=None, source=None, ops=None):
-        files, ops = Checkpoint(self.folder, ON_GPU), ops or Ops(portable_kernels() if ON_GPU else {})
+        files, ops = Checkpoint(self.folder, ON_GPU), ops or Ops(PORTABLE if ON_GPU else {})
         weights = Weights(source or files, ops, DEVICE, torch.bfloat16, Parallel(layout or RankLayout()), where, files)
         return placement.load_table(weights, "t", self.ROWS, WIDTH)
 
