@@ -6,7 +6,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 from sgl_kernel_ext.hopper import linear
-from sgl_kernel_ext.hopper.build import load
 from sgl_kernel_ext.hopper.device import multiprocessors
 from sgl_kernel_ext.hopper.launch import Library
 from sgl_kernel_ext.hopper.linear import QuantizedInput, TiledWeight
@@ -16,10 +15,11 @@ from sgl_kernel_ext.rows import Recent, Rows
 
 _MAX_WINDOW = 192
 _MAX_PICKS = 512
+_LIBRARY = Library.of("attention.cu", MAX_WINDOW=_MAX_WINDOW, MAX_PICKS=_MAX_PICKS)
 _TILE = 64
 _STREAM_HEADS = 64
 _SPLIT_HEADS = 16
-_LEAST_NARROW_TILES = 24  # for each multiprocessor: that kernel's blocks are slow until several share one
+_MIN_NARROW_TILES = 24  # for each multiprocessor: that kernel's blocks are slow until several share one
 
 
 class _Kernel(IntEnum):
@@ -35,36 +35,19 @@ class _Plan(NamedTuple):
     cluster: int = 1  # the blocks that share a row's tiles
 
 
-def _plan(rows: int, heads: int, tiles: int, processors: int) -> _Plan:
+def _plan(rows: int, heads: int, tiles: int, sms: int) -> _Plan:
     """Share a row among the most blocks for which each still has a multiprocessor of its own."""
     clusters = rows * -(-heads // _SPLIT_HEADS)
     # A cluster stays within one group of about 16 multiprocessors, and one such group may be much smaller.
-    groups = processors // 16 - 1
+    groups = sms // 16 - 1
     for size in (10, 5, 4, 3, 2):
-        if size <= tiles and clusters <= (processors // 2 if size == 2 else groups * (16 // size)):
+        if size <= tiles and clusters <= (sms // 2 if size == 2 else groups * (16 // size)):
             return _Plan(_Kernel.SPLIT, size)
     if heads != _STREAM_HEADS:
-        return _Plan(_Kernel.NARROW if clusters * tiles >= _LEAST_NARROW_TILES * processors else _Kernel.SPLIT)
-    if tiles <= 2 and clusters <= processors:
+        return _Plan(_Kernel.NARROW if clusters * tiles >= _MIN_NARROW_TILES * sms else _Kernel.SPLIT)
+    if tiles <= 2 and clusters <= sms:
         return _Plan(_Kernel.SPLIT)
-    return _Plan(_Kernel.STREAM, 2 if 2 * rows <= processors and tiles > 4 else 1)
-
-
-def _picked_arguments(picked: Picked | None) -> tuple[Tensor | int | None, ...]:
-    if picked is None:
-        return None, 0, 0, None, 0, 0, None, 0, 0
-    pool, table, picks = picked.entries.pool, picked.entries.page_table, picked.picks
-    return (
-        pool,
-        pool.shape[0],
-        pool.shape[1],
-        table,
-        table.stride(0),
-        table.shape[1],
-        picks,
-        picks.stride(0),
-        picks.shape[1],
-    )
+    return _Plan(_Kernel.STREAM, 2 if 2 * rows <= sms and tiles > 4 else 1)
 
 
 def _plan_for(q: Tensor, window: int, picked: Picked | None) -> _Plan:
@@ -82,16 +65,25 @@ def _launch(
     window: int,
     picked: Picked | None,
 ) -> None:
-    count, heads, _ = q.shape
-    fresh, ring = recent.fresh, recent.ring
-    load("attention.cu", MAX_WINDOW=_MAX_WINDOW, MAX_PICKS=_MAX_PICKS).launch(
+    plan, quantized = _plan_for(q, window, picked), out if isinstance(out, QuantizedInput) else None
+    _LIBRARY.launch(
         "attend",
-        *(q, q.stride(0), count, heads, sink, rope, len(rope), rows.table, rows.table.stride(0)),
-        *(fresh, fresh.stride(0), ring, ring.stride(0), ring.shape[0], ring.shape[1], window),
-        *_picked_arguments(picked),
-        *((out, None, 0) if isinstance(out, Tensor) else (None, out.memory, out.padded_rows)),
-        *_plan_for(q, window, picked),
-        multiprocessors(q.device),
+        q=q,
+        sink=sink,
+        rope=rope,
+        row_table=rows.table,
+        fresh=recent.fresh,
+        ring=recent.ring,
+        window=window,
+        pool=picked and picked.entries.pool,
+        page_table=picked and picked.entries.page_table,
+        picks=picked and picked.picks,
+        out=out if isinstance(out, Tensor) else None,
+        quantized=quantized and quantized.memory,
+        padded_rows=quantized.padded_rows if quantized else 0,
+        kernel=plan.kernel,
+        cluster=plan.cluster,
+        sms=multiprocessors(q.device),
     )
 
 
@@ -136,4 +128,4 @@ def libraries(shapes: Shapes) -> list[Library]:
     fits = shapes.window <= _MAX_WINDOW and shapes.index_topk <= _MAX_PICKS and shapes.page_size.bit_count() == 1
     if not fits or (shapes.head_dim, shapes.rope_dim) != (512, 64):
         return []
-    return [Library.of("attention.cu", MAX_WINDOW=_MAX_WINDOW, MAX_PICKS=_MAX_PICKS)]
+    return [_LIBRARY]

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from sgl_kernel_ext.hopper.build import load
 from sgl_kernel_ext.hopper.device import multiprocessors
 from sgl_kernel_ext.hopper.launch import Library
 from sgl_kernel_ext.ops import Shapes
@@ -11,15 +10,12 @@ from sgl_kernel_ext.portable import indexer as portable
 from sgl_kernel_ext.reference.indexer import Candidates
 from sgl_kernel_ext.rows import Paged, Rows
 
+_SCORES, _PICKS = Library("index_scores.cu"), Library("index_picks.cu")
 _BLOCK = 8  # entries that are copied together, and scores that are loaded together
 _MAX_COLUMNS = 1 << 21
 _MAX_ENTRIES = 1024
 _MAX_BLOCKS = 2048
 _HELD_COLUMNS = 8192  # by each block of a cluster
-
-
-def _blocks_and_stride(candidates: Candidates | None) -> tuple[Tensor | None, int]:
-    return (candidates.blocks, candidates.blocks.stride(0)) if candidates else (None, 0)
 
 
 def index_scores(
@@ -29,11 +25,17 @@ def index_scores(
     if per_page < _BLOCK or per_page.bit_count() != 1:
         return portable.index_scores(queries, weights, rows, keys, columns, candidates)
     scores = portable.empty_scores(queries, columns)
-    load("index_scores.cu").launch(
+    _SCORES.launch(
         "index_scores",
-        *(queries.contiguous(), weights, weights.stride(0), rows.positions, rows.slots, rows.before, rows.after),
-        *(keys.pool, per_page, keys.page_table, keys.page_table.stride(0), keys.ratio, *_blocks_and_stride(candidates)),
-        *(scores, scores.stride(0), len(rows), columns, multiprocessors(queries.device)),
+        queries=queries.contiguous(),
+        weights=weights,
+        row_table=rows.table,
+        pool=keys.pool,
+        page_table=keys.page_table,
+        ratio=keys.ratio,
+        candidates=candidates and candidates.blocks,
+        scores=scores,
+        sms=multiprocessors(queries.device),
     )
     return scores
 
@@ -46,10 +48,15 @@ def _pick(scores: Tensor, rows: Rows, ratio: int, count: int, candidates: Candid
     picks = scores.new_empty(len(rows), count, dtype=torch.int32)
     spare = multiprocessors(scores.device) // len(rows)
     cluster = next((size for size in (8, 4, 2) if size <= spare and size // 2 * _HELD_COLUMNS < scores.shape[1]), 1)
-    load("index_picks.cu").launch(
+    _PICKS.launch(
         "index_picks",
-        *(scores, scores.stride(0), rows.positions, ratio, *_blocks_and_stride(candidates)),
-        *(picks, len(rows), scores.shape[1], count, as_blocks, cluster),
+        scores=scores,
+        positions=rows.positions,
+        ratio=ratio,
+        candidates=candidates and candidates.blocks,
+        picks=picks,
+        as_blocks=as_blocks,
+        cluster=cluster,
     )
     return picks
 
@@ -67,9 +74,9 @@ def pick_blocks(scores: Tensor, rows: Rows, ratio: int, size: int, count: int) -
 
 
 def pick_libraries(shapes: Shapes) -> list[Library]:
-    return [Library("index_picks.cu")] if shapes.index_topk and shapes.candidate_block_size in (0, _BLOCK) else []
+    return [_PICKS] if shapes.index_topk and shapes.candidate_block_size in (0, _BLOCK) else []
 
 
 def score_libraries(shapes: Shapes) -> list[Library]:
     fits = pick_libraries(shapes) and (shapes.index_heads, shapes.index_dim) == (32, 128)
-    return [Library("index_scores.cu")] if fits else []
+    return [_SCORES] if fits else []

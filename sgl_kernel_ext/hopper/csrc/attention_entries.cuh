@@ -3,7 +3,7 @@
 // A tile is 64 entries, all from the window or all picked. Unpacked into shared memory, each half of its 512 features
 // is four swizzled panels [64 entries, 64 features], in a shuffled order: a half is 8 pieces of 32 features, and pair
 // 4t + j of piece c lies in panel j as pair t of the 16-byte chunk c. Sums over features do not mind. In return one
-// thread can unpack a piece without bank conflicts, and what a thread holds of a query or a result in a product is 16
+// thread can unpack a piece without bank conflicts, and what a thread holds of a query or a result in an MMA is 16
 // adjacent bytes of memory.
 #pragma once
 #include "launch.cuh"
@@ -26,9 +26,9 @@ constexpr int kPickTiles = (MAX_PICKS + 255) / 256 * 256 / kTile;  // whole roun
 constexpr float kTileUnit = 0x1p32f;
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLogitScale = 0.04419417382415922f * kLog2E * kTileUnit;  // 1 / sqrt(kHeadDim), for powers of two
-constexpr float kNoPeak = -1e30f;                                         // finite, so that differences are too
-// A head's running peak may lag by so many powers of two, which spares most tiles the rescaling of the sums.
-constexpr float kPeakSlack = 3;
+constexpr float kNoMax = -1e30f;                                         // finite, so that differences are too
+// A head's running maximum may lag by so many powers of two, which spares most tiles the rescaling of the sums.
+constexpr float kMaxSlack = 3;
 
 using HalfTile = uint8_t[4][kPanelBytes];
 
@@ -37,8 +37,8 @@ __device__ __forceinline__ void prefetch_sector(const void* from) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
-struct Problem {
-  const __nv_bfloat16* q;
+struct Params {
+  const bf16* q;
   const float* sink;
   const float4* rope;
   const int* row_table;
@@ -47,7 +47,7 @@ struct Problem {
   const uint8_t* pool;
   const int* page_table;
   const int* picks;
-  __nv_bfloat16* out;
+  bf16* out;
   int64_t q_stride, field_stride, fresh_stride, ring_stride, page_table_stride, picks_stride;
   int rows, heads, window, window_tiles, ring_size, page_shift, top_k;
   unsigned positions, slots, pages_per_slot, pages;  // the sizes of `rope`, `page_table` and `pool`
@@ -67,12 +67,12 @@ struct Indices {
   int picks[kEach];
   unsigned pages[kEach];
 
-  __device__ __forceinline__ void load(const Problem& p, int row) {
+  __device__ __forceinline__ void load(const Params& p, int row) {
     load_picks(p, row);
     load_pages(p, *this);
   }
 
-  __device__ __forceinline__ void load_picks(const Problem& p, int row) {
+  __device__ __forceinline__ void load_picks(const Params& p, int row) {
     const int thread = threadIdx.x % THREADS;
     position = p.field(0, row), slot = p.field(1, row), before = p.field(2, row), floor = p.field(4, row);
     const int* own = p.picks + row * p.picks_stride + thread;
@@ -80,7 +80,7 @@ struct Indices {
     for (int i = 0; i < kEach; ++i) picks[i] = thread < p.top_k - i * THREADS ? __ldcg(own + i * THREADS) : -1;
   }
 
-  __device__ __forceinline__ void load_pages(const Problem& p, const Indices& of) {
+  __device__ __forceinline__ void load_pages(const Params& p, const Indices& of) {
     const int* table = p.page_table + min(of.slot, p.slots - 1) * p.page_table_stride;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
@@ -106,7 +106,7 @@ struct alignas(16) RowEntries {
 
   // THREADS threads work together, and a barrier must follow.
   template <int THREADS>
-  __device__ __forceinline__ void locate(const Problem& p, int row, const Indices<THREADS>& at) {
+  __device__ __forceinline__ void locate(const Params& p, int row, const Indices<THREADS>& at) {
     const unsigned thread = threadIdx.x % THREADS, position = min(at.position, p.positions - 1);
     const unsigned slot = min(at.slot, p.slots - 1), before = min(at.before, row);
     const float4 turn = __ldcg(p.rope + position * (kRopeDim / 4) + thread % (kRopeDim / 4));
@@ -130,7 +130,7 @@ struct alignas(16) RowEntries {
   }
 
   // For a whole warp.
-  __device__ __forceinline__ int count_tiles(const Problem& p) const {
+  __device__ __forceinline__ int count_tiles(const Params& p) const {
     const int tile = p.window_tiles + min(threadIdx.x % 32, kPickTiles);
     return p.window_tiles + __popc(__ballot_sync(ALL_LANES, counts[tile][0]));
   }
@@ -139,7 +139,7 @@ struct alignas(16) RowEntries {
 
   // Fetches the records of every `step`th tile from `tile` on into the L2 cache.
   template <int THREADS>
-  __device__ __forceinline__ void prefetch(const Problem& p, int tile, int tiles, int step) const {
+  __device__ __forceinline__ void prefetch(const Params& p, int tile, int tiles, int step) const {
     constexpr int kSector = 32, kSharing = THREADS / kTile;
     const unsigned entry = threadIdx.x % THREADS / kSharing;
 #pragma unroll 1
@@ -165,10 +165,10 @@ __device__ __forceinline__ uint32_t word(uint4 words, int index) {
   return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
 }
 
-__device__ __forceinline__ uint32_t times_bf16(uint32_t a, uint32_t b) {
-  uint32_t product;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-  return product;
+__device__ __forceinline__ uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
+  uint32_t MMA;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(MMA) : "r"(a), "r"(b));
+  return MMA;
 }
 
 // Two of the eight bytes in (a, b), each sign-extended to 16 bits.
@@ -189,7 +189,7 @@ __device__ __forceinline__ uint32_t q8_factors(uint32_t scales) { return (scales
 // The same for two Q4 scales, which are e4m3.
 __device__ __forceinline__ uint32_t q4_factors(uint32_t scales) {
   constexpr uint32_t kTwoTo120 = (127 + 120) * 0x00800080, kTwoTo94 = (127 + 126 - 32) * 0x00800080;
-  return times_bf16(times_bf16(scales << 4 & 0x07F007F0, kTwoTo120), kTwoTo94);
+  return mul_bf16x2(mul_bf16x2(scales << 4 & 0x07F007F0, kTwoTo120), kTwoTo94);
 }
 
 // 32 features of a window record.
@@ -205,7 +205,7 @@ struct Q8Piece {
 
   __device__ __forceinline__ uint32_t pair(int t, int j) const {
     const uint32_t bits = e4m3_bits(word(codes[t / 2], t % 2 * 2 + j / 2), 0, j % 2 * 2, j % 2 * 2 + 1);
-    return times_bf16(bits, q8_factors(scale * 0x10001));
+    return mul_bf16x2(bits, q8_factors(scale * 0x10001));
   }
 };
 
@@ -222,7 +222,7 @@ struct Q4Piece {
   __device__ __forceinline__ uint32_t pair(int t, int j) const {
     const uint32_t both = q4_factors(widen_bytes(scales, 0, 0, 1));
     const uint32_t nibbles = widen_bytes(word(codes, t) << 4, word(codes, t), j, 4 + j);
-    return times_bf16(nibbles << 2 & kE2M1Bits, __byte_perm(both, 0, t < 2 ? 0x1010 : 0x3232));
+    return mul_bf16x2(nibbles << 2 & kE2M1Bits, __byte_perm(both, 0, t < 2 ? 0x1010 : 0x3232));
   }
 };
 
@@ -234,11 +234,11 @@ __device__ __forceinline__ void load_recent(Q8Piece (&pieces)[4], const RowEntri
   for (int i = 0; i < 4; ++i) pieces[i].load(entries.recent[tile][first_entry()][i], 8 * half + threadIdx.x % 8);
 }
 
-__device__ __forceinline__ uint4 own_picks(const Problem& p, const RowEntries& entries, int tile) {
+__device__ __forceinline__ uint4 own_picks(const Params& p, const RowEntries& entries, int tile) {
   return *reinterpret_cast<const uint4*>(entries.picked[tile - p.window_tiles][first_entry()]);
 }
 
-__device__ __forceinline__ void load_picked(Q4Piece (&pieces)[4], const Problem& p, uint4 picks, int half) {
+__device__ __forceinline__ void load_picked(Q4Piece (&pieces)[4], const Params& p, uint4 picks, int half) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) pieces[i].load(p.record(word(picks, i)), 8 * half + threadIdx.x % 8);
 }
@@ -277,20 +277,20 @@ __device__ __forceinline__ uint4 query_operand(const uint4 (&piece)[2], const ui
   return {word(piece[0], panel), word(piece[1], panel), word(next[0], panel), word(next[1], panel)};
 }
 
-__device__ __forceinline__ float power_of_two(float x) {
+__device__ __forceinline__ float exp2_approx(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 
-// Lets a running peak catch up with the best new logit if it must. Returns the factor for what was summed under it.
-__device__ __forceinline__ float raise_peak(float& peak, float best) {
-  const float old = peak;
-  peak = best > old + kPeakSlack ? best : old;
-  return power_of_two(old - peak);
+// Lets a running maximum catch up with the best new logit if it must. Returns the factor for what was summed under it.
+__device__ __forceinline__ float raise_max(float& row_max, float best) {
+  const float old = row_max;
+  row_max = best > old + kMaxSlack ? best : old;
+  return exp2_approx(old - row_max);
 }
 
 // What turns a head's weighted sum of tile values into its result.
-__device__ __forceinline__ float normaliser(float peak, float total, float sink) {
-  return kTileUnit * __frcp_rn(total + power_of_two(sink * kLog2E - peak));
+__device__ __forceinline__ float output_scale(float row_max, float row_sum, float sink) {
+  return kTileUnit * __frcp_rn(row_sum + exp2_approx(sink * kLog2E - row_max));
 }

@@ -1,9 +1,9 @@
 // Attention for many rows of few heads. So few heads share an entry that passing its values through shared memory
 // would take longer than anything else. A tile therefore stays packed there, and is unpacked twice, straight into the
-// left operand of each product: each warp scores 16 of its entries, and then sums a quarter of its features.
+// left operand of each MMA: each warp scores 16 of its entries, and then sums a quarter of its features.
 //
 // A block takes GROUPS groups of 8 heads of one row, and lane 4g + t gets the heads 2t and 2t + 1 of each group from
-// both products. Issuing instructions is the bound, so neither fetching ahead nor warpgroup products make it faster.
+// both MMAs. Issuing instructions is the bound, so neither fetching ahead nor wgmma make it faster.
 #pragma once
 #include "attention_entries.cuh"
 
@@ -40,7 +40,7 @@ struct Q8Records {
   static constexpr int kBytes = kQ8Bytes;
 
   // One of the warp's entries of a tile.
-  __device__ __forceinline__ static const uint8_t* find(const Problem&, const RowEntries& entries, int tile,
+  __device__ __forceinline__ static const uint8_t* find(const Params&, const RowEntries& entries, int tile,
                                                         int entry) {
     return entries.recent[tile][entry][own_warp()];
   }
@@ -49,7 +49,7 @@ struct Q8Records {
   __device__ __forceinline__ static unsigned offset(unsigned entry) { return entry * kBytes; }
 
   __device__ __forceinline__ static uint4 pairs(uint32_t first, uint32_t second, uint32_t scales) {
-    const auto pair = [&](int i) { return times_bf16(e4m3_bits(first, second, i, 4 + i), scales); };
+    const auto pair = [&](int i) { return mul_bf16x2(e4m3_bits(first, second, i, 4 + i), scales); };
     return {pair(0), pair(1), pair(2), pair(3)};
   }
 
@@ -75,12 +75,12 @@ struct Q8Records {
 struct Q4Records {
   static constexpr int kBytes = kQ4Bytes;
 
-  __device__ __forceinline__ static const uint8_t* find(const Problem& p, const RowEntries& entries, int tile,
+  __device__ __forceinline__ static const uint8_t* find(const Params& p, const RowEntries& entries, int tile,
                                                         int entry) {
     return p.record(entries.picked[tile - p.window_tiles][entry][own_warp()]);
   }
 
-  // This order spares both products any bank conflict.
+  // This order spares both MMAs any bank conflict.
   __device__ __forceinline__ static unsigned offset(unsigned entry) { return (0x57463120 >> 4 * entry & 7) * kBytes; }
 
   // The runs are the halves of `codes`. Two shifts put the signs and the magnitudes of two values as far apart as a
@@ -91,7 +91,7 @@ struct Q4Records {
       asm("lop3.b32 %0, %1, %2, 0x88008800, 0xE4;" : "=r"(bits) : "r"(signs), "r"(magnitudes));
       return bits;
     };
-    const auto pair = [&](uint32_t bits) { return times_bf16(bits & kE2M1Bits, scales); };
+    const auto pair = [&](uint32_t bits) { return mul_bf16x2(bits & kE2M1Bits, scales); };
     const uint32_t low = join(codes << 8, codes << 2), high = join(codes, codes >> 6);
     return {pair(low << 4), pair(low), pair(high << 4), pair(high)};
   }
@@ -115,7 +115,7 @@ struct Q4Records {
 
 // Copies the warp's entries of a tile. Eight lanes share a record.
 template <typename Records>
-__device__ __forceinline__ void fetch(const Problem& p, const RowEntries& entries, int tile, uint8_t* records) {
+__device__ __forceinline__ void fetch(const Params& p, const RowEntries& entries, int tile, uint8_t* records) {
   const unsigned first = threadIdx.x % 32 / 8, byte = threadIdx.x % 8 * 16;
   const uint8_t* sources[4];
 #pragma unroll
@@ -146,12 +146,12 @@ template <int GROUPS>
 struct Row {
   static constexpr int kHeads = 2 * GROUPS;  // of a thread
   using Heads = float[kHeads];
-  using Result = float[GROUPS][4];  // of a product, for its rows g and g + 8
+  using Result = float[GROUPS][4];  // of an MMA, for its rows g and g + 8
 
-  const Problem& p;
+  const Params& p;
   Shared<GROUPS>& s;
   Result sums[8] = {};     // sums[i] has the features 2i and 2i + 1 of the block 8 * warp + g of 16 features
-  Heads peak, total = {};  // the totals cover only the entries that this thread scored
+  Heads row_max, row_sum = {};  // the totals cover only the entries that this thread scored
 
   // The thread's head h in the upper and the lower row of a result.
   __device__ __forceinline__ static float& upper(Result& result, int h) { return result[h / 2][h % 2]; }
@@ -164,7 +164,7 @@ struct Row {
   // group, and heads beyond the last repeat it.
   __device__ __forceinline__ void begin() {
     const int first = 32 * (4 * own_warp() + lane_t());
-    const __nv_bfloat16* own = p.q + blockIdx.x * p.q_stride + first;
+    const bf16* own = p.q + blockIdx.x * p.q_stride + first;
     uint4 pieces[GROUPS][4];
 #pragma unroll
     for (int i = 0; i < 4 * GROUPS; ++i) {
@@ -183,7 +183,7 @@ struct Row {
           permute(q.x, q.z, 0x5410), permute(q.x, q.z, 0x7632), permute(q.y, q.w, 0x5410), permute(q.y, q.w, 0x7632)};
     }
 #pragma unroll
-    for (float& value : peak) value = kNoPeak;
+    for (float& value : row_max) value = kNoMax;
   }
 
   // The logits of the warp's entries g and g + 8.
@@ -231,15 +231,15 @@ struct Row {
     for (int group = 0; group < GROUPS; ++group) {
       float w[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) w[i] = power_of_two(logits[group][i] - peak[2 * group + i % 2]);
+      for (int i = 0; i < 4; ++i) w[i] = exp2_approx(logits[group][i] - row_max[2 * group + i % 2]);
       s.weights[group][own_warp() * kOwn + lane_g()][lane_t()] = pack_bf16(w[0], w[1]);
       s.weights[group][own_warp() * kOwn + lane_g() + 8][lane_t()] = pack_bf16(w[2], w[3]);
       added[2 * group] = w[0] + w[2], added[2 * group + 1] = w[1] + w[3];
     }
   }
 
-  // One step of the running softmax. The peaks seldom rise, so the weights are first made as if they did not.
-  __device__ __forceinline__ void weigh(Result& logits, int seen) {
+  // One step of the online softmax. The maxima seldom rise, so the weights are first made as if they did not.
+  __device__ __forceinline__ void online_softmax(Result& logits, int seen) {
     const int entry = own_warp() * kOwn + lane_g();
     Heads best, added;
     bool rises = false;
@@ -248,23 +248,23 @@ struct Row {
       upper(logits, h) = entry < seen ? upper(logits, h) * kLogitScale : -INFINITY;
       lower(logits, h) = entry + 8 < seen ? lower(logits, h) * kLogitScale : -INFINITY;
       best[h] = fmaxf(upper(logits, h), lower(logits, h));
-      rises |= best[h] > peak[h] + kPeakSlack;
+      rises |= best[h] > row_max[h] + kMaxSlack;
     }
     store_weights(logits, added);
     if (__syncthreads_or(rises)) {
       reduce(best, [](float a, float b) { return fmaxf(a, b); });
 #pragma unroll
       for (int h = 0; h < kHeads; ++h) {
-        const float decay = raise_peak(peak[h], best[h]);
-        total[h] *= decay;
+        const float rescale = raise_max(row_max[h], best[h]);
+        row_sum[h] *= rescale;
 #pragma unroll
-        for (Result& result : sums) upper(result, h) *= decay, lower(result, h) *= decay;
+        for (Result& result : sums) upper(result, h) *= rescale, lower(result, h) *= rescale;
       }
       store_weights(logits, added);
       __syncthreads();
     }
 #pragma unroll
-    for (int h = 0; h < kHeads; ++h) total[h] += added[h];
+    for (int h = 0; h < kHeads; ++h) row_sum[h] += added[h];
   }
 
   template <typename Records>
@@ -292,14 +292,14 @@ struct Row {
   }
 
   template <typename Records>
-  __device__ __forceinline__ void absorb(int first, int end) {
+  __device__ __forceinline__ void attend_tiles(int first, int end) {
 #pragma unroll 1
     for (int tile = first; tile < end; ++tile) {
       __syncthreads();
       fetch<Records>(p, s.entries, tile, s.records);
       Result logits = {};
       score<Records>(logits);
-      weigh(logits, s.entries.seen(tile));
+      online_softmax(logits, s.entries.seen(tile));
       sum<Records>();
     }
   }
@@ -309,11 +309,11 @@ struct Row {
     Heads sink;
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) sink[h] = p.sink[min(first_head() + in_block(h), p.heads - 1)];
-    reduce(total, [](float a, float b) { return a + b; });
+    reduce(row_sum, [](float a, float b) { return a + b; });
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
       const int head = first_head() + in_block(h);
-      const float factor = normaliser(peak[h], total[h], sink[h]);
+      const float factor = output_scale(row_max[h], row_sum[h], sink[h]);
       const auto pair = [&](int i) { return pack_bf16(upper(sums[i], h) * factor, lower(sums[i], h) * factor); };
       uint4* out = reinterpret_cast<uint4*>(p.out + (int64_t(blockIdx.x) * p.heads + head) * kHeadDim + first);
 #pragma unroll
@@ -328,14 +328,14 @@ struct Row {
 
 // The grid is [rows, shares of GROUPS * kGroup heads].
 template <int GROUPS>
-__global__ void __launch_bounds__(kThreads, 4) attend(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kThreads, 4) attend(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) uint8_t memory[];
   Row<GROUPS> row{p, *reinterpret_cast<Shared<GROUPS>*>(memory)};
   pdl_launch_dependents();
   pdl_wait();
   row.begin();
-  row.template absorb<Q8Records>(0, p.window_tiles);
-  row.template absorb<Q4Records>(p.window_tiles, row.s.entries.count_tiles(p));
+  row.template attend_tiles<Q8Records>(0, p.window_tiles);
+  row.template attend_tiles<Q4Records>(p.window_tiles, row.s.entries.count_tiles(p));
   row.finish();
 }
 

@@ -16,9 +16,9 @@ struct Shared {
     float4 inbox[2 * sizeof(HalfTile) / sizeof(float4)];  // once the cluster is done with its tiles
   };
   float logits[4][kHeads][kPadded];  // summed over a quarter of the features each
-  __nv_bfloat16 weights[kHeads][kPadded];
-  float4 softmax[kMaxBlocks][kHeads];  // every block's peak and total
-  float decay[kHeads];
+  bf16 weights[kHeads][kPadded];
+  float4 softmax[kMaxBlocks][kHeads];  // every block's row_max and row_sum
+  float rescale[kHeads];
   float sink[kHeads];
   RowEntries entries;
   Mbarrier delivered;
@@ -45,16 +45,16 @@ struct Mail {
   }
 };
 
-// A warp's part in the products. It scores 32 entries over 4 pieces, and sums 2 pieces over all entries.
+// A warp's part in the MMAs. It scores 32 entries over 4 pieces, and sums 2 pieces over all entries.
 struct Warp {
   uint4 queries[4][2];       // [panel, pair of pieces]
   float sums[2][4][4] = {};  // [piece, panel, value]
   const unsigned index = threadIdx.x / 32, lane = threadIdx.x % 32;
 
-  // Rows of the product beyond `heads` repeat the last.
-  __device__ __forceinline__ void load_queries(const Problem& p, int first_head, int heads,
+  // Rows of the MMA beyond `heads` repeat the last.
+  __device__ __forceinline__ void load_queries(const Params& p, int first_head, int heads,
                                                uint4 (&pieces)[4][2]) const {
-    const __nv_bfloat16* q = p.q + blockIdx.x * p.q_stride;
+    const bf16* q = p.q + blockIdx.x * p.q_stride;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const unsigned head = first_head + min(8 * h + lane / 4, heads - 1);
@@ -96,9 +96,9 @@ struct Warp {
   }
 
   __device__ __forceinline__ void sum(const Shared& s) {
-    const float decay[2] = {s.decay[lane / 4], s.decay[lane / 4 + 8]};
+    const float rescale[2] = {s.rescale[lane / 4], s.rescale[lane / 4 + 8]};
 #pragma unroll
-    for (int i = 0; i < 32; ++i) sums[i / 16][i / 4 % 4][i % 4] *= decay[i / 2 % 2];
+    for (int i = 0; i < 32; ++i) sums[i / 16][i / 4 % 4][i % 4] *= rescale[i / 2 % 2];
     const int offset = swizzled(lane % 16, index % 4 * 32 + lane / 16 * 16);
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
@@ -126,12 +126,12 @@ struct Warp {
   }
 };
 
-// The running softmax. 16 threads share a head, and each takes 4 entries of every tile.
+// The online softmax. 16 threads share a head, and each takes 4 entries of every tile.
 struct Softmax {
-  float peak = kNoPeak, total = 0;
+  float row_max = kNoMax, row_sum = 0;
   const unsigned head = threadIdx.x / 16, first = threadIdx.x % 16 * 4;
 
-  __device__ __forceinline__ void weigh(Shared& s, int seen) {
+  __device__ __forceinline__ void online_softmax(Shared& s, int seen) {
     float x[4] = {}, best = -INFINITY;
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
@@ -142,41 +142,41 @@ struct Softmax {
     for (int i = 0; i < 4; ++i) x[i] = int(first) + i < seen ? x[i] * kLogitScale : -INFINITY, best = fmaxf(best, x[i]);
 #pragma unroll
     for (int apart = 1; apart < 16; apart *= 2) best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, apart));
-    const float risen = fmaxf(peak, best), decay = power_of_two(peak - risen);
-    peak = risen;
-    total *= decay;
+    const float risen = fmaxf(row_max, best), rescale = exp2_approx(row_max - risen);
+    row_max = risen;
+    row_sum *= rescale;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) x[i] = power_of_two(x[i] - peak), total += x[i];
+    for (int i = 0; i < 4; ++i) x[i] = exp2_approx(x[i] - row_max), row_sum += x[i];
     *reinterpret_cast<uint2*>(&s.weights[head][first]) = {pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3])};
-    if (first == 0) s.decay[head] = decay;
+    if (first == 0) s.rescale[head] = rescale;
   }
 
   template <int BLOCKS>
   __device__ __forceinline__ void send(Shared& s, int rank) {
 #pragma unroll
-    for (int apart = 1; apart < 16; apart *= 2) total += __shfl_xor_sync(ALL_LANES, total, apart);
+    for (int apart = 1; apart < 16; apart *= 2) row_sum += __shfl_xor_sync(ALL_LANES, row_sum, apart);
     const int owner = threadIdx.x % 16;
-    if (owner < Mail<BLOCKS>::kOwners) Mail<BLOCKS>::send(s, &s.softmax[rank][head], {peak, total}, owner);
+    if (owner < Mail<BLOCKS>::kOwners) Mail<BLOCKS>::send(s, &s.softmax[rank][head], {row_max, row_sum}, owner);
   }
 };
 
 // The result for 8 features of a head, from every block's sums.
 template <int BLOCKS>
 __device__ __forceinline__ uint4 merge(Shared& s, int piece, int head, int feature) {
-  float peak = kNoPeak, total = 0, sums[8] = {};
+  float row_max = kNoMax, row_sum = 0, sums[8] = {};
 #pragma unroll
-  for (int sender = 0; sender < BLOCKS; ++sender) peak = fmaxf(peak, s.softmax[sender][head].x);
+  for (int sender = 0; sender < BLOCKS; ++sender) row_max = fmaxf(row_max, s.softmax[sender][head].x);
 #pragma unroll
   for (int sender = 0; sender < BLOCKS; ++sender) {
     const float4* from = Mail<BLOCKS>::place(s, sender, piece, head / 8, threadIdx.x % 32);
     const float4 low = from[0], high = from[32];
     const float values[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-    const float share = power_of_two(s.softmax[sender][head].x - peak);
-    total += share * s.softmax[sender][head].y;
+    const float share = exp2_approx(s.softmax[sender][head].x - row_max);
+    row_sum += share * s.softmax[sender][head].y;
 #pragma unroll
     for (int i = 0; i < 8; ++i) sums[i] += share * values[i];
   }
-  const float f = normaliser(peak, total, s.sink[head]);
+  const float f = output_scale(row_max, row_sum, s.sink[head]);
   uint4 result = {pack_bf16(sums[0] * f, sums[1] * f), pack_bf16(sums[2] * f, sums[3] * f),
                   pack_bf16(sums[4] * f, sums[5] * f), pack_bf16(sums[6] * f, sums[7] * f)};
   if (feature >= kRopeStart) {
@@ -193,7 +193,7 @@ __device__ __forceinline__ void unpack_recent(Shared& s, int tile) {
   unpack(pieces, s.tile[threadIdx.x / 128]);
 }
 
-__device__ __forceinline__ void unpack_first_tile(const Problem& p, Shared& s, int tiles) {
+__device__ __forceinline__ void unpack_first_tile(const Params& p, Shared& s, int tiles) {
   const int tile = blockIdx.y, half = threadIdx.x / 128;
   if (tile < p.window_tiles) {
     unpack_recent(s, tile);
@@ -204,7 +204,7 @@ __device__ __forceinline__ void unpack_first_tile(const Problem& p, Shared& s, i
   }
 }
 
-__device__ __forceinline__ int locate(const Problem& p, Shared& s, Indices<kThreads>& indices) {
+__device__ __forceinline__ int locate(const Params& p, Shared& s, Indices<kThreads>& indices) {
   indices.load(p, blockIdx.x);
   s.entries.locate(p, blockIdx.x, indices);
   __syncthreads();
@@ -216,7 +216,7 @@ __device__ __forceinline__ int locate(const Problem& p, Shared& s, Indices<kThre
 // Three loads in a row lead to a record, but most of what they read was written long before. So the block follows
 // whatever indices are there while it waits, and afterwards checks them alongside its first loads of records.
 template <int BLOCKS>
-__device__ __forceinline__ int begin(const Problem& p, Shared& s, Warp& warp, int first_head, int heads) {
+__device__ __forceinline__ int begin(const Params& p, Shared& s, Warp& warp, int first_head, int heads) {
   Indices<kThreads> guessed, actual;
   int tiles = locate(p, s, guessed);
   if (BLOCKS > 1) s.entries.prefetch<kThreads>(p, blockIdx.y, tiles, BLOCKS);
@@ -236,7 +236,7 @@ __device__ __forceinline__ int begin(const Problem& p, Shared& s, Warp& warp, in
 }
 
 // Runs through every `step`th tile from the block's first. The next picked records load while a tile is multiplied.
-__device__ __forceinline__ void absorb_tiles(const Problem& p, Shared& s, Warp& warp, Softmax& softmax, int tiles,
+__device__ __forceinline__ void attend_tiles(const Params& p, Shared& s, Warp& warp, Softmax& softmax, int tiles,
                                              int step) {
   const int half = threadIdx.x / 128;
 #pragma unroll 1
@@ -246,7 +246,7 @@ __device__ __forceinline__ void absorb_tiles(const Problem& p, Shared& s, Warp& 
     if (next >= p.window_tiles && next < tiles) load_picked(picked, p, own_picks(p, s.entries, next), half);
     warp.score(s);
     __syncthreads();
-    softmax.weigh(s, s.entries.seen(tile));
+    softmax.online_softmax(s, s.entries.seen(tile));
     __syncthreads();
     warp.sum(s);
     if (next >= tiles) return;
@@ -258,7 +258,7 @@ __device__ __forceinline__ void absorb_tiles(const Problem& p, Shared& s, Warp& 
 
 // The grid is [rows, BLOCKS, groups of kHeads heads].
 template <int BLOCKS>
-__global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ Params p) {
   using M = Mail<BLOCKS>;
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared& s = *reinterpret_cast<Shared*>(memory);
@@ -274,7 +274,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ Pr
   Warp warp;
   Softmax softmax;
   const int tiles = begin<BLOCKS>(p, s, warp, first_head, heads);
-  absorb_tiles(p, s, warp, softmax, tiles, BLOCKS);
+  attend_tiles(p, s, warp, softmax, tiles, BLOCKS);
 
   // The tiles' reads are complete, so the barrier need not order memory.
   BLOCKS > 1 ? cluster_sync_relaxed() : __syncthreads();
@@ -285,7 +285,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ Pr
   for (unsigned i = warp.index; i < (heads > 8 ? 2 : 1) * M::kPieces; i += kThreads / 32) {
     const int piece = i % M::kPieces, head = i / M::kPieces * 8 + warp.lane / 4;
     const int feature = (rank * M::kPieces + piece) * 32 + warp.lane % 4 * 8;
-    __nv_bfloat16* out = p.out + (int64_t(row) * p.heads + first_head + head) * kHeadDim + feature;
+    bf16* out = p.out + (int64_t(row) * p.heads + first_head + head) * kHeadDim + feature;
     if (head < heads) *reinterpret_cast<uint4*>(out) = merge<BLOCKS>(s, piece, head, feature);
   }
 }

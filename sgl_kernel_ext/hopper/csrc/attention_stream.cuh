@@ -15,11 +15,11 @@ constexpr int kRowsInFlight = 4;  // a row is located one ahead of its sums, and
 using Slot = PipelineState<kSlots>;
 using Stage = PipelineState<2>;
 
-// What the scorers hand to the summers with a tile.
+// What the QK warps hand to the PV warps with a tile.
 struct Scores {
-  float decays[kHeads];    // for the sums so far, since a peak may have risen
-  float2 softmax[kHeads];  // peak and total, with a row's last tile
-  Mbarrier ready, spent;
+  float rescales[kHeads];    // for the sums so far, since a maximum may have risen
+  float2 softmax[kHeads];  // row_max and row_sum, with a row's last tile
+  Mbarrier ready, consumed;
 };
 
 struct Shared {
@@ -32,7 +32,7 @@ struct Shared {
   RowEntries entries[kRowsInFlight];
   Scores scores[2];
   float sink[kHeads];
-  Mbarrier located[kRowsInFlight], unpacked[kSlots], freed[kSlots], vacant, delivered;
+  Mbarrier located[kRowsInFlight], unpacked[kSlots], freed[kSlots], inbox_free, delivered;
 };
 
 static_assert(sizeof(Shared) <= 195 * 1024, "any more leaves too little L1 cache for the loads in flight");
@@ -57,12 +57,12 @@ __device__ __forceinline__ void arrive_as_warp(Mbarrier& barrier) {
   if (threadIdx.x % 32 == 0) barrier.arrive();
 }
 
-// In a product's result, a thread holds this head and the one 8 further on.
+// In an MMA's result, a thread holds this head and the one 8 further on.
 __device__ __forceinline__ unsigned own_head() { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4; }
 
-// The scorers publish the tiles to the tensor cores: here, that fence would wait for the loads in flight.
+// The QK warps publish the tiles to the tensor cores: here, that fence would wait for the loads in flight.
 template <int BLOCKS>
-__device__ __forceinline__ void unpack_rows(const Problem& p, Shared& s) {
+__device__ __forceinline__ void unpack_rows(const Params& p, Shared& s) {
   Slot slot;
   for (RowCursor row; row.index() < p.rows; ++row.turn) {
     const RowEntries& entries = row.entries(s);
@@ -106,8 +106,8 @@ __device__ __forceinline__ void unpack_rows(const Problem& p, Shared& s) {
   }
 }
 
-__device__ __forceinline__ void load_query_half(const Problem& p, int row, int half, uint4 (&pieces)[8][2]) {
-  const __nv_bfloat16* q = p.q + row * p.q_stride + own_head() * kHeadDim + half * kHalfDim + threadIdx.x % 4 * 8;
+__device__ __forceinline__ void load_query_half(const Params& p, int row, int half, uint4 (&pieces)[8][2]) {
+  const bf16* q = p.q + row * p.q_stride + own_head() * kHeadDim + half * kHalfDim + threadIdx.x % 4 * 8;
 #pragma unroll
   for (int c = 0; c < 8; ++c) {
 #pragma unroll
@@ -115,7 +115,7 @@ __device__ __forceinline__ void load_query_half(const Problem& p, int row, int h
   }
 }
 
-__device__ __forceinline__ void load_queries(const Problem& p, Shared& s, RowCursor row, uint4 (&operands)[4][4]) {
+__device__ __forceinline__ void load_queries(const Params& p, Shared& s, RowCursor row, uint4 (&operands)[4][4]) {
   // Adding this zero keeps the compiler from holding the addresses below in registers from row to row.
   const unsigned lane = threadIdx.x % 32 + row.zero();
   uint4 pieces[8][2];
@@ -139,7 +139,7 @@ __device__ __forceinline__ void load_queries(const Problem& p, Shared& s, RowCur
   for (int i = 0; i < 16; ++i) operands[i / 4][i % 4] = query_operand(pieces[i % 4 * 2], pieces[i % 4 * 2 + 1], i / 4);
 }
 
-__device__ __forceinline__ void multiply_keys(Shared& s, Slot& slot, const uint4 (&operands)[4][4],
+__device__ __forceinline__ void gemm_qk(Shared& s, Slot& slot, const uint4 (&operands)[4][4],
                                               float (&logits)[32]) {
   const uint64_t queries = smem_descriptor(s.queries);
 #pragma unroll
@@ -158,8 +158,8 @@ __device__ __forceinline__ void multiply_keys(Shared& s, Slot& slot, const uint4
   }
 }
 
-// One step of the running softmax for a thread's two heads. Turns logits into weights.
-__device__ __forceinline__ void weigh(float (&logits)[32], float (&peak)[2], float (&total)[2], int seen,
+// One step of the online softmax for a thread's two heads. Turns logits into weights.
+__device__ __forceinline__ void online_softmax(float (&logits)[32], float (&row_max)[2], float (&row_sum)[2], int seen,
                                       Scores& scores) {
   const int quad_lane = threadIdx.x % 4;
   if (seen < kTile) {
@@ -173,14 +173,14 @@ __device__ __forceinline__ void weigh(float (&logits)[32], float (&peak)[2], flo
     for (int j = 0; j < 8; ++j) best = fmaxf(best, fmaxf(logits[4 * j + 2 * h], logits[4 * j + 2 * h + 1]));
     best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 1));
     best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 2));
-    const float decay = raise_peak(peak[h], best * kLogitScale);
-    total[h] *= decay;
-    if (quad_lane == 0) scores.decays[own_head() + 8 * h] = decay;
+    const float rescale = raise_max(row_max[h], best * kLogitScale);
+    row_sum[h] *= rescale;
+    if (quad_lane == 0) scores.rescales[own_head() + 8 * h] = rescale;
   }
 #pragma unroll
   for (int i = 0; i < 32; ++i) {
-    logits[i] = power_of_two(logits[i] * kLogitScale - peak[i / 2 % 2]);
-    total[i / 2 % 2] += logits[i];
+    logits[i] = exp2_approx(logits[i] * kLogitScale - row_max[i / 2 % 2]);
+    row_sum[i / 2 % 2] += logits[i];
   }
 }
 
@@ -194,35 +194,35 @@ __device__ __forceinline__ void store_weights(uint8_t* panel, const float (&weig
   }
 }
 
-__device__ __forceinline__ void store_softmax(Scores& scores, const float (&peak)[2], float (&total)[2]) {
+__device__ __forceinline__ void store_softmax(Scores& scores, const float (&row_max)[2], float (&row_sum)[2]) {
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
-    total[h] += __shfl_xor_sync(ALL_LANES, total[h], 1);
-    total[h] += __shfl_xor_sync(ALL_LANES, total[h], 2);
-    if (threadIdx.x % 4 == 0) scores.softmax[own_head() + 8 * h] = {peak[h], total[h]};
+    row_sum[h] += __shfl_xor_sync(ALL_LANES, row_sum[h], 1);
+    row_sum[h] += __shfl_xor_sync(ALL_LANES, row_sum[h], 2);
+    if (threadIdx.x % 4 == 0) scores.softmax[own_head() + 8 * h] = {row_max[h], row_sum[h]};
   }
 }
 
 template <int BLOCKS>
-__device__ __forceinline__ void score_rows(const Problem& p, Shared& s) {
+__device__ __forceinline__ void score_rows(const Params& p, Shared& s) {
   Slot slot;
   Stage at;
   for (RowCursor row; row.index() < p.rows; ++row.turn) {
     uint4 operands[4][4];
     load_queries(p, s, row, operands);
-    float peak[2] = {kNoPeak, kNoPeak}, total[2] = {};
+    float row_max[2] = {kNoMax, kNoMax}, row_sum[2] = {};
     const int tiles = row.entries(s).count_tiles(p);
 #pragma unroll 1
     for (int tile = first_tile<BLOCKS>(); tile < tiles; tile += BLOCKS, at.advance()) {
       Scores& scores = s.scores[at.stage];
       float logits[32];
-      multiply_keys(s, slot, operands, logits);
+      gemm_qk(s, slot, operands, logits);
       const int seen = row.entries(s).seen(tile);
-      scores.spent.wait(at.parity ^ 1);
+      scores.consumed.wait(at.parity ^ 1);
       wgmma_wait(logits);
-      weigh(logits, peak, total, seen, scores);
+      online_softmax(logits, row_max, row_sum, seen, scores);
       store_weights(s.weights[at.stage], logits);
-      if (tile + BLOCKS >= tiles) store_softmax(scores, peak, total);
+      if (tile + BLOCKS >= tiles) store_softmax(scores, row_max, row_sum);
       arrive_as_warp(scores.ready);
     }
   }
@@ -231,7 +231,7 @@ __device__ __forceinline__ void score_rows(const Problem& p, Shared& s) {
 // Takes a thread's eight features of piece c of a half, for its head h.
 template <typename Out>
 struct RowWriter {
-  __nv_bfloat16* own;
+  bf16* own;
 
   __device__ __forceinline__ RowWriter(Out out, RowCursor row, int half)
       : own(out + (int64_t(row.index()) * kHeads + own_head()) * kHeadDim + half * kHalfDim + threadIdx.x % 4 * 8) {}
@@ -259,7 +259,7 @@ template <typename Out>
 __device__ __forceinline__ void store_result(const Out& out, Shared& s, RowCursor row, int half,
                                              const float (&sums)[128], const float2 (&softmax)[2]) {
   float factor[2];
-  for (int h = 0; h < 2; ++h) factor[h] = normaliser(softmax[h].x, softmax[h].y, s.sink[own_head() + 8 * h]);
+  for (int h = 0; h < 2; ++h) factor[h] = output_scale(softmax[h].x, softmax[h].y, s.sink[own_head() + 8 * h]);
   const float4* angles = row.entries(s).angles + threadIdx.x % 4 * 2;
   RowWriter<Out> writer(out, row, half);
 #pragma unroll
@@ -280,7 +280,7 @@ __device__ __forceinline__ void store_result(const Out& out, Shared& s, RowCurso
 // Each block of a pair finishes one half of the features, and sends its sums for the other.
 __device__ __forceinline__ void send_sums(Shared& s, const float (&sums)[128], const float2 (&softmax)[2]) {
   const unsigned thread = threadIdx.x % 128, peer = blockIdx.y ^ 1;
-  s.vacant.wait(0);
+  s.inbox_free.wait(0);
 #pragma unroll
   for (int i = 0; i < 32; ++i) {
     st_async(&s.inbox[i][thread], {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]}, s.delivered,
@@ -291,15 +291,15 @@ __device__ __forceinline__ void send_sums(Shared& s, const float (&sums)[128], c
 
 __device__ __forceinline__ void merge_sums(Shared& s, float (&sums)[128], float2 (&softmax)[2]) {
   const unsigned thread = threadIdx.x % 128;
-  if (thread == 0) s.delivered.arrive_expect_tx(sizeof(s.inbox)), s.vacant.arrive_remote(blockIdx.y ^ 1);
+  if (thread == 0) s.delivered.arrive_expect_tx(sizeof(s.inbox)), s.inbox_free.arrive_remote(blockIdx.y ^ 1);
   s.delivered.wait(0);
   float own[2], other[2];
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     const float2 theirs = reinterpret_cast<const float2*>(&s.inbox[32][thread])[h];
-    const float peak = fmaxf(softmax[h].x, theirs.x);
-    own[h] = power_of_two(softmax[h].x - peak), other[h] = power_of_two(theirs.x - peak);
-    softmax[h] = {peak, own[h] * softmax[h].y + other[h] * theirs.y};
+    const float row_max = fmaxf(softmax[h].x, theirs.x);
+    own[h] = exp2_approx(softmax[h].x - row_max), other[h] = exp2_approx(theirs.x - row_max);
+    softmax[h] = {row_max, own[h] * softmax[h].y + other[h] * theirs.y};
   }
 #pragma unroll
   for (int i = 0; i < 32; ++i) {
@@ -310,7 +310,7 @@ __device__ __forceinline__ void merge_sums(Shared& s, float (&sums)[128], float2
   }
 }
 
-__device__ __forceinline__ void locate_row(const Problem& p, Shared& s, RowCursor row) {
+__device__ __forceinline__ void locate_row(const Params& p, Shared& s, RowCursor row) {
   if (row.index() >= p.rows) return;
   Indices<128> indices;
   indices.load(p, row.index());
@@ -321,7 +321,7 @@ __device__ __forceinline__ void locate_row(const Problem& p, Shared& s, RowCurso
   if (later < p.rows && 8 * thread < p.top_k) prefetch_sector(p.picks + later * p.picks_stride + 8 * thread);
 }
 
-__device__ __forceinline__ void multiply_values(const uint8_t* panel, const HalfTile& tile, float (&sums)[128]) {
+__device__ __forceinline__ void gemm_pv(const uint8_t* panel, const HalfTile& tile, float (&sums)[128]) {
   const uint64_t weights = smem_descriptor(panel), values = smem_descriptor_transposed(tile, kPanelBytes);
   wgmma_fence();
 #pragma unroll
@@ -333,12 +333,12 @@ __device__ __forceinline__ void multiply_values(const uint8_t* panel, const Half
 }
 
 template <int BLOCKS, typename Out>
-__device__ __forceinline__ void sum_rows(const Problem& p, const Out& out, Shared& s, int half) {
+__device__ __forceinline__ void sum_rows(const Params& p, const Out& out, Shared& s, int half) {
   int slot = half;
   Stage at;
   if (half == 0) locate_row(p, s, {0});
   for (RowCursor row; row.index() < p.rows; ++row.turn) {
-    // There is time for this while the scorers load the queries.
+    // There is time for this while the QK warps load the queries.
     if (BLOCKS == 1 && half == 1) locate_row(p, s, {row.turn + 1});
     row.located(s).wait(row.turn / kRowsInFlight % 2);
     const int tiles = row.entries(s).count_tiles(p);
@@ -348,21 +348,21 @@ __device__ __forceinline__ void sum_rows(const Problem& p, const Out& out, Share
     for (int tile = first_tile<BLOCKS>(); tile < tiles; tile += BLOCKS, at.advance(), slot = (slot + 2) % kSlots) {
       Scores& scores = s.scores[at.stage];
       scores.ready.wait(at.parity);
-      fence_async_proxy();  // the weights; the scorers have less time to spare
-      const float decay[2] = {scores.decays[own_head()], scores.decays[own_head() + 8]};
-      if (tile >= BLOCKS && __any_sync(ALL_LANES, decay[0] < 1 || decay[1] < 1)) {
+      fence_async_proxy();  // the weights; the QK warps have less time to spare
+      const float rescale[2] = {scores.rescales[own_head()], scores.rescales[own_head() + 8]};
+      if (tile >= BLOCKS && __any_sync(ALL_LANES, rescale[0] < 1 || rescale[1] < 1)) {
 #pragma unroll
-        for (int i = 0; i < 128; ++i) sums[i] *= decay[i / 2 % 2];
+        for (int i = 0; i < 128; ++i) sums[i] *= rescale[i / 2 % 2];
       }
-      multiply_values(s.weights[at.stage], s.slots[slot], sums);
+      gemm_pv(s.weights[at.stage], s.slots[slot], sums);
       if (tile + BLOCKS >= tiles) softmax[0] = scores.softmax[own_head()], softmax[1] = scores.softmax[own_head() + 8];
       wgmma_wait(sums);
       arrive_as_warp(s.freed[slot]);
-      arrive_as_warp(scores.spent);
+      arrive_as_warp(scores.consumed);
     }
     if (BLOCKS == 2) {
       if (half != blockIdx.y) return send_sums(s, sums, softmax);
-      s.scores[at.stage ^ 1].spent.wait(at.parity ^ at.stage ^ 1);  // of the last tile
+      s.scores[at.stage ^ 1].consumed.wait(at.parity ^ at.stage ^ 1);  // of the last tile
       merge_sums(s, sums, softmax);
     }
     store_result(out, s, row, half, sums, softmax);
@@ -372,14 +372,14 @@ __device__ __forceinline__ void sum_rows(const Problem& p, const Out& out, Share
 // `out` is where the bfloat16 result goes, or the `NextInput` into which it is quantised.
 template <int BLOCKS, typename Out>
 __global__ void __launch_bounds__(kThreads, 1)
-    attend(const __grid_constant__ Problem p, const __grid_constant__ Out out) {
+    attend(const __grid_constant__ Params p, const __grid_constant__ Out out) {
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared& s = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) {
-    for (Scores& scores : s.scores) scores.ready.init(4), scores.spent.init(8);
+    for (Scores& scores : s.scores) scores.ready.init(4), scores.consumed.init(8);
     for (int i = 0; i < kSlots; ++i) s.unpacked[i].init(4), s.freed[i].init(4);
     for (Mbarrier& located : s.located) located.init(4);
-    s.vacant.init(1), s.delivered.init(1);
+    s.inbox_free.init(1), s.delivered.init(1);
   }
   pdl_launch_dependents();
   if (threadIdx.x < kHeads) s.sink[threadIdx.x] = p.sink[threadIdx.x];

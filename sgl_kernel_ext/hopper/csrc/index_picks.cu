@@ -1,7 +1,7 @@
 // The best entries or blocks of each row of bfloat16 scores, ascending, with ties to the lowest index.
 //
 // Each block holds CAPACITY keys of 16 bits in registers for a radix select, whatever the scores are. The blocks of a
-// cluster pool their counts, so a row that fits them all takes one select.
+// cluster add up their histograms, so a row that fits them all takes one select.
 //
 // In a longer row, the k best columns lie within the k spans whose maxima are best, under the same rule for ties. So it
 // is read once, for the maxima of wide spans; the chosen spans are cut into narrower ones, and so on.
@@ -12,9 +12,9 @@
 #include "pipeline.cuh"
 #include "warp.cuh"
 
-constexpr int THREADS = 256, WARPS = THREADS / 32, RESIDENT = 4;
+constexpr int THREADS = 256, WARPS = THREADS / 32, BLOCKS_PER_SM = 4;
 constexpr int BINS = 256, MAX_RANKS = 8;
-static_assert(THREADS == BINS && WARPS == MAX_RANKS, "a thread pools each bin, and a warp sends to each rank");
+static_assert(THREADS == BINS && WARPS == MAX_RANKS, "a thread reduces each bin, and a warp sends to each rank");
 constexpr int LOADS = 4;  // that a thread has in flight
 constexpr int CAPACITY = 8192, MAX_PICKS = 2048;
 constexpr int VECTOR = 8, VECTOR_SHIFT = 3;  // columns in one load, which is also a candidate block
@@ -22,10 +22,10 @@ constexpr int MAX_OWN = CAPACITY / THREADS;  // keys of one thread
 constexpr uint32_t BOTH = 0x10001;  // copies a key into both halves of a word
 constexpr uint32_t NEWEST = 0xFFFE;  // a key above any score's, with room for one more
 constexpr int WHOLE_ROW_SHIFT = 30;
-constexpr int LEAST_SHARED = 2 * CAPACITY;  // a cluster shares the first level of rows with more columns than this
+constexpr int MIN_CLUSTER_COLUMNS = 2 * CAPACITY;  // a cluster shares the first level of longer rows
 
-struct Problem {
-  const __nv_bfloat16* scores;
+struct Params {
+  const bf16* scores;
   const int *positions, *candidates;
   int* picks;
   int64_t scores_stride, candidates_stride;
@@ -34,9 +34,9 @@ struct Problem {
 
 struct Shared {
   alignas(16) uint16_t keys[CAPACITY];
-  alignas(16) int bins[2][BINS + 4];  // for each pass; the keys that are out of the race share one more bin
+  alignas(16) int bins[2][BINS + 4];  // for each pass; the keys that are ruled out share one more bin
   alignas(16) uint16_t sent_bins[2][MAX_RANKS][BINS];
-  alignas(16) int pooled_bins[BINS];
+  alignas(16) int reduced_bins[BINS];
   Mbarrier sent[2];
   int starts[2][MAX_PICKS];  // the chosen spans' first columns, for this level and the next
   int warp_counts[WARPS], earlier_counts[WARPS];
@@ -47,7 +47,7 @@ struct Team {
   int rank, size;
 };
 
-// The spans of 2^span_shift columns that are still in the race, to be cut into parts of 2^part_shift.
+// The spans of 2^span_shift columns that may still hold picks, to be cut into parts of 2^part_shift.
 struct Level {
   const int* starts;  // null for the whole row
   int columns, span_shift, part_shift;
@@ -112,7 +112,7 @@ __device__ __forceinline__ uint32_t vector_keys(const uint4* scores, const int* 
 }
 
 // Loads the eight scores at this offset into the level, and returns how many columns are seen from there on.
-__device__ __forceinline__ int load_scores(const __nv_bfloat16* row, int seen, const Level& level, int offset,
+__device__ __forceinline__ int load_scores(const bf16* row, int seen, const Level& level, int offset,
                                            uint4& scores) {
   const int column = offset < level.columns ? level.column(offset) : seen;
   scores = column < seen ? *reinterpret_cast<const uint4*>(row + column) : uint4{};
@@ -120,7 +120,7 @@ __device__ __forceinline__ int load_scores(const __nv_bfloat16* row, int seen, c
 }
 
 // Writes the keys of a level whose parts are single columns.
-__device__ __forceinline__ void gather_columns(const __nv_bfloat16* row, int seen, const Level& level, uint16_t* keys) {
+__device__ __forceinline__ void gather_columns(const bf16* row, int seen, const Level& level, uint16_t* keys) {
   constexpr int STRIDE = THREADS * VECTOR, DEPTH = CAPACITY / STRIDE;
   uint4 scores[DEPTH];
   int left[DEPTH];
@@ -134,7 +134,7 @@ __device__ __forceinline__ void gather_columns(const __nv_bfloat16* row, int see
 
 // Writes the keys of `count` wider parts from part `first` on. Both are multiples of eight.
 template <bool BLOCKS>
-__device__ __forceinline__ void gather_maxima(const __nv_bfloat16* row, int seen, const Level& level, uint16_t* keys,
+__device__ __forceinline__ void gather_maxima(const bf16* row, int seen, const Level& level, uint16_t* keys,
                                               int first, int count) {
   constexpr int STRIDE = THREADS * VECTOR;
   const int lanes = (1 << level.part_shift) / VECTOR, skipped = first << level.part_shift;
@@ -174,9 +174,9 @@ __device__ __forceinline__ int find_bin(const int* bins, int& wanted) {
   return BINS - 1 - lane * 8 - found % 8;
 }
 
-// Two bits for each of eight keys, in order: 2 above the cut, 1 at it and 0 below.
-__device__ __forceinline__ uint32_t compare(const uint32_t* pairs, uint32_t cut) {
-  const uint32_t below = (cut - 1) * BOTH, above = (cut + 1) * BOTH;
+// Two bits for each of eight keys, in order: 2 above the threshold, 1 at it and 0 below.
+__device__ __forceinline__ uint32_t compare(const uint32_t* pairs, uint32_t threshold) {
+  const uint32_t below = (threshold - 1) * BOTH, above = (threshold + 1) * BOTH;
   uint32_t marks = 0 - below * 0x1111;
 #pragma unroll
   for (int i = 0; i < 4; ++i) marks += __vminu2(__vmaxu2(pairs[i], below), above) << 4 * i;
@@ -185,7 +185,7 @@ __device__ __forceinline__ uint32_t compare(const uint32_t* pairs, uint32_t cut)
 
 // Once the block has counted its keys in this pass: the whole team's bins. Thread b learns how many keys the earlier
 // blocks have in bin b.
-__device__ __forceinline__ const int* pool_bins(Shared& shared, int pass, Team team, int& earlier) {
+__device__ __forceinline__ const int* reduce_bins(Shared& shared, int pass, Team team, int& earlier) {
   __syncthreads();
   if (team.size == 1) return shared.bins[pass];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -205,15 +205,15 @@ __device__ __forceinline__ const int* pool_bins(Shared& shared, int pass, Team t
     if (rank == team.rank) earlier = total;
     if (rank < team.size) total += shared.sent_bins[pass][rank][threadIdx.x];
   }
-  shared.pooled_bins[threadIdx.x] = total;
+  shared.reduced_bins[threadIdx.x] = total;
   __syncthreads();
-  return shared.pooled_bins;
+  return shared.reduced_bins;
 }
 
 // Calls emit(i, chosen, place) for each of a thread's OWN adjacent keys. The team's `count` best are chosen, and their
 // places ascend with their indices. Keys past the first `held` are 0.
 template <int OWN, typename Emit>
-__device__ __forceinline__ void choose(Shared& shared, const uint32_t* pairs, int held, int count, Team team,
+__device__ __forceinline__ void radix_select(Shared& shared, const uint32_t* pairs, int held, int count, Team team,
                                        Emit emit) {
   constexpr int WORDS = OWN / 16;
   constexpr uint32_t BETTER = 0xAAAAAAAA;
@@ -225,7 +225,7 @@ __device__ __forceinline__ void choose(Shared& shared, const uint32_t* pairs, in
   if (busy)
 #pragma unroll
     for (int i = 0; i < OWN; ++i) atomicAdd(&shared.bins[0][permute(pairs[i / 2], 0, i % 2 ? 0x4443 : 0x4441)], 1);
-  const int* bins = pool_bins(shared, 0, team, earlier_high);
+  const int* bins = reduce_bins(shared, 0, team, earlier_high);
   if (busy) {
     high = find_bin(bins, wanted);
 #pragma unroll
@@ -235,7 +235,7 @@ __device__ __forceinline__ void choose(Shared& shared, const uint32_t* pairs, in
       atomicAdd(reinterpret_cast<int*>(reinterpret_cast<char*>(shared.bins[1]) + (offsets >> 16)), 1);
     }
   }
-  bins = pool_bins(shared, 1, team, earlier_low);
+  bins = reduce_bins(shared, 1, team, earlier_low);
   if (busy) {
     const int low = find_bin(bins, wanted), bin = threadIdx.x;
     int counts = 0;
@@ -271,13 +271,13 @@ __device__ __forceinline__ void choose(Shared& shared, const uint32_t* pairs, in
 
 // The block holds the keys of `held` parts from part `first` on. Writes the team's `count` best parts to `chosen`.
 template <int OWN>
-__device__ __forceinline__ void choose_parts(Shared& shared, int first, int held, int count, Team team, int* chosen) {
+__device__ __forceinline__ void select_parts(Shared& shared, int first, int held, int count, Team team, int* chosen) {
   const int own = threadIdx.x * OWN;
   alignas(16) uint32_t pairs[OWN / 2] = {};
 #pragma unroll
   for (int i = 0; i < OWN; i += VECTOR)
     if (own + i < held) *reinterpret_cast<uint4*>(pairs + i / 2) = *reinterpret_cast<uint4*>(shared.keys + own + i);
-  choose<OWN>(shared, pairs, held, count, team, [&](int i, uint32_t is_chosen, int place) {
+  radix_select<OWN>(shared, pairs, held, count, team, [&](int i, uint32_t is_chosen, int place) {
     if (is_chosen) chosen[place] = first + own + i;
   });
 }
@@ -288,12 +288,12 @@ __device__ __forceinline__ void clear_bins(Shared& shared) {
 
 // What one row sees, and where its picks go.
 struct Row {
-  const __nv_bfloat16* scores;
+  const bf16* scores;
   const int* blocks;  // null if columns are entries
   int* picks;
   int seen;
 
-  __device__ Row(const Problem& p, int64_t row)
+  __device__ Row(const Params& p, int64_t row)
       : scores(p.scores + row * p.scores_stride), picks(p.picks + row * p.count) {
     // Candidates are all blocks until there are too many, and then end in the newest, which may be partly seen.
     const int visible = (p.positions[row] + 1) / p.ratio;
@@ -328,14 +328,14 @@ __device__ __forceinline__ void pick_at_once(Shared& shared, const Row& row, int
   const auto emit = [&](int i, uint32_t chosen, uint32_t place) {
     store_if(chosen, row.picks + place, entries[i / VECTOR] + i % VECTOR);
   };
-  choose<OWN>(shared, reinterpret_cast<uint32_t*>(vectors), row.seen, count, team, emit);
+  radix_select<OWN>(shared, reinterpret_cast<uint32_t*>(vectors), row.seen, count, team, emit);
 }
 
 // Narrows down the row level by level. The cluster shares the first level, and leaves the rest to its first block.
 template <bool BLOCKS>
 __device__ __forceinline__ void pick_by_levels(Shared& shared, const Row& row, int count) {
   constexpr int FINAL_SHIFT = BLOCKS ? VECTOR_SHIFT : 0;
-  Team team{int(blockIdx.y), row.seen > LEAST_SHARED ? int(gridDim.y) : 1};
+  Team team{int(blockIdx.y), row.seen > MIN_CLUSTER_COLUMNS ? int(gridDim.y) : 1};
   if (team.rank >= team.size) return;
   Level level(nullptr, row.seen, WHOLE_ROW_SHIFT, FINAL_SHIFT, team.size);
   for (int depth = 0;; ++depth, team.size = 1) {
@@ -348,8 +348,8 @@ __device__ __forceinline__ void pick_by_levels(Shared& shared, const Row& row, i
     const bool direct = BLOCKS && last && depth == 0;  // the parts are the row's blocks, so the chosen are the picks
     int* common = team.size > 1 ? cooperative_groups::this_cluster().map_shared_rank(chosen, 0) : chosen;
     if (direct) common = row.picks;
-    if (held <= CAPACITY / 2) choose_parts<MAX_OWN / 2>(shared, first, held, count, team, common);
-    else choose_parts<MAX_OWN>(shared, first, held, count, team, common);
+    if (held <= CAPACITY / 2) select_parts<MAX_OWN / 2>(shared, first, held, count, team, common);
+    else select_parts<MAX_OWN>(shared, first, held, count, team, common);
     if (direct) return;
     if (team.size > 1) cluster_sync();
     else __syncthreads();
@@ -368,7 +368,7 @@ __device__ __forceinline__ void pick_by_levels(Shared& shared, const Row& row, i
 }
 
 template <bool BLOCKS>
-__global__ void __launch_bounds__(THREADS, RESIDENT) pick(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) pick(const __grid_constant__ Params p) {
   constexpr int PICK_COLUMNS = BLOCKS ? VECTOR : 1;
   __shared__ Shared shared;
   const int64_t index = gridDim.x - 1 - blockIdx.x;  // a prompt's longest rows start first
@@ -377,7 +377,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) pick(const __grid_constant_
   __syncthreads();
   if (gridDim.y > 1) cluster_sync_relaxed();  // a block must have started before others write to it
   pdl_wait();
-  pdl_launch_dependents();  // any sooner, and waiting blocks would crowd this kernel's onto few multiprocessors
+  pdl_launch_dependents();  // any sooner, and waiting blocks would crowd this kernel's onto few SMs
 
   const Row row(p, index);
   const Team team{int(blockIdx.y), (row.seen + CAPACITY - 1) / CAPACITY};
@@ -394,11 +394,20 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) pick(const __grid_constant_
   }
 }
 
-extern "C" int index_picks(const __nv_bfloat16* scores, int64_t scores_stride, const int* positions, int64_t ratio,
-                           const int* candidates, int64_t candidates_stride, int* picks, int64_t rows, int64_t columns,
-                           int64_t count, int64_t as_blocks, int64_t ranks, cudaStream_t stream) {
-  const Problem p{scores, positions, candidates, picks, scores_stride, candidates_stride,
-                  int(columns), int(ratio), int(count)};
-  const LaunchConfig shape{dim3(rows, ranks), dim3(THREADS), 0, dim3(1, ranks)};
-  return launch(as_blocks ? pick<true> : pick<false>, shape, stream, p);
+struct IndexPicksArgs {
+  Strided<const bf16, 2> scores;
+  Unaligned<const int, 1> positions;
+  int64_t ratio;
+  Optional<Unaligned<const int, 2>> candidates;
+  Contiguous<int, 2> picks;
+  int64_t as_blocks;
+  int64_t cluster;
+};
+
+extern "C" int index_picks(const IndexPicksArgs& a, cudaStream_t stream) {
+  Params p{a.scores.data, a.positions.data, a.candidates.data, a.picks.data};
+  p.scores_stride = a.scores.stride[0], p.candidates_stride = a.candidates.stride[0];
+  p.columns = a.scores.size[1], p.ratio = a.ratio, p.count = a.picks.size[1];
+  const LaunchConfig config{dim3(a.picks.size[0], a.cluster), dim3(THREADS), 0, dim3(1, a.cluster)};
+  return launch(a.as_blocks ? pick<true> : pick<false>, config, stream, p);
 }

@@ -5,7 +5,7 @@
 // largest, and smaller ones are rounded. Dots and sums over heads are float16, which is finer than the reference's
 // bfloat16 and, with half the registers and additions of float32, takes a quarter less time in prefill.
 //
-// Keys are decoded straight into the registers of the product's A operand, and queries are its B operand. Adjacent rows
+// Keys are decoded straight into the registers of the MMA's A operand, and queries are its B operand. Adjacent rows
 // of one sequence form a run, which decodes each key once. Every block takes an equal share of all runs' tiles, so the
 // work follows what the rows see, however uneven they are.
 #include <cuda_bf16.h>
@@ -16,20 +16,20 @@
 #include "warp.cuh"
 
 constexpr int THREADS = 128, WARPS = THREADS / 32;
-constexpr int RESIDENT = 3;  // blocks on a multiprocessor: one multiplies while the others decode or sum
+constexpr int BLOCKS_PER_SM = 3;  // blocks on an SM: one multiplies while the others decode or sum
 constexpr int HEADS = 32, DIM = 128, QUERY_BYTES = HEADS * DIM, RECORD_BYTES = 68;
 constexpr int TILE = 128, STAGE_BYTES = TILE * RECORD_BYTES;  // columns scored at once, 32 by each warp
 constexpr int PIECE = 8, PIECE_BYTES = PIECE * RECORD_BYTES;  // entries that lie together: a candidate block
-constexpr int RUN_ROWS = 16, GROUP_ROWS = 4;                  // the most rows in a run, and in one product
-constexpr int LONE_STAGES = 3;                                // a lone row is bound by memory, so it fetches ahead
+constexpr int RUN_ROWS = 16, GROUP_ROWS = 4;                  // the most rows in a run, and in one MMA
+constexpr int SINGLE_STAGES = 3;                                // a single row is bound by memory, so it fetches ahead
 constexpr int SETUP_TILES = 2;                                // what loading a run's queries costs
 constexpr int GAPS = 16;                                      // a block this far below its key's largest is all zeros
 
-struct Problem {
-  const __nv_bfloat16 *queries, *weights;
+struct Params {
+  const bf16 *queries, *weights;
   const int *positions, *slots, *before, *after, *page_table, *candidates;
   const uint8_t* pool;
-  __nv_bfloat16* scores;
+  bf16* scores;
   int64_t weights_stride, table_stride, candidates_stride, scores_stride;
   int rows, columns, ratio, page_shift;  // a page has 2^page_shift pieces
 };
@@ -48,8 +48,8 @@ struct alignas(16) Weights {
 struct Shared {
   union {
     struct {
-      uint8_t query[QUERY_BYTES], stages[LONE_STAGES * STAGE_BYTES];
-    } lone;
+      uint8_t query[QUERY_BYTES], stages[SINGLE_STAGES * STAGE_BYTES];
+    } single;
     struct {
       uint8_t queries[RUN_ROWS * QUERY_BYTES], stage[STAGE_BYTES];
     } run;
@@ -64,7 +64,7 @@ struct Run {
   int row, rows, slot, seen, groups, cost;
   const int* blocks;  // null where column c is entry c
 
-  __device__ Run(const Problem& p, int row) : row(row), slot(p.slots[row]), blocks(nullptr) {
+  __device__ Run(const Params& p, int row) : row(row), slot(p.slots[row]), blocks(nullptr) {
     const int place = p.candidates ? 0 : p.before[row] % RUN_ROWS;
     rows = p.candidates ? 1 : min(min(RUN_ROWS - place, p.after[row] + 1), p.rows - row);
     seen = (p.positions[row] + rows) / p.ratio;
@@ -86,19 +86,19 @@ struct Run {
 #define KEY_DOTS_4(d, i) "+r"(d[i]), "+r"(d[i + 1]), "+r"(d[i + 2]), "+r"(d[i + 3])
 #define KEY_DOTS_8(d, i) KEY_DOTS_4(d, i), KEY_DOTS_4(d, i + 4)
 #define KEY_DOTS_32(d, i) KEY_DOTS_8(d, i), KEY_DOTS_8(d, i + 8), KEY_DOTS_8(d, i + 16), KEY_DOTS_8(d, i + 24)
-#define DEFINE_KEY_PRODUCT(N, PAIRS, A_REST)                                                                 \
-  __device__ __forceinline__ void key_product(uint32_t (&d)[PAIRS], uint32_t (&a)[4], uint64_t b, int add) { \
+#define DEFINE_WGMMA_KEYS(N, PAIRS, A_REST)                                                                 \
+  __device__ __forceinline__ void wgmma_keys(uint32_t (&d)[PAIRS], uint32_t (&a)[4], uint64_t b, int add) { \
     asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\nwgmma.mma_async.sync.aligned.m64n" #N             \
                  "k32.f16.e4m3.e4m3 {" WGMMA_NAMES_##PAIRS "}, {%0, " A_REST "}, %1, p, 1, 1;\n}"            \
                  : "+r"(a[0]), "+l"(b), "+r"(add), KEY_DOTS_##PAIRS(d, 0)                                    \
                  : "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                         \
   }
-DEFINE_KEY_PRODUCT(32, 8, "%11, %12, %13")
-DEFINE_KEY_PRODUCT(128, 32, "%35, %36, %37")
+DEFINE_WGMMA_KEYS(32, 8, "%11, %12, %13")
+DEFINE_WGMMA_KEYS(128, 32, "%35, %36, %37")
 
 // As `wgmma_wait`.
 template <int PENDING, int PAIRS>
-__device__ __forceinline__ void await_dots(uint32_t (&dots)[PAIRS]) {
+__device__ __forceinline__ void wgmma_wait_dots(uint32_t (&dots)[PAIRS]) {
   wgmma_wait<PENDING>();
 #pragma unroll
   for (uint32_t& pair : dots) asm volatile("" : "+r"(pair)::"memory");
@@ -113,9 +113,9 @@ struct QueryBlock {
     __nv_bfloat162 pairs[16];
     uint32_t words[16];
   };
-  __nv_bfloat16 weight;
+  bf16 weight;
 
-  __device__ __forceinline__ void load(const Problem& p, int64_t row) {
+  __device__ __forceinline__ void load(const Params& p, int64_t row) {
     const uint4* own = reinterpret_cast<const uint4*>(p.queries + row * HEADS * DIM) + threadIdx.x * 4;
 #pragma unroll
     for (int i = 0; i < 4; ++i) vectors[i] = own[i];
@@ -125,10 +125,10 @@ struct QueryBlock {
   // Writes the head as a line of a B operand, in the order in which keys are decoded. Returns its weight, which
   // carries the head's scale, the keys' 2^-2 and the op's 2^-6.
   __device__ __forceinline__ float store(uint8_t* operand, int line) const {
-    __nv_bfloat162 peaks = __habs2(pairs[0]);
+    __nv_bfloat162 maxima = __habs2(pairs[0]);
 #pragma unroll
-    for (int i = 1; i < 16; ++i) peaks = __hmax2(peaks, __habs2(pairs[i]));
-    int exponent = max(__bfloat16_as_ushort(__hmax(peaks.x, peaks.y)) >> 7, 32);
+    for (int i = 1; i < 16; ++i) maxima = __hmax2(maxima, __habs2(pairs[i]));
+    int exponent = max(__bfloat16_as_ushort(__hmax(maxima.x, maxima.y)) >> 7, 32);
     exponent = max(exponent, __shfl_xor_sync(ALL_LANES, exponent, 1));
     exponent = max(exponent, __shfl_xor_sync(ALL_LANES, exponent, 2));
     const float scale = from_exponent(254 + 3 - exponent);
@@ -141,12 +141,12 @@ struct QueryBlock {
   }
 };
 
-// A thread's part of a tile: block lane % 4 of four adjacent keys, as the A operands of two products.
+// A thread's part of a tile: block lane % 4 of four adjacent keys, as the A operands of two MMAs.
 struct Keys {
-  uint32_t codes[2][4][4];  // [product][step along the vector][register]
+  uint32_t codes[2][4][4];  // [MMA][step along the vector][register]
   float scales[4];
 
-  // The column in the tile of the thread's key i. Turning the four by the lane avoids bank conflicts.
+  // The column in the tile of the thread's key i. Rotating the four by the lane avoids bank conflicts.
   __device__ static int column(int i) { return threadIdx.x / 4 * 4 + (threadIdx.x / 4 + i) % 4; }
 
   __device__ __forceinline__ void decode(const uint8_t* stage, const uint2* magnitudes) {
@@ -154,10 +154,10 @@ struct Keys {
     for (int i = 0; i < 4; ++i) {
       const uint32_t* record = reinterpret_cast<const uint32_t*>(stage + column(i) * RECORD_BYTES);
       const uint32_t exponents = record[16];
-      const uint32_t peaks = __vmaxu2(permute(exponents, 0, 0x4140), permute(exponents, 0, 0x4342));
-      const int peak = max(peaks & 0xFF, peaks >> 16), own = permute(exponents, 0, 0x4440 + threadIdx.x % 4);
-      const uint2 table = magnitudes[min(peak - own, GAPS - 1)];
-      scales[i] = from_exponent(peak);
+      const uint32_t maxima = __vmaxu2(permute(exponents, 0, 0x4140), permute(exponents, 0, 0x4342));
+      const int largest = max(maxima & 0xFF, maxima >> 16), own = permute(exponents, 0, 0x4440 + threadIdx.x % 4);
+      const uint2 table = magnitudes[min(largest - own, GAPS - 1)];
+      scales[i] = from_exponent(largest);
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
         const uint32_t word = record[threadIdx.x % 4 * 4 + step], sizes = word & 0x77777777;
@@ -169,10 +169,10 @@ struct Keys {
   }
 
   template <int PAIRS>
-  __device__ __forceinline__ void multiply(uint32_t (&dots)[PAIRS], int product, uint64_t queries) {
+  __device__ __forceinline__ void multiply(uint32_t (&dots)[PAIRS], int mma, uint64_t queries) {
     wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < 4; ++step) key_product(dots, codes[product][step], queries + 2 * step, step > 0);
+    for (int step = 0; step < 4; ++step) wgmma_keys(dots, codes[mma][step], queries + 2 * step, step > 0);
     wgmma_commit();
   }
 };
@@ -180,13 +180,13 @@ struct Keys {
 // Copies tiles into a ring of stages, ahead of their use. A warp copies and reads only its own four pieces.
 template <int STAGES>
 struct KeyStream {
-  const Problem& p;
+  const Params& p;
   const Run& run;
   uint8_t* stages;
   int first, end;
   int pieces;  // lane 8i + j knows where piece i of the j-th of eight tiles lies in the pool
 
-  __device__ __forceinline__ KeyStream(const Problem& p, const Run& run, uint8_t* stages, int first, int end)
+  __device__ __forceinline__ KeyStream(const Params& p, const Run& run, uint8_t* stages, int first, int end)
       : p(p), run(run), stages(stages), first(first), end(end) {
 #pragma unroll
     for (int i = 0; i < STAGES; ++i) fetch(i);
@@ -223,7 +223,7 @@ struct KeyStream {
 };
 
 // Scales the rows' weights to below 2^-4, and makes them and the queries visible.
-__device__ __forceinline__ void publish_rows(Weights* weights, int rows) {
+__device__ __forceinline__ void commit_queries(Weights* weights, int rows) {
   fence_async_proxy();
   __syncthreads();
   for (int row = threadIdx.x / 32; row < rows; row += WARPS) {
@@ -256,30 +256,30 @@ __device__ __forceinline__ __half2 add_across(__half2 lower, __half2 upper, int 
   return (set ? upper : lower) + __shfl_xor_sync(ALL_LANES, set ? lower : upper, bit);
 }
 
-// One row: the product's 32 columns are its heads, of which each of four lanes sums eight.
-__device__ __forceinline__ void score_lone(const Problem& p, const Run& run, int first, int end, Shared& shared) {
+// One row: the MMA's 32 columns are its heads, of which each of four lanes sums eight.
+__device__ __forceinline__ void score_single(const Params& p, const Run& run, int first, int end, Shared& shared) {
   QueryBlock query;
   query.load(p, run.row);
-  KeyStream<LONE_STAGES> stream(p, run, shared.lone.stages, first, end);
-  shared.weights[0].raw[threadIdx.x / 4] = query.store(shared.lone.query, threadIdx.x / 4);
-  publish_rows(shared.weights, 1);
+  KeyStream<SINGLE_STAGES> stream(p, run, shared.single.stages, first, end);
+  shared.weights[0].raw[threadIdx.x / 4] = query.store(shared.single.query, threadIdx.x / 4);
+  commit_queries(shared.weights, 1);
   __half2 weights[4];
 #pragma unroll
   for (int j = 0; j < 4; ++j) weights[j] = shared.weights[0].pairs()[4 * j + threadIdx.x % 4];
   const float row_scale = shared.weights[0].scale;
   const bool odd = threadIdx.x & 1, upper = threadIdx.x & 2;
   const int own = Keys::column(2 * odd + upper);
-  __nv_bfloat16* scores = p.scores + run.row * p.scores_stride;
+  bf16* scores = p.scores + run.row * p.scores_stride;
 
   for (int tile = first; tile < end; ++tile) {
     Keys keys;
     stream.take(tile, keys, shared.magnitudes);
     uint32_t dots[2][8];
     __half2 sums[4];
-    keys.multiply(dots[0], 0, smem_descriptor(shared.lone.query));
-    keys.multiply(dots[1], 1, smem_descriptor(shared.lone.query));
-    await_dots<0>(dots[0]);
-    await_dots<0>(dots[1]);
+    keys.multiply(dots[0], 0, smem_descriptor(shared.single.query));
+    keys.multiply(dots[1], 1, smem_descriptor(shared.single.query));
+    wgmma_wait_dots<0>(dots[0]);
+    wgmma_wait_dots<0>(dots[1]);
 #pragma unroll
     for (int i = 0; i < 4; ++i) sums[i] = sum_heads(dots[i / 2] + i % 2, 2, weights, 1);
     const __half2 sum = add_across(add_across(sums[0], sums[2], 1), add_across(sums[1], sums[3], 1), 2);
@@ -289,7 +289,7 @@ __device__ __forceinline__ void score_lone(const Problem& p, const Run& run, int
 }
 
 // A group's 128 lines are ordered so that lane % 4 picks the row, whose heads then all land in one thread.
-__device__ __forceinline__ void store_queries(const Problem& p, const Run& run, Shared& shared) {
+__device__ __forceinline__ void store_queries(const Params& p, const Run& run, Shared& shared) {
   const int head = threadIdx.x / 4;
   for (int first = 0; first < run.rows; first += GROUP_ROWS) {
     QueryBlock queries[GROUP_ROWS];
@@ -300,11 +300,11 @@ __device__ __forceinline__ void store_queries(const Problem& p, const Run& run, 
       shared.weights[first + i].raw[head] =
           queries[i].store(shared.run.queries + first * QUERY_BYTES, head / 2 * 8 + 2 * i + head % 2);
   }
-  publish_rows(shared.weights, run.rows);
+  commit_queries(shared.weights, run.rows);
 }
 
-// One row's scores for the two keys of a product, as bfloat16. Heads are summed in the order of `score_lone`, so a
-// row gets the same bits in any company.
+// One row's scores for the two keys of an MMA, as bfloat16. Heads are summed in the order of `score_single`, so a
+// row gets the same bits in any batch.
 __device__ __forceinline__ uint32_t score_pair(const uint32_t (&dots)[32], const Weights& row,
                                                const float* key_scales) {
   float scores[2];
@@ -319,18 +319,18 @@ __device__ __forceinline__ uint32_t score_pair(const uint32_t (&dots)[32], const
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
-__device__ __forceinline__ void score_run(const Problem& p, const Run& run, int first, int end, Shared& shared) {
+__device__ __forceinline__ void score_run(const Params& p, const Run& run, int first, int end, Shared& shared) {
   if (threadIdx.x < run.rows)
     tma_prefetch_l2(p.queries + int64_t(run.row + threadIdx.x) * HEADS * DIM, 2 * QUERY_BYTES);
   KeyStream<1> stream(p, run, shared.run.stage, first, end);
   store_queries(p, run, shared);
-  const uint32_t unturn = __funnelshift_l(0x76543210, 0x76543210, threadIdx.x / 4 * 8);  // undoes `Keys::column`
+  const uint32_t unrotate = __funnelshift_l(0x76543210, 0x76543210, threadIdx.x / 4 * 8);  // undoes `Keys::column`
 
   for (int tile = first; tile < end; ++tile) {
     Keys keys;
     stream.take(tile, keys, shared.magnitudes);
     const int column = tile * TILE + threadIdx.x / 4 * 4, own_row = threadIdx.x % 4;
-    __nv_bfloat16* scores = p.scores + (run.row + own_row) * p.scores_stride + column;
+    bf16* scores = p.scores + (run.row + own_row) * p.scores_stride + column;
     const int own_rows = column < run.seen ? run.rows - own_row : 0;
     uint64_t queries = smem_descriptor(shared.run.queries);
 #pragma unroll 1
@@ -339,22 +339,22 @@ __device__ __forceinline__ void score_run(const Problem& p, const Run& run, int 
       keys.multiply(dots[0], 0, queries);
       keys.multiply(dots[1], 1, queries);
       const Weights weights = shared.weights[row + own_row];
-      await_dots<1>(dots[0]);
+      wgmma_wait_dots<1>(dots[0]);
       const uint32_t low = score_pair(dots[0], weights, keys.scales);
-      await_dots<0>(dots[1]);
+      wgmma_wait_dots<0>(dots[1]);
       const uint32_t high = score_pair(dots[1], weights, keys.scales + 2);
       if (row < own_rows)
-        *reinterpret_cast<uint2*>(scores) = {permute(low, high, unturn), permute(low, high, unturn >> 16)};
+        *reinterpret_cast<uint2*>(scores) = {permute(low, high, unrotate), permute(low, high, unrotate >> 16)};
       scores += GROUP_ROWS * p.scores_stride, queries += GROUP_ROWS * QUERY_BYTES / 16;
     }
   }
 }
 
 // This block's share of the total cost, and a row at or before its beginning with the cost that precedes that row.
-struct Share {
+struct WorkRange {
   int begin, end, row, offset;
 
-  __device__ __forceinline__ Share(const Problem& p, Shared& shared) {
+  __device__ __forceinline__ WorkRange(const Params& p, Shared& shared) {
     const int each = (p.rows + THREADS - 1) / THREADS, own_first = threadIdx.x * each;
     int cost = 0;
     for (int next = own_first; next < min(own_first + each, p.rows);) {
@@ -377,7 +377,7 @@ struct Share {
   }
 };
 
-__global__ void __launch_bounds__(THREADS, RESIDENT) score(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) score(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   pdl_launch_dependents();
@@ -388,26 +388,37 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) score(const __grid_constant
   }
   pdl_wait();
 
-  for (Share share(p, shared); share.offset < share.end;) {
-    const Run run(p, share.row);
-    const int first = run.tiles_within(share.begin - share.offset), end = run.tiles_within(share.end - share.offset);
+  for (WorkRange work(p, shared); work.offset < work.end;) {
+    const Run run(p, work.row);
+    const int first = run.tiles_within(work.begin - work.offset), end = run.tiles_within(work.end - work.offset);
     if (run.cost > 0 && first < end) {
-      if (run.rows == 1) score_lone(p, run, first, end, shared);
+      if (run.rows == 1) score_single(p, run, first, end, shared);
       else score_run(p, run, first, end, shared);
       __syncthreads();
     }
-    share.row += run.rows, share.offset += run.cost;
+    work.row += run.rows, work.offset += run.cost;
   }
 }
 
-extern "C" int index_scores(const __nv_bfloat16* queries, const __nv_bfloat16* weights, int64_t weights_stride,
-                            const int* positions, const int* slots, const int* before, const int* after,
-                            const uint8_t* pool, int64_t per_page, const int* page_table, int64_t table_stride,
-                            int64_t ratio, const int* candidates, int64_t candidates_stride, __nv_bfloat16* scores,
-                            int64_t scores_stride, int64_t rows, int64_t columns, int64_t multiprocessors,
-                            cudaStream_t stream) {
-  const Problem p{queries, weights, positions, slots, before, after, page_table, candidates, pool, scores,
-                  weights_stride, table_stride, candidates_stride, scores_stride,
-                  int(rows), int(columns), int(ratio), __builtin_ctzll(per_page / PIECE)};
-  return launch(score, {dim3(RESIDENT * multiprocessors), dim3(THREADS), sizeof(Shared)}, stream, p);
+struct IndexScoresArgs {
+  Contiguous<const bf16, 3> queries;
+  Unaligned<const bf16, 2> weights;
+  Unaligned<const int, 2> row_table;
+  Contiguous<const uint8_t, 3> pool;
+  Unaligned<const int, 2> page_table;
+  int64_t ratio;
+  Optional<Unaligned<const int, 2>> candidates;
+  Strided<bf16, 2> scores;
+  int64_t sms;
+};
+
+extern "C" int index_scores(const IndexScoresArgs& a, cudaStream_t stream) {
+  const auto field = [&](int index) { return a.row_table.data + index * a.row_table.stride[0]; };
+  Params p{a.queries.data, a.weights.data, field(0), field(1), field(2), field(3), a.page_table.data};
+  p.candidates = a.candidates.data, p.pool = a.pool.data, p.scores = a.scores.data;
+  p.weights_stride = a.weights.stride[0], p.table_stride = a.page_table.stride[0];
+  p.candidates_stride = a.candidates.stride[0], p.scores_stride = a.scores.stride[0];
+  p.rows = a.scores.size[0], p.columns = a.scores.size[1], p.ratio = a.ratio;
+  p.page_shift = __builtin_ctzll(a.pool.size[1] / PIECE);
+  return launch(score, {dim3(BLOCKS_PER_SM * a.sms), dim3(THREADS), sizeof(Shared)}, stream, p);
 }
