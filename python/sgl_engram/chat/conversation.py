@@ -1,4 +1,4 @@
-"""A conversation and the parts of a reply, in no protocol's and no model's terms."""
+"""Conversations and reply parts, independent of protocol and model."""
 
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
@@ -39,9 +39,9 @@ ReplyPart = Reasoning | str | ToolCall  # a string is the answer's text
 class Message:
     role: Role
     parts: tuple[str | ImagePart, ...] = ()
-    reasoning: str = ""  # of an assistant, like `calls`
+    reasoning: str = ""  # only an assistant message has reasoning and calls
     calls: tuple[ToolCall, ...] = ()
-    call_id: str = ""  # of a tool: the call that it answers
+    call_id: str = ""  # the call that a tool message answers
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class CallRules:
 class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
-    thinking: bool | None = None  # None if nobody has said
+    thinking: bool | None = None  # None if neither the request nor the server sets it
     effort: str | int = "high"  # a name, or 1 to 100
     answer_format: Schema | Literal["json_object"] | None = None
     continues: bool = False  # whether the last message, an assistant's, is left open
@@ -82,11 +82,11 @@ class Conversation:
 
     @property
     def characters(self) -> int:
-        """Of its texts and past calls."""
+        """The length of the texts and of past calls' arguments."""
         texts = sum(len(part) for message in self.messages for part in message.parts if isinstance(part, str))
         return texts + sum(len(call.arguments) for message in self.messages for call in message.calls)
 
-    def refuse_options_beyond(self, known: Set[str]) -> None:
+    def refuse_unknown_options(self, known: Set[str]) -> None:
         if unknown := sorted(self.options.keys() - known):
             raise ChatError(
                 f"`chat_template_kwargs` has {unknown[0][:100]!r}, which this model's template does not take."

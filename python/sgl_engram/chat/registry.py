@@ -4,7 +4,7 @@ from sgl_engram.chat.conversation import ChatError
 from sgl_engram.chat.deepseek_v41.template import DeepseekV41Template
 from sgl_engram.chat.jinja.files import find_template, special_tokens
 from sgl_engram.chat.jinja.template import JinjaTemplate
-from sgl_engram.chat.template import ChatTemplate, Vocabulary
+from sgl_engram.chat.template import ChatTemplate, TextEncoder
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs, flag_name
@@ -13,10 +13,10 @@ from sgl_engram.configs.server_args import ServerArgs, flag_name
 PLAIN_CHAT = {"default_thinking": False, "reasoning_parser": "auto", "tool_call_parser": "auto"}
 
 
-def load_template(args: ServerArgs, config: ModelConfig, vocabulary: Vocabulary) -> ChatTemplate:
+def load_template(args: ServerArgs, config: ModelConfig, encoder: TextEncoder) -> ChatTemplate:
     """Raises `ChatError` if the model has none that works, and `StartupError` if the flags are at fault."""
     if "DeepseekV41ForCausalLM" in config.architectures and args.chat_template is None:
-        return DeepseekV41Template(vocabulary, config.image_token_id, args.developer_role)
+        return DeepseekV41Template(encoder, config.image_token_id, args.developer_role)
     if asked := [flag_name(name) for name, plain in PLAIN_CHAT.items() if getattr(args, name) != plain]:
         raise StartupError(f"{', '.join(asked)}: reasoning and tool calls need DeepSeek-V4.1's own chat template.")
     assert config.tokenizer_file
@@ -24,7 +24,7 @@ def load_template(args: ServerArgs, config: ModelConfig, vocabulary: Vocabulary)
     if (source := find_template(args.chat_template, folder)) is None:
         raise ChatError("This model has no chat template. Use /generate or /v1/completions, or --chat-template FILE.")
     try:
-        return JinjaTemplate(source, special_tokens(folder), vocabulary, args.developer_role)
+        return JinjaTemplate(source, special_tokens(folder), encoder, args.developer_role)
     except ChatError as error:
         if args.chat_template:
             raise StartupError(f"--chat-template {args.chat_template}: {error}") from None

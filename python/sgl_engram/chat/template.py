@@ -1,4 +1,4 @@
-"""What the server needs of a model family in order to chat with it."""
+"""The interface of a model family's chat template."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -6,7 +6,7 @@ from typing import Protocol
 from sgl_engram.chat.conversation import CallRules, Conversation, ImagePart, ReplyPart, Schema
 
 
-class Vocabulary(Protocol):
+class TextEncoder(Protocol):
     leading_space: str  # what encoding puts in front of a text
 
     def token_id(self, spelling: str) -> int | None: ...
@@ -22,7 +22,7 @@ class Vocabulary(Protocol):
 
 
 @dataclass(frozen=True)
-class Rendering:
+class RenderedPrompt:
     input_ids: list[int]  # with one placeholder for each image
     images: list[ImagePart]  # those that the template kept, in the order of their placeholders
     reasoning: bool  # whether the reply begins as reasoning
@@ -49,7 +49,7 @@ class ReplyParser(Protocol):
 
 
 class ChatTemplate(Protocol):
-    """Any thread may use one. Its methods raise `ChatError` for what the model cannot express."""
+    """Thread-safe. Its methods raise `ChatError` for what the model cannot express."""
 
     @property
     def reasoning_start(self) -> int | None: ...
@@ -60,7 +60,7 @@ class ChatTemplate(Protocol):
     def check(self, conversation: Conversation) -> None:
         """Refuses the features that the model lacks. The other methods take only what has passed."""
 
-    def render(self, conversation: Conversation, max_characters: int) -> Rendering:
+    def render(self, conversation: Conversation, max_characters: int) -> RenderedPrompt:
         """A prompt of more than `max_characters` is refused before the slow work of encoding it."""
 
     def call_grammar(self, rules: CallRules, answer: Schema | None) -> str:

@@ -10,7 +10,7 @@ import msgspec
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.dialects import chat_completions_request
 from sgl_engram.entrypoints.dialects.chat_completions_reply import ChatCompletionWriter
-from sgl_engram.entrypoints.dialects.writer import whole_reply
+from sgl_engram.entrypoints.dialects.writer import full_reply
 from sgl_engram.frontend.bootstrap import BOOTSTRAP_FIELDS
 from sgl_engram.frontend.chat_stream import ChatStream
 from sgl_engram.frontend.generation import Generation
@@ -54,7 +54,7 @@ class ChatCall:
             return await manager.submit_chat(self._chat, bootstrap)
 
     async def whole(self, manager: TokenizerManager, generation: Generation) -> Json:
-        return await whole_reply(generation, ChatCompletionWriter(manager, self._request, generation))
+        return await full_reply(generation, ChatCompletionWriter(manager, self._request, generation))
 
     async def events(self, manager: TokenizerManager, generation: Generation) -> AsyncIterator[list[Json]]:
         writer = ChatCompletionWriter(manager, self._request, generation)

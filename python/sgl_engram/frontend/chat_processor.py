@@ -8,8 +8,8 @@ import time
 from msgspec.structs import replace
 
 from sgl_engram.chat.conversation import CallRules, ChatError
-from sgl_engram.chat.template import Rendering, ReplyStyle
-from sgl_engram.frontend.chat_request import Chat
+from sgl_engram.chat.template import RenderedPrompt, ReplyStyle
+from sgl_engram.frontend.chat_request import ChatRequest
 from sgl_engram.frontend.errors import RequestError
 from sgl_engram.frontend.grammars import check_grammar_characters
 from sgl_engram.frontend.input_processor import InputProcessor, PreparedPrompt
@@ -25,7 +25,7 @@ class ChatProcessor:
     def __init__(self, inputs: InputProcessor) -> None:
         self._inputs = inputs
 
-    def render(self, chat: Chat) -> Rendering:
+    def render(self, chat: ChatRequest) -> RenderedPrompt:
         """Reads no image."""
         template, conversation = self._inputs.template_for("Chat"), chat.conversation
         limit = self._inputs.max_characters
@@ -35,32 +35,30 @@ class ChatProcessor:
                 raise ChatError(f"The conversation's {length} characters cannot fit the context.")
             if ids := chat.prompt.input_ids:
                 images = template.render(conversation, limit).images if conversation.has_images else []
-                return Rendering(ids, images, reasoning=ids[-1] == template.reasoning_start)
+                return RenderedPrompt(ids, images, reasoning=ids[-1] == template.reasoning_start)
             return template.render(conversation, limit)
         except ChatError as error:
             raise RequestError(str(error)) from None
 
-    def count_tokens(self, chat: Chat) -> int:
-        rendering = self.render(chat)
+    def count_tokens(self, chat: ChatRequest) -> int:
+        rendered = self.render(chat)
         ids, _ = self._inputs.images.place(
-            rendering.input_ids, _images(rendering), chat.prompt.cache_salt, time.monotonic()
+            rendered.input_ids, _images(rendered), chat.prompt.cache_salt, time.monotonic()
         )
         return len(ids)
 
-    def prepare(self, chat: Chat) -> PreparedPrompt:
-        template, rendering = self._inputs.template_for("Chat"), self.render(chat)
+    def prepare(self, chat: ChatRequest) -> PreparedPrompt:
+        template, rendered = self._inputs.template_for("Chat"), self.render(chat)
         options = chat.prompt.sampling_params
         grammar = self._grammar(chat.rules, options)
         check_grammar_characters(options.n * len(grammar or ""))
         free = replace(options, json_schema=None, regex=None, ebnf=None)
-        prompt = replace(
-            chat.prompt, input_ids=rendering.input_ids, image_data=_images(rendering), sampling_params=free
-        )
+        prompt = replace(chat.prompt, input_ids=rendered.input_ids, image_data=_images(rendered), sampling_params=free)
         (prepared,) = self._inputs.prepare([prompt], DEFAULT_NEW_TOKENS)
-        reasoning_end = template.reasoning_end if rendering.reasoning else None
-        budget = chat.reasoning_budget if rendering.reasoning else None
+        reasoning_end = template.reasoning_end if rendered.reasoning else None
+        budget = chat.reasoning_budget if rendered.reasoning else None
         style = ReplyStyle(
-            reasoning=rendering.reasoning,
+            reasoning=rendered.reasoning,
             separate_reasoning=chat.separate_reasoning,
             calls=bool(chat.rules.tools),
             verbatim=options.is_constrained or chat.conversation.continues,
@@ -91,5 +89,5 @@ class ChatProcessor:
             raise RequestError(str(error)) from None
 
 
-def _images(rendering: Rendering) -> list[str | ImageInput]:
-    return [ImageInput(part.source, part.uuid) for part in rendering.images]
+def _images(rendered: RenderedPrompt) -> list[str | ImageInput]:
+    return [ImageInput(part.source, part.uuid) for part in rendered.images]

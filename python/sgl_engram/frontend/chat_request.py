@@ -1,4 +1,4 @@
-"""A chat request in no protocol's terms, with the checks that hold for all of them."""
+"""A protocol-independent chat request, and its validation."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ MAX_SCHEMA_BYTES = 2**22  # rendering a schema takes a hundred times its size
 
 
 @dataclass(frozen=True)
-class Chat:
+class ChatRequest:
     conversation: Conversation
     rules: CallRules
     prompt: Prompt  # the sampling and the extras; if it has `input_ids`, they stand in for the rendered ones

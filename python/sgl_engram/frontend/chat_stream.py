@@ -13,8 +13,8 @@ FinishReason = Literal["stop", "tool_calls", "length", "abort"]
 
 
 @dataclass(frozen=True)
-class Update:
-    """What one sample has gained. Reasoning comes before text, text before calls, and each call whole."""
+class ChatUpdate:
+    """One sample's new output. Reasoning comes before text, text before calls, and each call whole."""
 
     sample: Sample
     delta: Delta
@@ -28,17 +28,17 @@ class ChatStream:
 
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
-        self._calls: dict[int, int] = {}  # of each sample that has been read
+        self._calls: dict[int, int] = {}  # sample index -> calls so far
 
-    async def updates(self) -> AsyncIterator[list[Update]]:
+    async def updates(self) -> AsyncIterator[list[ChatUpdate]]:
         async for samples in self._generation:
             yield list(map(self._read, samples))
 
-    async def whole(self) -> list[Update]:
+    async def whole(self) -> list[ChatUpdate]:
         """One update for each sample."""
         return list(map(self._read, await self._generation.succeeded()))
 
-    def _read(self, sample: Sample) -> Update:
+    def _read(self, sample: Sample) -> ChatUpdate:
         raise_if_failed(sample)
         delta, is_first = sample.read(), sample.index not in self._calls
         parts = _joined(delta.pieces)
@@ -46,7 +46,7 @@ class ChatStream:
         self._calls[sample.index] = calls
         reason = sample.ending.reason if sample.ending else None
         assert reason != "error"
-        return Update(sample, delta, parts, is_first, "tool_calls" if reason == "stop" and calls else reason)
+        return ChatUpdate(sample, delta, parts, is_first, "tool_calls" if reason == "stop" and calls else reason)
 
 
 def _joined(pieces: list[ReplyPart]) -> list[ReplyPart]:

@@ -15,7 +15,7 @@ from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.frontend.admin.server_admin import ServerAdmin
 from sgl_engram.frontend.bootstrap import BootstrapInfo
 from sgl_engram.frontend.chat_processor import ChatProcessor
-from sgl_engram.frontend.chat_request import Chat
+from sgl_engram.frontend.chat_request import ChatRequest
 from sgl_engram.frontend.control import ControlCalls
 from sgl_engram.frontend.errors import ApiError, RequestError, ServerError
 from sgl_engram.frontend.generation import Generation
@@ -109,12 +109,12 @@ class TokenizerManager:
         is_slow = are_slow(prompts)
         return await self._submit(lambda: self.inputs.prepare(prompts, default_new_tokens), counts, is_slow, bootstrap)
 
-    async def submit_chat(self, chat: Chat, bootstrap: BootstrapInfo | None = None) -> Generation:
+    async def submit_chat(self, chat: ChatRequest, bootstrap: BootstrapInfo | None = None) -> Generation:
         """Like `submit`. Read the result with a `ChatStream`."""
         counts = [chat.prompt.sampling_params.n]
         return await self._submit(lambda: [self.chat_processor.prepare(chat)], counts, chat.is_slow, bootstrap)
 
-    async def count_tokens(self, chat: Chat) -> int:
+    async def count_tokens(self, chat: ChatRequest) -> int:
         return await self.off_loop(lambda: self.chat_processor.count_tokens(chat), chat.is_slow)
 
     async def off_loop(self, work: Callable[[], T], is_slow: bool) -> T:

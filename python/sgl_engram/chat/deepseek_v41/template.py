@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 from sgl_engram.chat.conversation import CallRules, ChatError, Conversation, ImagePart, Message, Schema
 from sgl_engram.chat.deepseek_v41.grammar import call_grammar
 from sgl_engram.chat.deepseek_v41.parser import DSML, DsmlParser, Markers
-from sgl_engram.chat.template import Rendering, ReplyStyle, Vocabulary
+from sgl_engram.chat.template import RenderedPrompt, ReplyStyle, TextEncoder
 
 if TYPE_CHECKING:
     import deepseek_recipe
@@ -20,18 +20,18 @@ EFFORTS = {"minimal": 50, "low": 50, "medium": 75, "high": 75, "xhigh": 75, "max
 
 class DeepseekV41Template:
     def __init__(
-        self, vocabulary: Vocabulary, image_token: int | None, developer_role: Literal["system", "user"]
+        self, encoder: TextEncoder, image_token: int | None, developer_role: Literal["system", "user"]
     ) -> None:
-        self._vocabulary = vocabulary
+        self._encoder = encoder
         self._image_token = image_token
         self._developer_role = developer_role
         self._markers = Markers(*map(self._control_id, ("<think>", "</think>", DSML)))
         self.reasoning_start, self.reasoning_end = self._markers.think, self._markers.end_think
 
     def check(self, conversation: Conversation) -> None:
-        conversation.refuse_options_beyond(set())
+        conversation.refuse_unknown_options(set())
 
-    def render(self, conversation: Conversation, max_characters: int) -> Rendering:
+    def render(self, conversation: Conversation, max_characters: int) -> RenderedPrompt:
         messages = self._without_developer(conversation)
         images: list[ImagePart] = []
         # The library takes the first spellings of the image token in a text for its images. No client can spell this.
@@ -49,11 +49,11 @@ class DeepseekV41Template:
         if conversation.thinking:  # the effort is the first number after the system token
             effort = conversation.effort
             texts[2] = re.sub(r"\d+", str(EFFORTS[effort] if isinstance(effort, str) else effort), texts[2], count=1)
-        ids, *rest = self._vocabulary.encode_plain(texts)
+        ids, *rest = self._encoder.encode_plain(texts)
         for control, text_ids in zip(controls, rest):
             ids += [self._placeholder() if control == mark else self._control_id(control), *text_ids]
         kept = [images[int(source.url or "")] for source in rendered.image_sources]
-        return Rendering(ids, kept, reasoning=controls[-1] == "<think>")
+        return RenderedPrompt(ids, kept, reasoning=controls[-1] == "<think>")
 
     def call_grammar(self, rules: CallRules, answer: Schema | None) -> str:
         try:
@@ -65,7 +65,7 @@ class DeepseekV41Template:
         return DsmlParser(self._markers, style)
 
     def _control_id(self, spelling: str) -> int:
-        if (token := self._vocabulary.token_id(spelling)) is None:
+        if (token := self._encoder.token_id(spelling)) is None:
             raise ChatError(f"Chat needs the token {spelling}, which this tokenizer lacks.")
         return token
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from sgl_engram.chat.conversation import CallRules, ChatError, Conversation, Message, ReplyPart, Role, Schema
 from sgl_engram.chat.jinja.sandbox import SandboxedTemplate
-from sgl_engram.chat.template import Rendering, ReplyStyle, Vocabulary
+from sgl_engram.chat.template import RenderedPrompt, ReplyStyle, TextEncoder
 
 NO_TOOLS = "Tools are not supported with this model: the server cannot read its tool calls."
 THINKING_SWITCHES = ("enable_thinking", "thinking")
@@ -18,11 +18,11 @@ class JinjaTemplate:
 
     reasoning_start = reasoning_end = None
 
-    def __init__(self, source: str, tokens: Mapping[str, str], vocabulary: Vocabulary, developer_role: Role) -> None:
+    def __init__(self, source: str, tokens: Mapping[str, str], encoder: TextEncoder, developer_role: Role) -> None:
         self._template = SandboxedTemplate(source)
         self._options = self._template.variables - {*OWN_VARIABLES, *tokens}
         self._tokens = tokens
-        self._vocabulary = vocabulary
+        self._encoder = encoder
         self._developer_role = developer_role
 
     def check(self, conversation: Conversation) -> None:
@@ -35,9 +35,9 @@ class JinjaTemplate:
             raise ChatError("Thinking is not supported with this model: the server cannot read its reasoning.")
         if any(message.role == "latest_reminder" for message in messages):
             raise ChatError("The role latest_reminder is not supported with this model.")
-        conversation.refuse_options_beyond(self._options)
+        conversation.refuse_unknown_options(self._options)
 
-    def render(self, conversation: Conversation, max_characters: int) -> Rendering:
+    def render(self, conversation: Conversation, max_characters: int) -> RenderedPrompt:
         try:
             messages = list(map(self._message, conversation.messages))
             variables = self._escaped(conversation.options) | dict(self._tokens)
@@ -51,26 +51,26 @@ class JinjaTemplate:
             prompt = self._template.render(variables, max_characters + padding)
         except RecursionError:
             raise ChatError("`chat_template_kwargs` is nested too deeply.") from None
-        ids = self._vocabulary.encode_escaped(_left_open(prompt, cut) if conversation.continues else prompt)
-        return Rendering(ids, [], reasoning=False)
+        ids = self._encoder.encode_escaped(_left_open(prompt, cut) if conversation.continues else prompt)
+        return RenderedPrompt(ids, [], reasoning=False)
 
     def call_grammar(self, rules: CallRules, answer: Schema | None) -> str:
         raise ChatError(NO_TOOLS)
 
     def parser(self, style: ReplyStyle) -> "TextParser":
-        return TextParser("" if style.verbatim else self._vocabulary.leading_space)
+        return TextParser("" if style.verbatim else self._encoder.leading_space)
 
     def _message(self, message: Message) -> dict[str, str]:
         role = self._developer_role if message.role == "developer" else message.role
-        turn = {"role": role, "content": self._vocabulary.escape(_text(message))}
-        return turn | ({"reasoning_content": self._vocabulary.escape(message.reasoning)} if message.reasoning else {})
+        turn = {"role": role, "content": self._encoder.escape(_text(message))}
+        return turn | ({"reasoning_content": self._encoder.escape(message.reasoning)} if message.reasoning else {})
 
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, Mapping):
             return {self._escaped(key): self._escaped(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(self._escaped, value))
-        return self._vocabulary.escape(value) if isinstance(value, str) else value
+        return self._encoder.escape(value) if isinstance(value, str) else value
 
 
 class TextParser:

@@ -1,1 +1,1 @@
-"""The chat protocols. Each reads its requests into a `Chat`, and formats the updates of a `ChatStream`."""
+"""The chat protocols. Each reads its requests into a `ChatRequest`, and formats the updates of a `ChatStream`."""

@@ -6,7 +6,7 @@ import orjson
 
 from sgl_engram.chat.conversation import Reasoning, ReplyPart, ToolCall
 from sgl_engram.entrypoints.dialects.writer import ERROR_TYPES, dropped_calls_extension, routing_extension
-from sgl_engram.frontend.chat_stream import Update
+from sgl_engram.frontend.chat_stream import ChatUpdate
 from sgl_engram.frontend.errors import ApiError
 from sgl_engram.frontend.replies import Json
 from sgl_engram.frontend.sample import Sample
@@ -29,12 +29,12 @@ class MessagesWriter:
         self._index = -1  # of the latest block
         self._open: type[ReplyPart] | None = None  # what the open block holds
 
-    def whole(self, updates: Sequence[Update]) -> Json:
+    def whole(self, updates: Sequence[ChatUpdate]) -> Json:
         (update,) = updates
         content = {"content": list(map(_block, update.parts))}
         return self._message(update.sample) | content | _stop(update) | _extensions(update.sample)
 
-    def events(self, update: Update) -> list[Json]:
+    def events(self, update: ChatUpdate) -> list[Json]:
         events: list[Json] = []
         if update.is_first:
             events.append({"type": "message_start", "message": self._message(update.sample)})
@@ -101,7 +101,7 @@ def _delta(part: ReplyPart) -> Json:
     return {"type": "text_delta", "text": part}
 
 
-def _stop(update: Update) -> Json:
+def _stop(update: ChatUpdate) -> Json:
     assert update.finish and update.sample.ending
     if isinstance(matched := update.sample.ending.matched, str):
         return {"stop_reason": "stop_sequence", "stop_sequence": matched}

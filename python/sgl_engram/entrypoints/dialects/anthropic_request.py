@@ -9,53 +9,53 @@ from sgl_engram.chat.conversation import Conversation, ImagePart, Message, Schem
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.dialects.fields import (
     Format,
+    MessageList,
     ToolChoice,
-    Tools,
-    Turns,
+    ToolList,
     answer_format,
     call_rules,
     chat_prompt,
     image_part,
-    needed,
+    merge_assistant_runs,
     one_of,
     past_call,
+    required,
     sampling_options,
-    single,
-    whole_turns,
+    single_sample,
 )
 from sgl_engram.entrypoints.dialects.thinking import read_thinking
-from sgl_engram.frontend.chat_request import Chat
+from sgl_engram.frontend.chat_request import ChatRequest
 from sgl_engram.frontend.replies import Json
 from sgl_engram.frontend.requests import MAX_STOPS, Label, checked, refuse_unsupported
 
 UNSUPPORTED = ("mcp_servers", "container", "logprobs", "top_logprobs", "response_format")
 
 
-class Source(Struct):
+class ImageSource(Struct):
     type: str
     data: str | None = None
     url: str | None = None
 
 
-class Block(Struct):
+class ContentBlock(Struct):
     type: str
     text: str | None = None
-    source: Source | None = None
+    source: ImageSource | None = None
     uuid: Label | None = None
     thinking: str | None = None
     id: str | None = None
     name: str | None = None
     input: dict[str, Any] | None = None
     tool_use_id: str | None = None
-    content: "str | list[Block] | None" = None
+    content: "str | list[ContentBlock] | None" = None
 
 
-class Turn(Struct):
+class AnthropicMessage(Struct):
     role: str
-    content: str | list[Block] | None = None
+    content: str | list[ContentBlock] | None = None
 
 
-class ToolEntry(Struct):
+class AnthropicTool(Struct):
     name: str
     type: str | None = None
     description: str | None = None
@@ -63,7 +63,7 @@ class ToolEntry(Struct):
     strict: bool | None = None
 
 
-class Choice(Struct, frozen=True):
+class AnthropicToolChoice(Struct, frozen=True):
     type: str | None = None
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
@@ -74,20 +74,20 @@ class OutputConfig(Struct, frozen=True):
 
 
 class MessagesRequest(Struct):
-    messages: Turns[Turn] = []
-    system: str | list[Block] = ""
+    messages: MessageList[AnthropicMessage] = []
+    system: str | list[ContentBlock] = ""
     stop_sequences: Annotated[list[Label], Meta(max_length=MAX_STOPS)] | None = None
-    tools: Tools[ToolEntry] = []
-    tool_choice: Choice = Choice()
+    tools: ToolList[AnthropicTool] = []
+    tool_choice: AnthropicToolChoice = AnthropicToolChoice()
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None
     stream: bool = False
 
 
-def read_messages(fields: Json, args: ServerArgs) -> tuple[Chat, MessagesRequest]:
+def read_messages(fields: Json, args: ServerArgs) -> tuple[ChatRequest, MessagesRequest]:
     refuse_unsupported(fields, UNSUPPORTED)
     request = checked(fields, MessagesRequest)
-    messages = whole_turns(
+    messages = merge_assistant_runs(
         message for at, turn in enumerate(request.messages) for message in _messages(f"messages[{at}]", turn)
     )
     if request.system and messages:
@@ -100,12 +100,14 @@ def read_messages(fields: Json, args: ServerArgs) -> tuple[Chat, MessagesRequest
     conversation = Conversation(
         tuple(messages), rules.tools, thinking.on, thinking.effort, answer, continues, thinking.options
     )
-    return Chat(conversation, rules, chat_prompt(fields, "msg_", single(options)), thinking.budget), request
+    return ChatRequest(
+        conversation, rules, chat_prompt(fields, "msg_", single_sample(options)), thinking.budget
+    ), request
 
 
-def _messages(name: str, turn: Turn) -> Iterator[Message]:
+def _messages(name: str, turn: AnthropicMessage) -> Iterator[Message]:
     role = one_of(f"{name}.role", turn.role, ("user", "assistant", "system"))
-    blocks = turn.content if isinstance(turn.content, list) else [Block("text", turn.content or "")]
+    blocks = turn.content if isinstance(turn.content, list) else [ContentBlock("text", turn.content or "")]
     named = [(f"{name}.content[{at}]", block) for at, block in enumerate(blocks)]
     if role == "assistant":
         yield _assistant(named)
@@ -114,7 +116,7 @@ def _messages(name: str, turn: Turn) -> Iterator[Message]:
     parts = []
     for place, block in named:
         if one_of(f"{place}.type", block.type, ("text", "image", "tool_result")) == "tool_result":
-            call_id = needed(f"{place}.tool_use_id", block.tool_use_id)
+            call_id = required(f"{place}.tool_use_id", block.tool_use_id)
             yield Message("tool", _parts(f"{place}.content", block.content or ""), call_id=call_id)
         else:
             parts.append(_part(place, block))
@@ -122,36 +124,38 @@ def _messages(name: str, turn: Turn) -> Iterator[Message]:
         yield Message("user" if role == "user" else "system", tuple(parts))
 
 
-def _assistant(blocks: list[tuple[str, Block]]) -> Message:
+def _assistant(blocks: list[tuple[str, ContentBlock]]) -> Message:
     texts, thoughts, calls = [], [], []
     for name, block in blocks:
         match one_of(f"{name}.type", block.type, ("text", "thinking", "redacted_thinking", "tool_use")):
             case "text":
-                texts.append(needed(f"{name}.text", block.text))
+                texts.append(required(f"{name}.text", block.text))
             case "thinking":
                 thoughts.append(block.thinking or "")
             case "tool_use":
-                calls.append(past_call(needed(f"{name}.id", block.id), needed(f"{name}.name", block.name), block.input))
+                calls.append(
+                    past_call(required(f"{name}.id", block.id), required(f"{name}.name", block.name), block.input)
+                )
     return Message("assistant", tuple(texts), "\n\n".join(thoughts), tuple(calls))
 
 
-def _parts(name: str, content: str | list[Block]) -> tuple[str | ImagePart, ...]:
+def _parts(name: str, content: str | list[ContentBlock]) -> tuple[str | ImagePart, ...]:
     if isinstance(content, str):
         return (content,)
     return tuple(_part(f"{name}[{at}]", block) for at, block in enumerate(content))
 
 
-def _part(name: str, block: Block) -> str | ImagePart:
+def _part(name: str, block: ContentBlock) -> str | ImagePart:
     if one_of(f"{name}.type", block.type, ("text", "image")) == "text":
-        return needed(f"{name}.text", block.text)
-    source = block.source or Source("url")
+        return required(f"{name}.text", block.text)
+    source = block.source or ImageSource("url")
     if one_of(f"{name}.source.type", source.type, ("base64", "url")) == "url":
         return image_part(name, source.url, block.uuid)
     # The bytes say what format they are in.
     return image_part(name, source.data and f"data:image/png;base64,{source.data}", block.uuid)
 
 
-def _tool(name: str, entry: ToolEntry) -> Tool:
+def _tool(name: str, entry: AnthropicTool) -> Tool:
     one_of(f"{name}.type", entry.type or "custom", ("custom",))
     return Tool(entry.name, entry.description or "", entry.input_schema or {}, bool(entry.strict))
 
@@ -160,5 +164,5 @@ def _choice(request: MessagesRequest) -> ToolChoice:
     choice = request.tool_choice
     kind = one_of("tool_choice.type", choice.type or "auto", ("auto", "none", "any", "tool"))
     if kind == "tool":
-        return ToolChoice(name=needed("tool_choice.name", choice.name))
+        return ToolChoice(name=required("tool_choice.name", choice.name))
     return ToolChoice("required" if kind == "any" else kind, parallel=not choice.disable_parallel_tool_use)

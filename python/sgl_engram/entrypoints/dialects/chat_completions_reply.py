@@ -14,7 +14,7 @@ from sgl_engram.entrypoints.dialects.writer import (
     logprob_entry,
     routing_extension,
 )
-from sgl_engram.frontend.chat_stream import Update
+from sgl_engram.frontend.chat_stream import ChatUpdate
 from sgl_engram.frontend.errors import ApiError
 from sgl_engram.frontend.generation import Generation
 from sgl_engram.frontend.replies import GenerateReplies, Json, Listing
@@ -36,26 +36,26 @@ class ChatCompletionWriter:
         rid = self._samples[0].prepared.prompt.rid
         self._head = {"id": rid, "created": int(time.time()), "model": manager.args.model_name}
 
-    def whole(self, updates: Sequence[Update]) -> Json:
+    def whole(self, updates: Sequence[ChatUpdate]) -> Json:
         choices = []
         for update in updates:
-            said = self._said(update)
-            blank = {"content": None if "tool_calls" in said else "", "reasoning_content": None, "tool_calls": None}
-            choices.append({"message": {"role": "assistant"} | blank | said} | self._choice(update))
+            fields = self._message_fields(update)
+            blank = {"content": None if "tool_calls" in fields else "", "reasoning_content": None, "tool_calls": None}
+            choices.append({"message": {"role": "assistant"} | blank | fields} | self._choice(update))
         reply = {"object": "chat.completion", "choices": choices, "usage": self._usage(self._samples)}
         return self._head | reply | routing_extension(self._samples[0])
 
-    def events(self, update: Update) -> list[Json]:
+    def events(self, update: ChatUpdate) -> list[Json]:
         options = self._request.stream_options or StreamOptions()
-        delta = self._said(update)
+        delta = self._message_fields(update)
         for call in delta.get("tool_calls", ()):
             call["index"] = self._calls[update.sample.index]
             self._calls[update.sample.index] += 1
         if update.is_first:
             delta = {"role": "assistant", "content": ""} | delta
         chunks: list[Json] = []
-        has_news = update.delta.logprobs or self._request.return_token_ids or self._request.return_meta_info
-        if delta or update.finish or has_news:
+        has_extras = update.delta.logprobs or self._request.return_token_ids or self._request.return_meta_info
+        if delta or update.finish or has_extras:
             usage = self._usage([update.sample]) if options.continuous_usage_stats else None
             chunks.append({"choices": [{"delta": delta} | self._choice(update)], "usage": usage})
         self._unfinished -= update.finish is not None
@@ -69,19 +69,19 @@ class ChatCompletionWriter:
     def failure(self, error: ApiError) -> list[Json]:
         return [error_body(str(error), error.status)]
 
-    def _said(self, update: Update) -> Json:
-        said: Json = {}
+    def _message_fields(self, update: ChatUpdate) -> Json:
+        fields: Json = {}
         for part in update.parts:
             if isinstance(part, ToolCall):
                 function = {"name": part.name, "arguments": part.arguments}
-                said.setdefault("tool_calls", []).append({"id": part.id, "type": "function", "function": function})
+                fields.setdefault("tool_calls", []).append({"id": part.id, "type": "function", "function": function})
             elif isinstance(part, Reasoning):
-                said["reasoning_content"] = part.text
+                fields["reasoning_content"] = part.text
             else:
-                said["content"] = part
-        return said
+                fields["content"] = part
+        return fields
 
-    def _choice(self, update: Update) -> Json:
+    def _choice(self, update: ChatUpdate) -> Json:
         sample, delta = update.sample, update.delta
         entries = (logprob_entry(self._tokenizer, *pair) for pair in zip(delta.token_ids, delta.logprobs))
         choice: Json = {

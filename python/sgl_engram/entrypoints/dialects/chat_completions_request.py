@@ -9,22 +9,22 @@ from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.dialects.fields import (
     SHARED_FIELDS,
     Format,
+    MessageList,
     RenamedSampling,
     StreamOptions,
     ToolChoice,
-    Tools,
-    Turns,
+    ToolList,
     answer_format,
     call_rules,
     chat_prompt,
     image_part,
-    needed,
     one_of,
     past_call,
+    required,
     sampling_options,
 )
 from sgl_engram.entrypoints.dialects.thinking import THINKING_FIELDS, read_thinking
-from sgl_engram.frontend.chat_request import Chat
+from sgl_engram.frontend.chat_request import ChatRequest
 from sgl_engram.frontend.errors import RequestError
 from sgl_engram.frontend.replies import Json
 from sgl_engram.frontend.requests import Label, SamplingOptions, TopLogprobs, checked, refuse_unsupported
@@ -38,7 +38,7 @@ class ImageUrl(Struct):
     url: str | None = None
 
 
-class Part(Struct):
+class ContentPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -54,7 +54,7 @@ class Function(Struct):
     arguments: str | dict[str, Any] | None = None
 
 
-class FunctionHolder(Struct):
+class ToolEntry(Struct):
     """A tool, a past call or a named choice."""
 
     type: str | None = None
@@ -62,20 +62,20 @@ class FunctionHolder(Struct):
     id: str | None = None
 
 
-class Turn(Struct):
+class ChatMessage(Struct):
     role: str
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: Tools[FunctionHolder] | None = None
+    tool_calls: ToolList[ToolEntry] | None = None
     tool_call_id: str | None = None
     prefix: bool | None = None
 
 
 class ChatCompletionRequest(Struct):
-    messages: Turns[Turn] = []
-    tools: Tools[FunctionHolder] = []
-    tool_choice: str | FunctionHolder = "auto"
+    messages: MessageList[ChatMessage] = []
+    tools: ToolList[ToolEntry] = []
+    tool_choice: str | ToolEntry = "auto"
     parallel_tool_calls: bool = True
     response_format: Format | None = None
     logprobs: bool = False
@@ -100,7 +100,7 @@ FIELDS = {
 }
 
 
-def read_chat_completion(fields: Json, args: ServerArgs) -> tuple[Chat, ChatCompletionRequest]:
+def read_chat_completion(fields: Json, args: ServerArgs) -> tuple[ChatRequest, ChatCompletionRequest]:
     refuse_unsupported(fields, UNSUPPORTED)
     request = checked(fields, ChatCompletionRequest)
     if not request.return_meta_info and (name := next((n for n in META_INFO_FIELDS if fields.get(n) is not None), "")):
@@ -124,10 +124,10 @@ def read_chat_completion(fields: Json, args: ServerArgs) -> tuple[Chat, ChatComp
     conversation = Conversation(
         tuple(messages), rules.tools, thinking.on, thinking.effort, answer, continues, thinking.options
     )
-    return Chat(conversation, rules, prompt, thinking.budget, request.separate_reasoning), request
+    return ChatRequest(conversation, rules, prompt, thinking.budget, request.separate_reasoning), request
 
 
-def _message(name: str, turn: Turn) -> Message:
+def _message(name: str, turn: ChatMessage) -> Message:
     role: Role = one_of(f"{name}.role", turn.role, get_args(Role))
     if isinstance(turn.content, list):
         parts = tuple(_part(f"{name}.content[{at}]", part) for at, part in enumerate(turn.content))
@@ -136,32 +136,32 @@ def _message(name: str, turn: Turn) -> Message:
     if role != "assistant":
         if turn.tool_calls:
             raise RequestError(f"`{name}` has `tool_calls`, but is not an assistant's.")
-        call_id = needed(f"{name}.tool_call_id", turn.tool_call_id) if role == "tool" else ""
+        call_id = required(f"{name}.tool_call_id", turn.tool_call_id) if role == "tool" else ""
         return Message(role, parts, call_id=call_id)
     calls = []
     for at, call in enumerate(turn.tool_calls or ()):
         function = _function(f"{name}.tool_calls[{at}]", call)
-        calls.append(past_call(needed(f"{name}.tool_calls[{at}].id", call.id), function.name, function.arguments))
+        calls.append(past_call(required(f"{name}.tool_calls[{at}].id", call.id), function.name, function.arguments))
     return Message(role, parts, turn.reasoning_content or turn.reasoning or "", tuple(calls))
 
 
-def _part(name: str, part: Part) -> str | ImagePart:
+def _part(name: str, part: ContentPart) -> str | ImagePart:
     if one_of(f"{name}.type", part.type, ("text", "image_url", "refusal")) != "image_url":
-        return needed(f"{name}.text", part.refusal or part.text)
+        return required(f"{name}.text", part.refusal or part.text)
     return image_part(name, part.image_url.url if isinstance(part.image_url, ImageUrl) else part.image_url, part.uuid)
 
 
-def _function(name: str, holder: FunctionHolder) -> Function:
-    one_of(f"{name}.type", holder.type or "function", ("function",))
-    return needed(f"{name}.function", holder.function)
+def _function(name: str, entry: ToolEntry) -> Function:
+    one_of(f"{name}.type", entry.type or "function", ("function",))
+    return required(f"{name}.function", entry.function)
 
 
-def _tool(name: str, holder: FunctionHolder) -> Tool:
-    function = _function(name, holder)
+def _tool(name: str, entry: ToolEntry) -> Tool:
+    function = _function(name, entry)
     return Tool(function.name, function.description or "", function.parameters or {}, bool(function.strict))
 
 
 def _choice(request: ChatCompletionRequest) -> ToolChoice:
-    if isinstance(request.tool_choice, FunctionHolder):
+    if isinstance(request.tool_choice, ToolEntry):
         return ToolChoice(name=_function("tool_choice", request.tool_choice).name)
     return ToolChoice.from_mode(request.tool_choice, request.parallel_tool_calls)

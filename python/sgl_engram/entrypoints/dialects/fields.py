@@ -27,8 +27,8 @@ from sgl_engram.frontend.requests import (
 T = TypeVar("T")
 Word = TypeVar("Word", bound=str)
 
-Turns = Annotated[list[T], Meta(max_length=65536)]
-Tools = Annotated[list[T], Meta(max_length=1024)]
+MessageList = Annotated[list[T], Meta(max_length=65536)]
+ToolList = Annotated[list[T], Meta(max_length=1024)]
 AnswerFormat = Schema | Literal["json_object"] | None
 
 # Fields that mean what they do in /generate.
@@ -105,7 +105,7 @@ def one_of(name: str, value: str, choices: Sequence[Word]) -> Word:
     raise RequestError(f"`{name}` cannot be {value[:100]!r}: this server takes {', '.join(choices)}.")
 
 
-def needed(name: str, value: T | None) -> T:
+def required(name: str, value: T | None) -> T:
     if value is None:
         raise RequestError(f"`{name}` is missing.")
     return value
@@ -118,7 +118,7 @@ def first_given(*values: T | None) -> T | None:
 def answer_format(name: str, wanted: Format | None) -> AnswerFormat:
     kind = one_of(f"{name}.type", wanted.type, ("text", "json_object", "json_schema")) if wanted else "text"
     if wanted and kind == "json_schema":
-        return needed(f"{name}.schema", wanted.json_schema.schema if wanted.json_schema else wanted.schema)
+        return required(f"{name}.schema", wanted.json_schema.schema if wanted.json_schema else wanted.schema)
     return "json_object" if kind == "json_object" else None
 
 
@@ -146,7 +146,7 @@ def chat_prompt(fields: Mapping[str, Any], rid_prefix: str, options: SamplingOpt
     return prompt
 
 
-def single(options: SamplingOptions) -> SamplingOptions:
+def single_sample(options: SamplingOptions) -> SamplingOptions:
     if options.n > 1:
         raise RequestError("This protocol has room for one reply, so `n` must be 1.")
     return options
@@ -166,7 +166,7 @@ def past_call(call_id: str, name: str, arguments: Any) -> ToolCall:
     return ToolCall(call_id, name, text if text.strip() else "{}")
 
 
-def whole_turns(messages: Iterable[Message]) -> list[Message]:
+def merge_assistant_runs(messages: Iterable[Message]) -> list[Message]:
     """Joins each run of assistant messages, for protocols in which one turn may come in pieces."""
     turns: list[Message] = []
     for role, run in itertools.groupby(messages, lambda message: message.role):

@@ -10,7 +10,7 @@ import orjson
 
 from sgl_engram.chat.conversation import Reasoning, ReplyPart, ToolCall
 from sgl_engram.entrypoints.dialects.writer import dropped_calls_extension, error_body, logprob_entry, routing_extension
-from sgl_engram.frontend.chat_stream import FinishReason, Update
+from sgl_engram.frontend.chat_stream import ChatUpdate, FinishReason
 from sgl_engram.frontend.errors import ApiError, RequestError
 from sgl_engram.frontend.replies import Json, Listing
 from sgl_engram.frontend.sample import Sample
@@ -34,7 +34,7 @@ ECHOED: Json = {
 
 
 @dataclass
-class Prose:
+class TextItem:
     """An output item that is still growing: the reasoning or the answer."""
 
     is_reasoning: bool
@@ -67,18 +67,18 @@ class ResponsesWriter:
         self._head |= {"model": manager.args.model_name, "store": False, "truncation": "disabled"}
         self._numbers = itertools.count()
         self._output: list[Json] = []  # the finished items
-        self._prose: Prose | None = None
+        self._text_item: TextItem | None = None
         self._logprobs: list[Scored] = []  # of every token so far
 
-    def whole(self, updates: Sequence[Update]) -> Json:
+    def whole(self, updates: Sequence[ChatUpdate]) -> Json:
         (update,) = updates
         response: Json = self.events(update)[-1]["response"]
         return response
 
-    def events(self, update: Update) -> list[Json]:
+    def events(self, update: ChatUpdate) -> list[Json]:
         events = []
         if update.is_first:
-            events += [self._about_response(stage, "in_progress") for stage in ("created", "in_progress")]
+            events += [self._response_event(stage, "in_progress") for stage in ("created", "in_progress")]
         self._logprobs += zip(update.delta.token_ids, update.delta.logprobs)
         for part in update.parts:
             events += self._add(part)
@@ -90,25 +90,27 @@ class ResponsesWriter:
         """Some clients look for the first of these, and some for the second."""
         cause = {"code": "invalid_prompt" if error.status < 500 else "server_error", "message": str(error)}
         event = {"type": "error", "sequence_number": next(self._numbers), "param": None} | cause
-        return [event | error_body(str(error), error.status), self._about_response("failed", "failed", error=cause)]
+        return [event | error_body(str(error), error.status), self._response_event("failed", "failed", error=cause)]
 
     def _add(self, part: ReplyPart) -> list[Json]:
         if isinstance(part, ToolCall):
-            return self._close_prose("completed") + self._add_call(part)
+            return self._close_text("completed") + self._add_call(part)
         events, is_reasoning = [], isinstance(part, Reasoning)
-        if self._prose is None or self._prose.is_reasoning != is_reasoning:
-            events += self._close_prose("completed")
-            self._prose = Prose(is_reasoning, ("rs_" if is_reasoning else "msg_") + uuid.uuid4().hex, self._entries)
-            events.append(self._about_item("output_item.added", item=self._prose.item("in_progress")))
-            events.append(self._about_prose(self._prose, "content_part.added", part=self._prose.part()))
-        prose, text = self._prose, part.text if isinstance(part, Reasoning) else part
-        prose.pieces.append(text)
-        delta = self._about_prose(prose, f"{prose.kind}.delta", delta=text)
+        if self._text_item is None or self._text_item.is_reasoning != is_reasoning:
+            events += self._close_text("completed")
+            self._text_item = TextItem(
+                is_reasoning, ("rs_" if is_reasoning else "msg_") + uuid.uuid4().hex, self._entries
+            )
+            events.append(self._item_event("output_item.added", item=self._text_item.item("in_progress")))
+            events.append(self._text_event(self._text_item, "content_part.added", part=self._text_item.part()))
+        item, text = self._text_item, part.text if isinstance(part, Reasoning) else part
+        item.pieces.append(text)
+        delta = self._text_event(item, f"{item.kind}.delta", delta=text)
         if not is_reasoning:
-            start = self._sample.reasoning_tokens + len(prose.logprobs)
+            start = self._sample.reasoning_tokens + len(item.logprobs)
             scored = self._logprobs[start : self._sample.text_end]
             delta["logprobs"] = self._entries(scored)
-            prose.logprobs += scored
+            item.logprobs += scored
         return [*events, delta]
 
     def _entries(self, scored: list[Scored]) -> object:
@@ -119,26 +121,26 @@ class ResponsesWriter:
         key = "fc_" + uuid.uuid4().hex
         item = {"type": "function_call", "id": key, "call_id": call.id, "name": call.name}
         return [
-            self._about_item("output_item.added", item=item | {"arguments": "", "status": "in_progress"}),
-            self._about_item("function_call_arguments.delta", item_id=key, delta=call.arguments),
-            self._about_item("function_call_arguments.done", item_id=key, name=call.name, arguments=call.arguments),
+            self._item_event("output_item.added", item=item | {"arguments": "", "status": "in_progress"}),
+            self._item_event("function_call_arguments.delta", item_id=key, delta=call.arguments),
+            self._item_event("function_call_arguments.done", item_id=key, name=call.name, arguments=call.arguments),
             self._close_item(item | {"arguments": call.arguments, "status": "completed"}),
         ]
 
-    def _close_prose(self, status: str) -> list[Json]:
-        prose, self._prose = self._prose, None
-        if prose is None:
+    def _close_text(self, status: str) -> list[Json]:
+        item, self._text_item = self._text_item, None
+        if item is None:
             return []
-        part = prose.part()
-        logprobs = {} if prose.is_reasoning else {"logprobs": part["logprobs"]}
+        part = item.part()
+        logprobs = {} if item.is_reasoning else {"logprobs": part["logprobs"]}
         return [
-            self._about_prose(prose, f"{prose.kind}.done", text=part["text"], **logprobs),
-            self._about_prose(prose, "content_part.done", part=part),
-            self._close_item(prose.item(status)),
+            self._text_event(item, f"{item.kind}.done", text=part["text"], **logprobs),
+            self._text_event(item, "content_part.done", part=part),
+            self._close_item(item.item(status)),
         ]
 
     def _close_item(self, item: Json) -> Json:
-        event = self._about_item("output_item.done", item=item)
+        event = self._item_event("output_item.done", item=item)
         self._output.append(item)
         return event
 
@@ -155,20 +157,20 @@ class ResponsesWriter:
         fields = routing_extension(sample) | dropped_calls_extension(sample) | {"usage": usage}
         if reason == "length":
             fields["incomplete_details"] = {"reason": "max_output_tokens"}
-        return [*self._close_prose(status), self._about_response(status, status, **fields)]
+        return [*self._close_text(status), self._response_event(status, status, **fields)]
 
     def _event(self, kind: str, **fields: object) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
-    def _about_response(self, kind: str, status: str, **fields: object) -> Json:
+    def _response_event(self, kind: str, status: str, **fields: object) -> Json:
         blank = dict.fromkeys(("error", "incomplete_details", "usage"))
         return self._event(kind, response=self._head | blank | {"status": status, "output": [*self._output], **fields})
 
-    def _about_item(self, kind: str, **fields: object) -> Json:
+    def _item_event(self, kind: str, **fields: object) -> Json:
         return self._event(kind, output_index=len(self._output), **fields)
 
-    def _about_prose(self, prose: Prose, kind: str, **fields: object) -> Json:
-        return self._about_item(kind, item_id=prose.id, content_index=0, **fields)
+    def _text_event(self, item: TextItem, kind: str, **fields: object) -> Json:
+        return self._item_event(kind, item_id=item.id, content_index=0, **fields)
 
 
 def _echo(name: str, value: object) -> orjson.Fragment:

@@ -8,22 +8,22 @@ from sgl_engram.chat.conversation import Conversation, ImagePart, Message, Role,
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.dialects.fields import (
     Format,
+    MessageList,
     ToolChoice,
-    Tools,
-    Turns,
+    ToolList,
     answer_format,
     call_rules,
     chat_prompt,
     image_part,
-    needed,
+    merge_assistant_runs,
     one_of,
     past_call,
+    required,
     sampling_options,
-    single,
-    whole_turns,
+    single_sample,
 )
 from sgl_engram.entrypoints.dialects.thinking import read_thinking
-from sgl_engram.frontend.chat_request import Chat
+from sgl_engram.frontend.chat_request import ChatRequest
 from sgl_engram.frontend.replies import Json
 from sgl_engram.frontend.requests import Label, TopLogprobs, checked, refuse_unsupported
 
@@ -33,7 +33,7 @@ ROLES: tuple[Role, ...] = ("user", "assistant", "system", "developer")
 TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
 
 
-class Part(Struct):
+class InputPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -41,18 +41,18 @@ class Part(Struct):
     uuid: Label | None = None
 
 
-class Item(Struct):
+class InputItem(Struct):
     type: str | None = None
     role: str | None = None
-    content: str | list[Part] | None = None
-    summary: list[Part] | None = None
+    content: str | list[InputPart] | None = None
+    summary: list[InputPart] | None = None
     call_id: str | None = None
     name: str | None = None
     arguments: str | dict[str, Any] | None = None
-    output: str | list[Part] | None = None
+    output: str | list[InputPart] | None = None
 
 
-class ToolEntry(Struct):
+class ResponsesTool(Struct):
     """A tool or a named choice."""
 
     type: str
@@ -67,10 +67,10 @@ class TextOptions(Struct, frozen=True):
 
 
 class ResponsesRequest(Struct):
-    input: str | Turns[Item] = []
+    input: str | MessageList[InputItem] = []
     instructions: str = ""
-    tools: Tools[ToolEntry] = []
-    tool_choice: str | ToolEntry = "auto"
+    tools: ToolList[ResponsesTool] = []
+    tool_choice: str | ResponsesTool = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     top_logprobs: TopLogprobs = 0
@@ -78,62 +78,66 @@ class ResponsesRequest(Struct):
     stream: bool = False
 
 
-def read_response(fields: Json, args: ServerArgs) -> tuple[Chat, ResponsesRequest]:
+def read_response(fields: Json, args: ServerArgs) -> tuple[ChatRequest, ResponsesRequest]:
     refuse_unsupported(fields, UNSUPPORTED)
     request = checked(fields, ResponsesRequest)
     messages = [Message("system", (request.instructions,))] if request.instructions else []
-    items = [Item(role="user", content=request.input)] if isinstance(request.input, str) else request.input
-    messages += whole_turns(_message(f"input[{at}]", item) for at, item in enumerate(items))
+    items = [InputItem(role="user", content=request.input)] if isinstance(request.input, str) else request.input
+    messages += merge_assistant_runs(_message(f"input[{at}]", item) for at, item in enumerate(items))
     rules = call_rules([_tool(f"tools[{at}]", tool) for at, tool in enumerate(request.tools)], _choice(request))
     thinking, answer = read_thinking(fields, args), answer_format("text.format", request.text.format)
     prompt = chat_prompt(
         fields,
         "resp_",
-        single(sampling_options(fields, answer)),
+        single_sample(sampling_options(fields, answer)),
         return_logprob=request.top_logprobs > 0 or "message.output_text.logprobs" in request.include,
         top_logprobs_num=request.top_logprobs,
     )
     conversation = Conversation(
         tuple(messages), rules.tools, thinking.on, thinking.effort, answer, options=thinking.options
     )
-    return Chat(conversation, rules, prompt, thinking.budget), request
+    return ChatRequest(conversation, rules, prompt, thinking.budget), request
 
 
-def _message(name: str, item: Item) -> Message:
+def _message(name: str, item: InputItem) -> Message:
     kinds = ("message", "reasoning", "function_call", "function_call_output")
     match one_of(f"{name}.type", item.type or "message", kinds):
         case "message":
-            role = one_of(f"{name}.role", needed(f"{name}.role", item.role), ROLES)
+            role = one_of(f"{name}.role", required(f"{name}.role", item.role), ROLES)
             return Message(role, _parts(f"{name}.content", item.content))
         case "reasoning":
             parts = _parts(f"{name}.content", item.content) or _parts(f"{name}.summary", item.summary)
             return Message("assistant", reasoning="\n\n".join(part for part in parts if isinstance(part, str)))
         case "function_call":
-            call = past_call(needed(f"{name}.call_id", item.call_id), needed(f"{name}.name", item.name), item.arguments)
+            call = past_call(
+                required(f"{name}.call_id", item.call_id), required(f"{name}.name", item.name), item.arguments
+            )
             return Message("assistant", calls=(call,))
         case _:
-            call_id = needed(f"{name}.call_id", item.call_id)
+            call_id = required(f"{name}.call_id", item.call_id)
             return Message("tool", _parts(f"{name}.output", item.output), call_id=call_id)
 
 
-def _parts(name: str, content: str | list[Part] | None) -> tuple[str | ImagePart, ...]:
+def _parts(name: str, content: str | list[InputPart] | None) -> tuple[str | ImagePart, ...]:
     if isinstance(content, list):
         return tuple(_part(f"{name}[{at}]", part) for at, part in enumerate(content))
     return (content,) if content else ()
 
 
-def _part(name: str, part: Part) -> str | ImagePart:
+def _part(name: str, part: InputPart) -> str | ImagePart:
     if one_of(f"{name}.type", part.type, ("input_image", *TEXT_PARTS)) == "input_image":
         return image_part(name, part.image_url, part.uuid)
-    return needed(f"{name}.text", part.refusal or part.text)
+    return required(f"{name}.text", part.refusal or part.text)
 
 
-def _tool(name: str, entry: ToolEntry) -> Tool:
+def _tool(name: str, entry: ResponsesTool) -> Tool:
     one_of(f"{name}.type", entry.type, ("function",))
-    return Tool(needed(f"{name}.name", entry.name), entry.description or "", entry.parameters or {}, bool(entry.strict))
+    return Tool(
+        required(f"{name}.name", entry.name), entry.description or "", entry.parameters or {}, bool(entry.strict)
+    )
 
 
 def _choice(request: ResponsesRequest) -> ToolChoice:
-    if isinstance(request.tool_choice, ToolEntry):
+    if isinstance(request.tool_choice, ResponsesTool):
         return ToolChoice(name=_tool("tool_choice", request.tool_choice).name)
     return ToolChoice.from_mode(request.tool_choice, request.parallel_tool_calls)

@@ -1,4 +1,4 @@
-"""Whether and how hard to think. Every protocol takes every spelling, since clients mix them."""
+"""The thinking switch, effort and budget. Every protocol takes every spelling, since clients mix them."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
@@ -16,7 +16,7 @@ Effort = str | int | float | None
 
 
 class Thinking(NamedTuple):
-    on: bool | None  # None if nobody has said
+    on: bool | None  # None if neither the request nor the server sets it
     effort: str | int
     budget: int | None
     options: dict[str, Any]  # the rest of `chat_template_kwargs`

@@ -1,9 +1,9 @@
-"""What a protocol implements in order to answer, and the reply fields that several share."""
+"""The interface of a protocol's reply writer, and reply fields that several protocols share."""
 
 from collections.abc import AsyncIterator, Sequence
 from typing import Protocol
 
-from sgl_engram.frontend.chat_stream import ChatStream, Update
+from sgl_engram.frontend.chat_stream import ChatStream, ChatUpdate
 from sgl_engram.frontend.errors import ApiError
 from sgl_engram.frontend.generation import Generation
 from sgl_engram.frontend.replies import Json
@@ -14,24 +14,24 @@ from sgl_engram.protocol.messages import TokenLogprobs
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
 
 
-class Writer(Protocol):
+class ReplyWriter(Protocol):
     """Formats one reply, either whole or as events."""
 
-    def whole(self, updates: Sequence[Update]) -> Json: ...
+    def whole(self, updates: Sequence[ChatUpdate]) -> Json: ...
 
-    def events(self, update: Update) -> list[Json]: ...
+    def events(self, update: ChatUpdate) -> list[Json]: ...
 
     def failure(self, error: ApiError) -> list[Json]:
         """The events that end a stream which has failed."""
 
 
-async def whole_reply(generation: Generation, writer: Writer) -> Json:
+async def full_reply(generation: Generation, writer: ReplyWriter) -> Json:
     updates = await ChatStream(generation).whole()
     return await generation.written(lambda: writer.whole(updates))
 
 
-async def bursts(stream: ChatStream, writer: Writer) -> AsyncIterator[list[Json]]:
-    """Yields the events that are ready together, and raises no `ApiError`. A burst is empty while a call is written."""
+async def event_batches(stream: ChatStream, writer: ReplyWriter) -> AsyncIterator[list[Json]]:
+    """Yields the events that are ready together, and raises no `ApiError`. A batch is empty while a call is written."""
     try:
         async for updates in stream.updates():
             yield [event for update in updates for event in writer.events(update)]

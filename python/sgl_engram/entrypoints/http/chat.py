@@ -8,7 +8,7 @@ from sgl_engram.entrypoints.dialects.chat_completions_reply import ChatCompletio
 from sgl_engram.entrypoints.dialects.chat_completions_request import read_chat_completion
 from sgl_engram.entrypoints.dialects.responses_reply import ResponsesWriter
 from sgl_engram.entrypoints.dialects.responses_request import read_response
-from sgl_engram.entrypoints.dialects.writer import Writer, bursts, whole_reply
+from sgl_engram.entrypoints.dialects.writer import ReplyWriter, event_batches, full_reply
 from sgl_engram.entrypoints.http.exchange import Exchange
 from sgl_engram.entrypoints.http.lazy_json import LazyList
 from sgl_engram.frontend.chat_stream import ChatStream
@@ -41,8 +41,8 @@ async def count_tokens(manager: TokenizerManager, exchange: Exchange) -> None:
     await exchange.reply({"input_tokens": await manager.count_tokens(chat)})
 
 
-async def _answer(exchange: Exchange, generation: Generation, writer: Writer, streamed: bool, named: bool) -> None:
+async def _answer(exchange: Exchange, generation: Generation, writer: ReplyWriter, streamed: bool, named: bool) -> None:
     if streamed:
-        await exchange.stream(bursts(ChatStream(generation), writer), named)
+        await exchange.stream(event_batches(ChatStream(generation), writer), named)
     else:
-        await exchange.reply(await whole_reply(generation, writer))
+        await exchange.reply(await full_reply(generation, writer))

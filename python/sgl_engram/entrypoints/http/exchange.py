@@ -77,15 +77,15 @@ class Exchange:
     async def reply_bytes(self, body: bytes, kind: bytes) -> None:
         await self._reply([body], kind)
 
-    async def stream(self, bursts: AsyncIterator[list[dict[str, Any]]], named: bool = False) -> None:
-        """Sends each burst of events in one write. While the client is not reading, `bursts` is not read either.
+    async def stream(self, event_batches: AsyncIterator[list[dict[str, Any]]], named: bool = False) -> None:
+        """Sends each batch of events in one write. While the client is not reading, `event_batches` is not read either.
 
         `named` events are labelled with their `type`, and no `[DONE]` follows them.
         """
         await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         last, written = b"" if named else b"data: [DONE]\n\n", time.monotonic()
         try:
-            async for events in bursts:
+            async for events in event_batches:
                 if events or time.monotonic() - written > KEEP_ALIVE_SECONDS:
                     lists: list[LazyList] = []
                     body = b"".join([_event(event, named, lists) for event in events]) or b": working\n\n"
