@@ -11,7 +11,7 @@ from sgl_engram.layers.weights import Shares, Weights
 
 
 class SplitOutputs:
-    """Stacked products of one input, of which each attention rank makes its own outputs."""
+    """Column-parallel: stacked linear layers of one input, whose outputs the attention ranks divide."""
 
     def __init__(self, outputs: Mapping[str, int], inputs: int, rows: Shares, bias: bool, weights: Weights) -> None:
         self._ops, self._weight = weights.ops, weights.stack(outputs, inputs, rows)
@@ -23,7 +23,7 @@ class SplitOutputs:
 
 
 class SplitInputs:
-    """A product of which each attention rank has its own inputs, and all get the whole result."""
+    """Row-parallel: a linear layer whose inputs the attention ranks divide, followed by an all-reduce."""
 
     def __init__(self, name: str, outputs: int, inputs: int, bias: bool, weights: Weights) -> None:
         self._ops, self._group = weights.ops, weights.parallel.attention

@@ -1,43 +1,49 @@
 """Routed FP4 experts beside one shared FP8 expert."""
 
+from dataclasses import dataclass
+
 from torch import Tensor
 
-from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
+from sgl_engram.layers.experts import Dispatch, ExpertsSpec, ResidentExperts
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
-from sgl_kernel_ext.reference.moe import NO_EXPERT, Router
+from sgl_kernel_ext.reference.moe import Router
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoeSizes:
+    hidden: int
+    inner: int
+    experts: int
+    top_k: int
+    routed_scale: float
+    swiglu_limit: float
 
 
 class MixtureOfExperts:
-    def __init__(self, config: DeepseekV41Config, weights: Weights) -> None:
-        self._ops, self._limit = weights.ops, config.swiglu_limit
-        count, hidden, inner = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
+    def __init__(self, sizes: MoeSizes, weights: Weights) -> None:
+        self._ops, self._parallel, self._limit = weights.ops, weights.parallel, sizes.swiglu_limit
+        count, hidden, inner, layout = sizes.experts, sizes.hidden, sizes.inner, weights.parallel.layout
         self._router = Router(
             weights.matrix(["gate"], count, hidden),
             weights.float32("gate.bias", "offset", count),
             weights.float32("gate.bias_vl", "offset", count),
-            config.num_experts_per_tok,
-            config.routed_scaling_factor,
+            sizes.top_k,
+            sizes.routed_scale,
         )
-        self._parallel, layout = weights.parallel, weights.parallel.layout
-        self._own = layout.experts.of(count)
-        routed, shared = weights / "experts", weights / "shared_experts"
-        self._up = routed.experts(["w1", "w3"], self._own, inner, hidden, rows=layout.expert_width)
-        self._down = routed.experts(["w2"], self._own, hidden, inner, columns=layout.expert_width)
+        own, routed, shared = layout.experts.of(count), weights / "experts", weights / "shared_experts"
+        up = routed.expert_spec(["w1", "w3"], own, inner, hidden, rows=layout.expert_width)
+        down = routed.expert_spec(["w2"], own, hidden, inner, columns=layout.expert_width)
+        self._experts = ResidentExperts(ExpertsSpec(up, down, own, count, self._limit), weights)
         self._shared_up = shared.fp8({"w1": inner, "w3": inner}, hidden, rows=layout.world)
         self._shared_down = shared.fp8({"w2": hidden}, inner, columns=layout.world)
 
     def __call__(self, x: Tensor, in_image: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-        """[rows, hidden] -> the same, and the chosen experts, [rows, experts per token]."""
-        ops, parallel, common = self._ops, self._parallel, step.common_rows
-        pooled = parallel.dp_gather(x, common)
-        shared = step.streams.fork(lambda: self._shared(pooled))
-        chosen, shares = ops.route(x, self._router, in_image)
-        choices, shares = parallel.dp_gather(chosen, common, filler=NO_EXPERT), parallel.dp_gather(shares, common)
-        routed = ops.experts(
-            pooled, choices, shares, self._up, self._down, self._limit, self._own.start, len(self._router.gate)
-        )
-        return parallel.dp_reduce_scatter(ops.sum_experts(routed, choices, self._own, shared()), len(x)), chosen
+        """[rows, hidden] -> the same, and the chosen experts, [rows, top_k]."""
+        dispatch = Dispatch(x, self._parallel, step.common_rows)
+        shared = step.streams.fork(lambda: self._shared(dispatch.x))
+        chosen, weights = self._ops.route(x, self._router, in_image)
+        return dispatch.combine(self._experts(dispatch.routed(chosen, weights), shared)), chosen
 
     def _shared(self, x: Tensor) -> Tensor:
         return self._ops.linear(self._ops.swiglu(self._ops.linear(x, self._shared_up), self._limit), self._shared_down)

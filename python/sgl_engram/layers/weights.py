@@ -51,13 +51,13 @@ class CheckpointFiles(Protocol):
         """A matrix where it is stored, [rows, row bytes], read-only. Nothing is read before it is touched."""
 
     def dtype(self, name: str) -> torch.dtype:
-        """That of a plain tensor as it is stored."""
+        """A plain tensor's stored dtype; uint8 for codes and scales."""
 
     def drop_cache(self) -> None: ...
 
 
 @dataclass(frozen=True)
-class Stacking:
+class PackedSpec:
     """Which quantised matrices make up a weight: one stack of FP8 matrices, or a stack of FP4 ones for each expert."""
 
     kind: Literal["fp8", "fp4"]
@@ -67,7 +67,7 @@ class Stacking:
     shares: tuple[Share, Share]
 
     def empty(self, stacks: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Room for codes and for scales, each [stacks, rows, columns]."""
+        """Uninitialised codes and scales, each [stacks, rows, columns]."""
         outputs, width = sum(self.outputs), self.inputs if self.kind == "fp8" else self.inputs // 2
         codes = torch.empty(stacks, outputs, width, dtype=torch.uint8, device=device)
         return codes, codes.new_empty(stacks, outputs // self._rows_per_scale, self.inputs // Q8.block)
@@ -90,24 +90,24 @@ class Stacking:
         return Q8.block if self.kind == "fp8" else 1
 
 
-class Packed(NamedTuple):
-    stacking: Stacking
+class PackedWeight(NamedTuple):
+    spec: PackedSpec
     weight: Fp8Weight | Fp4Experts
-    prepare: Callable[[Any], Any] | None  # what made it, unless it kept the stored layout
+    prepare: Callable[[Any], Any] | None  # None if it kept the stored layout
 
 
-class Mapped(NamedTuple):
+class MappedTable(NamedTuple):
     dtypes: dict[str, torch.dtype]  # by name
     repoint: Callable[..., None]
 
 
 @dataclass
-class Ledger:
-    """Where the loaded weights went, so that they can be written again."""
+class LoadedWeights:
+    """Where the loaded weights went, so that an update can overwrite them."""
 
-    direct: list[Part] = field(default_factory=list)  # the model reads these destinations themselves
-    packed: list[Packed] = field(default_factory=list)
-    mapped: list[Mapped] = field(default_factory=list)
+    direct: list[Part] = field(default_factory=list)  # whose destinations the model reads as they are
+    packed: list[PackedWeight] = field(default_factory=list)
+    mapped: list[MappedTable] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class Weights:
     placement: Placement = "gpu"  # of Engram tables
     files: CheckpointFiles | None = None
     prefix: str = ""
-    ledger: Ledger = field(default_factory=Ledger)
+    loaded: LoadedWeights = field(default_factory=LoadedWeights)
 
     def __truediv__(self, name: object) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -156,11 +156,11 @@ class Weights:
         return self._stack("weight", "matrix", outputs, rows, (inputs // columns.count,), columns)
 
     def biases(self, outputs: Mapping[str, int], rows: Shares = WHOLE) -> Tensor:
-        """Those of a `stack`."""
+        """The biases of a `stack`."""
         return self._stack("bias", "offset", outputs, rows, (), WHOLE)
 
     def side_by_side(self, names: Sequence[str], outputs: int, inputs: int) -> Tensor:
-        """Plain matrices whose products are added up, as one: [outputs, matrices * inputs]."""
+        """Plain matrices whose outputs are summed, as one GEMM: [outputs, matrices * inputs]."""
         joined = self._values(outputs, len(names) * inputs)
         pieces = zip(names, joined.split(inputs, 1), strict=True)
         self._fill([Part.share(f"{self.prefix}{name}.weight", "matrix", piece) for name, piece in pieces])
@@ -176,17 +176,25 @@ class Weights:
     def fp8(self, outputs: Mapping[str, int], inputs: int, rows: Share = WHOLE, columns: Share = WHOLE) -> Fp8Weight:
         """Matrices that share an input, stacked in the order given."""
         names, sizes = [self.prefix + name for name in outputs], [size // rows.count for size in outputs.values()]
-        stacking = Stacking("fp8", [names], sizes, inputs // columns.count, (rows, columns))
-        return self._pack(stacking, self.ops.prepare_fp8)
+        spec = PackedSpec("fp8", [names], sizes, inputs // columns.count, (rows, columns))
+        return self.load_packed(spec, self.ops.prepare_fp8)
 
-    def experts(
+    def expert_spec(
         self, names: Sequence[str], own: range, outputs: int, inputs: int, rows: Share = WHOLE, columns: Share = WHOLE
-    ) -> Fp4Experts:
-        """For each expert in `own`, the matrices of `names`, stacked."""
+    ) -> PackedSpec:
+        """For each expert in `own`, the FP4 matrices of `names`, stacked. Nothing is allocated or read."""
         stacks = [[f"{self.prefix}{expert}.{name}" for name in names] for expert in own]
-        sizes = [outputs // rows.count] * len(names)
-        stacking = Stacking("fp4", stacks, sizes, inputs // columns.count, (rows, columns))
-        return self._pack(stacking, self.ops.prepare_experts)
+        return PackedSpec("fp4", stacks, [outputs // rows.count] * len(names), inputs // columns.count, (rows, columns))
+
+    def load_packed(self, spec: PackedSpec, prepare: Callable[[Any], _Weight]) -> _Weight:
+        """Read all of `spec` into device memory, and convert it to its kernel's layout with `prepare`."""
+        codes, scales = spec.empty(len(spec.stacks), self.device)
+        self.source.fill(spec.parts(range(len(codes)), codes, scales))
+        stored = spec.weight(codes, scales)
+        weight = prepare(stored)
+        kept = weight.codes is stored.codes and weight.scales is stored.scales
+        self.loaded.packed.append(PackedWeight(spec, weight, None if kept else prepare))
+        return weight
 
     def fill_table(self, name: str, rows: int, own: range, codes: Tensor, scales: Tensor) -> None:
         """Load the `own` rows of a table that has `rows`."""
@@ -206,11 +214,11 @@ class Weights:
         """For tensors that are read through `files.map`: an update calls `repoint` with their new mappings."""
         assert self.files is not None
         dtypes = {self.prefix + name: self.files.dtype(self.prefix + name) for name in names}
-        self.ledger.mapped.append(Mapped(dtypes, repoint))
+        self.loaded.mapped.append(MappedTable(dtypes, repoint))
 
     def _fill(self, parts: Sequence[Part]) -> None:
         self.source.fill(parts)
-        self.ledger.direct += parts
+        self.loaded.direct += parts
 
     def _values(self, *shape: int) -> Tensor:
         return lasting_empty(shape, self.dtype, self.device)
@@ -224,12 +232,3 @@ class Weights:
         pieces = zip(outputs, stack.split(sizes), strict=True)
         self._fill([Part.share(f"{self.prefix}{n}.{suffix}", role, piece, shares[n], columns) for n, piece in pieces])
         return stack
-
-    def _pack(self, stacking: Stacking, prepare: Callable[[Any], _Weight]) -> _Weight:
-        codes, scales = stacking.empty(len(stacking.stacks), self.device)
-        self.source.fill(stacking.parts(range(len(codes)), codes, scales))
-        stored = stacking.weight(codes, scales)
-        weight = prepare(stored)
-        kept = weight.codes is stored.codes and weight.scales is stored.scales
-        self.ledger.packed.append(Packed(stacking, weight, None if kept else prepare))
-        return weight

@@ -17,7 +17,6 @@ from sgl_engram.configs.table_placement import HOST_TABLE
 from sgl_engram.configs.units import show_bytes
 from sgl_engram.distributed.initialize import init_distributed, pick_device
 from sgl_engram.layers.engram.vocabulary import load_token_map
-from sgl_engram.layers.weights import Ledger
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.available_memory import measure_available_memory
 from sgl_engram.model_executor.forwarder import decode_buckets
@@ -82,11 +81,10 @@ def start_runner(
         options = ModelOptions(
             sizes.slots, sizes.longest_sequence, token_map, args.enable_return_routed_experts, args.round_wo_a_input
         )
-        ledger = Ledger()
-        model = loader.load(options, ops, device, dtype, parallel, ledger)
+        model = loader.load(options, ops, device, dtype, parallel)
         if device.type == "cuda":
             torch.cuda.empty_cache()
-        updater = WeightUpdater(args, config, loader.inventory, ledger, token_map, device, parallel)
+        updater = WeightUpdater(args, config, loader, token_map, device, parallel)
         runner = ModelRunner(model, config, StatePools(spec, sizes, device), ops, parallel, updater)
     if device.type == "cuda" and parallel.world.capturable and not args.disable_cuda_graph:
         if chosen == {"reference"}:

@@ -18,7 +18,7 @@ from torch import Tensor
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.layers.engram.tables.pages import advise
 from sgl_engram.layers.weights import Part
-from sgl_engram.model_loader.headers import Stored, read_headers
+from sgl_engram.model_loader.headers import StoredTensor, read_headers
 from sgl_engram.model_loader.inventory import PLAIN_DTYPES, Inventory, list_problems
 
 _PIECE_BYTES = 32 << 20
@@ -30,14 +30,14 @@ _MADV_POPULATE_READ = 22  # since Linux 5.14
 
 class Checkpoint:
     def __init__(self, folder: Path, pinned: bool, on_read: Callable[[], None] = lambda: None) -> None:
-        """`pinned` buffers speed up the way to a GPU. `fill` calls `on_read` for each piece that it has read."""
+        """`pinned` staging buffers speed up copies to a GPU. `fill` calls `on_read` for each piece that it has read."""
         self._folder, self._tensors, self._pinned, self._on_read = folder, read_headers(folder), pinned, on_read
         self._readers = ThreadPoolExecutor(_READERS, "checkpoint")
         self._staging = threading.local()
 
     def check(self, wanted: Inventory) -> None:
-        """Refuse a checkpoint that does not hold exactly the wanted tensors, besides the knowingly unused."""
-        problems = {name: self._problem(name, wanted) for name in {**wanted.forms, **self._tensors}}
+        """Refuse a checkpoint that does not hold exactly the wanted tensors, besides those that the model skips."""
+        problems = {name: self._problem(name, wanted) for name in {**wanted.specs, **self._tensors}}
         if listed := list_problems(problems):
             raise StartupError(f"{self._folder} does not match its config.json:{listed}")
 
@@ -80,10 +80,7 @@ class Checkpoint:
     def _problem(self, name: str, wanted: Inventory) -> str | None:
         if (stored := self._tensors.get(name)) is None:
             return "is missing"
-        if (problem := wanted.problem(name, stored.dtype, stored.shape)) or name not in wanted.forms:
-            return problem
-        nbytes = math.prod(stored.shape) * self.dtype(name).itemsize
-        return None if stored.nbytes == nbytes else f"has {stored.nbytes} bytes, not {nbytes}"
+        return wanted.problem(name, stored.dtype, stored.shape)
 
     def _pieces(self, part: Part) -> Iterator[tuple[str, int, int, Tensor]]:
         """Runs of rows: their first wanted byte, the stored bytes per row, and where they go."""
@@ -119,7 +116,7 @@ class Checkpoint:
             raise StartupError(f"tensor {name} is truncated: {stored.file} shrank while it was read")
 
 
-def _read_run(stored: Stored, start: int, _pitch: int, rows: NDArray[np.uint8]) -> bool:
+def _read_run(stored: StoredTensor, start: int, _pitch: int, rows: NDArray[np.uint8]) -> bool:
     unfilled = rows.reshape(-1).data
     with stored.file.open("rb", buffering=0) as stream:  # a buffer would read on into other ranks' rows
         stream.seek(stored.offset + start)
@@ -128,7 +125,7 @@ def _read_run(stored: Stored, start: int, _pitch: int, rows: NDArray[np.uint8]) 
     return not unfilled
 
 
-def _copy_strips(stored: Stored, start: int, pitch: int, rows: NDArray[np.uint8]) -> bool:
+def _copy_strips(stored: StoredTensor, start: int, pitch: int, rows: NDArray[np.uint8]) -> bool:
     """A share of the columns is strips of a few hundred bytes, too short for a system call each.
 
     So they are picked out of the page cache, into which the disk puts each page once for all of a machine's ranks.

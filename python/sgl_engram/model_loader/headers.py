@@ -1,15 +1,12 @@
-"""Where each tensor of a safetensors checkpoint is stored.
+"""Where each tensor of a safetensors checkpoint is stored."""
 
-The safetensors library refuses a truncated shard without saying which tensor is cut, and hides the offsets that
-reading straight into place needs.
-"""
-
+import math
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Annotated
 
-import msgspec
+from safetensors import SafetensorError, safe_open
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.text_files import read_json
@@ -17,21 +14,12 @@ from sgl_engram.configs.units import show_bytes
 
 INDEX_FILE = "model.safetensors.index.json"
 _ONLY_FILE = "model.safetensors"
-_LENGTH_BYTES = 8
-_MAX_JSON_BYTES = 32 << 20  # of an index or a header: three times what 100,000 tensors take
-_LONGEST_NAME = 255
-
-_Size = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
-
-
-class _Entry(msgspec.Struct):
-    dtype: Annotated[str, msgspec.Meta(pattern=r"^\w{1,16}\Z")]
-    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=16)]
-    data_offsets: tuple[_Size, _Size]
+_MAX_INDEX_BYTES = 32 << 20  # three times what 100,000 tensors take
+_MAX_NAME_LENGTH = 255
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     file: Path
     dtype: str
     shape: tuple[int, ...]
@@ -39,8 +27,8 @@ class Stored:
     nbytes: int
 
 
-def read_headers(folder: Path) -> dict[str, Stored]:
-    tensors: dict[str, Stored] = {}
+def read_headers(folder: Path) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
     for file in _shards(folder):
         for name, stored in _read_header(file).items():
             if name in tensors:
@@ -57,12 +45,12 @@ def _shards(folder: Path) -> list[Path]:
         if files := sorted(folder.glob("*.safetensors")):
             return files
         raise StartupError(f"{folder} has no .safetensors file; --load-format dummy needs none")
-    if _size(index) > _MAX_JSON_BYTES:
-        raise StartupError(f"{index} is larger than {show_bytes(_MAX_JSON_BYTES)}")
-    homes = read_json(index).get("weight_map")
-    if not isinstance(homes, dict) or not all(isinstance(file, str) for file in homes.values()):
+    if _size(index) > _MAX_INDEX_BYTES:
+        raise StartupError(f"{index} is larger than {show_bytes(_MAX_INDEX_BYTES)}")
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
         raise StartupError(f"{index} has no weight_map from tensors' names to files' names")
-    examples = {file: name for name, file in reversed(homes.items())}
+    examples = {file: name for name, file in reversed(weight_map.items())}
     for file, name in examples.items():
         _check_name(name, index)
         _check_name(file, index)
@@ -88,43 +76,30 @@ def _size(file: Path) -> int:
 
 def _check_name(name: str, file: Path) -> None:
     """So that errors can quote it."""
-    if len(name) > _LONGEST_NAME or not name.isprintable():
+    if len(name) > _MAX_NAME_LENGTH or not name.isprintable():
         raise StartupError(f"{file} holds a damaged name: {name[:40]!a}")
 
 
-def _read_header(file: Path) -> dict[str, Stored]:
+def _read_header(file: Path) -> dict[str, StoredTensor]:
+    """The library does not give offsets, but checks that the tensors fill the end of the file without gaps."""
+    end, tensors = _size(file), {}
     try:
-        size = _size(file)
-        with file.open("rb") as stream:
-            length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
-            if length > size - _LENGTH_BYTES:
-                raise StartupError(f"{file} is not a safetensors file, or is cut off inside its header")
-            if length > _MAX_JSON_BYTES:
-                raise StartupError(f"the header of {file} is larger than {show_bytes(_MAX_JSON_BYTES)}")
-            raw = msgspec.json.decode(stream.read(length), type=dict[str, msgspec.Raw])
-    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise StartupError(f"cannot read the header of {file}: {error}") from None
-    raw.pop("__metadata__", None)
-
-    tensors = {}
-    for name, text in raw.items():
-        _check_name(name, file)
-        try:
-            entry = msgspec.json.decode(text, type=_Entry)
-        except (ValueError, RecursionError, msgspec.DecodeError) as error:
-            raise StartupError(f"tensor {name} in {file} has a damaged header: {error}") from None
-        begin, end = (_LENGTH_BYTES + length + offset for offset in entry.data_offsets)
-        tensors[name] = Stored(file, entry.dtype, entry.shape, begin, end - begin)
-    _check_places(tensors, file, size)
-    return tensors
+        file.open("rb").close()  # the library reports any failure to open as a missing file
+        with safe_open(file, "numpy") as shard:
+            for name in reversed(shard.offset_keys()):
+                _check_name(name, file)
+                entry = shard.get_slice(name)
+                dtype, shape = entry.get_dtype(), tuple(entry.get_shape())
+                nbytes = math.prod(shape) * _bits(dtype) // 8
+                end -= nbytes
+                tensors[name] = StoredTensor(file, dtype, shape, end, nbytes)
+    except OSError as error:
+        raise StartupError(f"cannot read {file}: {error.strerror or error}") from None
+    except SafetensorError as error:
+        raise StartupError(f"{file} is truncated, or is not a safetensors file: {str(error)[:200]!a}") from None
+    return dict(reversed(tensors.items()))
 
 
-def _check_places(tensors: dict[str, Stored], file: Path, size: int) -> None:
-    end = 0
-    for name, stored in sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes)):
-        if stored.offset < end or stored.nbytes < 0:
-            raise StartupError(f"tensor {name} in {file} has offsets that run backwards or into another tensor")
-        if (end := stored.offset + stored.nbytes) > size:
-            raise StartupError(f"tensor {name} is truncated: it ends at byte {end} of {file}, which has {size}")
-    if tensors and end < size:  # as when the header's length is wrong, which would shift every tensor
-        raise StartupError(f"{file} has {size - end} bytes after its last tensor, so its header is damaged")
+def _bits(dtype: str) -> int:
+    """The first number in a name such as BF16 or F8_E4M3. BOOL has none."""
+    return int(number[0]) if (number := re.search(r"\d+", dtype)) else 8

@@ -21,7 +21,7 @@ _SHOWN_PROBLEMS = 8
 _SHOWN_CHARACTERS = 300  # of each
 
 
-class Form(NamedTuple):
+class TensorSpec(NamedTuple):
     role: Role
     shape: tuple[int, ...]
 
@@ -39,20 +39,20 @@ class Form(NamedTuple):
 class Inventory:
     """Of the whole model, whichever part a rank holds."""
 
-    forms: dict[str, Form]
+    specs: dict[str, TensorSpec]
     unused_prefixes: tuple[str, ...]
 
     @classmethod
     def of(cls, parts: Sequence[Part], unused_prefixes: tuple[str, ...]) -> Self:
-        return cls({part.name: Form(part.role, part.shape) for part in parts}, unused_prefixes)
+        return cls({part.name: TensorSpec(part.role, part.shape) for part in parts}, unused_prefixes)
 
     def problem(self, name: str, dtype: str, shape: tuple[int, ...]) -> str | None:
-        if (form := self.forms.get(name)) is None:
+        if (spec := self.specs.get(name)) is None:
             return None if name.startswith(self.unused_prefixes) else "is not part of the model"
-        if dtype in form.dtypes and shape == form.shape:
+        if dtype in spec.dtypes and shape == spec.shape:
             return None
-        wanted = dtype if dtype in form.dtypes else " or ".join(form.dtypes)
-        return f"is {dtype} {list(shape)}, not {wanted} {list(form.shape)}"
+        wanted = dtype if dtype in spec.dtypes else " or ".join(spec.dtypes)
+        return f"is {dtype} {list(shape)}, not {wanted} {list(spec.shape)}"
 
 
 def list_problems(by_name: Mapping[str, str | None]) -> str:

@@ -17,7 +17,7 @@ from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.ranks import RankLayout
 from sgl_engram.configs.table_placement import Placement
 from sgl_engram.distributed.groups import Parallel
-from sgl_engram.layers.weights import Ledger, Part, Weights, WeightSource
+from sgl_engram.layers.weights import LoadedWeights, Part, Weights, WeightSource
 from sgl_engram.model_loader.checkpoint import Checkpoint
 from sgl_engram.model_loader.inventory import Inventory
 from sgl_engram.model_loader.random_weights import RandomWeights
@@ -28,7 +28,7 @@ from sgl_kernel_ext.ops import Ops
 
 logger = logging.getLogger(__name__)
 
-_ACTIVATIONS = torch.float16  # in a survey it stands for their dtype, since no model asks for it by name
+_ACTIVATIONS = torch.float16  # stands for their dtype in a dry run, since no model asks for it by name
 
 
 @dataclass(frozen=True)
@@ -38,18 +38,18 @@ class WeightBytes:
 
 
 @dataclass
-class _Survey:
-    """A source that only notes what is asked of it."""
+class _DryRun:
+    """A `WeightSource` that only records what is asked of it."""
 
     parts: list[Part] = field(default_factory=list)
-    ledger: Ledger = field(default_factory=Ledger)
+    loaded: LoadedWeights = field(default_factory=LoadedWeights)
 
     def fill(self, parts: Sequence[Part]) -> None:
         self.parts += parts
 
 
 @dataclass
-class _Counted:
+class _WithProgress:
     source: WeightSource
     bar: "tqdm[Never]"
     value_bytes: Callable[[Part], int]
@@ -60,30 +60,31 @@ class _Counted:
 
 
 class ModelLoader:
-    """Making one checks every tensor's name, dtype and shape, and allocates nothing."""
+    """The constructor checks every tensor's name, dtype and shape, and allocates nothing."""
 
     def __init__(
         self, config: ModelConfig, dummy: bool, layout: RankLayout, placement: Placement = "gpu", for_gpu: bool = False
     ) -> None:
         self._config, self._family = config, FAMILIES[type(config.family)]
-        self._layout, self._placement, self._wanted = layout, placement, self._survey(layout)
+        self._layout, self._placement, self._own = layout, placement, self._dry_run(layout)
         self._checkpoint = None if dummy else Checkpoint(config.path, pinned=for_gpu)
         if self._checkpoint:
             self._checkpoint.check(self.inventory)
+        self.loaded = LoadedWeights()
 
     @functools.cached_property
     def inventory(self) -> Inventory:
-        everything = self._wanted if self._layout.ep_size == 1 else self._survey(RankLayout())
+        everything = self._own if self._layout.ep_size == 1 else self._dry_run(RankLayout())
         return Inventory.of(everything.parts, self._family.unused_prefixes(self._config.family))
 
     @property
     def parts(self) -> list[Part]:
         """What this rank reads, if its tables are on the device."""
-        return self._wanted.parts
+        return self._own.parts
 
     def fingerprint(self) -> bytes:
         """Of the config and a few weights. It is the same for every rank and every copy of one checkpoint."""
-        weights = self._checkpoint.sample(self.inventory.forms) if self._checkpoint else b""
+        weights = self._checkpoint.sample(self.inventory.specs) if self._checkpoint else b""
         return hashlib.sha256(msgspec.json.encode(self._config.family) + weights).digest()
 
     def weight_bytes(self, dtype: torch.dtype, packing: Layout) -> WeightBytes:
@@ -93,37 +94,32 @@ class ModelLoader:
             return dtype.itemsize if tensor.dtype == _ACTIVATIONS else tensor.element_size()
 
         tables = [part for part in self.parts if part.role.startswith("table")]
-        plain = [part.destination for part in self._wanted.ledger.direct if not part.role.startswith("table")]
+        plain = [part.destination for part in self._own.loaded.direct if not part.role.startswith("table")]
         resident = sum(tensor.numel() * size(tensor) for tensor in plain)
-        resident += sum(prepared_bytes(packed.weight, packing) for packed in self._wanted.ledger.packed)
+        resident += sum(prepared_bytes(packed.weight, packing) for packed in self._own.loaded.packed)
         return WeightBytes(resident, sum(math.prod(part.shape) * size(part.destination) for part in tables))
 
     def load(
-        self,
-        options: ModelOptions,
-        ops: Ops,
-        device: torch.device,
-        dtype: torch.dtype,
-        parallel: Parallel,
-        ledger: Ledger,
+        self, options: ModelOptions, ops: Ops, device: torch.device, dtype: torch.dtype, parallel: Parallel
     ) -> Model:
-        """`ledger` is told where the weights go."""
         total = sum(self._values_read(part) * self._value_bytes(part) for part in self.parts)
         quiet, package = not logger.isEnabledFor(logging.INFO), logging.getLogger("sgl_engram")
         with (
             tqdm(desc="Weights", total=total, unit="B", unit_scale=True, mininterval=0.5, disable=quiet) as bar,
             logging_redirect_tqdm([package] if package.handlers else []),  # or lines would start at the bar's end
         ):
-            source = _Counted(self._checkpoint or RandomWeights(device), bar, self._value_bytes)
-            weights = Weights(source, ops, device, dtype, parallel, self._placement, self._checkpoint, ledger=ledger)
+            source = _WithProgress(self._checkpoint or RandomWeights(device), bar, self._value_bytes)
+            weights = Weights(
+                source, ops, device, dtype, parallel, self._placement, self._checkpoint, loaded=self.loaded
+            )
             return self._family.build(self._config.family, options, weights)
 
-    def _survey(self, layout: RankLayout) -> _Survey:
-        survey = _Survey()
+    def _dry_run(self, layout: RankLayout) -> _DryRun:
+        run = _DryRun()
         options = ModelOptions(1, 0, range(self._config.vocab_size), keep_routing=False, round_wo_a_input=True)
-        weights = Weights(survey, Ops(), torch.device("meta"), _ACTIVATIONS, Parallel(layout), ledger=survey.ledger)
+        weights = Weights(run, Ops(), torch.device("meta"), _ACTIVATIONS, Parallel(layout), loaded=run.loaded)
         self._family.build(self._config.family, options, weights)
-        return survey
+        return run
 
     def _values_read(self, part: Part) -> int:
         if not part.role.startswith("table") or self._placement in ("gpu", "per_rank"):

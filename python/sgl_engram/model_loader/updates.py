@@ -18,11 +18,11 @@ from sgl_engram.configs.units import show_bytes
 from sgl_engram.distributed.groups import Parallel
 from sgl_engram.distributed.trainer_group import TrainerGroup
 from sgl_engram.layers.engram.vocabulary import load_token_map
-from sgl_engram.layers.weights import Ledger
 from sgl_engram.model_loader.checkpoint import Checkpoint
-from sgl_engram.model_loader.inventory import Inventory, list_problems
-from sgl_engram.model_loader.rewriting import Rewriter
-from sgl_engram.model_loader.shipment import Arrivals, Item, batches, peak_bytes, read_list, unpaired
+from sgl_engram.model_loader.inventory import list_problems
+from sgl_engram.model_loader.loader import ModelLoader
+from sgl_engram.model_loader.manifest import Entry, ReceivedTensors, batches, parse_manifest, peak_bytes, unpaired
+from sgl_engram.model_loader.writer import WeightWriter
 
 logger = logging.getLogger(__name__)
 
@@ -45,49 +45,48 @@ class WeightUpdater:
         self,
         args: ServerArgs,
         config: ModelConfig,
-        inventory: Inventory,
-        ledger: Ledger,
+        loader: ModelLoader,
         token_map: Sequence[int],
         device: torch.device,
         parallel: Parallel,
     ) -> None:
-        self._args, self._config, self._inventory, self._token_map = args, config, inventory, token_map
+        self._args, self._config, self._inventory, self._token_map = args, config, loader.inventory, token_map
         self._device, self._host, self._layout = device, parallel.host, parallel.layout
-        self._rewriter, self._mapped = Rewriter(ledger, device), ledger.mapped
+        self._writer, self._mapped = WeightWriter(loader.loaded, device), loader.loaded.mapped
         self._groups: dict[str, TrainerGroup] = {}
-        self._waiting: dict[Item, Tensor] = {}  # for their partners
-        self._owed: set[str] = set()  # what failed updates were to write
-        self._writing = False  # whether this rank has begun to, in the current update
+        self._waiting: dict[Entry, Tensor] = {}  # codes without their scales, and the reverse
+        self._dirty: set[str] = set()  # labels that a failed update may have written in part
+        self._writing = False  # whether this rank has written anything in the current update
         self.on_progress: Callable[[float], None] = lambda _: None  # told how many seconds the next piece may take
 
     @property
     def unfit(self) -> str | None:
         """Why the model must not run, if its weights are a mixture."""
-        if self._owed:
+        if self._dirty:
             return (
-                f"A weight update failed half-way. Send its {len(self._owed)} tensors again, such as "
-                f"{min(self._owed)}, or update from disk."
+                f"A weight update failed half-way. Send its {len(self._dirty)} tensors again, such as "
+                f"{min(self._dirty)}, or update from disk."
             )
-        if item := next(iter(self._waiting), None):
-            return f"A weight update is incomplete: {item.label} has come without {item.partner}."
+        if entry := next(iter(self._waiting), None):
+            return f"A weight update is incomplete: {entry.label} has come without {entry.partner}."
         return None
 
     def from_disk(self, model_path: str) -> None:
-        names = self._inventory.forms
-        with self._together():
+        names = self._inventory.specs
+        with self._on_all_ranks():
             checkpoint = self._open(model_path)
             mappings = [[checkpoint.map(name) for name in mapped.dtypes] for mapped in self._mapped]
             sample = checkpoint.sample(names)
-            self._claim(self._rewriter.scratch_bytes)
-            self._rewriter.rehearse(checkpoint, names)
+            self._check_free_memory(self._writer.scratch_bytes)
+            self._writer.check(checkpoint, names)
         if len(set(self._host.all_gather(sample))) > 1:
             raise UpdateRefused(f"The machines have different weights in {model_path}.")
-        with self._together(names):
+        with self._on_all_ranks(names):
             self._writing = True
-            self._rewriter.write(checkpoint, names)
+            self._writer.write(checkpoint, names)
             for mapped, arrays in zip(self._mapped, mappings, strict=True):
                 mapped.repoint(*arrays)
-        self._waiting, self._owed = {}, set()
+        self._waiting, self._dirty = {}, set()
         logger.info("The weights are now those of %s.", model_path)
 
     def join_group(
@@ -107,7 +106,7 @@ class WeightUpdater:
             )
         rendezvous = Rendezvous(rank_offset + self._layout.rank, master_address, master_port)
         timeout = min(self._args.weight_update_timeout, self._args.dist_timeout / 2)  # other ranks wait meanwhile
-        with self._closing_on_failure(group_name), self._together():
+        with self._closing_on_failure(group_name), self._on_all_ranks():
             group = TrainerGroup(group_name, rendezvous, world_size, backend.lower(), self._device, timeout)
             self._groups[group_name] = group
 
@@ -119,23 +118,23 @@ class WeightUpdater:
         self, group_name: str, names: Sequence[str], dtypes: Sequence[str], shapes: Sequence[Sequence[int]]
     ) -> None:
         group, in_files = self._group(group_name), {name for mapped in self._mapped for name in mapped.dtypes}
-        with self._together():
-            items = read_list(names, dtypes, shapes, self._inventory, in_files)
-            arriving = peak_bytes(items, self._waiting)
-            self._claim(self._rewriter.scratch_bytes + (arriving if group.device == self._device else 0))
-        used = [item for item in items if item.name in self._inventory.forms]
-        with self._closing_on_failure(group_name), self._together([item.label for item in used]):
+        with self._on_all_ranks():
+            entries = parse_manifest(names, dtypes, shapes, self._inventory, in_files)
+            arriving = peak_bytes(entries, self._waiting)
+            self._check_free_memory(self._writer.scratch_bytes + (arriving if group.device == self._device else 0))
+        used = [entry for entry in entries if entry.name in self._inventory.specs]
+        with self._closing_on_failure(group_name), self._on_all_ranks([entry.label for entry in used]):
             waiting = self._waiting
             try:
-                for batch in batches(items):
-                    waiting = self._take(group, batch, waiting)
+                for batch in batches(entries):
+                    waiting = self._receive(group, batch, waiting)
                     self._progress()
             except Exception:
                 self._progress()
                 group.close()  # at once, or the GPU and the other ranks would go on waiting for a broadcast
                 raise
-        written = {item.label for item in [*self._waiting, *used]} - {item.label for item in waiting}
-        self._owed = {label for label in self._owed if written.isdisjoint([label, label.partition("[")[0]])}
+        written = {entry.label for entry in [*self._waiting, *used]} - {entry.label for entry in waiting}
+        self._dirty = {label for label in self._dirty if written.isdisjoint([label, label.partition("[")[0]])}
         self._waiting = waiting
 
     def _open(self, model_path: str) -> Checkpoint:
@@ -161,15 +160,17 @@ class WeightUpdater:
             raise StartupError(f"Tables that are read from their files must keep their dtype:{list_problems(changed)}")
         return checkpoint
 
-    def _take(self, group: TrainerGroup, batch: Sequence[Item], waiting: dict[Item, Tensor]) -> dict[Item, Tensor]:
+    def _receive(
+        self, group: TrainerGroup, batch: Sequence[Entry], waiting: dict[Entry, Tensor]
+    ) -> dict[Entry, Tensor]:
         """Receive a batch, write what is complete, and return what is not."""
-        arrived = {item: torch.empty(item.shape, dtype=item.dtype, device=group.device) for item in batch}
-        group.receive({item.label: tensor for item, tensor in arrived.items()})
+        arrived = {entry: torch.empty(entry.shape, dtype=entry.dtype, device=group.device) for entry in batch}
+        group.receive({entry.label: tensor for entry, tensor in arrived.items()})
         held = waiting | arrived
-        waiting = {item: held.pop(item) for item in unpaired(held)}
-        source = Arrivals(held)
+        waiting = {entry: held.pop(entry) for entry in unpaired(held)}
+        source = ReceivedTensors(held)
         self._writing |= bool(held)
-        self._rewriter.write(source, source.by_name.keys())
+        self._writer.write(source, source.by_name.keys())
         return waiting
 
     def _progress(self) -> None:
@@ -180,8 +181,8 @@ class WeightUpdater:
             raise UpdateRefused(f"There is no group {name!r}. Make it with init_weights_update_group.")
         return self._groups[name]
 
-    def _claim(self, size: int) -> None:
-        """Make sure that the memory is there, while refusing is still possible."""
+    def _check_free_memory(self, size: int) -> None:
+        """Refuse now, rather than run out of memory half-way."""
         if self._device.type == "cuda":
             try:
                 torch.empty(size, dtype=torch.uint8, device=self._device)
@@ -202,7 +203,7 @@ class WeightUpdater:
             raise
 
     @contextlib.contextmanager
-    def _together(self, labels: Collection[str] = ()) -> Iterator[None]:
+    def _on_all_ranks(self, labels: Collection[str] = ()) -> Iterator[None]:
         """If the block fails on any rank, it does on all. `labels` are the tensors that it may write."""
         self._writing, problem = False, ""
         self._progress()
@@ -213,11 +214,11 @@ class WeightUpdater:
         if self._device.type == "cuda":
             torch.cuda.synchronize()
             torch.cuda.empty_cache()  # forwards may run on other streams, which could not use what is cached
-        self.on_progress(self._args.dist_timeout)  # the slowest rank may have far to go, and is watched itself
+        self.on_progress(self._args.dist_timeout)  # the slowest rank may take long, and has its own watchdog
         problems = [text.decode() for text in self._host.all_gather(problem.encode(errors="replace")) if text]
         if not problems:
             return
         if not any(wrote for (wrote,) in self._host.all_gather_integers([self._writing])):
             raise UpdateRefused(problems[0])
-        self._owed.update(labels)
+        self._dirty.update(labels)
         raise UpdateBroken(f"{problems[0]}\n{self.unfit}")

@@ -48,7 +48,7 @@ class TestUpdatesAtRealWidths(unittest.TestCase):
         server = real_widths(**FLAGS, max_total_tokens=4096, context_length=4096)
         updater, fresh, tensors = server.runner.updater, reply(server), dummy_tensors(server.config)
         if torch.cuda.get_device_capability() == (9, 0):
-            layouts = {type(packed.weight) for packed in updater._rewriter._ledger.packed}
+            layouts = {type(packed.weight) for packed in updater._writer._loaded.packed}
             self.assertEqual(layouts, {TiledWeight, StripedExperts})
         folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
         write_real_widths(folder)

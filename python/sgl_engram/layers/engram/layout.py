@@ -2,15 +2,34 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self, runtime_checkable
 
 import numpy as np
 
-from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
 from sgl_engram.configs.errors import StartupError
 
 _WITNESSES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37)  # enough to decide every n below 2^64
 _SEED_PER_LAYER = 10007
+
+
+@runtime_checkable
+class EngramConfig(Protocol):
+    """The fields that a family with Engram has in its config."""
+
+    @property
+    def engram_layer_ids(self) -> tuple[int, ...]: ...
+    @property
+    def engram_num_embeddings(self) -> tuple[int, ...]: ...
+    @property
+    def engram_max_ngram_size(self) -> int: ...
+    @property
+    def engram_n_heads(self) -> int: ...
+    @property
+    def engram_vocab_size(self) -> int: ...
+    @property
+    def engram_compressed_vocab_size(self) -> int: ...
+    @property
+    def engram_pad_token_id(self) -> int: ...
 
 
 def is_prime(n: int) -> bool:
@@ -34,7 +53,7 @@ class EngramLayout:
     multipliers: tuple[tuple[int, ...], ...]  # [layers, ngram]: odd, and too small for a product to overflow int64
 
     @classmethod
-    def from_config(cls, config: DeepseekV41Config) -> Self:
+    def from_config(cls, config: EngramConfig) -> Self:
         ngram, layer_ids = config.engram_max_ngram_size, config.engram_layer_ids
         ascending = filter(is_prime, itertools.count(config.engram_vocab_size))
         primes = tuple(tuple(itertools.islice(ascending, (ngram - 1) * config.engram_n_heads)) for _ in layer_ids)

@@ -2,10 +2,10 @@
 
 from tokenizers import Regex, Tokenizer, normalizers
 
-from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.text_files import read_text
+from sgl_engram.layers.engram.layout import EngramConfig
 
 _LONE_SPACE = "\ue000"  # stands in for a token that is one space, which trimming would erase
 
@@ -38,7 +38,7 @@ def compress_vocabulary(tokenizer: Tokenizer) -> list[int]:
 def load_token_map(config: ModelConfig) -> list[int]:
     """The map for every id of the model. Random weights without a tokenizer just fold ids onto the right count."""
     family = config.family
-    assert isinstance(family, DeepseekV41Config)
+    assert isinstance(family, EngramConfig)
     size = family.engram_compressed_vocab_size
     if config.tokenizer_file is None:
         return [token % size for token in range(config.vocab_size)]

@@ -10,7 +10,7 @@ from torch import Tensor
 from sgl_engram.batch.schedule_batch import ForwardMode
 from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
 from sgl_engram.layers.engram.memory import EngramMemory, Gate
-from sgl_engram.layers.moe import MixtureOfExperts
+from sgl_engram.layers.moe import MixtureOfExperts, MoeSizes
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
 from sgl_engram.models.deepseek_v41.attention import Attention
@@ -74,7 +74,7 @@ class Layer:
         self.entrance = _entrance(config, "attn", weights)
         self._attention = attention
         self._ffn_entrance = _entrance(config, "ffn", weights)
-        self._moe = MixtureOfExperts(config, weights / "ffn")
+        self._moe = MixtureOfExperts(_moe_sizes(config), weights / "ffn")
 
     def recall(self, residual: Residual, step: Step) -> Gate | None:
         """If the layer has Engram: start its lookup, and return what applies it to the streams."""
@@ -115,3 +115,14 @@ def _entrance(config: DeepseekV41Config, sublayer: str, weights: Weights) -> Hyp
         config.rms_norm_eps,
     )
     return HyperConnection(weights.ops, norm, config.rms_norm_eps, mixing)
+
+
+def _moe_sizes(config: DeepseekV41Config) -> MoeSizes:
+    return MoeSizes(
+        hidden=config.hidden_size,
+        inner=config.moe_intermediate_size,
+        experts=config.n_routed_experts,
+        top_k=config.num_experts_per_tok,
+        routed_scale=config.routed_scaling_factor,
+        swiglu_limit=config.swiglu_limit,
+    )

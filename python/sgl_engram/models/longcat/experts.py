@@ -5,9 +5,9 @@ from collections.abc import Callable
 from torch import Tensor
 
 from sgl_engram.configs.longcat import LongcatConfig
+from sgl_engram.layers.experts import Dispatch
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
-from sgl_kernel_ext.reference.moe import NO_EXPERT
 
 
 class ShortcutExperts:
@@ -25,17 +25,13 @@ class ShortcutExperts:
 
     def start(self, x: Tensor, step: Step) -> tuple[Callable[[], Tensor], Tensor]:
         """[rows, hidden] -> a function that must be called and gives the same, and the choices, [rows, top_k]."""
-        config, parallel, common = self._config, self._parallel, step.common_rows
+        config, dispatch = self._config, Dispatch(x, self._parallel, step.common_rows)
         chosen, shares = self._ops.softmax_route(
             x, self._gate, self._bias, config.moe_topk, config.routed_scaling_factor
         )
-        pooled = (
-            parallel.dp_gather(x, common),
-            parallel.dp_gather(chosen, common, filler=NO_EXPERT),
-            parallel.dp_gather(shares, common),
-        )
-        partial = step.streams.fork(lambda: self._run_own(*pooled))
-        return lambda: parallel.dp_reduce_scatter(partial(), len(x)), chosen
+        rows = dispatch.routed(chosen, shares)
+        partial = step.streams.fork(lambda: self._run_own(*rows))
+        return lambda: dispatch.combine(partial()), chosen
 
     def _run_own(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         ops, own = self._ops, self._own

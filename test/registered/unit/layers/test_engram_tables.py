@@ -224,7 +224,7 @@ class TestInterleavedMembers(unittest.TestCase):
 
     def test_a_table_follows_new_files(self):
         table, files = self.load(self.write([torch.bfloat16] * 3), "file"), self.write([torch.bfloat16] * 3)
-        [(names, repoint)] = self.weights.ledger.mapped
+        [(names, repoint)] = self.weights.loaded.mapped
         repoint(*map(files.map, names))
         self.assertTrue(self.read(table).equal(self.expected))
 

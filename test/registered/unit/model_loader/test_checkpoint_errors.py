@@ -66,7 +66,7 @@ class TestCheckpointErrors(unittest.TestCase):
     def test_truncated(self):
         stored = read_headers(self.folder)[NAME]
         self.shard.write_bytes(self.shard.read_bytes()[: stored.offset + 1])
-        self.assert_refused(f"{NAME} is truncated")
+        self.assert_refused(f"{self.shard.name} is truncated")
 
     def test_missing_shard(self):
         self.shard.unlink()
@@ -74,7 +74,7 @@ class TestCheckpointErrors(unittest.TestCase):
 
     def test_a_pointer_file_in_place_of_a_shard(self):
         self.shard.write_text("version https://git-lfs.github.com/spec/v1\n")
-        self.assert_refused(f"{self.shard.name} is not a safetensors file")
+        self.assert_refused(f"{self.shard.name} .* is not a safetensors file")
 
     def test_configs_that_cannot_be_served(self):
         cases = [

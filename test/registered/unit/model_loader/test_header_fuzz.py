@@ -110,9 +110,9 @@ class TestHeaderFuzz(unittest.TestCase):
         (self.folder / SHARD).write_bytes((2**32).to_bytes(8, "little"))
         tracemalloc.start()
         self.addCleanup(tracemalloc.stop)
-        for file in (SHARD, INDEX_FILE):
+        for file, cause in [(SHARD, "header too large"), (INDEX_FILE, "is larger than 32.00 MiB")]:
             os.truncate(self.folder / file, 2**33)
-            self.assertRegex(self.refusal(), f"{file} is larger than 32.00 MiB")
+            self.assertRegex(self.refusal(), f"{file} .*{cause}")
         self.assertLess(tracemalloc.get_traced_memory()[1], 1 << 20)
         for file in (INDEX_FILE, SHARD):
             (self.folder / INDEX_FILE).unlink()

@@ -15,7 +15,7 @@ from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.ranks import WHOLE, Share
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.distributed.groups import Parallel
-from sgl_engram.layers.weights import Ledger, Part
+from sgl_engram.layers.weights import Part
 from sgl_engram.model_loader import loader
 from sgl_engram.model_loader.checkpoint import Checkpoint
 from sgl_engram.models.base import ModelOptions
@@ -42,7 +42,7 @@ class TestRankShares(unittest.TestCase):
         options = ModelOptions(1, 16, range(1536), keep_routing=False, round_wo_a_input=True)
         with mock.patch.object(np, "copyto", wraps=np.copyto) as copies, mock.patch.object(loader, "tqdm") as bar:
             before = bytes_through_system_calls()
-            model.load(options, Ops(), torch.device("cpu"), dtype, Parallel(layout), Ledger())
+            model.load(options, Ops(), torch.device("cpu"), dtype, Parallel(layout))
             read = bytes_through_system_calls() - before
         mapped = sum(call.args[1].nbytes for call in copies.call_args_list if not call.args[1].flags.writeable)
         shown = sum(call.args[0] for call in bar.return_value.__enter__.return_value.update.call_args_list)

@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from sgl_engram.model_loader import shipment
+from sgl_engram.model_loader import manifest
 from sgl_engram.model_loader.checkpoint import Checkpoint
 from sgl_engram.model_loader.updates import UpdateBroken, UpdateRefused
 from sgl_kernel_ext.hopper import expert_layout, linear
@@ -139,7 +139,7 @@ class TestFromDisk(UpdateCase):
 class TestFromATrainer(UpdateCase):
     def test_everything_in_one_call_with_what_is_not_served(self):
         server = self.start(load_format="dummy", language_only=True, engram_config=CONFIGS["shared"])
-        with mock.patch.object(shipment, "BATCH_BYTES", 1 << 20):
+        with mock.patch.object(manifest, "BATCH_BYTES", 1 << 20):
             self.trainer(server).send(TRUE)
         assert_follows(reply(server), GOLDEN)
 
@@ -169,11 +169,11 @@ class TestFromATrainer(UpdateCase):
         server, graces = self.start(weight_update_timeout=70, dist_timeout=900), []
         updater, trainer = server.runner.updater, self.trainer(server)
         updater.on_progress = graces.append
-        with mock.patch.object(shipment, "BATCH_BYTES", 1):
+        with mock.patch.object(manifest, "BATCH_BYTES", 1):
             trainer.send(pick(OTHER, "head.", "norm."))
         self.assertEqual(graces, [70, 900, 70, 70, 70, 900])  # the check, and then the start and each batch
         updater.from_disk(str(TINY_CHECKPOINT))
-        self.assertGreater(graces.count(70), len(updater._inventory.forms))
+        self.assertGreater(graces.count(70), len(updater._inventory.specs))
 
     def test_bad_lists_change_nothing(self):
         server = self.start(engram_config=CONFIGS["file"])
@@ -214,7 +214,7 @@ class TestFromATrainer(UpdateCase):
     def test_a_trainer_that_dies_half_way(self):
         server, names = self.start(), ("head.", f"{EXPERT}.")
         updater = server.runner.updater
-        with mock.patch.object(shipment, "BATCH_BYTES", 1), self.assertRaisesRegex(UpdateBroken, "Contact with"):
+        with mock.patch.object(manifest, "BATCH_BYTES", 1), self.assertRaisesRegex(UpdateBroken, "Contact with"):
             self.trainer(server).send(pick(OTHER, names[0]) | pick(OTHER, names[1]), dying_after=2)
         trainer = self.trainer(server)  # the old group has gone
         for name in names:

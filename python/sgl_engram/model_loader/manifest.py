@@ -1,4 +1,4 @@
-"""The tensors that a trainer announces: checking its list, and handing them to the model as they arrive."""
+"""A trainer's manifest, the list of tensors that it is about to broadcast: checking it, and batching it."""
 
 import math
 import re
@@ -12,8 +12,8 @@ from torch import Tensor
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.units import show_bytes
 from sgl_engram.layers.weights import Part
-from sgl_engram.model_loader.inventory import PLAIN_DTYPES, Form, Inventory, list_problems
-from sgl_engram.model_loader.rewriting import BATCH_BYTES
+from sgl_engram.model_loader.inventory import PLAIN_DTYPES, Inventory, TensorSpec, list_problems
+from sgl_engram.model_loader.writer import BATCH_BYTES
 
 MAX_HELD_BYTES = 4 << 30
 
@@ -31,7 +31,7 @@ _ROWS = re.compile(r"(.*)\[([0-9]{1,18}):([0-9]{1,18})\]", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Item:
+class Entry:
     """A tensor of the checkpoint, or some of its rows."""
 
     label: str  # as the trainer wrote it
@@ -46,82 +46,84 @@ class Item:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_list(
+def parse_manifest(
     names: Sequence[str],
     dtypes: Sequence[str],
     shapes: Sequence[Sequence[int]],
     inventory: Inventory,
     in_files: Collection[str],
-) -> list[Item]:
+) -> list[Entry]:
     if not len(names) == len(dtypes) == len(shapes):
         raise StartupError(f"There are {len(names)} names, {len(dtypes)} dtypes and {len(shapes)} shapes.")
-    items, problems = [], {name: "is listed twice" for name, count in Counter(names).items() if count > 1}
+    entries, problems = [], {name: "is listed twice" for name, count in Counter(names).items() if count > 1}
     for label, dtype, shape in zip(names, dtypes, shapes, strict=True):
         try:
-            items.append(_read_item(label, dtype.removeprefix("torch."), tuple(shape), inventory, in_files))
+            entries.append(_parse_entry(label, dtype.removeprefix("torch."), tuple(shape), inventory, in_files))
         except ValueError as error:
             problems[label] = str(error)
     if problems:
         raise StartupError(f"The list does not match the model, so nothing was received:{list_problems(problems)}")
-    return items
+    return entries
 
 
-def _read_item(label: str, dtype: str, shape: tuple[int, ...], inventory: Inventory, in_files: Collection[str]) -> Item:
+def _parse_entry(
+    label: str, dtype: str, shape: tuple[int, ...], inventory: Inventory, in_files: Collection[str]
+) -> Entry:
     ranged = _ROWS.fullmatch(label)
     name, first, whole = ranged[1] if ranged else label, 0, shape
-    form, stored = inventory.forms.get(name), _STORED_DTYPES.get(dtype)
+    spec, stored = inventory.specs.get(name), _STORED_DTYPES.get(dtype)
     if stored is None:
         raise ValueError(f"has a dtype other than {', '.join(_STORED_DTYPES)}")
     if len(shape) > 8 or not all(0 < size < 2**40 for size in shape):
         raise ValueError("has an impossible shape")
     if name in in_files:
         raise ValueError("is a table that is read from its file, so only an update from disk can change it")
-    if form and form.quantised and stored in PLAIN_DTYPES:
-        raise ValueError(f"is {dtype}, but the model holds it as {form.role}: quantise it as the checkpoint does")
-    if form and ranged:
-        first, whole = int(ranged[2]), _whole_shape(form, range(int(ranged[2]), int(ranged[3])), shape)
-    as_bytes = form and form.quantised and dtype == "uint8"  # gloo sends no 8-bit floats
-    if problem := inventory.problem(name, form.dtypes[0] if form and as_bytes else stored, whole):
+    if spec and spec.quantised and stored in PLAIN_DTYPES:
+        raise ValueError(f"is {dtype}, but the model holds it as {spec.role}: quantise it as the checkpoint does")
+    if spec and ranged:
+        first, whole = int(ranged[2]), _whole_shape(spec, range(int(ranged[2]), int(ranged[3])), shape)
+    as_bytes = spec and spec.quantised and dtype == "uint8"  # gloo sends no 8-bit floats
+    if problem := inventory.problem(name, spec.dtypes[0] if spec and as_bytes else stored, whole):
         raise ValueError(problem)
     partner = None
-    if form and form.quantised:
+    if spec and spec.quantised:
         stem, _, kind = name.rpartition(".")
         partner = f"{stem}.{'scale' if kind == 'weight' else 'weight'}{label.removeprefix(name)}"
-    return Item(label, name, first, PLAIN_DTYPES.get(stored, torch.uint8), shape, partner)
+    return Entry(label, name, first, PLAIN_DTYPES.get(stored, torch.uint8), shape, partner)
 
 
-def _whole_shape(form: Form, rows: range, shape: tuple[int, ...]) -> tuple[int, ...]:
-    if form.quantised and not form.role.startswith("table"):
+def _whole_shape(spec: TensorSpec, rows: range, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if spec.quantised and not spec.role.startswith("table"):
         raise ValueError("is a quantised matrix, which must be sent whole")
-    if rows.stop > form.shape[0] or shape[:1] != (len(rows),):
-        raise ValueError(f"is {list(shape)}, which is not those rows of {list(form.shape)}")
-    return form.shape[0], *shape[1:]
+    if rows.stop > spec.shape[0] or shape[:1] != (len(rows),):
+        raise ValueError(f"is {list(shape)}, which is not those rows of {list(spec.shape)}")
+    return spec.shape[0], *shape[1:]
 
 
-def batches(items: Sequence[Item]) -> Iterator[list[Item]]:
-    batch, size = list[Item](), 0
-    for item in items:
-        if batch and size + item.nbytes > BATCH_BYTES:
+def batches(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
+    batch, size = list[Entry](), 0
+    for entry in entries:
+        if batch and size + entry.nbytes > BATCH_BYTES:
             yield batch
             batch, size = [], 0
-        batch.append(item)
-        size += item.nbytes
+        batch.append(entry)
+        size += entry.nbytes
     if batch:
         yield batch
 
 
-def unpaired(items: Collection[Item]) -> list[Item]:
+def unpaired(entries: Collection[Entry]) -> list[Entry]:
     """Codes without their scales and scales without their codes, which cannot be written yet."""
-    labels = {item.label for item in items}
-    return [item for item in items if item.partner and item.partner not in labels]
+    labels = {entry.label for entry in entries}
+    return [entry for entry in entries if entry.partner and entry.partner not in labels]
 
 
-def peak_bytes(items: Sequence[Item], waiting: Iterable[Item]) -> int:
-    """The most that is held at once while `items` arrive. More than the limit is refused."""
+def peak_bytes(entries: Sequence[Entry], waiting: Iterable[Entry]) -> int:
+    """The most that is held at once while `entries` arrive. More than the limit is refused."""
     peak = 0
-    for batch in batches(items):
+    for batch in batches(entries):
         held = [*waiting, *batch]
-        peak, waiting = max(peak, sum(item.nbytes for item in held)), unpaired(held)
+        peak, waiting = max(peak, sum(entry.nbytes for entry in held)), unpaired(held)
         if peak > MAX_HELD_BYTES:
             raise StartupError(
                 f"With {batch[-1].label}, {show_bytes(peak)} would be held at once, and the limit is "
@@ -130,13 +132,13 @@ def peak_bytes(items: Sequence[Item], waiting: Iterable[Item]) -> int:
     return peak
 
 
-class Arrivals:
-    """A source of weights. It fills only the rows that it has."""
+class ReceivedTensors:
+    """A `WeightSource` that fills only the rows that were received."""
 
-    def __init__(self, tensors: Mapping[Item, Tensor]) -> None:
+    def __init__(self, tensors: Mapping[Entry, Tensor]) -> None:
         self.by_name = defaultdict[str, list[tuple[int, Tensor]]](list)
-        for item, tensor in tensors.items():
-            self.by_name[item.name].append((item.first_row, tensor))
+        for entry, tensor in tensors.items():
+            self.by_name[entry.name].append((entry.first_row, tensor))
 
     def fill(self, parts: Sequence[Part]) -> None:
         for part in parts:

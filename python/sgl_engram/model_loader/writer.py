@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 
 from sgl_engram.configs.errors import StartupError
-from sgl_engram.layers.weights import Ledger, Packed, Part, WeightSource
+from sgl_engram.layers.weights import LoadedWeights, PackedWeight, Part, WeightSource
 from sgl_kernel_ext.weights import Fp4Experts, Fp8Weight, overwrite
 
 BATCH_BYTES = 128 << 20  # of new tensors that are held at once, unless one alone is larger
@@ -15,34 +15,34 @@ _CONVERSION_BYTES = 20  # for each value that is on its way to a kernel's layout
 _MAX_CONVERSION_BYTES = 1 << 30  # larger weights are converted in slabs
 
 
-class Rewriter:
-    def __init__(self, ledger: Ledger, device: torch.device) -> None:
-        self._ledger, self._device = ledger, device
+class WeightWriter:
+    def __init__(self, loaded: LoadedWeights, device: torch.device) -> None:
+        self._loaded, self._device = loaded, device
 
     @property
     def scratch_bytes(self) -> int:
         """A bound on the memory that `write` needs beside its source's."""
-        stackings = [packed.stacking for packed in self._ledger.packed]
-        largest = max((sum(stacking.outputs) * stacking.inputs for stacking in stackings), default=0)
+        specs = [packed.spec for packed in self._loaded.packed]
+        largest = max((sum(spec.outputs) * spec.inputs for spec in specs), default=0)
         return 2 * BATCH_BYTES + min(_CONVERSION_BYTES * largest, _MAX_CONVERSION_BYTES)
 
-    def rehearse(self, source: WeightSource, names: Collection[str]) -> None:
-        """Raise what `write` would for values that a weight's layout cannot hold. Only FP8 layouts are choosy."""
+    def check(self, source: WeightSource, names: Collection[str]) -> None:
+        """Raise what `write` would for values that a weight's layout cannot hold. Only FP8 layouts have such limits."""
         for packed, chosen in self._batches(names):
-            if packed.prepare and packed.stacking.kind == "fp8":
-                self._remake(packed, chosen, source, names)
+            if packed.prepare and packed.spec.kind == "fp8":
+                self._repack(packed, chosen, source, names)
 
     def write(self, source: WeightSource, names: Collection[str]) -> None:
         """This rank's share of these tensors. A quantised matrix's codes and scales must both be among them."""
         source.fill([part for name in names for part in self._direct.get(name, ())])
         for packed, chosen in self._batches(names):
-            experts = chosen if packed.stacking.kind == "fp4" else None
-            overwrite(packed.weight, self._remake(packed, chosen, source, names), experts)
+            experts = chosen if packed.spec.kind == "fp4" else None
+            overwrite(packed.weight, self._repack(packed, chosen, source, names), experts)
 
     @functools.cached_property
     def _direct(self) -> dict[str, list[Part]]:
         parts = defaultdict(list)
-        for part in self._ledger.direct:
+        for part in self._loaded.direct:
             parts[part.name].append(part)
         return parts
 
@@ -50,38 +50,38 @@ class Rewriter:
     def _stacks(self) -> dict[str, list[tuple[int, int]]]:
         """By the name of a matrix's codes: the packed weights that hold it, and in which of their stacks."""
         places = defaultdict(list)
-        for index, packed in enumerate(self._ledger.packed):
-            for stack, names in enumerate(packed.stacking.stacks):
+        for index, packed in enumerate(self._loaded.packed):
+            for stack, names in enumerate(packed.spec.stacks):
                 for name in names:
                     places[f"{name}.weight"].append((index, stack))
         return places
 
-    def _batches(self, names: Collection[str]) -> Iterator[tuple[Packed, list[int]]]:
+    def _batches(self, names: Collection[str]) -> Iterator[tuple[PackedWeight, list[int]]]:
         touched = defaultdict(set)
         for name in names:
             for index, stack in self._stacks.get(name, ()):
                 touched[index].add(stack)
         for index, stacks in touched.items():
-            packed, chosen = self._ledger.packed[index], sorted(stacks)
-            count = max(1, BATCH_BYTES // (sum(packed.stacking.outputs) * packed.stacking.inputs))
+            packed, chosen = self._loaded.packed[index], sorted(stacks)
+            count = max(1, BATCH_BYTES // (sum(packed.spec.outputs) * packed.spec.inputs))
             yield from ((packed, chosen[first : first + count]) for first in range(0, len(chosen), count))
 
-    def _remake(
-        self, packed: Packed, chosen: Sequence[int], source: WeightSource, names: Collection[str]
+    def _repack(
+        self, packed: PackedWeight, chosen: Sequence[int], source: WeightSource, names: Collection[str]
     ) -> Fp8Weight | Fp4Experts:
         """The `chosen` stacks in the weight's layout. Layouts interleave a stack's matrices, so it is made whole."""
-        stacking, weight = packed.stacking, packed.weight
-        codes, scales = stacking.empty(len(chosen), self._device)
+        spec, weight = packed.spec, packed.weight
+        codes, scales = spec.empty(len(chosen), self._device)
         for place, stack in enumerate(chosen):
-            if any(f"{name}.weight" not in names for name in stacking.stacks[stack]):
+            if any(f"{name}.weight" not in names for name in spec.stacks[stack]):
                 codes[place], scales[place] = weight.stored() if isinstance(weight, Fp8Weight) else weight.stored(stack)
-        source.fill([part for part in stacking.parts(chosen, codes, scales) if part.name in names])
+        source.fill([part for part in spec.parts(chosen, codes, scales) if part.name in names])
         if packed.prepare is None:
-            return stacking.weight(codes, scales)
-        made: Fp8Weight | Fp4Experts = packed.prepare(stacking.weight(codes, scales))
+            return spec.weight(codes, scales)
+        made: Fp8Weight | Fp4Experts = packed.prepare(spec.weight(codes, scales))
         if type(made) is not type(weight):
             raise StartupError(
-                f"The new scales of {' and '.join(stacking.stacks[chosen[0]])} are too uneven for the kernel that "
+                f"The new scales of {' and '.join(spec.stacks[chosen[0]])} are too uneven for the kernel that "
                 "serves it. Restart on the new weights, or run with --kernels portable."
             )
         return made
