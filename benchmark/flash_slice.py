@@ -20,10 +20,10 @@ from benchmark.slice_config import SERVED, slice_settings
 from sgl_engram.batch.schedule_batch import ScheduleBatch
 from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
 from sgl_engram.configs.model_config import ModelConfig
-from sgl_engram.model_executor.forwarder import decode_buckets
 from sgl_engram.model_executor.model_runner import ModelRunner
-from sgl_engram.model_executor.prefill_graphs import prefill_buckets
+from sgl_engram.model_executor.stage_graphs import stage_buckets
 from sgl_engram.model_executor.startup import start_runner
+from sgl_kernel_ext.graphs import decode_buckets
 from sgl_kernel_ext.ops import Ops
 
 DECODES = {
@@ -59,7 +59,7 @@ class RoutingWatch:
     def check(self, runner: ModelRunner, batch: ScheduleBatch) -> float:
         """The mean number of distinct experts in a layer. Uneven routing would flatter the times, so it is refused."""
         self._chosen = deque()
-        runner.launch(batch)
+        steps.launch(runner, batch)
         touched = statistics.mean(len(chosen.unique()) for chosen in self._chosen)
         self._chosen = deque(maxlen=0)
         experts, rows = self._family.n_routed_experts, sum(span.end - span.start for span in batch.spans)
@@ -85,7 +85,7 @@ def start() -> tuple[ModelRunner, ModelConfig, dict[str, float]]:
     runner, plan = start_runner(args, config, watch.wrap)
     steps.fill_caches(runner.pools)
     touched = {key: watch.check(runner, next(batches)) for key, batches, _ in workloads(runner, config.vocab_size)}
-    runner.capture_graphs(decode_buckets(plan.sizes.slots), prefill_buckets(plan.chunk))
+    runner.capture_graphs(decode_buckets(plan.sizes.slots), stage_buckets(plan.chunk))
     return runner, config, touched
 
 
@@ -102,11 +102,11 @@ def main() -> None:
     }
     record(options.output, setting)
     for key, batches, count in workloads(runner, config.vocab_size):
-        record(options.output, {key: steps.median_ms(runner.launch, batches, count)})
+        record(options.output, {key: steps.median_ms(runner, batches, count)})
     record(options.output, {"experts_touched": touched})
     if options.profile:  # last, since the profiler slows later launches
         for key, batches, _ in workloads(runner, config.vocab_size):
-            launches = profiling.trace(functools.partial(runner.launch, next(batches)))
+            launches = profiling.trace(functools.partial(steps.launch, runner, next(batches)))
             print(key, profiling.summary(launches), profiling.timeline(launches), sep="\n")
 
 

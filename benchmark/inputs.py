@@ -31,7 +31,6 @@ def fp8_weight(outputs: int, inputs: int) -> Fp8Weight:
 def batch_rows(count: int) -> Rows:
     """A decode step if there is a slot for every row, and otherwise one prompt."""
     index = torch.arange(count, device="cuda", dtype=torch.int32)
-    zero = torch.zeros_like(index)
     if count <= SLOTS:
-        return Rows(torch.stack([FIRST_POSITION + index, index, zero, zero, zero, zero]))
-    return Rows(torch.stack([index, zero, index, count - 1 - index, zero, zero]))
+        return Rows.build(positions=FIRST_POSITION + index, slots=index)
+    return Rows.build(positions=index, slots=torch.zeros_like(index), before=index, after=index.flip(0))

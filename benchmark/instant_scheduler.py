@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from sgl_engram.batch.schedule_batch import ScheduleBatch, Span, SpanResult
+from sgl_engram.batch.schedule_batch import ScheduleBatch, Span, SpanResult, StepShape
 from sgl_engram.configs.ranks import Rendezvous
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.state import Cone, StateSpec
@@ -12,12 +12,12 @@ from sgl_engram.distributed.groups import HostGroup, Parallel
 from sgl_engram.grammar.guide import Guides
 from sgl_engram.mem_cache.kv_cache_manager import KVCacheManager
 from sgl_engram.mem_cache.state_pools import PoolSizes, StatePools
-from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
 from sgl_engram.protocol.channel import SchedulerChannel
 from sgl_engram.protocol.messages import Ready
+from sgl_engram.scheduler.event_loop import EventLoop
 from sgl_engram.scheduler.grammar_queue import GrammarQueue
-from sgl_engram.scheduler.process import run
 from sgl_engram.scheduler.rank_link import RankLink
+from sgl_engram.scheduler.ranks import Ranks
 from sgl_engram.scheduler.scheduler import Scheduler
 
 SIZES = PoolSizes(page_size=64, pages=16384, slots=256, stored_windows=0, context_len=16384)
@@ -33,22 +33,18 @@ class _Done:
 
 
 class _InstantRunner:
-    ngram = NgramEmbeddingManager(None, None, 0)
-
-    def launch(self, batch: ScheduleBatch, _catch_up: object) -> _Done:
-        drawn = ([300 + span.end % 1000] * batch.draws(span) for span in batch.spans)
+    def forward(self, batch: ScheduleBatch, shape: StepShape) -> _Done:
+        drawn = ([300 + span.end % 1000] * span.draws for span in batch.spans)
         return _Done(batch.spans, [SpanResult(tokens, [], [], None) for tokens in drawn])
 
-    def idle(self) -> None:
-        pass
+    def sample(self, output: _Done) -> _Done:
+        return output
 
 
 def serve(args: ServerArgs, channel: SchedulerChannel, _rendezvous: Rendezvous) -> None:
     spec, link = StateSpec((), (), Cone(40, 128, 20)), RankLink(channel, Parallel())
     memory = KVCacheManager(StatePools(spec, SIZES, torch.device("cpu")), None, caching=True)
     channel.send(Ready("cpu", SIZES.pages * SIZES.page_size, SIZES.slots, {}))
-    run(
-        Scheduler(args, spec.cone, 8192, memory, _InstantRunner(), None, link.send),
-        link,
-        GrammarQueue(Guides(None), HostGroup()),
-    )
+    scheduler = Scheduler(args, spec.cone, 8192, memory, None, link.send)
+    loop = EventLoop(scheduler, _InstantRunner(), Ranks(Parallel(), spec.cone.layers + 1))
+    loop.run(link, GrammarQueue(Guides(None), HostGroup()))

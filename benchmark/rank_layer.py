@@ -13,12 +13,13 @@ from benchmark import steps
 from benchmark.record import parser, record
 from benchmark.slice_config import slice_settings
 from benchmark.timing import graph_us
-from sgl_engram.batch.forward_batch import ForwardBatch
+from sgl_engram.batch.forward_batch import DecodeInputs, ForwardBatch
 from sgl_engram.distributed.groups import Parallel
+from sgl_engram.layers.step import Step, bounded_by
 from sgl_engram.model_executor import startup
 from sgl_engram.model_executor.model_runner import ModelRunner
-from sgl_engram.model_executor.stages import run_directly
 from sgl_engram.models.base import Carry, Tokens
+from sgl_kernel_ext.rows import Rows
 from sgl_kernel_ext.streams import SideStreams, Streams
 
 # Layer 0 makes the global KV and the picks. The timed layers only use them, as 32 of the 40 do.
@@ -39,17 +40,19 @@ def batches(runner: ModelRunner, vocab_size: int) -> Iterator[tuple[ForwardBatch
     for size in (1, 64):
         spans = next(steps.decodes(runner, vocab_size, size, CONTEXT)).spans
         slots = torch.tensor([span.run.allocation.slot for span in spans], dtype=torch.int32, device="cuda")
-        cursors = runner.forwarder.cursors.read(slots)
-        yield ForwardBatch.decode(slots, *cursors, len(runner.model.stages), CONTEXT + 1), SideStreams()
+        positions, ids = runner.cursors.read(slots)
+        inputs = DecodeInputs(Rows.build(positions=positions, slots=slots), ids)
+        yield ForwardBatch.decode(inputs, len(runner.model.stages), CONTEXT + 1), SideStreams()
     prefill = next(steps.prefills(runner, vocab_size, CHUNK, "off"))
-    yield ForwardBatch.extend(prefill, vocab_size, runner.pools.device), Streams()
+    yield ForwardBatch.mixed(prefill, None, vocab_size, runner.pools.device), Streams()
 
 
 def layer_us(runner: ModelRunner, batch: ForwardBatch, streams: Streams) -> float:
-    run = run_directly(runner.model, runner.pools, batch.mode, streams)
+    rows, decoding = batch.stages[0], isinstance(streams, SideStreams)
+    step = Step(rows.rows, rows.common, decoding, runner.pools, streams, bounded_by(rows.longest))
 
     def through(stages: range, carry: Carry) -> Carry:
-        return functools.reduce(lambda carried, stage: run(stage, carried, batch.stages[stage]), stages, carry)
+        return functools.reduce(lambda carried, stage: runner.model.stages[stage](carried, step), stages, carry)
 
     tokens = Tokens(batch.input_ids, batch.in_image, runner.model.embed(batch.input_ids))
     carry = through(range(TIMED_STAGES.start), tokens)

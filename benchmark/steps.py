@@ -3,13 +3,13 @@
 import itertools
 import random
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Literal
 
 import torch
 
 from sgl_engram.batch.req import Req
-from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span
+from sgl_engram.batch.schedule_batch import ScheduleBatch, Span, StepShape
 from sgl_engram.mem_cache.kv_cache_manager import KVCacheManager
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.model_runner import ModelRunner
@@ -52,25 +52,28 @@ def _spans(runner: ModelRunner, vocab_size: int, count: int, length: int, replay
 
 def prefills(runner: ModelRunner, vocab_size: int, length: int, replay: Replay) -> Iterator[ScheduleBatch]:
     while True:
-        batch = ScheduleBatch(ForwardMode.EXTEND, list(_spans(runner, vocab_size, 1, length, replay)))
-        yield runner.ngram.prepare_for_forward(batch, None) or batch
+        yield ScheduleBatch(prefills=list(_spans(runner, vocab_size, 1, length, replay)))
 
 
 def decodes(runner: ModelRunner, vocab_size: int, size: int, context: int) -> Iterator[ScheduleBatch]:
     spans, device = list(_spans(runner, vocab_size, size, context, "off")), runner.pools.device
     slots = torch.tensor([span.run.allocation.slot for span in spans], device=device)
     tokens = torch.randint(vocab_size, (size,), dtype=torch.int32, device=device)
-    runner.sampler.seat(spans)
-    runner.forwarder.cursors.advance(slots, torch.full_like(tokens, context), tokens)
+    runner.sampler.load_params(spans)
+    runner.cursors.advance(slots, torch.full_like(tokens, context), tokens)
     for end in range(context + 1, context + _MAX_STEPS):
-        yield ScheduleBatch(ForwardMode.DECODE, [Span(span.req, span.run, end - 1, end) for span in spans])
+        yield ScheduleBatch([Span(span.req, span.run, end - 1, end) for span in spans])
 
 
-def median_ms(launch: Callable[[ScheduleBatch], object], batches: Iterator[ScheduleBatch], count: int) -> float:
+def launch(runner: ModelRunner, batch: ScheduleBatch) -> None:
+    runner.sample(runner.forward(batch, StepShape.of(batch, len(runner.model.stages))))
+
+
+def median_ms(runner: ModelRunner, batches: Iterator[ScheduleBatch], count: int) -> float:
     """The median time from the end of one step to the end of the next, launched back to back as the scheduler does."""
     ends = []
     for batch in itertools.islice(batches, count + 1):
-        launch(batch)
+        launch(runner, batch)
         ends.append(torch.cuda.Event(enable_timing=True))
         ends[-1].record()
     torch.cuda.synchronize()

@@ -23,7 +23,7 @@ import torch
 from benchmark import steps
 from benchmark.record import parser, record
 from benchmark.slice_config import write_config
-from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch
+from sgl_engram.batch.schedule_batch import ScheduleBatch
 from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
@@ -31,7 +31,6 @@ from sgl_engram.configs.table_placement import Placement
 from sgl_engram.layers.engram.tables.placement import load_table
 from sgl_engram.layers.engram.tables.readers import Table
 from sgl_engram.layers.weights import Part, Weights
-from sgl_engram.model_executor.forwarder import Forwarder
 from sgl_engram.model_executor.startup import start_runner
 from sgl_engram.model_loader.checkpoint import Checkpoint
 from sgl_engram.model_loader.random_weights import RandomWeights
@@ -118,10 +117,10 @@ class Bench:
         steps.fill_caches(runner.pools)
         torch.cuda.empty_cache()
         whole = next(steps.prefills(runner, vocab_size, LONGEST, "off")).spans[0]
-        late = ScheduleBatch(ForwardMode.EXTEND, [dataclasses.replace(whole, start=LONGEST - CHUNK)])
-        runner.launch(next(steps.prefills(runner, vocab_size, CHUNK, "exact")))
-        runner.launch(runner.ngram.prepare_for_forward(late, None) or late)
-        runner.launch(next(steps.decodes(runner, vocab_size, 64, CONTEXT)))
+        late = ScheduleBatch(prefills=[dataclasses.replace(whole, start=LONGEST - CHUNK)])
+        steps.launch(runner, next(steps.prefills(runner, vocab_size, CHUNK, "exact")))
+        steps.launch(runner, late)
+        steps.launch(runner, next(steps.decodes(runner, vocab_size, 64, CONTEXT)))
         torch.cuda.synchronize()
         peak = self._free_before - torch.cuda.mem_get_info()[0]
         figures = {"planned": sum(self.plan.device_bytes.values()), "peak": peak, "torch": torch.cuda.memory_reserved()}
@@ -140,22 +139,24 @@ class Bench:
     def use(self, tables: list[Table], graphs: bool) -> None:
         runner = self.runner
         assert isinstance(runner.model, DeepseekV41)
-        for memory, table in zip(filter(None, (layer._engram for layer in runner.model._layers)), tables, strict=False):
-            memory.table = table
-        runner.forwarder = Forwarder(runner.model, runner.pools, runner.parallel)
+        runner.model.engram_tables = dict(zip(self.family.engram_layer_ids, tables, strict=True))
+        for layer in runner.model._layers:
+            if layer.engram:
+                vars(layer.engram).pop("table", None)  # frees the model's own
+        runner.decode_graphs = None
         if graphs:
             runner.capture_graphs(list(DECODE_STEPS), [])
 
     def decode_ms(self, size: int) -> float:
         batches = steps.decodes(self.runner, self.config.vocab_size, size, CONTEXT)
-        return steps.median_ms(self.runner.launch, batches, DECODE_STEPS[size])
+        return steps.median_ms(self.runner, batches, DECODE_STEPS[size])
 
     def prefill_ms(self) -> float:
         """Of one prompt of fresh tokens, on an idle GPU."""
         batch = next(steps.prefills(self.runner, self.config.vocab_size, CHUNK, "exact"))
         torch.cuda.synchronize()
         start = time.perf_counter()
-        self.runner.launch(batch)
+        steps.launch(self.runner, batch)
         torch.cuda.synchronize()
         return (time.perf_counter() - start) * 1e3
 

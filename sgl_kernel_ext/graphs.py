@@ -9,11 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 import torch
-from torch import Tensor
 
 Live = TypeVar("Live")
 T = TypeVar("T")
-Results = tuple[Tensor | None, ...]
 
 
 class BreakableGraph(Generic[Live]):
@@ -25,7 +23,7 @@ class BreakableGraph(Generic[Live]):
     def __init__(self, pool: tuple[int, int], example: Live) -> None:
         self._pool, self._example = pool, example
         self._segments: list[torch.cuda.CUDAGraph] = []
-        self._breaks: list[tuple[Callable[[Live], Results], Results]] = []
+        self._breaks: list[Callable[[Live], object]] = []
 
     def capture(self, work: Callable[[], T]) -> T:
         """Record `work` without running it. The current stream must not be the default one."""
@@ -36,20 +34,18 @@ class BreakableGraph(Generic[Live]):
             finally:
                 self._end()
 
-    def eager(self, call: Callable[[Live], Results]) -> Results:
-        """During capture: have each replay make `call` at this point, and copy its results to those returned here."""
+    def eager(self, call: Callable[[Live], T]) -> T:
+        """During capture: have each replay make `call` at this point. It must write its results to fixed buffers."""
         self._end()
-        places = call(self._example)
-        self._breaks.append((call, places))
+        result = call(self._example)
+        self._breaks.append(call)
         self._begin()
-        return places
+        return result
 
     def replay(self, live: Live) -> None:
         self._segments[0].replay()
-        for (call, places), segment in zip(self._breaks, self._segments[1:], strict=True):
-            for place, result in zip(places, call(live), strict=True):
-                if place is not None and result is not None and place is not result:
-                    place.copy_(result)
+        for call, segment in zip(self._breaks, self._segments[1:], strict=True):
+            call(live)
             segment.replay()
 
     def _begin(self) -> None:
@@ -60,6 +56,16 @@ class BreakableGraph(Generic[Live]):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             self._segments[-1].capture_end()
+
+
+def decode_buckets(largest: int) -> list[int]:
+    sizes = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, *range(64, largest, 32)]
+    return [size for size in sizes if size < largest] + [largest]
+
+
+def bucket_for(count: int, sizes: Sequence[int]) -> int:
+    """The smallest of the ascending `sizes` that holds `count`."""
+    return sizes[bisect.bisect_left(sizes, count)]
 
 
 class Buckets(Generic[T]):
@@ -77,7 +83,7 @@ class Buckets(Generic[T]):
 
     def __call__(self, count: int) -> T:
         """Replay the smallest that holds `count`. The result is only good until the pool's next replay."""
-        graph, result = self._graphs[self.sizes[bisect.bisect_left(self.sizes, count)]]
+        graph, result = self._graphs[bucket_for(count, self.sizes)]
         graph.replay(None)
         return result
 

@@ -26,6 +26,21 @@ class Rows:
     table: Tensor  # int32 [6, rows]: the fields below, each contiguous
     on_host: NDArray[np.int64] | None = None  # the same table, if the host knows it and it will never change
 
+    @classmethod
+    def build(
+        cls,
+        *,
+        positions: Tensor,
+        slots: Tensor,
+        before: Tensor | None = None,
+        after: Tensor | None = None,
+        write_from: Tensor | None = None,
+    ) -> "Rows":
+        """From fields of one shape, which is flattened. Those left out are 0, as for rows that decode."""
+        zeros = torch.zeros_like(positions)
+        fields = [zeros if field is None else field for field in (positions, slots, before, after, None, write_from)]
+        return cls(torch.stack(fields).flatten(1).int())
+
     def __len__(self) -> int:
         return self.table.shape[1]
 

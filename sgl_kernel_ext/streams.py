@@ -19,7 +19,7 @@ class Streams:
 
     @property
     def background(self) -> "Streams":
-        """For work that stays out long. It keeps none of these lanes, and runs in the order in which it is forked."""
+        """For work that stays out long. It keeps none of these streams, and runs in the order in which it is forked."""
         return self
 
 
@@ -36,9 +36,9 @@ class SideStreams(Streams):
 
     def fork(self, work: Callable[[], T]) -> Callable[[], T]:
         # The allocator keeps each stream's memory apart, so the same work should come back to the same stream.
-        lane = min(set(range(len(self._streams))) - self._busy, default=0)
-        self._busy.add(lane)
-        main, side = torch.cuda.current_stream(), self._streams[lane]
+        index = min(set(range(len(self._streams))) - self._busy, default=0)
+        self._busy.add(index)
+        main, side = torch.cuda.current_stream(), self._streams[index]
         side.wait_stream(main)
         with torch.cuda.stream(side):
             result = work()
@@ -46,7 +46,7 @@ class SideStreams(Streams):
 
         def join(_inputs: object = work) -> T:  # holding `work` keeps its inputs' memory from being reused
             main.wait_event(done)
-            self._busy.discard(lane)
+            self._busy.discard(index)
             return result
 
         return join

@@ -30,14 +30,16 @@ def _rows(count: int, first_slot: int) -> Rows:
     index = torch.arange(count, dtype=torch.int32, device="cuda")
     zero = torch.zeros_like(index)
     if count <= 64:
-        return Rows(torch.stack([zero + CONTEXT - 1, (first_slot + index) % SLOTS, zero, zero, zero, zero]))
-    return Rows(torch.stack([CONTEXT - count + index, zero + first_slot, index, count - 1 - index, zero, zero]))
+        return Rows.build(positions=zero + CONTEXT - 1, slots=(first_slot + index) % SLOTS)
+    return Rows.build(positions=CONTEXT - count + index, slots=zero + first_slot, before=index, after=index.flip(0))
 
 
 def _draft_rows(sequences: int, first_slot: int) -> Rows:
     index = torch.arange(sequences * DRAFT_BLOCK, dtype=torch.int32, device="cuda")
-    slots, before, zero = (first_slot + index // DRAFT_BLOCK) % SLOTS, index % DRAFT_BLOCK, torch.zeros_like(index)
-    return Rows(torch.stack([CONTEXT - DRAFT_BLOCK + before, slots, before, DRAFT_BLOCK - 1 - before, zero, zero]))
+    slots, before = (first_slot + index // DRAFT_BLOCK) % SLOTS, index % DRAFT_BLOCK
+    return Rows.build(
+        positions=CONTEXT - DRAFT_BLOCK + before, slots=slots, before=before, after=DRAFT_BLOCK - 1 - before
+    )
 
 
 def _picks(rows: Rows) -> Tensor:

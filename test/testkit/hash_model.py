@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from sgl_engram.batch.forward_batch import ForwardBatch
-from sgl_engram.batch.schedule_batch import ForwardMode, SpanResult
+from sgl_engram.batch.forward_batch import DecodeInputs, ForwardBatch
+from sgl_engram.batch.schedule_batch import SpanResult
 from sgl_engram.configs.state import Cone, PagedPool, Record, Ring, StateSpec
 from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
 from sgl_engram.protocol.messages import TokenLogprobs
+from sgl_kernel_ext.rows import Rows
 
 VOCABULARY = 4  # so small that replies repeat, and generated tokens get cache hits
 LAYERS, WINDOW, LOOK_BACK = 4, 3, 2
@@ -75,35 +76,58 @@ class HashRunner:
         self._page_size, self._page_table = pools.sizes.page_size, pools.page_table.numpy()
         self._ring = pools.rings["windows"].fill_(-1).numpy()[..., 0]
         self._paged = {layer: pools.paged[str(layer)].pool.fill_(-1).numpy()[..., 0] for layer in SOURCES}
-        self._cursors = {}
+        self._cursors, self._fed = {}, {}
 
-    def idle(self):
-        pass
-
-    def launch(self, batch, _catch_up):
-        self.launched.append(batch)
-        if batch.mode is not ForwardMode.EXTEND:
-            return Done(batch.spans, [self._generate(span) for span in batch.spans])
-        tensors = ForwardBatch.extend(batch, VOCABULARY + 1, torch.device("cpu"))
-        self.ngram.begin_forward(tensors)
+    def forward(self, batch, _shape):
+        self.launched.append(batch := self.ngram.prepare_for_forward(batch))
+        cpu, blocks = torch.device("cpu"), self._share_out(batch)
+        guesses = [self._guess(span, rows) for span, rows in zip(batch.decodes, blocks, strict=True)]
+        decodes = None
+        if guesses:
+            table = torch.tensor([row for rows, _ in guesses for row in rows], dtype=torch.int32).T
+            decodes = DecodeInputs(Rows(table), torch.tensor([each for _, ids in guesses for each in ids]).int())
+        if batch.prefills:
+            tensors = ForwardBatch.mixed(batch, decodes, VOCABULARY + 1, cpu)
+        else:
+            tensors = ForwardBatch.decode(decodes, LAYERS + 1, 0)
+        histories = self.history.clone()
         states = self._forward(tensors.input_ids.tolist(), [(s.kept, s.rows.table.T.tolist()) for s in tensors.stages])
-        return Done(batch.spans, [self._result(batch, span, states) for span in batch.spans])
+        results = [self._accept(span, *guess, states, histories) for span, guess in zip(batch.decodes, guesses)]
+        return Done(batch.spans, results + [self._result(span, states) for span in batch.prefills])
 
-    def _generate(self, span):
-        """Feeds the span's rows one by one. Once a draft has been wrong, they still write but no longer count."""
+    def sample(self, output):
+        return output
+
+    def _share_out(self, batch):
+        left, blocks = batch.drafts, []
+        for span in batch.decodes:
+            blocks.append(1 + min(left, span.end - span.start - 1))
+            left -= blocks[-1] - 1
+        assert not left
+        return blocks
+
+    def _guess(self, span, count):
+        """A verify block's rows and ids. The drafts come from the plain model, but most blocks have a wrong one."""
+        slot = span.run.allocation.slot
+        start, ids = self._cursors[slot][0], [self._cursors[slot][1]]
+        assert start + count <= span.end
+        wrong = int(digest(start, ids[0], len(self.launched))) % (count + 1)
+        for index in range(1, count):
+            right = int(plain_states(self._fed[slot] + ids)[-1][-1])
+            ids.append((right + (index == wrong)) % VOCABULARY)
+        return [(start + index, slot, index, count - 1 - index, 0, 0) for index in range(count)], ids
+
+    def _accept(self, span, rows, ids, states, histories):
+        """Rows after a wrong draft have written their records, but do not count."""
         slot, tokens, routing = span.run.allocation.slot, [], []
-        start, token = self._cursors[slot]
-        right = 1 + int(digest(start, token, len(self.launched))) % (span.end - span.start)
-        for position in range(start, start + span.end - span.start):
-            assert position < span.end
-            state = self._forward([token], [(None, [(position, slot, 0, 0, 0, 0)])] * (LAYERS + 1))[slot, position]
-            token = int(state[-1]) % VOCABULARY
-            if len(tokens) < right:
-                tokens.append(token)
-                routing.append(routed(state))
-                self._cursors[slot], history = (position + 1, token), self.history[slot].clone()
-            token = (token + (len(tokens) == right)) % VOCABULARY
-        self.history[slot] = history
+        for (position, *_), fed in zip(rows, ids, strict=True):
+            if tokens and fed != tokens[-1]:
+                break
+            tokens.append(int(states[slot, position][-1]) % VOCABULARY)
+            routing.append(routed(states[slot, position]))
+            self._cursors[slot] = position + 1, tokens[-1]
+        self._fed[slot] += ids[: len(tokens)]
+        self.history[slot] = torch.tensor([*histories[slot].tolist(), *ids[: len(tokens)]][-LOOK_BACK:])
         return SpanResult(tokens, [], [], np.array(routing, np.int16) if span.routed else None)
 
     def _forward(self, ids, stages):
@@ -143,11 +167,11 @@ class HashRunner:
             ring[slot, position % ring.shape[1]] = value
         return outputs
 
-    def _result(self, batch, span, states):
+    def _result(self, span, states):
         slot, token = span.run.allocation.slot, None
-        if batch.draws(span):
+        if span.draws:
             token = int(states[slot, span.end - 1][-1]) % VOCABULARY
-            self._cursors[slot] = span.end, token
+            self._cursors[slot], self._fed[slot] = (span.end, token), span.req.tokens[: span.end].tolist()
         scores = [TokenLogprobs(states[slot, position][-1], [], [], []) for position in span.scored]
         routing = (
             np.array([routed(states[slot, position]) for position in span.routed], np.int16) if span.routed else None

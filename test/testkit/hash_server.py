@@ -3,10 +3,13 @@
 import torch
 
 from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.distributed.groups import Parallel
 from sgl_engram.mem_cache.kv_cache_manager import KVCacheManager
 from sgl_engram.mem_cache.routing_pool import RoutingPool
 from sgl_engram.mem_cache.state_pools import PoolSizes, StatePools
 from sgl_engram.protocol.messages import Control, Generate, LogprobParams, SamplingParams
+from sgl_engram.scheduler.event_loop import EventLoop
+from sgl_engram.scheduler.ranks import Ranks
 from sgl_engram.scheduler.scheduler import Scheduler
 from sgl_engram.speculative.policy import VerifyPolicy
 from testkit import hash_model
@@ -23,7 +26,9 @@ class HashServer:
         self.memory = KVCacheManager(pools, routing, caching=not args.disable_radix_cache)
         self.runner, self.replies = hash_model.HashRunner(pools), Replies()
         policy = VerifyPolicy(drafts, 3, None) if drafts else None
-        self.scheduler = Scheduler(args, pools.spec.cone, chunk, self.memory, self.runner, policy, self.replies)
+        self.scheduler = Scheduler(args, pools.spec.cone, chunk, self.memory, policy, self.replies)
+        self.loop = EventLoop(self.scheduler, self.runner, Ranks(Parallel(), hash_model.LAYERS + 1))
+        self.step = self.loop.step
 
     def submit(
         self, prompt, max_new_tokens, stop=(), prompt_start=None, routing_start=None, salt="", priority=0, top=0
@@ -41,5 +46,5 @@ class HashServer:
         for _ in range(5000):
             if not self.scheduler.busy:
                 return
-            self.scheduler.step()
+            self.step()
         raise AssertionError("the scheduler does not come to rest")

@@ -63,7 +63,7 @@ class InProcess:
         self.runner, self.plan = start_runner(self.args, self.config, wrap_ops)
         self.replies = Replies()
         self.assembly = Assembly(self.args, self.config, self.plan.chunk, self.runner)
-        self.scheduler = self.assembly.scheduler(self.replies)
+        self.loop = self.assembly.event_loop(self.replies)
         self._sent = 0
 
     def submit(self, ids, max_new_tokens, prompt_start=None, routing_start=None, images=(), guidance=None, **sampling):
@@ -75,9 +75,15 @@ class InProcess:
         self.scheduler.handle(Generate(self._sent, list(ids), params, *asked, images=list(images)), guide)
         return self.replies.expect(self._sent)
 
+    @property
+    def scheduler(self):
+        return self.loop.scheduler
+
+    def step(self):
+        self.loop.step()
+
     def drain(self):
-        while self.scheduler.busy:
-            self.scheduler.step()
+        self.loop.drain()
 
     def generate(self, *args, **kwargs):
         reply = self.submit(*args, **kwargs)

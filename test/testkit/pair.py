@@ -21,10 +21,10 @@ class Half(InProcess):
         listener = listen("127.0.0.1", 0)
         self.port = listener.getsockname()[1]
         with mock.patch.object(setup, "listen", return_value=listener):
-            stepper, self.gate = setup.disaggregate(self.args, self.config, self.runner, self.assembly.stepper, self)
+            self.gate, *copiers = setup.disaggregate(self.args, self.config, self.runner, self)
         if mode == "decode":
             listener.close()
-        self.scheduler = self.assembly.scheduler(self.gate.send, stepper)
+        self.loop = self.assembly.event_loop(self.gate.send, *copiers)
 
     def receive(self, _timeout):
         messages, self.inbox = self.inbox, []
@@ -37,7 +37,7 @@ class Half(InProcess):
     def turn(self):
         for message in self.gate.receive(0):
             self.scheduler.handle(message)
-        self.scheduler.step()
+        self.step()
 
 
 def request_for(prefill, ids, max_new_tokens, prompt_start=None, routing_start=None, images=(), **sampling):

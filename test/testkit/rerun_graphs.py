@@ -1,10 +1,10 @@
-"""Prefill graphs without a GPU: they keep their fixed buffers, and a replay simply runs their work again."""
+"""Stage graphs without a GPU: they keep their fixed buffers, and a replay simply runs their work again."""
 
 from unittest import mock
 
 import torch
 
-from sgl_engram.model_executor import prefill_graphs
+from sgl_engram.model_executor import stage_graphs
 from sgl_kernel_ext.rows import Rows
 
 
@@ -27,7 +27,7 @@ class Rerun:
 
 @torch.inference_mode()
 def use_rerun_graphs(runner, buckets):
-    with mock.patch.object(prefill_graphs, "BreakableGraph", Rerun):
-        graphs = prefill_graphs.PrefillGraphs(runner.model, runner.pools, buckets, (0, 0))
-    runner.forwarder._run_stage = graphs.run_stage
+    with mock.patch.object(stage_graphs, "BreakableGraph", Rerun):
+        graphs = stage_graphs.StageGraphs(runner.model, runner.pools, buckets, (0, 0))
+    runner.stage_graphs = graphs
     return graphs

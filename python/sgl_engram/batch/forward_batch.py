@@ -1,18 +1,26 @@
 """One step, as tensors on the device."""
 
+import itertools
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span
+from sgl_engram.batch.schedule_batch import ScheduleBatch, Span, StepShape
 from sgl_kernel_ext.rows import NEVER, Rows
 from sgl_kernel_ext.transfer import upload
 
 Integers = NDArray[np.int64]
+
+
+class DecodeInputs(NamedTuple):
+    """Decode rows or verify blocks. They are made on the device, since the step before may still be running."""
+
+    rows: Rows
+    ids: Tensor  # int32 [rows]
 
 
 @dataclass(frozen=True)
@@ -21,67 +29,51 @@ class StageRows:
     kept: Tensor | slice | None  # where these rows are among the previous stage's; None if they are all of them
     longest: int  # no row's context is longer
     common: int  # the most rows that any data-parallel group has in this stage
-    later: tuple[int, ...] = ()  # `common` of each later stage that runs; only the entry stage is told
 
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    mode: ForwardMode
     input_ids: Tensor  # int32 [rows]
     in_image: Tensor  # bool [rows]
     stages: list[StageRows]  # ends before the first stage that has no row
-    slots: Tensor  # int32 [spans], on extend
-    engram_history: Tensor | None
-    ends: list[int]  # on extend, for each span, one past the index of its last row among the last stage's rows
+    engram_history: Tensor | None = None  # as in `ScheduleBatch`
 
     @classmethod
-    def extend(cls, batch: ScheduleBatch, vocab_size: int, device: torch.device) -> Self:
-        spans = batch.spans
-        floors = np.array([span.run.plan.floors for span in spans]).T  # [stages, spans]
-        starts, ends = np.array([(span.start, span.end) for span in spans]).T
-        counts = (ends - np.maximum(floors, starts)).clip(0)
+    def decode(cls, inputs: DecodeInputs, stages: int, longest: int) -> Self:
+        """From tensors alone, so that a graph can build it too."""
+        each = [StageRows(inputs.rows, None, longest, len(inputs.rows))] * stages
+        return cls(inputs.ids, torch.zeros_like(inputs.ids, dtype=torch.bool), each)
+
+    @classmethod
+    def mixed(cls, batch: ScheduleBatch, decodes: DecodeInputs | None, vocab_size: int, device: torch.device) -> Self:
+        """`decodes`, then the batch's prefill chunks."""
+        spans, counts, first = batch.prefills, batch.prefill_rows, batch.decode_rows
+        floors = np.array([span.run.plan.floors for span in spans]).T * (counts > 0)
+        ends, decoded = np.array([span.end for span in spans]), max((span.end for span in batch.decodes), default=0)
 
         stages: list[StageRows] = []
-        for stage in range(int(counts.any(1).sum())):
-            if stages and (floors[stage] == floors[stage - 1]).all():
+        for stage in range(len(counts) if decodes else int(counts.any(1).sum())):
+            previous = max(stage - 1, 0)
+            if stages and (floors[stage] == floors[previous]).all() and (counts[stage] == counts[previous]).all():
                 stages.append(replace(stages[-1], kept=None))
                 continue
-            table, kept = _lay_out(spans, floors[stage], counts[stage], counts[max(stage - 1, 0)])
-            trimmed = bool(stages) and len(kept) < len(stages[-1].rows)
-            stages.append(
-                StageRows(
-                    Rows(upload(table, torch.int32, device), table),
-                    _selector(kept, device) if trimmed else None,
-                    int(ends[counts[stage] > 0].max()),
-                    len(kept),
-                )
-            )
+            table, kept = _lay_out(spans, floors[stage], counts[stage], counts[previous])
+            rows = Rows(upload(table, torch.int32, device), table)
+            if decodes:
+                rows = Rows(torch.cat([decodes.rows.table, rows.table], 1))
+            trimmed = len(kept) < counts[previous].sum()
+            selector = _selector(np.concatenate([np.arange(first), first + kept]), device) if trimmed else None
+            stages.append(StageRows(rows, selector, int(ends[counts[stage] > 0].max(initial=decoded)), len(rows)))
         ids = upload(np.concatenate([span.req.tokens[span.start : span.end] for span in spans]), torch.int32, device)
-        slots = upload([span.run.allocation.slot for span in spans], torch.int32, device)
-        return cls(
-            batch.mode, ids, ids >= vocab_size, stages, slots, batch.engram_history, counts[-1].cumsum().tolist()
-        )
+        ids = torch.cat([decodes.ids, ids]) if decodes else ids
+        return cls(ids, ids >= vocab_size, stages, batch.engram_history)
 
-    @classmethod
-    def decode(cls, slots: Tensor, positions: Tensor, input_ids: Tensor, stages: int, longest: int) -> Self:
-        """One row a slot, from tensors alone, so that a graph can build it too."""
-        zeros = torch.zeros_like(slots)
-        rows = Rows(torch.stack([positions, slots, zeros, zeros, zeros, zeros]))
-        return cls.uniform(ForwardMode.DECODE, rows, input_ids, stages, longest)
-
-    @classmethod
-    def uniform(cls, mode: ForwardMode, rows: Rows, input_ids: Tensor, stages: int, longest: int) -> Self:
-        """Generated tokens, all of which run every stage."""
-        each = [StageRows(rows, None, longest, len(rows))] * stages
-        return cls(mode, input_ids, torch.zeros_like(input_ids, dtype=torch.bool), each, rows.slots, None, [])
-
-    def in_step_with(self, common: list[int], padding_slot: int) -> Self:
-        """Runs as many stages as the other groups do, which have up to `common` rows in each, if need be on padding."""
-        common = [rows for rows in common if rows]
-        stages = [replace(stage, common=rows) for stage, rows in zip(self.stages, common, strict=False)]
-        if extra := common[len(stages) :]:
-            padding = padding_rows(padding_slot, 1, self.slots.device)
-            stages += [StageRows(padding, self.slots.new_zeros(1), 1, rows) for rows in extra]
+    def padded_to(self, shape: StepShape, padding_slot: int) -> Self:
+        """Runs as many stages as the other data-parallel groups do, if need be on a padding row."""
+        stages = [replace(stage, common=rows) for stage, rows in zip(self.stages, shape.rows, strict=False)]
+        if extra := shape.rows[len(stages) :]:
+            padding = padding_rows(padding_slot, 1, self.input_ids.device)
+            stages += [StageRows(padding, slice(0, 1), 1, rows) for rows in extra]
         return replace(self, stages=stages)
 
 
@@ -89,9 +81,8 @@ def _lay_out(spans: list[Span], floors: Integers, counts: Integers, previous: In
     """The `Rows` table of each span's last `counts` rows, and their indices among its last `previous` rows."""
     owner = np.repeat(np.arange(len(spans)), counts)
     after = counts.cumsum()[owner] - 1 - np.arange(len(owner))
-    ends, slots, cached = np.array([(span.end, span.run.allocation.slot, span.run.plan.cached) for span in spans])[
-        owner
-    ].T
+    each = np.array([(span.end, span.run.allocation.slot, span.run.plan.cached) for span in spans])
+    ends, slots, cached = each[owner].T
     table = np.stack([ends - 1 - after, slots, counts[owner] - 1 - after, after, floors[owner], cached])
     return table, previous.cumsum()[owner] - 1 - after
 
@@ -103,9 +94,12 @@ def _selector(kept: Integers, device: torch.device) -> Tensor | slice:
 
 
 def padding_rows(slot: int, count: int, device: torch.device) -> Rows:
-    return Rows(upload([[0], [slot], [0], [0], [0], [NEVER]], torch.int32, device).repeat(1, count))
+    zeros = torch.zeros(count, dtype=torch.int32, device=device)
+    return Rows.build(positions=zeros, slots=zeros + slot, write_from=zeros + NEVER)
 
 
-def result_rows(span: Span, end: int, positions: range) -> slice:
-    """Where `positions` of a span are among the last stage's rows, given its entry of `ForwardBatch.ends`."""
-    return slice(end - span.end + positions.start, end - span.end + positions.stop)
+def result_offsets(batch: ScheduleBatch) -> list[tuple[Span, int]]:
+    """Each prefill chunk, with what to add to one of its positions to find that row among the last stage's."""
+    counts = batch.prefill_rows[-1].tolist() if batch.prefills else []
+    ends = (batch.decode_rows + total for total in itertools.accumulate(counts))
+    return [(span, end - span.end) for span, end in zip(batch.prefills, ends, strict=True)]

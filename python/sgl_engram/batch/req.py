@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sgl_engram.batch.row_plan import RowPlan
 from sgl_engram.grammar.guide import Guide
 from sgl_engram.mem_cache.kv_cache_manager import Allocation, CacheKey
-from sgl_engram.protocol.messages import Generate, Image, Prefilled
+from sgl_engram.protocol.messages import Generate, Image
 
 _FIRST_IMAGE_ID = 1 << 30
 
@@ -22,7 +22,6 @@ class Run:
     routed_from: int | None  # the page edge from which its routing is captured
     launched: int  # rows from this position on have not gone to the runner, or were rejected drafts
     confirmed: int  # rows below this position are cached, or their results are back
-    prefilled: Prefilled | None = None  # if so, its one prefill span runs nothing and takes in another server's state
 
     @property
     def prefilling(self) -> bool:

@@ -1,19 +1,15 @@
 """One step, as the scheduler decides it and as its results come back: host integers throughout."""
 
-from dataclasses import dataclass
-from enum import Enum, auto
+import functools
+from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sgl_engram.batch.req import Req, Run
 from sgl_engram.mem_cache.routing_pool import Routing
 from sgl_engram.protocol.messages import TokenLogprobs
-
-
-class ForwardMode(Enum):
-    EXTEND = auto()  # tokens that the host knows
-    DECODE = auto()  # each request's last drawn token, which may only be on the device yet
-    VERIFY = auto()  # guessed tokens, which must leave no trace until they are accepted
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +20,16 @@ class Span:
     run: Run
     start: int
     end: int
+
+    @property
+    def is_prefill(self) -> bool:
+        """Whether the host knows its tokens. A decode's token may only be on the device yet."""
+        return self.start < self.run.prefill_end
+
+    @property
+    def draws(self) -> bool:
+        """Whether its last row gives the request a token."""
+        return self.run.prefill_end <= self.end < self.req.max_len
 
     @property
     def scored(self) -> range:
@@ -40,20 +46,51 @@ class Span:
 
 @dataclass(frozen=True)
 class ScheduleBatch:
-    mode: ForwardMode
-    spans: list[Span]
-    engram_history: Tensor | None = None  # on extend, int32 [spans, ngram - 1]: the ids before each span
-    chunked_req: Req | None = None  # the request whose prefill this step leaves unfinished
-    drafts: int = 0  # on verify: how many, over all spans
+    """The decodes' rows come first and run every stage. Each prefill chunk then runs the rows of its row plan."""
+
+    decodes: list[Span] = field(default_factory=list)
+    prefills: list[Span] = field(default_factory=list)
+    drafts: int = 0  # over all decodes, which are verify blocks if there are any
+    engram_history: Tensor | None = None  # int32 [prefills, ngram - 1]: the ids before each chunk
+
+    def __bool__(self) -> bool:
+        return bool(self.decodes or self.prefills)
 
     @property
-    def only_seats(self) -> bool:
-        """Whether it runs no row, since other servers have prefilled all its requests."""
-        return self.mode is ForwardMode.EXTEND and all(span.run.prefilled for span in self.spans)
+    def spans(self) -> list[Span]:
+        return self.decodes + self.prefills
 
-    def draws(self, span: Span) -> bool:
-        """Whether the span's last row gives its request a token."""
-        return span.req is not self.chunked_req and span.end < span.req.max_len
+    @property
+    def decode_rows(self) -> int:
+        return len(self.decodes) + self.drafts
+
+    @property
+    def needs_masks(self) -> bool:
+        """Whether a grammar must see the tokens of the step in flight before this one can sample."""
+        return any(span.req.guided for span in self.decodes)
+
+    @functools.cached_property
+    def prefill_rows(self) -> NDArray[np.int64]:
+        """[stages, prefills]: how many of each chunk's last rows a stage runs."""
+        floors = np.array([span.run.plan.floors for span in self.prefills]).T
+        starts, ends = np.array([(span.start, span.end) for span in self.prefills]).T
+        rows: NDArray[np.int64] = (ends - np.maximum(floors, starts)).clip(0)
+        return rows
+
+
+@dataclass(frozen=True)
+class StepShape:
+    """What all data-parallel groups must know of each other's batches, so that their collectives match."""
+
+    rows: list[int]  # the most that any group has in each stage, up to the last stage that has any
+    prefilling: bool  # whether any group has a prefill chunk
+    drafting: int  # the most requests that any group drafts for
+
+    @classmethod
+    def of(cls, batch: ScheduleBatch, stages: int) -> "StepShape":
+        prefill_rows = batch.prefill_rows.sum(1).tolist() if batch.prefills else [0] * stages
+        rows = [total for count in prefill_rows if (total := batch.decode_rows + count)]
+        return cls(rows, bool(batch.prefills), len(batch.decodes) if batch.drafts else 0)
 
 
 @dataclass(frozen=True, slots=True)

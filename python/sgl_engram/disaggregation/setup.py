@@ -14,11 +14,10 @@ from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.disaggregation.connection import Credentials, Timeouts
 from sgl_engram.disaggregation.decode import KVReceiver
+from sgl_engram.disaggregation.pool_copies import Exporter, Importer
 from sgl_engram.disaggregation.prefill import KVSender
-from sgl_engram.disaggregation.runners import Exporter, Importer
 from sgl_engram.disaggregation.transport import TcpTransport, Transport
 from sgl_engram.model_executor.model_runner import ModelRunner
-from sgl_engram.model_executor.runner import Runner
 from sgl_engram.protocol.channel import Channel
 from sgl_engram.protocol.listening import allow_many_connections, listen
 
@@ -28,13 +27,17 @@ _BACKLOG = 4096
 
 
 def disaggregate(
-    args: ServerArgs, config: ModelConfig, runner: ModelRunner, stepper: Runner, channel: Channel
-) -> tuple[Runner, Channel]:
-    """What the scheduler uses in place of `stepper` and `channel`."""
+    args: ServerArgs, config: ModelConfig, runner: ModelRunner, channel: Channel
+) -> tuple[Channel, Importer | None, Exporter | None]:
+    """The channel that the event loop uses in place of the front's, and what it calls between steps."""
+    if args.disaggregation_mode == "null":
+        return channel, None, None
     decodes = args.disaggregation_mode == "decode"
     if runner.parallel.layout.rank:
         divided = any(pool.heads > 1 for pool in runner.pools.spec.pools)
-        return Importer(runner, stepper, None) if decodes else Exporter(runner, None) if divided else stepper, channel
+        if decodes:
+            return channel, Importer(runner, None), None
+        return channel, None, Exporter(runner, None) if divided else None
     allow_many_connections()
     identify = functools.partial(_identity, args, config, runner)
     own = Credentials(args.disaggregation_secret or "", identify, args.weight_version)
@@ -45,11 +48,11 @@ def disaggregate(
     if decodes:
         hosts = AllowedHosts(args.disaggregation_allowed_hosts or "")
         gate = KVReceiver(channel, runner.pools, config, own, transport, hosts, timeouts)
-        return Importer(runner, stepper, gate), gate
+        return gate, Importer(runner, gate), None
     listener = listen(args.host, args.disaggregation_bootstrap_port, _BACKLOG)
     logger.info("Decode servers are awaited on port %d.", listener.getsockname()[1])
     source = KVSender(channel, runner.pools.spec, listener, own, transport, timeouts)
-    return Exporter(runner, source), source
+    return source, None, Exporter(runner, source)
 
 
 def _is_local(args: ServerArgs) -> bool:

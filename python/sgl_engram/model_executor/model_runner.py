@@ -1,124 +1,230 @@
 """Queueing one step on the device, without waiting for it or for the step before it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from sgl_engram.batch.forward_batch import ForwardBatch, result_rows
-from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span
+from sgl_engram.batch.cursors import Cursors
+from sgl_engram.batch.forward_batch import DecodeInputs, ForwardBatch, padding_rows, result_offsets
+from sgl_engram.batch.schedule_batch import ScheduleBatch, Span, StepShape
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.distributed.groups import Parallel
 from sgl_engram.mem_cache.state_pools import StatePools
-from sgl_engram.model_executor.forwarder import Forwarder
+from sgl_engram.model_executor.decode_graphs import DecodeGraphs
 from sgl_engram.model_executor.image_encodings import ImageEncodings
-from sgl_engram.model_executor.memory_plan import SCORED_ROWS_AT_ONCE
+from sgl_engram.model_executor.memory_plan import MAX_SPECULATING, SCORED_ROWS_AT_ONCE
 from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
 from sgl_engram.model_executor.pending_step import PendingStep, SampledTokens, fetch_routing
+from sgl_engram.model_executor.stage_graphs import StageGraphs
+from sgl_engram.model_executor.stages import run_stages
 from sgl_engram.model_loader.updates import WeightUpdater
-from sgl_engram.models.base import Model
+from sgl_engram.models.base import Features, Model
 from sgl_engram.sampling.block import Block
 from sgl_engram.sampling.logprobs import Scores
 from sgl_engram.sampling.sampler import Sampler
+from sgl_engram.speculative.speculator import Proposal, Speculator
 from sgl_kernel_ext.graphs import capturing
 from sgl_kernel_ext.ops import Ops
-from sgl_kernel_ext.transfer import upload
+from sgl_kernel_ext.rows import Rows
+from sgl_kernel_ext.streams import SideStreams, Streams
+from sgl_kernel_ext.transfer import download, mark, upload
+
+
+@dataclass(frozen=True)
+class ForwardOutput:
+    batch: ScheduleBatch
+    logits: list[tuple[Block, Tensor]] = field(default_factory=list)  # each [spans, width, vocabulary]
+    routing: dict[int, Tensor] = field(default_factory=dict)  # by request id, as is the next
+    prompt_logprobs: dict[int, list[Scores]] = field(default_factory=dict)
+    host_drafts: Callable[[], list[list[int]]] = list  # waits for them, if a grammar needs them
 
 
 class ModelRunner:
     def __init__(
-        self, model: Model, config: ModelConfig, pools: StatePools, ops: Ops, parallel: Parallel, updater: WeightUpdater
+        self,
+        model: Model,
+        config: ModelConfig,
+        pools: StatePools,
+        ops: Ops,
+        parallel: Parallel,
+        updater: WeightUpdater,
+        max_graph_batch: int | None,
     ) -> None:
         self.model, self.pools, self.ops, self.parallel, self.updater = model, pools, ops, parallel, updater
         self._device, self._vocab_size, slots = pools.device, config.vocab_size, pools.sizes.slots
         self.ngram = NgramEmbeddingManager.from_model(model, config, pools)
-        self.forwarder = Forwarder(model, pools, parallel)
+        self.cursors = Cursors(slots, self._device)
         self.sampler = Sampler(slots, config.vocab_size, ops, self._device)
         self.images = ImageEncodings(model.vision, self._device) if model.vision else None
+        self.speculator = None
+        if model.draft:
+            requests, commit = min(slots, MAX_SPECULATING, max_graph_batch or slots), self.ngram.update_after_verify
+            self.speculator = Speculator(
+                model.draft, config.drafts, requests, pools, self.cursors, self.sampler, ops, commit
+            )
+        self.graph_pool: tuple[int, int] | None = None
+        self.decode_graphs: DecodeGraphs | None = None
+        self.stage_graphs: StageGraphs | None = None
 
     @torch.inference_mode()
-    def capture_graphs(self, decode_buckets: Sequence[int], prefill_buckets: Sequence[int]) -> None:
+    def capture_graphs(self, decode_buckets: Sequence[int], stage_buckets: Sequence[int]) -> None:
+        """Either kind is left out if it has no buckets."""
         with capturing():
-            self.forwarder.capture(decode_buckets, prefill_buckets)
+            self.graph_pool, streams = (pool := torch.cuda.graph_pool_handle()), SideStreams()
+            if stage_buckets:
+                self.stage_graphs = StageGraphs(self.model, self.pools, stage_buckets, pool)
+            if decode_buckets:
+                buckets = sorted({*decode_buckets, *(self.speculator.row_buckets if self.speculator else ())})
+                self.decode_graphs = DecodeGraphs(self.model, self.pools, buckets, pool, streams)
+                if self.speculator:
+                    self.speculator.capture(pool, streams)
 
     @torch.inference_mode()
-    def launch(
-        self,
-        batch: ScheduleBatch,
-        catch_up: Callable[[], None] = lambda: None,
-        on_paged: Callable[[], None] = lambda: None,
-    ) -> PendingStep:
-        """`catch_up` takes in the step before. It is called after the forward is queued, if a token mask needs it."""
-        if batch.mode is ForwardMode.EXTEND:
-            return self._extend(batch, catch_up, on_paged)
-        return self._decode(batch, catch_up)
+    def forward(self, batch: ScheduleBatch, shape: StepShape) -> ForwardOutput:
+        """An idle data-parallel group passes an empty batch, since it still joins every collective."""
+        batch, proposal = self.ngram.prepare_for_forward(batch), self._propose(batch, shape)
+        host_drafts = _fetch_drafts(proposal) if proposal and batch.needs_masks else list
+        decodes = proposal.inputs if proposal else self._decode_inputs(batch.decodes)
+        if batch.prefills:
+            features = self._forward_mixed(batch, decodes, shape)
+        elif decodes:
+            features = self.forward_decodes(decodes, max(span.end for span in batch.decodes), shape)
+            if not proposal:
+                self.ngram.update_after_forward(decodes.ids, decodes.rows)
+        else:
+            padding = padding_rows(self.pools.padding_slot, 1, self._device)
+            self.forward_decodes(DecodeInputs(padding, torch.zeros_like(padding.slots)), 1, shape)
+            features = None
+        if features is None:
+            return ForwardOutput(batch)
+
+        decode_rows = proposal.whole_blocks() if proposal else slice(len(batch.decodes))
+        offsets = result_offsets(batch)
+        return ForwardOutput(
+            batch,
+            self._logits(features.hidden, self._decode_block(batch, decodes, proposal), decode_rows, offsets),
+            _routing(features.routing, batch.decodes, decode_rows, offsets),
+            {span.req.id: self._score(span, features.hidden, offset) for span, offset in offsets if span.scored},
+            host_drafts,
+        )
+
+    def forward_decodes(self, inputs: DecodeInputs, longest: int, shape: StepShape) -> Features | None:
+        """The first rows of the result are those of `inputs`."""
+        graphs = self.decode_graphs
+        if graphs and not shape.prefilling and shape.rows[0] <= graphs.buckets[-1]:
+            return graphs.run(inputs, shape.rows[0])
+        batch = ForwardBatch.decode(inputs, len(self.model.stages), longest)
+        return self._run_stages(batch, self.model.embed(batch.input_ids), shape)
 
     @torch.inference_mode()
-    def idle(self) -> None:
-        """Stands in for a `launch`, since other data-parallel groups need this rank's experts."""
-        self.forwarder.decode([], 1)
-
-    def sample(
-        self, hidden: Tensor, spans: list[Span], slots: Tensor, positions: Tensor, catch_up: Callable[[], None]
-    ) -> SampledTokens:
-        """Draw a token for each span at `positions`, and make it the span's next input."""
-
-        def no_drafts() -> list[list[int]]:
-            catch_up()
-            return [[]] * len(spans)
-
-        logits, block = self.model.logits(hidden)[:, None], Block.without_drafts(spans, slots, positions)
-        tokens = self.sampler(logits, block, no_drafts)
-        self.feed_back(tokens, block)
-        return SampledTokens(block, logits, tokens)
+    def sample(self, output: ForwardOutput) -> PendingStep:
+        """Draw each span's tokens, and make the last of them its next input."""
+        sampled, verified = [], None
+        for block, logits in output.logits:
+            if self.speculator and block.drafts.shape[1]:
+                tokens = self.sampler(logits, block, output.host_drafts())
+                accepted = self.speculator.accept(tokens)
+                self.sampler.penalties.count(tokens, accepted.kept, block)
+                verified = accepted.download()
+            else:
+                self.feed_back(tokens := self.sampler(logits, block), block)
+            sampled.append(SampledTokens(block, logits, tokens))
+        return PendingStep(output.batch.spans, sampled, output.routing, output.prompt_logprobs, verified)
 
     def feed_back(self, tokens: Tensor, block: Block) -> None:
         """Make tokens [spans, 1] the spans' next inputs."""
         self.sampler.penalties.count(tokens, None, block)
-        self.forwarder.cursors.advance(block.slots, block.positions[:, 0], tokens[:, 0])
+        self.cursors.advance(block.slots, block.positions[:, 0], tokens[:, 0])
         self.ngram.update_after_decode(tokens[:, 0], block.slots, block.positions[:, 0])
 
-    def _decode(self, batch: ScheduleBatch, catch_up: Callable[[], None]) -> PendingStep:
-        spans, numbers = batch.spans, [span.run.allocation.slot for span in batch.spans]
-        slots = upload(numbers, torch.int32, self._device)
-        positions = self.forwarder.cursors.read(slots)[0] + 1
-        features = self.forwarder.decode(numbers, max(span.end for span in spans))
-        assert features is not None
-        routing = fetch_routing(
-            features.routing, {span.req.id: slice(i, i + 1) for i, span in enumerate(spans) if span.routed}
-        )
-        return PendingStep(
-            spans, self.sample(features.hidden[: len(spans)], spans, slots, positions, catch_up), routing
-        )
+    def _propose(self, batch: ScheduleBatch, shape: StepShape) -> Proposal | None:
+        """A group with no drafts of its own still runs the draft's experts for the others."""
+        if not (self.speculator and shape.drafting):
+            return None
+        spans = batch.decodes if batch.drafts else []
+        slots, max_rows = [span.run.allocation.slot for span in spans], [span.end - span.start for span in spans]
+        proposal = self.speculator.propose(slots, max_rows, batch.drafts, shape.drafting)
+        return proposal if spans else None
 
-    def _extend(self, batch: ScheduleBatch, catch_up: Callable[[], None], on_paged: Callable[[], None]) -> PendingStep:
-        tensors = ForwardBatch.extend(batch, self._vocab_size, self._device)
-        self.ngram.begin_forward(tensors)
+    def _decode_inputs(self, spans: list[Span]) -> DecodeInputs | None:
+        if not spans:
+            return None
+        slots = upload([span.run.allocation.slot for span in spans], torch.int32, self._device)
+        positions, ids = self.cursors.read(slots)
+        return DecodeInputs(Rows.build(positions=positions, slots=slots), ids)
+
+    def _forward_mixed(self, batch: ScheduleBatch, decodes: DecodeInputs | None, shape: StepShape) -> Features | None:
+        tensors = ForwardBatch.mixed(batch, decodes, self._vocab_size, self._device)
         embedded = self.model.embed(tensors.input_ids)
         if self.images:
-            self.images.overlay(embedded, batch.spans)
-        features = self.forwarder.extend(tensors, embedded, on_paged)
-        if features is None:
-            return PendingStep(batch.spans, None, {})
+            self.images.overlay(embedded[batch.decode_rows :], batch.prefills)
+        features = self._run_stages(tensors, embedded, shape)
+        certain = slice(batch.decode_rows if batch.drafts else 0, None)
+        self.ngram.update_after_forward(tensors.input_ids[certain], tensors.stages[0].rows[certain])
+        return features
 
-        placed = list(zip(batch.spans, tensors.ends, strict=True))
-        routed = {span.req.id: result_rows(span, end, span.routed) for span, end in placed if span.routed}
-        scores = {
-            span.req.id: self._score(span, features.hidden[result_rows(span, end, span.scored)])
-            for span, end in placed
-            if span.scored
-        }
-        drawn = None
-        if drawing := [(span, end) for span, end in placed if batch.draws(span)]:
-            spans = [span for span, _ in drawing]
-            columns = list(zip(*((end - 1, span.run.allocation.slot, span.end) for span, end in drawing), strict=True))
-            rows, slots, positions = upload(columns, torch.int32, self._device)
-            self.sampler.seat(spans)
-            drawn = self.sample(features.hidden[rows], spans, slots, positions, catch_up)
-        return PendingStep(batch.spans, drawn, fetch_routing(features.routing, routed), scores)
+    def _run_stages(self, batch: ForwardBatch, embedded: Tensor, shape: StepShape) -> Features | None:
+        batch, decoding = batch.padded_to(shape, self.pools.padding_slot), not shape.prefilling
+        return run_stages(
+            self.model, self.pools, batch, embedded, decoding=decoding, streams=Streams(), graphs=self.stage_graphs
+        )
 
-    def _score(self, span: Span, hidden: Tensor) -> list[Scores]:
-        following = upload(span.req.prompt[span.scored.start + 1 : span.scored.stop + 1], torch.int32, self._device)
+    def _decode_block(
+        self, batch: ScheduleBatch, decodes: DecodeInputs | None, proposal: Proposal | None
+    ) -> Block | None:
+        if proposal:
+            ranks = torch.arange(1, proposal.drafts.shape[1] + 2, dtype=torch.int32, device=self._device)
+            positions = self.cursors.read(proposal.slots)[0][:, None] + ranks
+            return Block(batch.decodes, proposal.slots, positions, proposal.drafts)
+        return Block.without_drafts(batch.decodes, decodes.rows.slots, decodes.rows.positions + 1) if decodes else None
+
+    def _logits(
+        self, hidden: Tensor, decoding: Block | None, decode_rows: Tensor | slice, offsets: list[tuple[Span, int]]
+    ) -> list[tuple[Block, Tensor]]:
+        """For the decodes, and for the prefills that end here. The head is read once for both."""
+        blocks = [(decoding, hidden[decode_rows])] if decoding else []
+        if ending := [(span, offset) for span, offset in offsets if span.draws]:
+            spans = [span for span, _ in ending]
+            each = [(span.end - 1 + offset, span.run.allocation.slot, span.end) for span, offset in ending]
+            rows, slots, positions = upload(list(zip(*each, strict=True)), torch.int32, self._device)
+            self.sampler.load_params(spans)
+            blocks.append((Block.without_drafts(spans, slots, positions), hidden[rows]))
+        if not blocks:
+            return []
+        parts = [rows for _, rows in blocks]
+        logits = self.model.logits(parts[0] if len(parts) == 1 else torch.cat(parts)).split(list(map(len, parts)))
+        return [(block, own.unflatten(0, block.positions.shape)) for (block, _), own in zip(blocks, logits)]
+
+    def _score(self, span: Span, hidden: Tensor, offset: int) -> list[Scores]:
+        first, end = span.scored.start, span.scored.stop
+        hidden = hidden[first + offset : end + offset]
+        following = upload(span.req.prompt[first + 1 : end + 1], torch.int32, self._device)
         tiles = zip(hidden.split(SCORED_ROWS_AT_ONCE), following.split(SCORED_ROWS_AT_ONCE), strict=True)
         asked = [span.req.logprobs] if span.req.logprobs else []
         return [Scores(self.model.logits(tile), ids, asked * len(ids)) for tile, ids in tiles]
+
+
+def _fetch_drafts(proposal: Proposal) -> Callable[[], list[list[int]]]:
+    """Queued before the verify, so that masks are made while that runs."""
+    drafts, arrived = download(proposal.drafts), mark()
+
+    def wait() -> list[list[int]]:
+        arrived()
+        return drafts.tolist()
+
+    return wait
+
+
+def _routing(
+    routing: Tensor | None, decodes: list[Span], decode_rows: Tensor | slice, offsets: list[tuple[Span, int]]
+) -> dict[int, Tensor]:
+    if routing is None:
+        return {}
+    rows = {span.req.id: slice(span.routed.start + at, span.end + at) for span, at in offsets if span.routed}
+    fetched = fetch_routing(routing, rows)
+    if routed := [(index, span) for index, span in enumerate(decodes) if span.routed]:
+        width = len(routing := routing[decode_rows]) // len(decodes)
+        fetched |= fetch_routing(routing, {span.req.id: slice(i * width, (i + 1) * width) for i, span in routed})
+    return fetched

@@ -6,19 +6,18 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from sgl_engram.batch.forward_batch import ForwardBatch
-from sgl_engram.batch.req import Req
-from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span
+from sgl_engram.batch.schedule_batch import ScheduleBatch, Span
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.layers.engram.hasher import EngramHasher
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.models.base import Model
+from sgl_kernel_ext.rows import Rows
 from sgl_kernel_ext.transfer import upload
 
 
 @dataclass(frozen=True)
 class NgramEmbeddingManager:
-    """Seeds Engram's history and commits verified tokens to it. The hasher advances it over all other rows.
+    """Seeds Engram's history, and advances it over the tokens that count.
 
     A model with an n-gram input embedding instead has a `table` of each slot's tokens by position.
     """
@@ -37,29 +36,24 @@ class NgramEmbeddingManager:
         """Whether there is a token table."""
         return self.table is not None
 
-    def prepare_for_forward(self, batch: ScheduleBatch | None, chunked_req: Req | None) -> ScheduleBatch | None:
-        """Give an extend the tokens before its rows, so that nothing depends on what its slots held.
-
-        `chunked_req` is the request whose prefill this batch leaves unfinished. It will draw no token.
-        """
-        if batch is None or batch.mode is not ForwardMode.EXTEND:
+    def prepare_for_forward(self, batch: ScheduleBatch) -> ScheduleBatch:
+        """Give prefill chunks the tokens before their rows, so that nothing depends on what their slots held."""
+        self._write_tokens(batch.prefills)
+        if not (self.engram_hasher and batch.prefills):
             return batch
-        self._write_tokens(batch.spans)
-        history = _ids_before(batch.spans, self.engram_hasher.history) if self.engram_hasher else None
-        return replace(batch, engram_history=history, chunked_req=chunked_req)
+        return replace(batch, engram_history=self._seed_history(self.engram_hasher.history, batch.prefills))
 
     def seed(self, spans: list[Span]) -> None:
-        """For requests that run no extend: the state that running their tokens up to each span's end would leave."""
+        """For requests that another server prefilled: the state that running up to each span's end would leave."""
         following = [replace(span, start=span.end) for span in spans]
         self._write_tokens(following)
         if self.engram_hasher:
-            history = self.engram_hasher.history
-            slots = upload([span.run.allocation.slot for span in spans], torch.int32, history.device)
-            history[slots] = _ids_before(following, history)
+            self._seed_history(self.engram_hasher.history, following)
 
-    def begin_forward(self, batch: ForwardBatch) -> None:
-        if self.engram_hasher and batch.engram_history is not None:
-            self.engram_hasher.history[batch.slots] = batch.engram_history
+    def update_after_forward(self, ids: Tensor, rows: Rows) -> None:
+        """Shift decode and prefill rows into their history. Verify blocks wait for `update_after_verify`."""
+        if self.engram_hasher and len(rows):
+            self.engram_hasher.advance(ids, rows)
 
     def update_after_decode(self, next_token_ids: Tensor, slots: Tensor, positions: Tensor) -> None:
         """Store the drawn tokens in the table. Engram takes a token only once it is fed back."""
@@ -83,9 +77,11 @@ class NgramEmbeddingManager:
             tokens = upload(span.req.tokens[first : span.end], torch.int32, self.table.device)
             self.table[span.run.allocation.slot, first : span.end] = tokens
 
-
-def _ids_before(spans: list[Span], history: Tensor) -> Tensor:
-    """Rows like those of `history`: the ids before each span, padded on the left."""
-    count = history.shape[1]
-    before = [span.req.tokens[max(span.start - count, 0) : span.start] for span in spans]
-    return upload([[*[0] * (count - len(ids)), *ids] for ids in before], torch.int32, history.device)
+    @staticmethod
+    def _seed_history(history: Tensor, spans: list[Span]) -> Tensor:
+        """Write the ids before each span, padded on the left, to its slot's row, and return them."""
+        count = history.shape[1]
+        before = [span.req.tokens[max(span.start - count, 0) : span.start] for span in spans]
+        ids = upload([[*[0] * (count - len(each)), *each] for each in before], torch.int32, history.device)
+        history[upload([span.run.allocation.slot for span in spans], torch.int32, history.device)] = ids
+        return ids

@@ -12,6 +12,7 @@ from sgl_engram.batch.schedule_batch import Drafted, Span, SpanResult
 from sgl_engram.protocol.messages import TokenLogprobs
 from sgl_engram.sampling.block import Block
 from sgl_engram.sampling.logprobs import Scores
+from sgl_engram.speculative.speculator import Verified
 from sgl_kernel_ext.transfer import download, mark, upload
 
 
@@ -44,30 +45,23 @@ def fetch_routing(routing: Tensor | None, rows: dict[int, slice]) -> dict[int, T
 
 
 @dataclass(frozen=True)
-class Verified:
-    kept: Tensor  # [spans]: how many of each span's rows and tokens count
-    tried: Tensor  # [spans]: how many rows it had
-    survival: Tensor  # [spans, drafts]
-
-
-@dataclass(frozen=True)
 class PendingStep:
     """Every tensor here is a host copy, made before this object, that is filled once `wait` returns."""
 
     spans: list[Span]
-    drawn: SampledTokens | None
+    sampled: list[SampledTokens]
     routing: dict[int, Tensor]  # by request id, as is the next
     prompt_logprobs: dict[int, list[Scores]] = field(default_factory=dict)
-    verified: Verified | None = None
+    verified: Verified | None = None  # of the first spans
     _arrival: Callable[[], None] = field(default_factory=mark)
 
     def wait(self) -> list[SpanResult]:
         self._arrival()
-        drawn = self.drawn.read() if self.drawn else {}
+        sampled = {number: own for block in self.sampled for number, own in block.read().items()}
         results = []
         for span, (kept, drafted) in zip(self.spans, self._verdicts(), strict=False):
             number = span.req.id
-            tokens, logprobs = drawn.get(number, ([], []))
+            tokens, logprobs = sampled.get(number, ([], []))
             scored = [row for scores in self.prompt_logprobs.get(number, ()) for row in scores.read()]
             finite = min(tokens[:kept], default=0) >= 0 and all(math.isfinite(row.logprob) for row in scored)
             routing = self.routing[number].numpy()[:kept] if number in self.routing else None
@@ -75,7 +69,7 @@ class PendingStep:
         return results
 
     def _verdicts(self) -> Iterable[tuple[int | None, Drafted | None]]:
-        if self.verified is None:
-            return itertools.repeat((None, None))
-        columns = (column.tolist() for column in (self.verified.kept, self.verified.tried, self.verified.survival))
-        return ((kept, Drafted(survival, tried - 1)) for kept, tried, survival in zip(*columns, strict=True))
+        if self.verified:
+            for kept, tried, survival in zip(*(column.tolist() for column in self.verified), strict=True):
+                yield kept, Drafted(survival, tried - 1)
+        yield from itertools.repeat((None, None))

@@ -1,10 +1,8 @@
-"""What a scheduler needs of whatever runs its steps."""
+"""What the event loop needs of whatever runs its steps."""
 
-from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
-from sgl_engram.batch.schedule_batch import ScheduleBatch, Span, SpanResult
-from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
+from sgl_engram.batch.schedule_batch import ScheduleBatch, Span, SpanResult, StepShape
 
 
 class Pending(Protocol):
@@ -15,11 +13,8 @@ class Pending(Protocol):
 
 
 class Runner(Protocol):
-    @property
-    def ngram(self) -> NgramEmbeddingManager: ...
+    """Both calls only queue work, and steps run in order."""
 
-    def launch(self, batch: ScheduleBatch, catch_up: Callable[[], None]) -> Pending:
-        """Queue a step, calling `catch_up` first if it needs the last one's tokens. Steps run in order."""
+    def forward(self, batch: ScheduleBatch, shape: StepShape) -> Any: ...
 
-    def idle(self) -> None:
-        """Called in place of `launch` when there is nothing to run."""
+    def sample(self, output: Any) -> Pending: ...

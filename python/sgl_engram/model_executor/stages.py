@@ -1,52 +1,68 @@
 """Running a model's stages over a batch."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from sgl_engram.batch.forward_batch import ForwardBatch, StageRows
-from sgl_engram.batch.schedule_batch import ForwardMode
-from sgl_engram.layers.step import Step
+from sgl_engram.layers.step import Step, bounded_by
 from sgl_engram.mem_cache.state_pools import StatePools
-from sgl_engram.models.base import Carry, Features, Model, Tokens
+from sgl_engram.model_executor.stage_graphs import StageGraphs
+from sgl_engram.models.base import Carry, Features, Model, Tokens, map_carry
 from sgl_kernel_ext.streams import Streams
 
 _ALIGNMENT = 16  # bytes, that kernels may assume of their inputs
 
-RunStage = Callable[[int, Carry, StageRows], Carry]
 
-
-def map_carry(carry: Carry, change: Callable[[str, Tensor], Tensor]) -> Carry:
-    fields = carry._asdict().items()
-    return type(carry)(*(change(name, value) if isinstance(value, Tensor) else value for name, value in fields))
-
-
-def run_directly(model: Model, pools: StatePools, mode: ForwardMode, streams: Streams, above: int = 0) -> RunStage:
-    """For a caller that runs in this way every stage with more rows than `above`."""
-
-    def run(stage: int, carry: Carry, rows: StageRows) -> Carry:
-        unbroken = sum(common > above for common in rows.later)
-        step = Step(mode, rows.rows, rows.common, pools, streams, lambda work: work(rows.longest), unbroken)
-        return model.stages[stage](carry, step)
-
-    return run
-
-
-def run_stages(batch: ForwardBatch, embedded: Tensor, run: RunStage) -> Features | None:
+def run_stages(
+    model: Model,
+    pools: StatePools,
+    batch: ForwardBatch,
+    embedded: Tensor,
+    *,
+    decoding: bool,
+    streams: Streams,
+    graphs: StageGraphs | None = None,
+) -> Features | None:
     """The features of the last stage's rows, or None if no row gets that far."""
+    steps = [Step(each.rows, each.common, decoding, pools, streams, bounded_by(each.longest)) for each in batch.stages]
+    for stage, prefetched in _prefetch(model, batch, replace(steps[0], streams=streams.background)).items():
+        steps[stage] = replace(steps[stage], prefetched=prefetched)
+
     carry: Carry = Tokens(batch.input_ids, batch.in_image, embedded)
-    entry, *later = batch.stages
-    for stage, rows in enumerate([replace(entry, later=tuple(rows.common for rows in later)), *later]):
+    for stage, (rows, step) in enumerate(zip(batch.stages, steps, strict=True)):
         if rows.kept is not None:
-            carry = _select(carry, rows.kept)
-        carry = run(stage, carry, rows)
+            carry = map_carry(carry, functools.partial(_select, rows.kept))
+        carry = graphs.run(stage, carry, step) if graphs and graphs.covers(step) else model.stages[stage](carry, step)
     return carry if isinstance(carry, Features) else None
 
 
-def _select(carry: Carry, kept: Tensor | slice) -> Carry:
-    def select(_name: str, tensor: Tensor) -> Tensor:
-        rows = tensor[kept] if isinstance(kept, slice) else tensor.index_select(0, kept)
-        return rows.clone() if rows.data_ptr() % _ALIGNMENT else rows
+def _prefetch(model: Model, batch: ForwardBatch, entry: Step) -> dict[int, Callable[[], Tensor]]:
+    """Table rows depend on token ids alone, so every lookup starts before the first layer."""
+    if model.engram_hasher is None:
+        return {}
+    table_rows = model.engram_hasher(batch.input_ids, entry.rows)
+    return {
+        stage: functools.partial(_join, table.fetch(table_rows[:, index], entry), batch.stages[: stage + 1])
+        for index, (stage, table) in enumerate(model.engram_tables.items())
+        if stage < len(batch.stages)
+    }
 
-    return map_carry(carry, select)
+
+def _join(fetched: Callable[[], Tensor], stages: Sequence[StageRows]) -> Tensor:
+    """The entry stage's values, less the rows that have been dropped by the last of `stages`."""
+    values = fetched()
+    if not (selectors := [stage.kept for stage in stages if stage.kept is not None]):
+        return values
+    places = torch.arange(len(values), device=values.device)
+    for kept in selectors:
+        places = places[kept]
+    return values.index_select(0, places)
+
+
+def _select(kept: Tensor | slice, _name: str, tensor: Tensor) -> Tensor:
+    rows = tensor[kept] if isinstance(kept, slice) else tensor.index_select(0, kept)
+    return rows.clone() if rows.data_ptr() % _ALIGNMENT else rows

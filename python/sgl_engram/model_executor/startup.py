@@ -19,15 +19,15 @@ from sgl_engram.distributed.initialize import init_distributed, pick_device
 from sgl_engram.layers.engram.vocabulary import load_token_map
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.available_memory import measure_available_memory
-from sgl_engram.model_executor.forwarder import decode_buckets
 from sgl_engram.model_executor.memory_plan import MemoryPlan, plan_memory
 from sgl_engram.model_executor.model_runner import ModelRunner
-from sgl_engram.model_executor.prefill_graphs import prefill_buckets
+from sgl_engram.model_executor.stage_graphs import stage_buckets
 from sgl_engram.model_loader.loader import ModelLoader, WeightBytes
 from sgl_engram.model_loader.updates import WeightUpdater
 from sgl_engram.models.base import ModelOptions
 from sgl_engram.models.registry import FAMILIES
 from sgl_kernel_ext.footprint import Layout
+from sgl_kernel_ext.graphs import decode_buckets
 from sgl_kernel_ext.libraries.loading import LibraryError
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.selection import select_ops
@@ -85,14 +85,15 @@ def start_runner(
         if device.type == "cuda":
             torch.cuda.empty_cache()
         updater = WeightUpdater(args, config, loader, token_map, device, parallel)
-        runner = ModelRunner(model, config, StatePools(spec, sizes, device), ops, parallel, updater)
+        pools = StatePools(spec, sizes, device)
+        runner = ModelRunner(model, config, pools, ops, parallel, updater, args.cuda_graph_max_bs)
     if device.type == "cuda" and parallel.world.capturable and not args.disable_cuda_graph:
         if chosen == {"reference"}:
             logger.info("No CUDA graphs are captured, since the reference ops wait for the GPU.")
         else:
             with phase("Compiling kernels and capturing graphs"):
                 decode = decode_buckets(min(args.cuda_graph_max_bs or sizes.slots, sizes.slots))
-                runner.capture_graphs(decode, [] if args.disable_prefill_cuda_graph else prefill_buckets(plan.chunk))
+                runner.capture_graphs(decode, [] if args.disable_prefill_cuda_graph else stage_buckets(plan.chunk))
     if device.type == "cuda":
         logger.info("%s of the GPU is left for scratch.", show_bytes(torch.cuda.mem_get_info()[0]))
     return runner, plan

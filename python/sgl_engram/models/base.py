@@ -1,19 +1,23 @@
 """What the engine needs of a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from sgl_engram.layers.engram.hasher import EngramHasher
+from sgl_engram.layers.engram.tables.readers import Table
 from sgl_engram.layers.step import Step
 
 # A carry is what one stage hands to the next: a NamedTuple whose fields are each None or a tensor [rows, ...], so
-# that the engine can drop rows between stages. A field keeps its width and dtype wherever its name appears. Other
-# values, such as work under way, are handed on as they are, but only through `Step.unbroken` stages.
+# that the engine can drop rows between stages. A field keeps its width and dtype wherever its name appears.
 Carry = Any
 Stage = Callable[[Carry, Step], Carry]
+
+
+def map_carry(carry: Carry, change: Callable[[str, Tensor], Tensor]) -> Carry:
+    return type(carry)(*(None if value is None else change(name, value) for name, value in carry._asdict().items()))
 
 
 class Tokens(NamedTuple):
@@ -60,6 +64,10 @@ class Model(Protocol):
 
     @property
     def engram_hasher(self) -> EngramHasher | None: ...
+
+    @property
+    def engram_tables(self) -> Mapping[int, Table]:
+        """In the hasher's order, by the stage that reads each through `Step.prefetched`."""
 
     @property
     def vision(self) -> Callable[[Tensor], Tensor] | None:

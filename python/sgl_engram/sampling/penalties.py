@@ -41,7 +41,7 @@ class Penalties:
         self._biases: list[_Change | None] = [None] * slots
         self._holds: list[_Change | None] = [None] * slots
 
-    def seat(self, span: Span) -> None:
+    def load_params(self, span: Span) -> None:
         req, params, slot = span.req, span.req.sampling, span.run.allocation.slot
         if _sizes(params) != (1, 0, 0):
             output = upload(req.tokens[req.prompt_len :], torch.int32, self._device)

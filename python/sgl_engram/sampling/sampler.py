@@ -1,6 +1,6 @@
 """Drawing each request's next tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -16,9 +16,6 @@ from sgl_kernel_ext.transfer import upload
 
 _SAMPLE_STRIDE = 0x2545F4914F6CDD1D  # odd, and so large that the samples of neighbouring seeds share no noise
 
-# Waits for the step before, so that guides are up to date, and returns each span's drafts.
-CatchUp = Callable[[], Sequence[Sequence[int]]]
-
 
 class Sampler:
     """Keeps each slot's settings on the device, where a graph can read them too."""
@@ -30,7 +27,7 @@ class Sampler:
         self._top_k = torch.zeros(slots + 1, dtype=torch.int32, device=device)
         self._seeds = torch.zeros(slots + 1, dtype=torch.int64, device=device)
 
-    def seat(self, spans: Sequence[Span]) -> None:
+    def load_params(self, spans: Sequence[Span]) -> None:
         """Before the first draw in these spans' slots."""
         each = [span.req.sampling for span in spans]
         whole = [[span.run.allocation.slot for span in spans], [p.top_k for p in each], list(map(_noise_seed, each))]
@@ -40,22 +37,26 @@ class Sampler:
             [(p.temperature, p.top_p, p.min_p) for p in each], torch.float32, self._device
         ).T
         for span in spans:
-            self.penalties.seat(span)
+            self.penalties.load_params(span)
 
     def draws(self, slots: Tensor, positions: Tensor, filtered: bool) -> Draws:
         temperatures, top_p, min_p = self._shapes.index_select(1, slots)
         top_k, seeds = self._top_k.index_select(0, slots), self._seeds.index_select(0, slots)
         return Draws(temperatures, top_k, top_p, min_p, seeds, positions, filtered)
 
-    def __call__(self, logits: Tensor, block: Block, catch_up: CatchUp) -> Tensor:
-        """logits [spans, width, vocabulary] -> int32 [spans, width], negative where no token can be drawn."""
+    def __call__(self, logits: Tensor, block: Block, drafts: Sequence[Sequence[int]] = ()) -> Tensor:
+        """logits [spans, width, vocabulary] -> int32 [spans, width], negative where no token can be drawn.
+
+        Grammars must have seen every earlier token, and need the block's `drafts` on the host if it has any.
+        """
         each, width = [span.req.sampling for span in block.spans], logits.shape[1]
         filtered = any(params.temperature and (params.top_k or params.top_p < 1) for params in each)
         draws = self.draws(block.slots[:, None].expand(-1, width).flatten(), block.positions.flatten(), filtered)
         logits = self.penalties.apply(logits, block)
         if guides := {row: span.req.guide for row, span in enumerate(block.spans) if span.req.guided}:
-            drafts = catch_up()
-            ahead = [step for row, guide in guides.items() if guide for step in guide.along(drafts[row])]
+            ahead = [
+                step for row, guide in guides.items() if guide for step in guide.along(drafts[row] if drafts else ())
+            ]
             logits = self._mask(
                 logits, list(guides), upload(next_token_masks(ahead, self._vocab_size), torch.int32, self._device)
             )

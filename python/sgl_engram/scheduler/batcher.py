@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 
 from sgl_engram.batch.req import Req, Run
-from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span
+from sgl_engram.batch.schedule_batch import Span
 from sgl_engram.mem_cache.kv_cache_manager import CacheKey, KVCacheManager
+from sgl_engram.protocol.messages import Prefilled
 from sgl_engram.scheduler.prefill_planner import PrefillPlanner
 from sgl_engram.scheduler.waiting_queue import WaitingQueue
 
@@ -40,16 +41,25 @@ class Batcher:
                 if not req.prefilled:
                     _date(req, weight_epoch)
 
-    def next_prefill(self) -> ScheduleBatch | None:
+    def next_prefills(self) -> list[Span]:
         """The rest of the chunked request, then as many new ones as the chunk and the memory hold."""
-        admitted, spans, rows, scores = self._admit(), [], self._chunk, MAX_SCORES
+        admitted, spans, rows, scores = self._admit(prefilled=False), [], self._chunk, MAX_SCORES
         while rows and scores > 0 and (req := self.chunked_req or next(admitted, None)):
             run = self.running[req]
             spans.append(span := self._launch(req, min(rows, _prefill_limit(req, run, scores) - run.launched)))
             rows -= span.end - span.start
             scores -= len(span.scored) * req.scores_per_row
             self.chunked_req = req if run.prefilling else None
-        return ScheduleBatch(ForwardMode.EXTEND, spans) if spans else None
+        return spans
+
+    def admit_prefilled(self) -> list[tuple[Span, Prefilled]]:
+        """The requests at the head of the queue that came with their state, each with its prompt's last row."""
+        arrivals = []
+        for req in self._admit(prefilled=True):
+            assert req.prefilled is not None
+            arrivals.append((Span(req, self.running[req], req.prompt_len - 1, req.prompt_len), req.prefilled))
+            req.prefilled = None  # after a retraction this server prefills it, like any other
+        return arrivals
 
     def decodable(self) -> list[Req]:
         """The requests that are owed a token beyond those in flight."""
@@ -58,7 +68,7 @@ class Batcher:
     def decode_fits(self, rows: int) -> bool:
         return sum(self._pages_lacking(req, rows) for req in self.decodable()) <= self._kv_cache.available_pages
 
-    def next_decode(self, rows: int) -> list[Span]:
+    def next_decodes(self, rows: int) -> list[Span]:
         """Up to `rows` for each request. The caller has checked `decode_fits`."""
         reqs = self.decodable()
         for req in reqs:
@@ -97,11 +107,13 @@ class Batcher:
         req.retractions += 1
         self.add(req, self._weight_epoch)
 
-    def _admit(self) -> Iterator[Req]:
+    def _admit(self, prefilled: bool) -> Iterator[Req]:
         kv_cache = self._kv_cache
         if not kv_cache.has_free_slot:
             return
         for req in self.waiting.candidates():
+            if bool(req.prefilled) != prefilled:
+                return
             if self._about_to_be_cached(req, kv_cache.match_prefix(req.cache_key)):
                 continue
             # A page of room for each running request keeps a newcomer from being retracted at once.

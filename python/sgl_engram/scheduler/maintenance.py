@@ -26,9 +26,9 @@ class Maintenance:
     def unfit(self) -> str | None:
         return self._runner.updater.unfit
 
-    def end_round(self) -> None:
+    def end_round(self, stepped: bool) -> None:
         self._heartbeat()
-        if self._profiler.end_round() and (error := self.do(messages.StopProfile())):
+        if stepped and self._profiler.count_step() and (error := self.do(messages.StopProfile())):
             logger.error("%s", error)
 
     def do(self, command: MaintenanceCommand) -> str | None:

@@ -21,9 +21,8 @@ class PrefillPlanner:
         if req.cached_tokens is None:
             req.cached_tokens = min([cached, *lacking])
 
-        if prefilled := req.prefilled:  # only now: after a retraction this server prefills it, like any other
-            req.prefilled = None
-            return Run(allocation, RowPlan((), cached), last + 1, routed_from, last, cached, prefilled)
+        if req.prefilled:
+            return Run(allocation, RowPlan((), cached), last + 1, routed_from, launched=last + 1, confirmed=cached)
 
         first_result = min([last, *lacking])
         if self._replay == "off":

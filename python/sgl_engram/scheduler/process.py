@@ -1,6 +1,5 @@
 """The life of the scheduler's process: load, warm up, then serve until it is killed."""
 
-import gc
 import logging
 
 from sgl_engram.configs.errors import StartupError
@@ -12,22 +11,19 @@ from sgl_engram.model_executor.memory_plan import MemoryPlan
 from sgl_engram.model_executor.startup import on_phase, phase, start_runner
 from sgl_engram.protocol.channel import SchedulerChannel
 from sgl_engram.protocol.messages import (
-    Control,
-    ControlReply,
     Failed,
     Generate,
     LogprobParams,
-    MaintenanceCommand,
     Ready,
     SamplingParams,
     Starting,
 )
 from sgl_engram.scheduler.assembly import Assembly
+from sgl_engram.scheduler.event_loop import EventLoop
 from sgl_engram.scheduler.grammar_queue import GrammarQueue
 from sgl_engram.scheduler.maintenance import Maintenance
 from sgl_engram.scheduler.profiler import Profiler
 from sgl_engram.scheduler.rank_link import RankLink
-from sgl_engram.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
@@ -43,17 +39,14 @@ def serve(args: ServerArgs, channel: SchedulerChannel, rendezvous: Rendezvous) -
         pools, sizes, assembly = runner.pools, plan.sizes, Assembly(args, config, plan.chunk, runner)
         if pools.device.type == "cuda":
             with phase("Warming up"):
-                _warm_up(assembly.scheduler(lambda _: None), config, plan)
-        whole = args.disaggregation_mode == "null"
-        stepper, front = (
-            (assembly.stepper, channel) if whole else disaggregate(args, config, runner, assembly.stepper, channel)
-        )
-        link, profiler = RankLink(front, runner.parallel), Profiler(stepper, runner.parallel, pools.device)
-        scheduler = assembly.scheduler(link.send, profiler)
+                _warm_up(assembly.event_loop(lambda _: None), config, plan)
+        front, importer, exporter = disaggregate(args, config, runner, channel)
+        link = RankLink(front, runner.parallel)
+        loop = assembly.event_loop(link.send, importer, exporter)
         runner.parallel.host.barrier()
         channel.send(Ready(pools.device.type, sizes.pages * sizes.page_size, sizes.slots, runner.ops.providers))
-        maintenance = Maintenance(runner, profiler, channel.send)
-        run(scheduler, link, GrammarQueue(assembly.guides, runner.parallel.peers), maintenance)
+        maintenance = Maintenance(runner, Profiler(runner.parallel, pools.device), channel.send)
+        loop.run(link, GrammarQueue(assembly.guides, runner.parallel.peers), maintenance)
     except Exception as error:
         if not isinstance(error, StartupError):
             logger.exception("The scheduler failed.")
@@ -61,28 +54,12 @@ def serve(args: ServerArgs, channel: SchedulerChannel, rendezvous: Rendezvous) -
         raise SystemExit(1) from None
 
 
-def run(scheduler: Scheduler, link: RankLink, grammars: GrammarQueue, maintenance: Maintenance | None = None) -> None:
-    gc.freeze()  # a full collection would walk everything that loading made, in the middle of a step
-    while True:
-        for message, guide in grammars.sift(link.receive(scheduler.busy or grammars.busy)):
-            if maintenance and isinstance(message, Control) and isinstance(message.command, MaintenanceCommand):
-                scheduler.collect()
-                error = maintenance.do(message.command)
-                link.send(ControlReply(message.id, scheduler.load(), error, unfit=maintenance.unfit))
-            else:
-                scheduler.handle(message, guide)
-        scheduler.step()
-        if maintenance:
-            maintenance.end_round()
-
-
-def _warm_up(scheduler: Scheduler, config: ModelConfig, plan: MemoryPlan) -> None:
+def _warm_up(loop: EventLoop, config: ModelConfig, plan: MemoryPlan) -> None:
     """Run a few requests, so that no user's request waits for a kernel to compile or finds memory short."""
     room = plan.sizes.longest_sequence - _WARM_UP_TOKENS
     for index, rows in enumerate([*_WARM_UP_ROWS, min(plan.chunk, _MAX_WARM_UP_ROWS)]):
         ids = [(index + 7 * position) % config.vocab_size for position in range(min(rows, room))]
         sampling = SamplingParams(_WARM_UP_TOKENS, top_p=0.9 if index % 2 else 1, frequency_penalty=0.1)
         if ids:
-            scheduler.handle(Generate(index, ids, sampling, LogprobParams(max(len(ids) - 3, 0), top=1)))
-        while scheduler.busy:
-            scheduler.step()
+            loop.scheduler.handle(Generate(index, ids, sampling, LogprobParams(max(len(ids) - 3, 0), top=1)))
+        loop.drain()

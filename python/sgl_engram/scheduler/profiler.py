@@ -3,16 +3,14 @@
 import contextlib
 import logging
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.profiler import ProfilerActivity, profile
 
-from sgl_engram.batch.schedule_batch import ScheduleBatch
 from sgl_engram.distributed.groups import Parallel
-from sgl_engram.model_executor.runner import Pending, Runner
 from sgl_engram.protocol.messages import StartProfile
 
 logger = logging.getLogger(__name__)
@@ -27,33 +25,21 @@ class _Recording:
     profile: profile
     path: Path
     steps_left: int | None
-    stepped: bool = False  # in this round
 
 
 class Profiler:
-    """A runner that names each of `stepper`'s steps in the trace. All ranks call its other methods together."""
+    """All ranks call its methods together."""
 
-    def __init__(self, stepper: Runner, parallel: Parallel, device: torch.device) -> None:
-        self._stepper, self._parallel, self._device = stepper, parallel, device
-        self.ngram, self.idle = stepper.ngram, stepper.idle
+    def __init__(self, parallel: Parallel, device: torch.device) -> None:
+        self._parallel, self._device = parallel, device
         self._recording: _Recording | None = None
 
-    def launch(self, batch: ScheduleBatch, catch_up: Callable[[], None]) -> Pending:
-        if self._recording is None:
-            return self._stepper.launch(batch, catch_up)
-        self._recording.stepped = True
-        with record_function(f"step {batch.mode.name.lower()} x{len(batch.spans)}"):
-            return self._stepper.launch(batch, catch_up)
-
-    def end_round(self) -> bool:
-        """Returns whether the recording has all the steps that were asked for."""
+    def count_step(self) -> bool:
+        """Returns whether the recording now has all the steps that were asked for."""
         recording = self._recording
         if recording is None or recording.steps_left is None:
             return False
-        stepped, recording.stepped = recording.stepped, False
-        if self._parallel.layout.dp_size > 1:  # the groups step together, whichever of them has the work
-            stepped = any(each for (each,) in self._parallel.host.all_gather_integers([stepped]))
-        recording.steps_left -= stepped
+        recording.steps_left -= 1
         return not recording.steps_left
 
     def start(self, request: StartProfile) -> None:

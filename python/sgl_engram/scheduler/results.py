@@ -20,7 +20,7 @@ def ending(req: Req, finish: Finish) -> Output:
 def settle(span: Span, result: SpanResult) -> tuple[Span, SpanResult]:
     """A generating span's true rows, which end where one-by-one decoding would stop, and their results alone."""
     req, run = span.req, span.run
-    if span.start < run.prefill_end:
+    if span.is_prefill:
         return span, result
     stops = (index for index, token in enumerate(result.tokens, 1) if token in req.sampling.stop_token_ids)
     count = next(stops, len(result.tokens))

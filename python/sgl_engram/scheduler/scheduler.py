@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Callable
 
 from sgl_engram.batch.req import Req
-from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span, SpanResult
+from sgl_engram.batch.schedule_batch import ScheduleBatch, Span, SpanResult
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.state import Cone
 from sgl_engram.grammar.guide import Guide
 from sgl_engram.mem_cache.kv_cache_manager import KVCacheManager
-from sgl_engram.model_executor.runner import Pending, Runner
+from sgl_engram.model_executor.runner import Pending
 from sgl_engram.protocol import messages
-from sgl_engram.protocol.messages import Command, Load, Output, Outputs, ToFront, ToScheduler
+from sgl_engram.protocol.messages import Command, Load, Output, Outputs, Prefilled, ToFront, ToScheduler
 from sgl_engram.scheduler.batcher import Batcher
 from sgl_engram.scheduler.prefill_planner import PrefillPlanner
 from sgl_engram.scheduler.results import NOT_FINITE, absorb, ending, settle
@@ -28,11 +28,10 @@ class Scheduler:
         cone: Cone,
         chunk: int,
         kv_cache: KVCacheManager,
-        runner: Runner,
         verify_policy: VerifyPolicy | None,
         send: Callable[[ToFront], None],
     ) -> None:
-        self._kv_cache, self._runner, self._send, self._cone = kv_cache, runner, send, cone
+        self._kv_cache, self._send, self._cone = kv_cache, send, cone
         self._overlap, self._decode_interval = not args.disable_overlap_schedule, args.prefill_decode_interval
         planner = PrefillPlanner(cone, args.decoder_replay, kv_cache)
         self._batcher = Batcher(kv_cache, planner, chunk, longest_prefix_first=args.schedule_policy == "lpm")
@@ -60,18 +59,18 @@ class Scheduler:
                 error = self._obey(message.command)
                 self._send(messages.ControlReply(message.id, self.load(), error))
 
-    def step(self) -> None:
-        """Launch the next step, then collect the one before it while the device works."""
-        batch = None if self._paused else self._next_batch()
-        if batch and batch.only_seats:  # too short to cover for the host, and its results are known: it is no step
-            self._take_all(self._runner.launch(batch, self.collect))
-            batch = self._next_batch()
-        batch = self._runner.ngram.prepare_for_forward(batch, self._batcher.chunked_req)
-        launched = self._runner.launch(batch, self.collect) if batch else None
+    def admit_prefilled(self) -> list[tuple[Span, Prefilled]]:
+        """Give memory to requests that another server has prefilled. The caller fills it, then calls `take`."""
+        return [] if self._paused else self._batcher.admit_prefilled()
+
+    def next_batch(self) -> ScheduleBatch:
+        batch = ScheduleBatch() if self._paused else self._take_turns()
         if batch:
             count_step(self._totals, batch, self._cone)
-        else:
-            self._runner.idle()
+        return batch
+
+    def advance(self, launched: Pending | None) -> None:
+        """Collect the step in flight. The one just launched takes its place."""
         self.collect()
         self._in_flight = launched
         if not self._overlap:
@@ -95,42 +94,40 @@ class Scheduler:
         """Wait for the step in flight, if there is one, and take in its results."""
         pending, self._in_flight = self._in_flight, None
         if pending is not None:
-            self._take_all(pending)
+            self.take(pending.spans, pending.wait())
 
-    def _next_batch(self) -> ScheduleBatch | None:
-        """Prefills come first, but running streams get their decode steps between two chunks."""
-        if self._decodes_owed and (batch := self._next_decode()):
-            self._decodes_owed -= 1
-            return batch
-        batch = self._batcher.next_prefill()
-        self._decodes_owed = self._decode_interval if batch else 0
-        return batch or self._next_decode()
-
-    def _next_decode(self) -> ScheduleBatch | None:
-        batcher, policy = self._batcher, self._verify_policy
-        if policy and (drafts := policy.drafts(batcher.decodable())) and batcher.decode_fits(policy.block + 1):
-            spans = batcher.next_decode(policy.block + 1)
-            room = sum(span.end - span.start - 1 for span in spans)
-            return ScheduleBatch(ForwardMode.VERIFY if room else ForwardMode.DECODE, spans, drafts=min(drafts, room))
-        if not batcher.decode_fits(1):
-            self.collect()  # it may free pages, and a request cannot be retracted with rows in flight
-            while not batcher.decode_fits(1):
-                self._retract(max(batcher.running, key=rank))  # so the first in rank always advances
-        spans = batcher.next_decode(1)
-        return ScheduleBatch(ForwardMode.DECODE, spans) if spans else None
-
-    def _take_all(self, pending: Pending) -> None:
-        # A request may have ended while this step was in flight.
-        results = [pair for pair in zip(pending.spans, pending.wait(), strict=True) if pair[0].req.run is pair[0].run]
+    def take(self, spans: list[Span], all_results: list[SpanResult]) -> None:
+        """Advance the spans' requests, and send their output. A request may have ended while its step was in flight."""
+        results = [pair for pair in zip(spans, all_results, strict=True) if pair[0].req.run is pair[0].run]
         drafts = [(span.req, result.drafted, len(result.tokens) - 1) for span, result in results if result.drafted]
         if drafts and self._verify_policy:
             self._verify_policy.observe(drafts)
             self._totals.update(num_verifies=len(drafts), num_verified_tokens=sum(1 + right for *_, right in drafts))
-        if outputs := [output for span, result in results if (output := self._take(span, result))]:
+        if outputs := [output for span, result in results if (output := self._take_one(span, result))]:
             self._send(Outputs(outputs))
             self._totals["num_generated_tokens"] += sum(len(output.token_ids) for output in outputs)
 
-    def _take(self, span: Span, result: SpanResult) -> Output | None:
+    def _take_turns(self) -> ScheduleBatch:
+        """Prefills come first, but running streams get their decode steps between two chunks."""
+        if self._decodes_owed and (batch := self._next_decodes()):
+            self._decodes_owed -= 1
+            return batch
+        batch = ScheduleBatch(prefills=self._batcher.next_prefills())
+        self._decodes_owed = self._decode_interval if batch else 0
+        return batch or self._next_decodes()
+
+    def _next_decodes(self) -> ScheduleBatch:
+        batcher, policy = self._batcher, self._verify_policy
+        if policy and (drafts := policy.drafts(batcher.decodable())) and batcher.decode_fits(policy.block + 1):
+            spans = batcher.next_decodes(policy.block + 1)
+            return ScheduleBatch(spans, drafts=min(drafts, sum(span.end - span.start - 1 for span in spans)))
+        if not batcher.decode_fits(1):
+            self.collect()  # it may free pages, and a request cannot be retracted with rows in flight
+            while not batcher.decode_fits(1):
+                self._retract(max(batcher.running, key=rank))  # so the first in rank always advances
+        return ScheduleBatch(batcher.next_decodes(1))
+
+    def _take_one(self, span: Span, result: SpanResult) -> Output | None:
         if not result.finite:
             self._drop(span.req, keep=False)
             self._kv_cache.invalidate(span.run.allocation)  # the fault may lie in pages that it found cached

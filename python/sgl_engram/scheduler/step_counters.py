@@ -2,19 +2,15 @@
 
 from collections import Counter
 
-from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span
+from sgl_engram.batch.schedule_batch import ScheduleBatch, Span
 from sgl_engram.configs.state import Cone
 
 
 def count_step(totals: Counter[str], batch: ScheduleBatch, cone: Cone) -> None:
     """Adds to `totals`, whose keys are fields of `Load`. The rows that only pad a graph are left out."""
     totals["num_steps"] += 1
-    if batch.mode is not ForwardMode.EXTEND:
-        totals["num_table_lookups"] += (len(batch.spans) + batch.drafts) * cone.lookups
-        return
-    for span in batch.spans:
-        if span.run.prefilled:
-            continue
+    totals["num_table_lookups"] += batch.decode_rows * cone.lookups
+    for span in batch.prefills:
         floors, fresh = span.run.plan.floors, _rows_from(span, span.run.plan.cached)
         layer_rows = [_rows_from(span, floor) for floor in floors[1:]]
         totals["num_prefilled_tokens"] += fresh

@@ -30,13 +30,13 @@ class VerifyPolicy:
     trusted as far as they have lately come true.
     """
 
-    def __init__(self, block: int, most_requests: int, costs: Costs | None) -> None:
-        self.block, self._most_requests, self._costs = block, most_requests, costs
+    def __init__(self, block: int, max_requests: int, costs: Costs | None) -> None:
+        self.block, self._max_requests, self._costs = block, max_requests, costs
         self._accepted = self._promised = 0.0
         self._pause, self._plain_steps = _FIRST_PAUSE, 0
 
     def drafts(self, reqs: Sequence[Req]) -> int:
-        if not 0 < len(reqs) <= self._most_requests:
+        if not 0 < len(reqs) <= self._max_requests:
             return 0
         if self._costs is None:
             return len(reqs) * self.block

@@ -25,11 +25,13 @@ def lay_out(
     owner = torch.searchsorted(ends, row, right=True).clamp_max(len(counts) - 1)
     live, after = row < ends[-1], ends[owner] - 1 - row
     before = (counts[owner] - 1 - after) * live
-    zeros = torch.zeros_like(row)
-    table = torch.stack(
-        [(positions[owner] + before) * live, slots[owner].where(live, padding_slot), before, after * live, zeros, zeros]
+    rows = Rows.build(
+        positions=(positions[owner] + before) * live,
+        slots=slots[owner].where(live, padding_slot),
+        before=before,
+        after=after * live,
     )
-    return Rows(table.int()), ids[owner, before]
+    return rows, ids[owner, before]
 
 
 def count_kept(tokens: Tensor, drafts: Tensor, counts: Tensor) -> Tensor:

@@ -1,28 +1,54 @@
-"""A runner that also takes verify steps: draft, verify, accept and commit, with no wait for the device between."""
+"""The parts of a step around a verify: drafting before it, and accepting after it, with no wait for the device."""
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sgl_engram.batch.forward_batch import ForwardBatch, padding_rows
-from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch
-from sgl_engram.layers.step import Step
-from sgl_engram.model_executor.forwarder import decode_buckets
-from sgl_engram.model_executor.memory_plan import MAX_SPECULATING
-from sgl_engram.model_executor.model_runner import ModelRunner
-from sgl_engram.model_executor.pending_step import PendingStep, SampledTokens, Verified, fetch_routing
-from sgl_engram.models.base import Draft, Features
-from sgl_engram.sampling.block import Block
+from sgl_engram.batch.cursors import Cursors
+from sgl_engram.batch.forward_batch import DecodeInputs, padding_rows
+from sgl_engram.layers.step import Step, bounded_by
+from sgl_engram.mem_cache.state_pools import StatePools
+from sgl_engram.models.base import Draft
+from sgl_engram.sampling.sampler import Sampler
 from sgl_engram.speculative.ragged import count_kept, lay_out, share_out
-from sgl_kernel_ext.graphs import Buckets, capturing
+from sgl_kernel_ext.graphs import Buckets, decode_buckets
+from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.rows import Rows
 from sgl_kernel_ext.streams import Streams
-from sgl_kernel_ext.transfer import download, mark, upload
+from sgl_kernel_ext.transfer import download, upload
 
 _ROW_BUCKETS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
+
+# `NgramEmbeddingManager.update_after_verify`
+CommitHistory = Callable[[Tensor, Tensor, Tensor], None]
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """Verify blocks. They lie in fixed buffers, and are only good until the next proposal."""
+
+    inputs: DecodeInputs  # each request's anchor and the drafts that it tries, flattened
+    slots: Tensor  # int32 [requests]
+    drafts: Tensor  # int32 [requests, block], of which only the first are tried
+    counts: Tensor  # int32 [requests]: the rows of each in `inputs`
+
+    def whole_blocks(self) -> Tensor:
+        """[requests * (block + 1)]: each request's rows in `inputs`, with its last repeated to fill a block."""
+        ranks = torch.arange(self.drafts.shape[1] + 1, dtype=torch.int32, device=self.counts.device)
+        return ((self.counts.cumsum(0) - self.counts)[:, None] + ranks.minimum(self.counts[:, None] - 1)).flatten()
+
+
+class Verified(NamedTuple):
+    kept: Tensor  # [requests]: how many of each one's rows and tokens count
+    tried: Tensor  # [requests]: how many rows it had
+    survival: Tensor  # [requests, block]
+
+    def download(self) -> "Verified":
+        return Verified(*map(download, self))
 
 
 class _Buffers:
@@ -42,113 +68,81 @@ class _Buffers:
         self.tokens = integers(requests, block + 1)
 
 
+@dataclass
 class Speculator:
     """A draft is accepted when it equals the token that the model draws there, so the reply never depends on drafts."""
 
-    def __init__(self, runner: ModelRunner, draft: Draft, block: int, largest_batch: int | None) -> None:
-        self._runner, self._draft, self._pools = runner, draft, runner.pools
-        self.ngram, self.idle, self.block = runner.ngram, runner.idle, block
-        self.most_requests = min(runner.pools.sizes.slots, MAX_SPECULATING, largest_batch or MAX_SPECULATING)
-        self._buffers = _Buffers(self.most_requests, block, self._pools.padding_slot, self._pools.device)
-        most_rows = len(self._buffers.rows)
-        self.row_buckets = [size for size in _ROW_BUCKETS if size < most_rows] + [most_rows]
-        self.propose: Callable[[int], None] = functools.partial(self._propose, streams=Streams())
-        self._verify_graphs: Buckets[Features] | None = None
-        self._commit: Callable[[int], Tensor] = self._accept_and_commit
-        if pool := runner.forwarder.graph_pool:
-            self._capture(pool)
+    draft: Draft
+    block: int
+    max_requests: int
+    pools: StatePools
+    cursors: Cursors
+    sampler: Sampler
+    ops: Ops
+    commit_history: CommitHistory
 
-    @torch.inference_mode()
-    def launch(self, batch: ScheduleBatch, catch_up: Callable[[], None] = lambda: None) -> PendingStep:
-        if batch.mode is not ForwardMode.VERIFY:
-            return self._runner.launch(batch, catch_up)
-        runner, buffers, spans, count = self._runner, self._buffers, batch.spans, len(batch.spans)
-        self.ask([span.run.allocation.slot for span in spans], [span.end - span.start for span in spans], batch.drafts)
-        self.propose(count)
-        slots, drafts, counts = buffers.asked[0, :count], buffers.ids[:count, 1:], buffers.counts[:count]
-        host_drafts, drafted = download(drafts), mark()
-        features = self.verify(count + batch.drafts, max(span.end for span in spans))
+    def __post_init__(self) -> None:
+        self._buffers = _Buffers(self.max_requests, self.block, self.pools.padding_slot, self.pools.device)
+        max_rows = len(self._buffers.rows)
+        self.row_buckets = [size for size in _ROW_BUCKETS if size < max_rows] + [max_rows]
+        self._run_draft: Callable[[int], None] = functools.partial(self._draft, streams=Streams())
+        self._run_accept: Callable[[int], Tensor] = self._accept
 
-        def catch_up_with_drafts() -> list[list[int]]:
-            catch_up()
-            drafted()
-            return host_drafts.tolist()
+    def capture(self, pool: tuple[int, int], streams: Streams) -> None:
+        buckets = decode_buckets(self.max_requests)
+        self._run_draft = Buckets(functools.partial(self._draft, streams=streams), buckets, pool)
+        self._run_accept = Buckets(self._accept, buckets, pool)
 
-        # From here on each request has a whole block of rows. Those past its count repeat its last, and never count.
-        ranks = torch.arange(self.block + 1, dtype=torch.int32, device=counts.device)
-        rows = ((counts.cumsum(0) - counts)[:, None] + ranks.minimum(counts[:, None] - 1)).flatten()
-        logits = runner.model.logits(features.hidden[rows]).unflatten(0, (count, -1))
-        routed = {
-            span.req.id: slice(i * len(ranks), (i + 1) * len(ranks)) for i, span in enumerate(spans) if span.routed
-        }
-        routing = fetch_routing(features.routing[rows] if routed and features.routing is not None else None, routed)
-        block = Block(spans, slots, runner.forwarder.cursors.read(slots)[0][:, None] + 1 + ranks, drafts)
-        buffers.tokens[:count] = tokens = runner.sampler(logits, block, catch_up_with_drafts)
-        kept = self._commit(count)[:count]
-        runner.sampler.penalties.count(tokens, kept, block)
-        verified = Verified(*map(download, (kept, counts, buffers.survival[:count])))
-        return PendingStep(spans, SampledTokens(block, logits, tokens), routing, verified=verified)
+    def propose(self, slots: list[int], max_rows: list[int], drafts: int, common_requests: int) -> Proposal:
+        """Share `drafts` among the requests in `slots`. Data-parallel groups all draft for `common_requests`."""
+        buffers, count, padding = self._buffers, len(slots), self.max_requests - len(slots)
+        asked = [slots + [self.pools.padding_slot] * padding, max_rows + [0] * padding, [drafts] * self.max_requests]
+        buffers.asked.copy_(upload(asked, torch.int32, self.pools.device))
+        self._run_draft(common_requests)
+        inputs = DecodeInputs(buffers.rows[: count + drafts], buffers.input_ids[: count + drafts])
+        return Proposal(inputs, buffers.asked[0, :count], buffers.ids[:count, 1:], buffers.counts[:count])
 
-    def ask(self, slots: list[int], most_rows: list[int], drafts: int) -> None:
-        """Say which requests the next phases are about."""
-        padding = self.most_requests - len(slots)
-        asked = [slots + [self._pools.padding_slot] * padding, most_rows + [0] * padding, [drafts] * self.most_requests]
-        self._buffers.asked.copy_(upload(asked, torch.int32, self._pools.device))
+    def accept(self, tokens: Tensor) -> Verified:
+        """Given the model's tokens [requests, block + 1] for the last proposal, advance past those that count."""
+        buffers, count = self._buffers, len(tokens)
+        buffers.tokens[:count] = tokens
+        return Verified(self._run_accept(count)[:count], buffers.counts[:count], buffers.survival[:count])
 
-    def verify(self, rows: int, longest: int) -> Features:
-        return self._verify_graphs(rows) if self._verify_graphs else self._verify(rows, longest, Streams())
-
-    @torch.inference_mode()
-    def _capture(self, pool: tuple[int, int]) -> None:
-        streams, batch_buckets = self._runner.forwarder.graph_streams, decode_buckets(self.most_requests)
-        verify = functools.partial(self._verify, longest=self._pools.sizes.longest_sequence, streams=streams)
-        with capturing():
-            self._verify_graphs = Buckets(verify, self.row_buckets, pool)
-            self.propose = Buckets(functools.partial(self._propose, streams=streams), batch_buckets, pool)
-            self._commit = Buckets(self._accept_and_commit, batch_buckets, pool)
-
-    def _propose(self, size: int, streams: Streams) -> None:
-        runner, buffers = self._runner, self._buffers
-        slots, most_rows, drafts = buffers.asked[:, :size]
-        positions, anchors = runner.forwarder.cursors.read(slots)
-        draws = runner.sampler.draws(slots, positions, filtered=True)
+    def _draft(self, size: int, streams: Streams) -> None:
+        buffers = self._buffers
+        slots, max_rows, drafts = buffers.asked[:, :size]
+        positions, anchors = self.cursors.read(slots)
+        draws = self.sampler.draws(slots, positions, filtered=True)
 
         def draw(logits: Tensor, index: int) -> Tensor:  # with the noise that the model's own draw will have
-            return runner.ops.sample(logits, replace(draws, positions=positions + (index + 1))).clamp_min(0)
+            return self.ops.sample(logits, replace(draws, positions=positions + (index + 1))).clamp_min(0)
 
-        guesses, confidence = self._draft(anchors, self._draft_step(slots, positions, streams), draw)
+        guesses, confidence = self.draft(anchors, self._draft_step(slots, positions, streams), draw)
         buffers.ids[:size] = ids = torch.cat([anchors[:, None], guesses], 1)
         buffers.survival[:size] = survival = confidence.sigmoid().nan_to_num(0).cumprod(1)
-        buffers.counts[:size] = counts = share_out(survival, most_rows, drafts[0])
-        rows, input_ids = lay_out(counts, slots, positions, ids, len(buffers.rows), self._pools.padding_slot)
+        buffers.counts[:size] = counts = share_out(survival, max_rows, drafts[0])
+        rows, input_ids = lay_out(counts, slots, positions, ids, len(buffers.rows), self.pools.padding_slot)
         buffers.rows.table.copy_(rows.table)
         buffers.input_ids.copy_(input_ids)
 
     def _draft_step(self, slots: Tensor, positions: Tensor, streams: Streams) -> Step:
-        count, last = self._draft.rows, self._pools.sizes.longest_sequence - 1
+        count, longest = self.draft.rows, self.pools.sizes.longest_sequence
         before = torch.arange(count, dtype=torch.int32, device=slots.device).expand(len(slots), -1)
-        zeros = torch.zeros_like(before)
-        # Near the context's end the last rows have no position of their own. Their guesses are never verified.
-        fields = [
-            (positions[:, None] + before).clamp_max(last),
-            slots[:, None].expand(-1, count),
-            before,
-            before.flip(1),
-        ]
-        rows = Rows(torch.stack([*fields, zeros, zeros]).flatten(1))
-        return Step(ForwardMode.VERIFY, rows, len(rows), self._pools, streams, lambda work: work(last + 1))
+        rows = Rows.build(
+            # Near the context's end the last rows have no position of their own. Their guesses are never verified.
+            positions=(positions[:, None] + before).clamp_max(longest - 1),
+            slots=slots[:, None].expand(-1, count),
+            before=before,
+            after=before.flip(1),
+        )
+        return Step(rows, len(rows), True, self.pools, streams, bounded_by(longest))
 
-    def _verify(self, size: int, longest: int, streams: Streams) -> Features:
-        rows, ids = Rows(self._buffers.rows.table[:, :size].contiguous()), self._buffers.input_ids[:size]
-        batch = ForwardBatch.uniform(ForwardMode.VERIFY, rows, ids, len(self._runner.model.stages), longest)
-        return self._runner.forwarder.run_whole(batch, streams)
-
-    def _accept_and_commit(self, size: int) -> Tensor:
+    def _accept(self, size: int) -> Tensor:
         """Windows and pages need nothing: what rejected drafts wrote lies past the new position."""
-        buffers, cursors = self._buffers, self._runner.forwarder.cursors
+        buffers = self._buffers
         slots, ids, tokens = buffers.asked[0, :size], buffers.ids[:size], buffers.tokens[:size]
         kept = count_kept(tokens, ids[:, 1:], buffers.counts[:size])
-        self.ngram.update_after_verify(ids, slots, kept)
+        self.commit_history(ids, slots, kept)
         last = tokens.gather(1, (kept - 1).clamp_min(0)[:, None])[:, 0]
-        cursors.advance(slots, cursors.read(slots)[0] + kept.int(), last.where(kept > 0, 0))
+        self.cursors.advance(slots, self.cursors.read(slots)[0] + kept.int(), last.where(kept > 0, 0))
         return kept

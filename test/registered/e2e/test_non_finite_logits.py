@@ -67,7 +67,7 @@ class Cases:
         prompt = [4, *PROMPT[:21], BAD, *PROMPT]
         self.server.submit(prompt, 1)
         for _ in range(2):
-            self.server.scheduler.step()
+            self.server.step()
         self.server.scheduler.handle(Cancel([max(self.server.replies)]))
         self.server.drain()
         self.mend()

@@ -3,17 +3,17 @@
 import gc
 import random
 import unittest
+from dataclasses import replace
 from unittest import mock
 
 import torch
 
-from sgl_engram.batch.schedule_batch import ForwardMode
-from sgl_engram.model_executor.forwarder import Forwarder
-from sgl_engram.model_executor.stages import run_directly
+from sgl_engram.layers.step import bounded_by
+from sgl_engram.model_executor.decode_graphs import DecodeGraphs
+from sgl_engram.model_executor.stage_graphs import StageGraphs
 from sgl_engram.models.deepseek_v41.indexer import SCORES_AT_ONCE
 from sgl_kernel_ext.graphs import BreakableGraph, capturing
 from sgl_kernel_ext.ops import Ops
-from sgl_kernel_ext.streams import Streams
 from testkit.fixtures import text_goldens
 from testkit.in_process import InProcess
 from testkit.real_widths import real_widths
@@ -50,11 +50,10 @@ def second_turn(start, prompt, **flags):
     picks = Picks()
     server = start(wrap_ops=picks, decoder_replay="off", chunked_prefill_size=1024, **flags)
     server.poison_free_memory()
-    eager = run_directly(server.runner.model, server.runner.pools, ForwardMode.EXTEND, Streams())
-    with mock.patch.object(server.runner.forwarder, "_run_stage", eager):  # the same prefix, bit for bit
+    with mock.patch.object(server.runner, "stage_graphs", None):  # the same prefix, bit for bit
         server.generate(prompt[: -SUFFIX + 1], 1)
     reply = server.submit(prompt, 12)
-    server.scheduler.step()
+    server.step()
     prefill = picks.latest(SUFFIX)
     server.drain()
     assert reply.cached_tokens == len(prompt) - SUFFIX
@@ -79,11 +78,16 @@ class TestCudaGraphs(unittest.TestCase):
 
     def test_a_captured_shortcut_would_be_noticed(self):
         eager_prefill, eager_decode, _ = second_turn(InProcess, self.prompt, disable_cuda_graph=True)
-        with mock.patch.object(BreakableGraph, "eager", lambda graph, call: call(1)):
+        run = StageGraphs.run
+
+        def as_captured(graphs, stage, carry, step):
+            return run(graphs, stage, carry, replace(step, with_longest=bounded_by(1)))
+
+        with mock.patch.object(StageGraphs, "run", as_captured):
             self.assertNotEqual(second_turn(InProcess, self.prompt)[0], eager_prefill)
-        decode = Forwarder._decode_whole
+        decode = DecodeGraphs._forward
         with mock.patch.object(
-            Forwarder, "_decode_whole", lambda self, size, longest, streams: decode(self, size, 1, streams)
+            DecodeGraphs, "_forward", lambda self, size, longest, streams: decode(self, size, 1, streams)
         ):
             prefill, decoded, _ = second_turn(InProcess, self.prompt)
         self.assertEqual(prefill, eager_prefill)
@@ -149,7 +153,7 @@ class TestCudaGraphs(unittest.TestCase):
         """Each stream has memory of its own, so an indexer that moved between streams would keep tiles on each."""
         torch.cuda.empty_cache()
         server = real_widths(max_running_requests=256, max_total_tokens=2**20, disable_prefill_cuda_graph=True)
-        pool = server.runner.forwarder.graph_pool
+        pool = server.runner.graph_pool
         held = [part["total_size"] for part in torch.cuda.memory_snapshot() if part["segment_pool_id"] == pool]
         self.assertEqual(sum(size >= SCORES_AT_ONCE for size in held), 2)  # a tile is freed once the next is made
 

@@ -90,7 +90,7 @@ class TestLlamaOnGpu(unittest.TestCase):
         replies = []
         for eager in (False, True):
             server = self.start(kernels="portable", disable_cuda_graph=eager, decoder_replay="off")
-            self.assertEqual(server.runner.forwarder.graph_pool is None, eager)
+            self.assertEqual(server.runner.graph_pool is None, eager)
             replies.append([server.generate(prompt(192)[:length], 20) for length in (128, 192)])
         self.assertEqual(*replies)
         self.assertEqual(replies[0][1].cached_tokens, 128)

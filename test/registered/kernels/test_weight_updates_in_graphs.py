@@ -24,7 +24,7 @@ SPECULATE = {"speculative_algorithm": "dspark", "speculative_verify": "static"}
 
 
 def reply(server):
-    assert server.runner.forwarder.graph_pool is not None
+    assert server.runner.graph_pool is not None
     return server.generate(PROMPT, 16)
 
 

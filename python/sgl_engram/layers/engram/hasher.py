@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sgl_engram.batch.schedule_batch import ForwardMode
 from sgl_engram.layers.engram.layout import EngramLayout
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.reference.engram import HashConstants
@@ -27,9 +26,10 @@ class EngramHasher:
         # Raw ids, oldest first. Those before a sequence's start are never hashed. The last row is for padding.
         self.history = torch.zeros(slots + 1, len(layout.multipliers[0]) - 1, dtype=torch.int32, device=device)
 
-    def __call__(self, ids: Tensor, rows: Rows, mode: ForwardMode) -> Tensor:
-        """int64 [rows, layers, columns]. History advances over the rows, unless they are still to be verified."""
-        table_rows = self._ops.engram_hash(ids, rows, self.history, self._constants)
-        if mode is not ForwardMode.VERIFY:
-            self._ops.engram_advance(ids, rows, self.history)
-        return table_rows
+    def __call__(self, ids: Tensor, rows: Rows) -> Tensor:
+        """int64 [rows, layers, columns]."""
+        return self._ops.engram_hash(ids, rows, self.history, self._constants)
+
+    def advance(self, ids: Tensor, rows: Rows) -> None:
+        """Shift rows that have been hashed into their slots' history."""
+        self._ops.engram_advance(ids, rows, self.history)

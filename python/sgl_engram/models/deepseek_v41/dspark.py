@@ -78,12 +78,10 @@ class DSpark:
         """[sequences, rows] -> what is read from the streams at the end, before and after its norm."""
         ops, copies, eps = self._ops, self._config.hc_mult, self._config.rms_norm_eps
         embedded = self._backbone.embed(ids.flatten())
-        streams, x = embedded[:, None].repeat(1, copies, 1), ops.rms_norm(embedded, self._layers[0].entrance.norm, eps)
+        streams, x = embedded[:, None].repeat(1, copies, 1), ops.rms_norm(embedded, self._layers[0].attn_hc.norm, eps)
         in_image = ids.new_zeros(len(x), dtype=torch.bool)
-        norms = [*(layer.entrance.norm for layer in self._layers[1:]), self._norm]
+        norms = [*(layer.attn_hc.norm for layer in self._layers[1:]), self._norm]
         for layer, norm in zip(self._layers, norms, strict=True):
-            residual, output, mix = layer.feed_forward(
-                layer.attend(Residual(streams, x, in_image, None, None), step), step
-            )
+            residual, output, mix = layer.feed_forward(layer.attend(Residual(streams, x, in_image), step), step)
             streams, x = ops.hyper_step(residual.streams, output, mix, norm, eps)
         return (mix[:, :copies, None] * streams).sum(1).to(x.dtype), x

@@ -33,10 +33,10 @@ class Indexer:
         ops, rows, keys = self._ops, step.rows, step.pools.paged[self._pool]
         q = ops.linear(low_rank_q, self._wq_b).unflatten(1, (self._config.index_n_heads, -1))
         queries, weights = ops.index_queries(q, self._rope, rows), ops.dense(x, self._weights_proj)
-        return Selection(*step.with_longest(functools.partial(self._select, queries, weights, rows, keys, blocks)))
+        return Selection(*step.with_longest(functools.partial(self._select, rows, keys, blocks), queries, weights))
 
     def _select(
-        self, queries: Tensor, weights: Tensor, rows: Rows, keys: Paged, blocks: Tensor | None, longest: int
+        self, rows: Rows, keys: Paged, blocks: Tensor | None, longest: int, queries: Tensor, weights: Tensor
     ) -> Selection:
         ops, config, entries = self._ops, self._config, longest // keys.ratio
         size, count = config.candidate_block_size, config.candidate_topk_blocks

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sgl_engram.batch.schedule_batch import ForwardMode
 from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
-from sgl_engram.layers.engram.memory import EngramMemory, Gate
+from sgl_engram.layers.engram.engram import Engram
 from sgl_engram.layers.moe import MixtureOfExperts, MoeSizes
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
@@ -26,19 +25,16 @@ class Residual(NamedTuple):
     streams: Tensor  # [rows, copies, hidden]
     x: Tensor  # [rows, hidden]: its input, read from the streams and normalised
     in_image: Tensor
-    table_rows: Tensor | None
-    routing: Tensor | None
+    routing: Tensor | None = None
     picks: Tensor | None = None
     blocks: Tensor | None = None
     features: Tensor | None = None  # [rows, target layers, hidden]: what the draft is told of the rows
     mix: Tensor | None = None  # the sublayer's, if it was made along with the streams
-    recalls: dict[int, Gate] | None = None  # by layer: the Engram lookups that the entry stage started
-    places: Tensor | None = None  # int32 [rows]: where the rows were in that stage, if some may have been dropped
 
 
 @dataclass(frozen=True)
 class HyperConnection:
-    """How a sublayer takes up the streams."""
+    """How a sublayer reads the residual streams, and how it mixes its output back into them."""
 
     ops: Ops
     norm: Tensor
@@ -47,7 +43,7 @@ class HyperConnection:
 
     def after(self, residual: Residual, output: Tensor, mix: Tensor, step: Step) -> Residual:
         """Write the `output` of the sublayer before, which has that `mix`, and read this one's input."""
-        if step.mode is ForwardMode.EXTEND:  # many rows are bound by passes over the streams, and this saves one
+        if not step.decoding:  # many rows are bound by passes over the streams, and this saves one
             streams, x, own = self.ops.hyper_advance(residual.streams, output, mix, self.norm, self.eps, self.weights)
             return residual._replace(streams=streams, x=x, mix=own)
         streams, x = self.ops.hyper_step(residual.streams, output, mix, self.norm, self.eps)
@@ -68,21 +64,15 @@ class Layer:
         has_engram, is_source = index in config.engram_layer_ids, index in config.kv_source_layer_ids
         targets = config.dspark_target_layer_ids
         self._feature = targets.index(index) if index in targets else None
-        self.has_indexer = index in config.index_source_layer_ids
-        self._engram = EngramMemory(config, index, weights / "engram") if has_engram else None
+        self.engram = _engram(config, index, weights / "engram") if has_engram else None
         self._compressor = Compressor(config, index, rope, weights / "attn") if is_source else None
-        self.entrance = _entrance(config, "attn", weights)
+        self.attn_hc = _hyper_connection(config, "attn", weights)
         self._attention = attention
-        self._ffn_entrance = _entrance(config, "ffn", weights)
+        self._ffn_hc = _hyper_connection(config, "ffn", weights)
         self._moe = MixtureOfExperts(_moe_sizes(config), weights / "ffn")
 
-    def recall(self, residual: Residual, step: Step) -> Gate | None:
-        """If the layer has Engram: start its lookup, and return what applies it to the streams."""
-        if self._engram is None or residual.table_rows is None:
-            return None
-        return self._engram.recall(residual.table_rows, residual.in_image, step)
-
     def enter(self, entering: Residual, step: Step) -> Residual:
+        """What every row needs of this layer, whether or not it goes on to run it."""
         if self._compressor:
             self._compressor(entering.x, step)
         if entering.features is not None and self._feature is not None:
@@ -91,20 +81,32 @@ class Layer:
 
     def attend(self, entering: Residual, step: Step) -> Residual:
         """The first sublayer."""
-        mix = self.entrance.mix(entering, step)
+        mix = self.attn_hc.mix(entering, step)
         output, (picks, blocks) = self._attention(entering.x, Selection(entering.picks, entering.blocks), step)
-        return self._ffn_entrance.after(entering._replace(picks=picks, blocks=blocks), output, mix(), step)
+        return self._ffn_hc.after(entering._replace(picks=picks, blocks=blocks), output, mix(), step)
 
     def feed_forward(self, entering: Residual, step: Step) -> tuple[Residual, Tensor, Tensor]:
         """The second sublayer. Its output and mix are returned for the caller to write to the streams."""
-        mix = self._ffn_entrance.mix(entering, step)
+        mix = self._ffn_hc.mix(entering, step)
         output, chosen = self._moe(entering.x, entering.in_image, step)
         if entering.routing is not None:
             entering.routing[:, self._index] = chosen
         return entering, output, mix()
 
 
-def _entrance(config: DeepseekV41Config, sublayer: str, weights: Weights) -> HyperConnection:
+def _engram(config: DeepseekV41Config, layer: int, weights: Weights) -> Engram:
+    return Engram(
+        weights,
+        table_rows=config.engram_num_embeddings[config.engram_layer_ids.index(layer)],
+        columns=(config.engram_max_ngram_size - 1) * config.engram_n_heads,
+        dim=config.engram_head_dim,
+        copies=config.hc_mult,
+        hidden=config.hidden_size,
+        eps=config.rms_norm_eps,
+    )
+
+
+def _hyper_connection(config: DeepseekV41Config, sublayer: str, weights: Weights) -> HyperConnection:
     norm, outputs = weights.norm(f"{sublayer}_norm", config.hidden_size), (2 + config.hc_mult) * config.hc_mult
     mixing = HyperWeights(
         weights.float32(f"hc_{sublayer}_fn", "matrix", outputs, config.hc_mult * config.hidden_size),

@@ -1,12 +1,10 @@
 """The stack: hyper-connected layers of attention and experts, with Engram before some of them."""
 
 import functools
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from sgl_engram.batch.schedule_batch import ForwardMode
 from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
 from sgl_engram.layers.engram.hasher import EngramHasher
 from sgl_engram.layers.engram.layout import EngramLayout
@@ -41,6 +39,8 @@ class DeepseekV41:
             rope, own = far if config.compress_ratios[index] else near, weights / "layers" / index
             attention = Attention(config, index, rope, options.round_wo_a_input, own / "attn")
             self._layers.append(Layer(config, index, rope, attention, own))
+        engrams = {index: self._layers[index].engram for index in config.engram_layer_ids}
+        self.engram_tables = {index: engram.table for index, engram in engrams.items() if engram}
         self._context = DraftContext(config, near, weights / "mtp") if config.draft_context else None
         self.draft = DSpark(config, self, near, options.round_wo_a_input, weights / "mtp") if config.drafts else None
         self._norm = weights.norm("norm", config.hidden_size)
@@ -57,46 +57,29 @@ class DeepseekV41:
         return self._parallel.attention.all_gather(own).transpose(0, 1).flatten(1)
 
     def _begin(self, tokens: Tokens, step: Step) -> Residual:
-        config, (ids, _, embedded) = self._config, tokens
-        targets = len(config.dspark_target_layer_ids)
+        config, first, (ids, in_image, embedded) = self._config, self._layers[0], tokens
+        streams, targets = torch.stack([embedded] * config.hc_mult, 1), len(config.dspark_target_layer_ids)
+        if first.engram:
+            streams = first.engram(streams, step.prefetched(), in_image)
         residual = Residual(
-            torch.stack([embedded] * config.hc_mult, 1),
-            embedded,
-            tokens.in_image,
-            self.engram_hasher(ids, step.rows, step.mode) if self.engram_hasher else None,
+            streams,
+            self._ops.rms_norm(streams[:, 0], first.attn_hc.norm, self._eps),
+            in_image,
             ids.new_empty(len(ids), len(self._layers), config.num_experts_per_tok) if self._keep_routing else None,
             features=embedded.new_empty(len(ids), targets, config.hidden_size) if self._context else None,
         )
-        residual, first = self._recall_ahead(residual, step), self._layers[0]
-        if gate := first.recall(residual, step):
-            residual = residual._replace(streams=gate(residual.streams))
-        x = self._ops.rms_norm(residual.streams[:, 0], first.entrance.norm, self._eps)
-        return first.enter(residual._replace(x=x), step)
-
-    def _recall_ahead(self, residual: Residual, step: Step) -> Residual:
-        """Table rows depend on ids alone, so every lookup starts now whose layer is reached without a break."""
-        aside, reached = replace(step, streams=step.streams.background), self._layers[1 : 1 + step.unbroken]
-        recalls = {index: gate for index, layer in enumerate(reached, 1) if (gate := layer.recall(residual, aside))}
-        may_drop_rows = recalls and step.mode is ForwardMode.EXTEND
-        places = torch.arange(len(step.rows), dtype=torch.int32, device=residual.x.device) if may_drop_rows else None
-        return residual._replace(recalls=recalls, places=places)
+        return first.enter(residual, step)
 
     def _run_layer(self, index: int, entering: Residual, step: Step) -> Residual | Features:
         ops, layer = self._ops, self._layers[index]
         if index + 1 == len(self._layers):
             return self._finish(layer, entering, step)
-
-        # A lookup that has not started yet runs beside this layer, but never across an indexer's graph break.
-        following, gate = self._layers[index + 1], (entering.recalls or {}).pop(index + 1, None)
-        places = entering.places if gate else None
-        gate = gate or (None if layer.has_indexer else following.recall(entering, step))
-        attended = layer.attend(entering, step)
-        gate = gate or following.recall(entering, step)
-        residual, output, mix = layer.feed_forward(attended, step)
-        if not gate:
-            return following.enter(following.entrance.after(residual, output, mix, step), step)
-        streams = gate(ops.hyper_write(residual.streams, output, mix), places)
-        x = ops.hyper_read(streams, mix, following.entrance.norm, self._eps)
+        following = self._layers[index + 1]
+        residual, output, mix = layer.feed_forward(layer.attend(entering, step), step)
+        if following.engram is None:
+            return following.enter(following.attn_hc.after(residual, output, mix, step), step)
+        streams = following.engram(ops.hyper_write(residual.streams, output, mix), step.prefetched(), residual.in_image)
+        x = ops.hyper_read(streams, mix, following.attn_hc.norm, self._eps)
         return following.enter(residual._replace(streams=streams, x=x, mix=None), step)
 
     def _finish(self, last: Layer, entering: Residual, step: Step) -> Features:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sgl_engram.batch.schedule_batch import ForwardMode
 from sgl_engram.configs.llama import LlamaConfig, layer_pool
 from sgl_engram.layers.dense import GatedMlp, SplitInputs, SplitOutputs, Vocabulary
+from sgl_engram.layers.engram.tables.readers import Table
 from sgl_engram.layers.rope import rope_table
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
@@ -40,7 +40,7 @@ class Attention:
 
     def __call__(self, queries: Tensor, step: Step) -> Tensor:
         """-> [rows, hidden]."""
-        paged, decoding = step.pools.paged[self._pool], step.mode is ForwardMode.DECODE
+        paged, decoding = step.pools.paged[self._pool], step.decoding
         mixed = self._ops.paged_attend(queries, step.rows, paged, self._kv_heads, self._dim, self._dim**-0.5, decoding)
         return self._out(mixed.flatten(1))
 
@@ -57,6 +57,7 @@ class Llama:
     """A stage ends by storing the next layer's keys and values, so the last one runs only the rows with results."""
 
     engram_hasher = vision = draft = None
+    engram_tables: dict[int, Table] = {}
 
     def __init__(self, config: LlamaConfig, options: ModelOptions, weights: Weights) -> None:
         self._ops, self._eps, layers = weights.ops, config.rms_norm_eps, range(config.num_hidden_layers)

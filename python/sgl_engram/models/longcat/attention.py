@@ -6,7 +6,6 @@ They are never formed: the key matrix is applied to the queries instead, and the
 import torch
 from torch import Tensor
 
-from sgl_engram.batch.schedule_batch import ForwardMode
 from sgl_engram.configs.longcat import LongcatConfig, latent_pool
 from sgl_engram.configs.ranks import WHOLE
 from sgl_engram.layers.dense import SplitInputs, SplitOutputs
@@ -42,7 +41,7 @@ class LatentAttention:
 
     def __call__(self, queries: Tensor, step: Step) -> Tensor:
         """-> [rows, hidden]."""
-        config, paged, decoding = self._config, step.pools.paged[self._pool], step.mode is ForwardMode.DECODE
+        config, paged, decoding = self._config, step.pools.paged[self._pool], step.decoding
         mixed = self._ops.paged_attend(
             queries, step.rows, paged, 1, config.kv_lora_rank, config.softmax_scale, decoding
         )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sgl_engram.configs.longcat import LongcatConfig
 from sgl_engram.layers.dense import GatedMlp, Vocabulary
+from sgl_engram.layers.engram.tables.readers import Table
 from sgl_engram.layers.rope import rope_table
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
@@ -40,6 +41,7 @@ class Longcat:
     """Each sublayer is a stage, which ends by storing the next one's records."""
 
     engram_hasher = vision = draft = None
+    engram_tables: dict[int, Table] = {}
 
     def __init__(self, config: LongcatConfig, options: ModelOptions, weights: Weights) -> None:
         self._ops, self._config, self._eps = weights.ops, config, config.rms_norm_eps

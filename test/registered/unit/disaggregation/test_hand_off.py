@@ -224,7 +224,7 @@ class TestFaults(PairTest):
 
     def test_a_prompt_that_ran_early_on_older_weights_runs_again(self):
         """Its peer comes only after the update, so the handshake cannot tell."""
-        norm, request = self.prefill.runner.model._layers[0].entrance.norm, self.request()
+        norm, request = self.prefill.runner.model._layers[0].attn_hc.norm, self.request()
         norm.neg_()
         steps, stub = self.prefill.scheduler.load().num_steps, self.prefill.accept(request)
         turn_until(lambda: self.prefill.scheduler.load().num_steps > steps, self.prefill)

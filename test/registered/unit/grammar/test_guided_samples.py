@@ -82,7 +82,7 @@ class TestGuidedSamples(unittest.TestCase):
     def test_a_retraction_keeps_the_place_in_the_grammar(self):
         reply = self.submit(Guidance(COMPILER.check("regex", "q{4}z{4}")))
         while self.server.scheduler.busy:
-            self.server.scheduler.step()
+            self.server.step()
             for command in (Pause("retract"), Continue()):
                 self.server.scheduler.handle(Control(0, command))
         self.assertEqual((TOKENIZER.decode(reply.tokens), reply.retractions), ("qqqqzzzz", 8))

@@ -11,7 +11,6 @@ import torch
 from tokenizers import Tokenizer, models
 
 from benchmark.slice_config import PUBLISHED
-from sgl_engram.batch.schedule_batch import ForwardMode
 from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
@@ -33,8 +32,8 @@ TINY = ModelConfig.load(ServerArgs(model_path=str(TINY_CHECKPOINT)))
 def hash_sequence(config, token_map, ids):
     hasher = EngramHasher(EngramLayout.from_config(config), token_map, 2, 1, Ops(), torch.device("cpu"))
     positions, zeros = torch.arange(len(ids)), torch.zeros(len(ids), dtype=torch.int64)
-    rows = Rows(torch.stack([positions, zeros, positions, positions.flip(0), zeros, zeros]).int())
-    return hasher(torch.tensor(ids, dtype=torch.int32), rows, ForwardMode.EXTEND)
+    rows = Rows.build(positions=positions, slots=zeros, before=positions, after=positions.flip(0))
+    return hasher(torch.tensor(ids, dtype=torch.int32), rows)
 
 
 class TestLayout(unittest.TestCase):

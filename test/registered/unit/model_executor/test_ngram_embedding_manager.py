@@ -8,7 +8,7 @@ import torch
 from sgl_engram.batch.forward_batch import ForwardBatch
 from sgl_engram.batch.req import Req, Run
 from sgl_engram.batch.row_plan import RowPlan
-from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span
+from sgl_engram.batch.schedule_batch import ScheduleBatch, Span
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.layers.engram.hasher import EngramHasher
@@ -46,10 +46,13 @@ class TestEngramHistory(unittest.TestCase):
         self.manager = NgramEmbeddingManager.from_model(SimpleNamespace(engram_hasher=self.hasher), CONFIG, None)
 
     def extend(self, *spans):
-        scheduled = self.manager.prepare_for_forward(ScheduleBatch(ForwardMode.EXTEND, list(spans)), None)
-        batch = ForwardBatch.extend(scheduled, 1536, CPU)
-        self.manager.begin_forward(batch)
-        return batch, self.hasher(batch.input_ids, batch.stages[0].rows, batch.mode)
+        batch = ForwardBatch.mixed(self.manager.prepare_for_forward(ScheduleBatch([], list(spans))), None, 1536, CPU)
+        return batch, self.forward(batch.input_ids, batch.stages[0].rows)
+
+    def forward(self, ids, rows):
+        table_rows = self.hasher(ids, rows)
+        self.manager.update_after_forward(ids, rows)
+        return table_rows
 
     def test_an_engram_model_has_history_and_no_table(self):
         self.assertEqual((CONFIG.use_engram, CONFIG.use_ngram_embedding, CONFIG.ngram_embedding_n), (True, False, 0))
@@ -57,9 +60,8 @@ class TestEngramHistory(unittest.TestCase):
         self.assertEqual((self.hasher.history.shape, self.hasher.history.dtype), ((SLOTS + 1, 3), torch.int32))
 
     def test_only_an_extend_is_given_history(self):
-        self.assertIsNone(self.manager.prepare_for_forward(None, None))
-        decode = ScheduleBatch(ForwardMode.DECODE, [span([5, 6], 1, 2, 0)])
-        self.assertIsNone(self.manager.prepare_for_forward(decode, None).engram_history)
+        decode = ScheduleBatch([span([5, 6], 1, 2, 0)])
+        self.assertIsNone(self.manager.prepare_for_forward(decode).engram_history)
 
     def test_an_extend_reads_the_ids_before_it_and_stores_its_last(self):
         tokens = [5, 6, 7, 8, 9, 10]
@@ -75,16 +77,14 @@ class TestEngramHistory(unittest.TestCase):
             self.assertTrue(torch.equal(self.extend(span(tokens, start, 7, 1))[1], whole[start:]))
         self.extend(span(tokens, 0, 1, 2))
         for position in range(1, 7):
-            batch = ForwardBatch.decode(ints([2]), ints([position]), ints([tokens[position]]), 1, 7)
-            self.assertTrue(
-                torch.equal(self.hasher(batch.input_ids, batch.stages[0].rows, batch.mode)[0], whole[position])
-            )
+            rows = Rows.build(positions=ints([position]), slots=ints([2]))
+            self.assertTrue(torch.equal(self.forward(ints([tokens[position]]), rows)[0], whole[position]))
 
     def test_a_verify_leaves_history_to_the_commit(self):
         _, whole = self.extend(span([1, 2, 3, 4, 5], 0, 5, 1))
         self.extend(span([1, 2, 3], 0, 3, 0))
         rows = Rows(ints([[3, 4], [0, 0], [0, 1], [1, 0], [0, 0], [0, 0]]))
-        self.assertTrue(torch.equal(self.hasher(ints([4, 5]), rows, ForwardMode.VERIFY), whole[3:]))
+        self.assertTrue(torch.equal(self.hasher(ints([4, 5]), rows), whole[3:]))
         self.assertEqual(self.hasher.history[0].tolist(), [1, 2, 3])
 
     def test_a_commit_takes_the_anchor_and_the_accepted_drafts(self):
@@ -105,8 +105,8 @@ class TestTokenTable(unittest.TestCase):
 
     def test_an_extend_writes_its_tokens_and_a_draw_the_next(self):
         self.assertTrue(self.manager.enabled)
-        extend = ScheduleBatch(ForwardMode.EXTEND, [span([1, 2, 3, 4, 5, 6], 4, 6, 1)])
-        self.assertIsNone(self.manager.prepare_for_forward(extend, None).engram_history)
+        extend = ScheduleBatch(prefills=[span([1, 2, 3, 4, 5, 6], 4, 6, 1)])
+        self.assertIsNone(self.manager.prepare_for_forward(extend).engram_history)
         self.manager.update_after_decode(ints([9]), ints([1]), ints([6]))
         self.assert_only_slot_1_holds([99, 99, 3, 4, 5, 6, 9, 99])
 

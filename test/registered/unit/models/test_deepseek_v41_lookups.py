@@ -1,7 +1,6 @@
 """When a forward asks for each Engram layer's rows."""
 
 import unittest
-from unittest import mock
 
 import numpy as np
 
@@ -47,16 +46,11 @@ class TestLookups(unittest.TestCase):
         self.lookups("len700")
         self.assertEqual(self.lookups("len700"), [(0, 373), (0, 373)])  # layers 1 and 4 then run 342 and 249
 
-    def test_a_stage_in_a_graph_starts_its_own(self):
-        use_rerun_graphs(self.server.runner, [64])
-        self.assertEqual(self.lookups("len33"), [(0, 64), (3, 64)])
-
-    def test_another_group_decides_with_this_one_which_stages_are_in_graphs(self):
-        use_rerun_graphs(self.server.runner, [64])
-        for eager_stages, expected in [(4, [(0, 33), (3, 64)]), (5, [(0, 33), (0, 33)])]:
-            common = [65] * eager_stages + [64] * (1 + LAYERS - eager_stages)
-            with mock.patch.object(self.server.runner.forwarder, "_agree", return_value=(True, common)):
-                self.assertEqual(self.lookups("len33")[:2], expected)
+    def test_stages_in_graphs_are_given_their_rows(self):
+        use_rerun_graphs(self.server.runner, [64, 256])
+        self.assertEqual(self.lookups("len33"), [(0, 33), (0, 33)])
+        self.lookups("len700")
+        self.assertEqual(self.lookups("len700"), [(0, 373), (0, 373)])
 
 
 if __name__ == "__main__":

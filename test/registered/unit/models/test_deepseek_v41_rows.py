@@ -103,7 +103,7 @@ class TestRows(unittest.TestCase):
             replies = {name: server.submit(GOLDENS[name].input_ids, 20) for name in ("len31", "len33", "len1", "len17")}
             while server.scheduler.busy:
                 server.poison_free_memory()
-                server.scheduler.step()
+                server.step()
             self.assertGreater(sum(reply.retractions for reply in replies.values()), 0)
             for name, reply in replies.items():
                 self.assertEqual(len(reply.tokens), 20)
@@ -121,7 +121,7 @@ class TestRows(unittest.TestCase):
 
         server = InProcess(wrap_ops=measured, dtype="float32", context_length=len(longest.input_ids) + 2)
         stream = server.submit(GOLDENS["len17"].input_ids, 5)
-        server.scheduler.step()
+        server.step()
         with mock.patch.object(indexer, "SCORES_AT_ONCE", budget):
             self.assert_exact(server.generate(longest.input_ids, 2), longest)
         self.assert_exact(stream, GOLDENS["len17"])

@@ -140,7 +140,7 @@ class TestServingModes(unittest.TestCase):
         server, golden = start(self.folder, chunked_prefill_size=25), self.goldens[-1]
         table = server.runner.ngram.table.fill_(-5)
         server.submit(golden.input_ids, 12)
-        server.scheduler.step()
+        server.step()
         self.assertEqual(table[table != -5].tolist(), golden.input_ids[:25])
         server.drain()
         self.assertEqual(table[table != -5].tolist(), golden.input_ids + golden.greedy_ids)

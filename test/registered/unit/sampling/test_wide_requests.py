@@ -25,7 +25,7 @@ class TestBias(unittest.TestCase):
     def seat(self, slot, **sampling):
         req = Req(Generate(slot, [7], SamplingParams(9, **sampling)), slot)
         span = SimpleNamespace(req=req, run=SimpleNamespace(allocation=SimpleNamespace(slot=slot)))
-        self.penalties.seat(span)
+        self.penalties.load_params(span)
         return span
 
     def apply(self, *spans):

@@ -15,20 +15,20 @@ class TestChunkedReqGate(unittest.TestCase):
         goldens = text_goldens()
         short, long = goldens["len3"], goldens["len33"]
         server = InProcess(device="cpu", dtype="float32", chunked_prefill_size=7, **flags)
-        history, sample = server.runner.ngram.engram_hasher.history, mock.Mock(wraps=server.runner.sample)
-        server.runner.sample = sample
+        history, sample = server.runner.ngram.engram_hasher.history, mock.Mock(wraps=server.runner.feed_back)
+        server.runner.feed_back = sample
         stream, chunked = server.submit(short.input_ids, 12), server.submit(long.input_ids, 4)
 
         seen = []
-        server.scheduler.step()
+        server.step()
         while req := server.scheduler._batcher.chunked_req:
             done = req.run.launched
             seen.append(done)
             self.assertEqual(chunked.tokens, [])
             self.assertEqual(list(req.tokens), long.input_ids)
             self.assertEqual(history[req.run.allocation.slot].tolist(), long.input_ids[done - 3 : done])
-            self.assertNotIn(req, [span.req for call in sample.call_args_list for span in call.args[1]])
-            server.scheduler.step()
+            self.assertNotIn(req, [span.req for call in sample.call_args_list for span in call.args[1].spans])
+            server.step()
         self.assertEqual(sorted(set(seen)), [4, 11, 18, 25, 32])  # the first chunk is shared with the short prompt
         self.assertGreater(len(stream.tokens), 3)
 

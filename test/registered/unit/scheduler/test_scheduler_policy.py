@@ -3,7 +3,6 @@
 import unittest
 from unittest import mock
 
-from sgl_engram.batch.schedule_batch import ForwardMode
 from sgl_engram.mem_cache.kv_cache_manager import CacheKey
 from sgl_engram.protocol.messages import (
     Cancel,
@@ -36,10 +35,10 @@ class TestOrder(unittest.TestCase):
     def test_a_long_prefill_does_not_freeze_a_stream(self):
         server = HashServer(chunk=8, prefill_decode_interval=2)
         server.submit(prompt(0, 4), 50)
-        server.scheduler.step()
+        server.step()
         server.submit(prompt(1, 24), 1)
         server.drain()
-        modes = "".join(batch.mode.name[0] for batch in server.runner.launched)
+        modes = "".join("E" if batch.prefills else "D" for batch in server.runner.launched)
         self.assertEqual(modes[:11], "EDDEDDEDDED")
 
     def test_wide_scores_of_prompts_are_spread_over_steps(self):
@@ -55,7 +54,7 @@ class TestOrder(unittest.TestCase):
             server = HashServer(disable_overlap_schedule=serial)
             reply = server.submit(prompt(0, 4), 9)
             for _ in range(3):
-                server.scheduler.step()
+                server.step()
             self.assertEqual((len(server.runner.launched), len(reply.tokens)), (3, tokens_after_three_steps))
             server.drain()
             self.assertEqual(len(server.runner.launched), 9)  # no step past the length limit
@@ -65,12 +64,12 @@ class TestOrder(unittest.TestCase):
         server.submit(prompt(0, 80), 1)
         server.drain()
         server.submit(prompt(1, 20), 20)
-        server.scheduler.step()
+        server.step()
         waiting = server.submit(prompt(0, 120), 1)
         for _ in range(3):
-            server.scheduler.step()
+            server.step()
         with mock.patch.object(CacheKey, "page_key", autospec=True, side_effect=CacheKey.page_key) as page_key:
-            server.scheduler.step()
+            server.step()
         self.assertEqual({call.args[1] for call in page_key.call_args_list}, {20})  # only the first page that it lacks
         server.drain()
         self.assertEqual((waiting.cached_tokens, waiting.finish.reason), (80, "length"))
@@ -104,7 +103,7 @@ class TestOrder(unittest.TestCase):
     def test_a_full_pool_retracts_the_lowest_priority_first(self):
         server = HashServer(pages=10)
         old = server.submit(prompt(0, 8), 28)
-        server.scheduler.step()
+        server.step()
         urgent = server.submit(prompt(1, 8), 28, priority=1)
         server.drain()
         self.assertEqual((old.retractions, urgent.retractions), (1, 0))
@@ -115,7 +114,7 @@ class TestOrder(unittest.TestCase):
             server = HashServer(chunk=4)
             server.submit(prompt(0, 12), 9)
             for _ in range(steps):
-                server.scheduler.step()
+                server.step()
             server.scheduler.handle(Cancel([0, 0, 99]))
             server.drain()
             self.assertEqual(len(server.runner.launched), steps)
@@ -127,8 +126,8 @@ class TestCaching(unittest.TestCase):
         server = HashServer(chunk=200)
         replies = [server.submit(prompt(0, 42), 2) for _ in range(4)]
         server.drain()
-        extends = [batch for batch in server.runner.launched if batch.mode is ForwardMode.EXTEND]
-        self.assertEqual([span.end - span.start for batch in extends for span in batch.spans], [42, 2, 2, 2])
+        extends = [batch for batch in server.runner.launched if batch.prefills]
+        self.assertEqual([span.end - span.start for batch in extends for span in batch.prefills], [42, 2, 2, 2])
         self.assertEqual([reply.cached_tokens for reply in replies], [0, 40, 40, 40])
 
     def test_the_least_recently_used_prefix_goes_first(self):
@@ -152,7 +151,7 @@ class TestCaching(unittest.TestCase):
     def test_flushing_needs_running_requests_retracted(self):
         server = HashServer()
         reply = server.submit(prompt(0, 16), 9)
-        server.scheduler.step()
+        server.step()
         server.command(Pause("in_place"))
         self.assertIn("1 requests are running", server.command(FlushCache()).error)
         server.command(Pause("retract"))
@@ -168,7 +167,7 @@ class TestCaching(unittest.TestCase):
         server.submit(prompt(1, 17), 1)
         survivor = server.submit(prompt(0, 17), 12)
         for _ in range(4):
-            server.scheduler.step()
+            server.step()
         server.command(Pause("in_place"))
         queued = server.submit(prompt(0, 17), 1)
         self.assertEqual(server.command(SetWeightVersion("same weights", 0)).load.num_cached_tokens, 16)
@@ -183,7 +182,7 @@ class TestCaching(unittest.TestCase):
     def test_a_request_that_is_retracted_in_a_new_era_starts_afresh(self):
         server = HashServer()
         server.submit(prompt(0, 17), 12)
-        server.scheduler.step()
+        server.step()
         for command in (Pause("in_place"), SetWeightVersion("new weights", 1), Pause("retract"), Continue()):
             server.command(command)
         server.drain()
@@ -213,7 +212,7 @@ class TestCaching(unittest.TestCase):
         server = HashServer()
         server.memory._free_pages.pop()
         with self.assertRaisesRegex(RuntimeError, "63 of 64 pages"):
-            server.scheduler.step()
+            server.step()
 
 
 if __name__ == "__main__":

@@ -49,11 +49,11 @@ class Schedule:
                 server.command(FlushCache())
             else:
                 server.command(Pause(draw.choice(["retract", "retract", "in_place", "abort"])))
-                server.scheduler.step()
+                server.step()
                 server.command(draw.choice([FlushCache(), Continue()]))
                 server.command(Continue())
             for _ in range(draw.choice([0, 0, 1, 2, 5, 12])):
-                server.scheduler.step()
+                server.step()
         server.drain()
 
     def submit(self):

@@ -63,7 +63,7 @@ class TestDraft(unittest.TestCase):
         with mock.patch.object(DSpark, "__call__", draft):
             reply = server.submit(golden.input_ids, steps[-1] + 4)
             while server.scheduler.busy:
-                server.scheduler.step()
+                server.step()
                 between_steps()
         for step in range(steps[-1] + 1):
             self.assertEqual(seen[step][0].tolist(), TENSORS[f"{name}.draft.ids"][step].tolist())

@@ -21,7 +21,7 @@ class Table(Protocol):
     def fetch(self, table_rows: Tensor, step: Step) -> Callable[[], Tensor]:
         """Start reading table_rows [rows, columns]. The function returned gives the values, [rows, columns * width].
 
-        It must be called, at the latest in the last of `Step.unbroken` later stages, and before a graph is broken.
+        It must be called, and within a graph before that is broken or ends.
         """
 
 

@@ -1,4 +1,4 @@
-"""What prefill graphs do with their fixed buffers, with graphs that simply run their work again."""
+"""What stage graphs do with their fixed buffers, with graphs that simply run their work again."""
 
 import unittest
 from unittest import mock
@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import torch
 
+from sgl_engram.batch.schedule_batch import StepShape
 from testkit.fixtures import EXACT_TOLERANCE, text_goldens
 from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci
@@ -16,10 +17,9 @@ register_cpu_ci(est_time=5, suite="base-a-test-cpu")
 SMALL, LARGE = 16, 64
 
 
-class TestPrefillBuckets(unittest.TestCase):
+class TestStageGraphs(unittest.TestCase):
     def setUp(self):
         self.server = InProcess(dtype="float32", device="cpu", disable_radix_cache=True)
-        self.forwarder = self.server.runner.forwarder
 
     def capture(self):
         return use_rerun_graphs(self.server.runner, [SMALL, LARGE])
@@ -30,10 +30,8 @@ class TestPrefillBuckets(unittest.TestCase):
         expected = self.server.generate(golden.input_ids, 4)
         self.capture()
 
-        def beside_a_prefill(_extends, rows):
-            return True, [LARGE] * 2 + [SMALL] * (len(rows) - 2)
-
-        with mock.patch.object(self.forwarder, "_agree", beside_a_prefill):
+        beside_a_prefill = StepShape([LARGE] * 2 + [SMALL] * (len(self.server.runner.model.stages) - 2), True, 0)
+        with mock.patch.object(self.server.loop.ranks, "agree", return_value=beside_a_prefill):
             reply = self.server.generate(golden.input_ids, 4)
         self.assertEqual(reply.tokens, golden.greedy_ids[:4])
         np.testing.assert_allclose(reply.logprobs, expected.logprobs, atol=EXACT_TOLERANCE, rtol=0)

@@ -1,20 +1,18 @@
-"""Runners that also move state between the pools and a gate."""
+"""Copying a hand-off's state out of a prefill server's pools, and into a decode server's, between steps."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from sgl_engram.batch.req import Req
-from sgl_engram.batch.schedule_batch import ForwardMode, ScheduleBatch, Span, SpanResult
+from sgl_engram.batch.schedule_batch import Span, SpanResult
 from sgl_engram.disaggregation.decode import KVReceiver
 from sgl_engram.disaggregation.frames import Piece
 from sgl_engram.disaggregation.kv_staging import allocate, pool_pieces, ring_pieces, whole_record
 from sgl_engram.disaggregation.prefill import Exported, KVSender
 from sgl_engram.model_executor.model_runner import ModelRunner
-from sgl_engram.model_executor.runner import Pending, Runner
 from sgl_engram.protocol.messages import Prefilled
 from sgl_engram.sampling.block import Block
 from sgl_kernel_ext.transfer import download, mark, upload
@@ -27,22 +25,15 @@ class Exporter:
 
     def __init__(self, runner: ModelRunner, gate: KVSender | None) -> None:
         self._runner, self._gate = runner, gate
-        self.ngram, self.idle = runner.ngram, runner.idle
         self._sent: WeakKeyDictionary[Req, int] = WeakKeyDictionary()  # the positions whose entries have left
 
-    def launch(self, batch: ScheduleBatch, catch_up: Callable[[], None]) -> Pending:
-        """The pages leave as soon as they are written, while the late layers still compute."""
-        pending = self._runner.launch(batch, catch_up, on_paged=lambda: self._export(batch, with_rings=False))
-        self._export(batch, with_rings=True)
-        return pending
-
-    def _export(self, batch: ScheduleBatch, with_rings: bool) -> None:
+    def export(self, prefills: list[Span]) -> None:
         """Which pieces are read depends on the batch alone, since every rank must join in each."""
         spec = self._runner.pools.spec
-        for span in (span for span in batch.spans if span.req.sampling.max_new_tokens):
+        for span in (span for span in prefills if span.req.sampling.max_new_tokens):
             sent = self._sent.get(span.req, 0)
             written = self._sent[span.req] = max(span.end, span.run.plan.cached, sent)
-            rings = ring_pieces(spec, span.end) if with_rings and batch.draws(span) else ()
+            rings = ring_pieces(spec, span.end) if span.draws else ()
             export, copies = self._gate.exports.get(span.req.id) if self._gate else None, []
             for piece in (*pool_pieces(spec, sent, written), *rings):
                 records = self._read(span.run.allocation.slot, piece)
@@ -62,47 +53,25 @@ class Exporter:
         return held[:: len(held) // parts].transpose(0, 1).flatten(1).contiguous()  # neighbours may hold the same
 
 
-@dataclass(frozen=True)
-class _Imported:
-    arrivals: list[tuple[Span, Prefilled]]
-    others: Pending | None
-
-    @property
-    def spans(self) -> list[Span]:
-        return [span for span, _ in self.arrivals] + (self.others.spans if self.others else [])
-
-    def wait(self) -> list[SpanResult]:
-        known = [SpanResult([prefilled.token], prefilled.logprobs, [], None) for _, prefilled in self.arrivals]
-        return known + (self.others.wait() if self.others else [])
-
-
 class Importer:
     """On every rank. Only rank 0 has the gate, and it broadcasts what has arrived."""
 
-    def __init__(self, runner: ModelRunner, stepper: Runner, gate: KVReceiver | None) -> None:
-        self._runner, self._stepper, self._gate = runner, stepper, gate
-        self.ngram, self.idle = runner.ngram, runner.idle
+    def __init__(self, runner: ModelRunner, gate: KVReceiver | None) -> None:
+        self._runner, self._gate = runner, gate
         self._uploads = torch.cuda.Stream() if runner.pools.device.type == "cuda" else None
 
-    def launch(self, batch: ScheduleBatch, catch_up: Callable[[], None]) -> Pending:
-        arrivals = [(span, span.run.prefilled) for span in batch.spans if span.run.prefilled]
-        if batch.mode is not ForwardMode.EXTEND or not arrivals:
-            return self._stepper.launch(batch, catch_up)
-        self._seat(arrivals)
-        resumed = replace(batch, spans=[span for span in batch.spans if not span.run.prefilled])
-        others = self.ngram.prepare_for_forward(resumed, batch.chunked_req) if resumed.spans else None
-        return _Imported(arrivals, self._stepper.launch(others, catch_up) if others else None)
-
     @torch.inference_mode()
-    def _seat(self, arrivals: list[tuple[Span, Prefilled]]) -> None:
+    def load(self, arrivals: list[tuple[Span, Prefilled]]) -> list[SpanResult]:
+        """Leave each request as its prefill would have here, and return that prefill's results."""
         runner, spans = self._runner, [span for span, _ in arrivals]
         for span in spans:
             self._unpack(span)
-        self.ngram.seed(spans)
-        runner.sampler.seat(spans)
+        runner.ngram.seed(spans)
+        runner.sampler.load_params(spans)
         columns = list(zip(*((span.run.allocation.slot, span.end, each.token) for span, each in arrivals), strict=True))
         slots, positions, tokens = upload(columns, torch.int32, runner.pools.device)
         runner.feed_back(tokens[:, None], Block.without_drafts(spans, slots, positions))
+        return [SpanResult([prefilled.token], prefilled.logprobs, [], None) for _, prefilled in arrivals]
 
     def _unpack(self, span: Span) -> None:
         pools = self._runner.pools

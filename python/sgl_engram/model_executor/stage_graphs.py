@@ -1,0 +1,106 @@
+"""Breakable CUDA graphs for steps with prefill chunks: one for each stage and row bucket.
+
+Under a row plan every stage has its own row count, so each picks its own bucket. Stages meet in fixed buffers that
+all buckets share, and rows are dropped between them. Whatever depends on the live batch is an eager break.
+"""
+
+import bisect
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgl_engram.batch.forward_batch import padding_rows
+from sgl_engram.layers.step import Results, Step, bounded_by
+from sgl_engram.mem_cache.state_pools import StatePools
+from sgl_engram.models.base import Carry, Model, Stage, Tokens, map_carry
+from sgl_kernel_ext.graphs import BreakableGraph, bucket_for
+from sgl_kernel_ext.rows import Rows
+from sgl_kernel_ext.streams import Streams
+
+# With more rows than these, the GPU needs longer for a stage than the host needs to launch it.
+_BUCKETS = (16, *range(64, 513, 64))
+
+Break = Callable[[Callable[[Step], Any]], Any]  # runs a function of the live step outside the graph
+
+
+def stage_buckets(rows: int) -> list[int]:
+    """For steps of up to that many rows."""
+    return list(_BUCKETS[: bisect.bisect_left(_BUCKETS, rows) + 1])
+
+
+class StageGraphs:
+    def __init__(self, model: Model, pools: StatePools, buckets: Sequence[int], pool: tuple[int, int]) -> None:
+        self._buckets, self._pools = buckets, pools
+        self._padding = padding_rows(pools.padding_slot, buckets[-1], pools.device)
+        self._rows = {size: Rows(self._padding.table[:, :size].clone()) for size in buckets}
+        self._loaded: dict[int, Rows] = {}  # which rows each bucket was last given
+        self._buffers: dict[Hashable, Tensor] = {}
+        self._graphs: dict[tuple[int, int], tuple[BreakableGraph[Step], Carry]] = {}
+        for size in reversed(buckets):
+            self._capture(model, size, pool)
+
+    def covers(self, step: Step) -> bool:
+        return step.common_rows <= self._buckets[-1]
+
+    def run(self, stage: int, carry: Carry, step: Step) -> Carry:
+        """The result is only good until the next stage is run."""
+        count, size = len(step.rows), bucket_for(step.common_rows, self._buckets)
+        if step.rows is not self._loaded.get(size):  # another group's trimming can move the same rows to a new bucket
+            torch.cat([step.rows.table, self._padding.table[:, count:size]], 1, out=self._rows[size].table)
+            self._loaded[size] = step.rows
+        map_carry(carry, self._move)
+        graph, result = self._graphs[stage, size]
+        graph.replay(step)
+        return map_carry(result, lambda _, tensor: tensor[:count])
+
+    def _capture(self, model: Model, size: int, pool: tuple[int, int]) -> None:
+        ids = torch.zeros(size, dtype=torch.int32, device=self._pools.device)
+        carry = map_carry(Tokens(ids, ids.bool(), model.embed(ids)), self._move)
+        example = Step(self._rows[size], size, False, self._pools, Streams(), bounded_by(1))
+        for index, stage in enumerate(model.stages):
+            if model.engram_hasher and (table := model.engram_tables.get(index)):
+                table_rows = model.engram_hasher(ids, example.rows)[:, list(model.engram_tables).index(index)]
+                example = replace(example, prefetched=table.fetch(table_rows, example)().clone)
+            # Running it compiles its kernels, and makes the buffers that it needs outside the graphs' memory.
+            following = self._run_in_buffers(stage, carry, size, functools.partial(_call_with, example))
+            graph = BreakableGraph(pool, example)
+            graph.capture(functools.partial(self._run_in_buffers, stage, carry, size, graph.eager))
+            self._graphs[index, size], carry = (graph, following), following
+
+    def _run_in_buffers(self, stage: Stage, carry: Carry, size: int, eager: Break) -> Carry:
+        """A break's inputs and results use the buffers too. Tensors of their own would add up over the buckets."""
+
+        def with_longest(work: Callable[..., Results], *inputs: Tensor) -> Results:
+            fixed = [self._move(("input", index), tensor) for index, tensor in enumerate(inputs)]
+
+            def call(live: Step) -> Results:
+                results = enumerate(live.with_longest(work, *fixed))
+                return tuple(each if each is None else self._move(("result", index), each) for index, each in results)
+
+            results: Results = eager(call)
+            return results
+
+        def prefetched() -> Tensor:
+            eager(lambda live: self._move("prefetched", live.prefetched()))
+            return self._buffers["prefetched"][:size]
+
+        step = Step(self._rows[size], size, False, self._pools, Streams(), with_longest, prefetched)
+        return map_carry(stage(carry, step), self._move)
+
+    def _move(self, name: Hashable, tensor: Tensor) -> Tensor:
+        """Put [rows, ...] at the start of its fixed buffer."""
+        if name not in self._buffers:
+            self._buffers[name] = tensor.new_zeros(self._buckets[-1], *tensor.shape[1:])
+        place = self._buffers[name][: len(tensor)]
+        if place.data_ptr() == tensor.data_ptr():
+            return place
+        moves_up = place.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr()
+        return place.copy_(tensor.clone() if moves_up else tensor)
+
+
+def _call_with(step: Step, call: Callable[[Step], Any]) -> Any:
+    return call(step)
