@@ -28,6 +28,9 @@ class _Done:
     spans: list[Span]
     results: list[SpanResult]
 
+    def wait_until_nearly_done(self) -> None:
+        pass
+
     def wait(self) -> list[SpanResult]:
         return self.results
 

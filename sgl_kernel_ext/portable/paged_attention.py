@@ -202,14 +202,33 @@ def choose_tiling(group: int, value_dim: int, latent: bool, single: bool, device
     return Tiling(128, 64, 8, 5, 128) if value_dim > 64 else Tiling(128, 64, 4, 3, 256)
 
 
+def _as_padding(rows: Rows, chosen: Tensor) -> Rows:
+    padded = Rows(rows.table * ~chosen)
+    padded.write_from.masked_fill_(chosen, NEVER)
+    return padded
+
+
 def paged_attend(
     q: Tensor, rows: Rows, paged: Paged, kv_heads: int, value_dim: int, scale: float, decoding: bool
 ) -> Tensor:
+    if decoding or rows.on_host is not None:
+        single = decoding or len(rows.sequences()[0]) == len(rows)
+        return _launch(q, rows, paged, kv_heads, value_dim, scale, single)
+    # A program of the prompts' tiling would walk through its decode rows' contexts one after another. So each kind of
+    # row gets a launch of its own, in which the other kind is padding.
+    lone = (rows.before == 0) & (rows.after == 0)
+    decoded, prefilled = (
+        _launch(q, _as_padding(rows, others), paged, kv_heads, value_dim, scale, single)
+        for others, single in [(~lone, True), (lone, False)]
+    )
+    return decoded.where(lone[:, None, None], prefilled)
+
+
+def _launch(q: Tensor, rows: Rows, paged: Paged, kv_heads: int, value_dim: int, scale: float, single: bool) -> Tensor:
     (count, heads, head_dim), (_, page, record) = q.shape, paged.pool.shape
     out = q.new_empty(count, heads, value_dim)
     if count == 0:
         return out
-    single = decoding or (rows.on_host is not None and len(rows.sequences()[0]) == count)
     latent = record == kv_heads * head_dim
     tiling = choose_tiling(heads // kv_heads, value_dim, latent, single, q.device)
     form = _Form(heads // kv_heads, kv_heads, head_dim, value_dim, latent, page, tiling.keys)

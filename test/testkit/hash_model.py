@@ -64,6 +64,9 @@ class Done:
     spans: list
     results: list
 
+    def wait_until_nearly_done(self):
+        pass
+
     def wait(self):
         return self.results
 

@@ -85,12 +85,13 @@ class StepShape:
     rows: list[int]  # the most that any group has in each stage, up to the last stage that has any
     prefilling: bool  # whether any group has a prefill chunk
     drafting: int  # the most requests that any group drafts for
+    decoding: bool = False  # whether any group has a decode
 
     @classmethod
     def of(cls, batch: ScheduleBatch, stages: int) -> "StepShape":
         prefill_rows = batch.prefill_rows.sum(1).tolist() if batch.prefills else [0] * stages
         rows = [total for count in prefill_rows if (total := batch.decode_rows + count)]
-        return cls(rows, bool(batch.prefills), len(batch.decodes) if batch.drafts else 0)
+        return cls(rows, bool(batch.prefills), len(batch.decodes) if batch.drafts else 0, bool(batch.decodes))
 
 
 @dataclass(frozen=True, slots=True)

@@ -67,9 +67,16 @@ class ServerArgs:
     max_total_tokens: Positive | None = _flag(None, "Size of the KV pool. By default, what fits.")
     max_running_requests: Positive | None = _flag(None, "Most requests in a batch.")
     chunked_prefill_size: int = _flag(8192, "Most prompt tokens in one step; -1 is unlimited.")
+    max_prefill_tokens: Positive | None = _flag(None, "A further limit on the prompt tokens in one step.")
     page_size: int = _flag(64, "Tokens in a KV page: a power of two up to 256.")
     schedule_policy: Literal["fcfs", "lpm"] = _flag("fcfs", "Admit by arrival, or longest cached prefix first.")
-    prefill_decode_interval: Count = _flag(1, "Decode steps between two prefill chunks while both have work.")
+    mixed_prefill_size: Positive = _flag(
+        1024, "Most prompt tokens in a step while requests decode. A token that skips layers counts for less."
+    )
+    prefill_decode_interval: Count | None = _flag(
+        None, "Keep prefill chunks out of decode steps, and take this many decode steps between two chunks."
+    )
+    enable_mixed_chunk: bool = _flag(False, "Mix chunks with decodes, as by default, even with that interval.")
     disable_radix_cache: bool = _flag(False, "Reuse no prefixes.")
     max_stored_windows: Count | None = _flag(None, "Most attention windows kept to speed up prefix hits.")
     decoder_replay: Literal["exact", "bounded", "off"] = _flag(

@@ -33,7 +33,7 @@ _RANK_HOST_BYTES = 1 << 30  # by which a GPU rank's process grows: libraries, ke
 @dataclass(frozen=True)
 class MemoryPlan:
     sizes: PoolSizes
-    chunk: int  # the most rows in one step
+    chunk: int  # the most prompt rows in one step
     device_bytes: dict[str, int]  # of each rank, by use
     host_bytes: dict[str, int]  # of each machine, by use
     has_tables: bool = True
@@ -60,10 +60,10 @@ def plan_memory(
     slots = args.max_running_requests or _DEFAULT_SLOTS[device]
     longest = min(context, args.max_total_tokens or context)
     chunk = min(args.chunked_prefill_size if args.chunked_prefill_size > 0 else longest, slots * longest)
+    chunk = min(chunk, args.max_prefill_tokens or chunk)
     chunk = max(chunk // args.attn_dp_size, 1)  # the experts see every group's rows at once
-    scratch = (
-        _scratch_bytes(config, max(chunk, slots) * args.attn_dp_size, slots, longest, dtype) + _RUNTIME_BYTES[device]
-    )
+    rows = chunk + max(slots, min(slots, MAX_SPECULATING) * (1 + config.drafts))
+    scratch = _scratch_bytes(config, rows * args.attn_dp_size, slots, longest, dtype) + _RUNTIME_BYTES[device]
     per_slot = spec.slot_bytes(page_size) + 4 * (config.vocab_size + -(-longest // page_size))
     per_slot += 4 * (longest + 1) * spec.keeps_tokens
     uses = {

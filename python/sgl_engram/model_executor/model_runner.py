@@ -1,5 +1,6 @@
 """Queueing one step on the device, without waiting for it or for the step before it."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -30,6 +31,8 @@ from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.rows import Rows
 from sgl_kernel_ext.streams import SideStreams, Streams
 from sgl_kernel_ext.transfer import download, mark, upload
+
+_TAIL_STAGES, _TAIL_ROWS = 12, 16384  # either keeps a GPU busy for several milliseconds
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class ModelRunner:
         self.graph_pool: tuple[int, int] | None = None
         self.decode_graphs: DecodeGraphs | None = None
         self.stage_graphs: StageGraphs | None = None
+        self._nearly_done: Callable[[], None] = lambda: None  # of the latest forward that ran stage by stage
 
     @torch.inference_mode()
     def capture_graphs(self, decode_buckets: Sequence[int], stage_buckets: Sequence[int]) -> None:
@@ -131,7 +135,8 @@ class ModelRunner:
             else:
                 self.feed_back(tokens := self.sampler(logits, block), block)
             sampled.append(SampledTokens(block, logits, tokens))
-        return PendingStep(output.batch.spans, sampled, output.routing, output.prompt_logprobs, verified)
+        spans = output.batch.spans
+        return PendingStep(spans, sampled, output.routing, output.prompt_logprobs, verified, self._nearly_done)
 
     def feed_back(self, tokens: Tensor, block: Block) -> None:
         """Make tokens [spans, 1] the spans' next inputs."""
@@ -167,8 +172,21 @@ class ModelRunner:
 
     def _run_stages(self, batch: ForwardBatch, embedded: Tensor, shape: StepShape) -> Features | None:
         batch, decoding = batch.padded_to(shape, self.pools.padding_slot), not shape.prefilling
+        tail = _first_tail_stage(shape)
+
+        def mark_tail(stage: int) -> None:
+            if stage == tail:
+                self._nearly_done = mark()
+
         return run_stages(
-            self.model, self.pools, batch, embedded, decoding=decoding, streams=Streams(), graphs=self.stage_graphs
+            self.model,
+            self.pools,
+            batch,
+            embedded,
+            decoding=decoding,
+            streams=Streams(),
+            graphs=self.stage_graphs,
+            before_stage=mark_tail,
         )
 
     def _decode_block(
@@ -204,6 +222,12 @@ class ModelRunner:
         tiles = zip(hidden.split(SCORED_ROWS_AT_ONCE), following.split(SCORED_ROWS_AT_ONCE), strict=True)
         asked = [span.req.logprobs] if span.req.logprobs else []
         return [Scores(self.model.logits(tile), ids, asked * len(ids)) for tile, ids in tiles]
+
+
+def _first_tail_stage(shape: StepShape) -> int:
+    """From this stage on, the device has just enough work left for the host to prepare the next step in."""
+    rows_left = itertools.accumulate(reversed(shape.rows[-_TAIL_STAGES:]))
+    return len(shape.rows) - min(sum(rows < _TAIL_ROWS for rows in rows_left) + 1, _TAIL_STAGES, len(shape.rows))
 
 
 def _fetch_drafts(proposal: Proposal) -> Callable[[], list[list[int]]]:

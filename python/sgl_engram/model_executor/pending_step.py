@@ -53,6 +53,7 @@ class PendingStep:
     routing: dict[int, Tensor]  # by request id, as is the next
     prompt_logprobs: dict[int, list[Scores]] = field(default_factory=dict)
     verified: Verified | None = None  # of the first spans
+    wait_until_nearly_done: Callable[[], None] = lambda: None
     _arrival: Callable[[], None] = field(default_factory=mark)
 
     def wait(self) -> list[SpanResult]:

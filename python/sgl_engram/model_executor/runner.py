@@ -9,6 +9,9 @@ class Pending(Protocol):
     @property
     def spans(self) -> list[Span]: ...
 
+    def wait_until_nearly_done(self) -> None:
+        """Returns while the device still has enough work for the host to queue another step behind it."""
+
     def wait(self) -> list[SpanResult]: ...
 
 

@@ -21,14 +21,18 @@ from sgl_kernel_ext.graphs import BreakableGraph, bucket_for
 from sgl_kernel_ext.rows import Rows
 from sgl_kernel_ext.streams import Streams
 
-# With more rows than these, the GPU needs longer for a stage than the host needs to launch it.
-_BUCKETS = (16, *range(64, 513, 64))
+# Past 256 rows there are eight to each doubling, so that padding adds at most an eighth.
+_BUCKETS = (16, *range(64, 256, 32), *(step * size for step in (32, 64, 128, 256) for size in range(8, 16)), 4096)
 
 Break = Callable[[Callable[[Step], Any]], Any]  # runs a function of the live step outside the graph
 
 
-def stage_buckets(rows: int) -> list[int]:
-    """For steps of up to that many rows."""
+def stage_buckets(rows: int, attention_ranks: int = 1) -> list[int]:
+    """For steps of up to `rows`, but only as far as the host could take longer to launch a stage than a GPU to run it.
+
+    That ends at about 1,300 rows on one Hopper GPU, and later where several share the work.
+    """
+    rows = min(rows, 2048 if attention_ranks == 1 else 4096)
     return list(_BUCKETS[: bisect.bisect_left(_BUCKETS, rows) + 1])
 
 

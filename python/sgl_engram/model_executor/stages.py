@@ -26,6 +26,7 @@ def run_stages(
     decoding: bool,
     streams: Streams,
     graphs: StageGraphs | None = None,
+    before_stage: Callable[[int], None] = lambda stage: None,
 ) -> Features | None:
     """The features of the last stage's rows, or None if no row gets that far."""
     steps = [Step(each.rows, each.common, decoding, pools, streams, bounded_by(each.longest)) for each in batch.stages]
@@ -34,6 +35,7 @@ def run_stages(
 
     carry: Carry = Tokens(batch.input_ids, batch.in_image, embedded)
     for stage, (rows, step) in enumerate(zip(batch.stages, steps, strict=True)):
+        before_stage(stage)
         if rows.kept is not None:
             carry = map_carry(carry, functools.partial(_select, rows.kept))
         carry = graphs.run(stage, carry, step) if graphs and graphs.covers(step) else model.stages[stage](carry, step)

@@ -1,29 +1,28 @@
 """Which requests hold memory, and which of their rows make up the next step."""
 
-import math
+import itertools
 from collections.abc import Iterator
 
 from sgl_engram.batch.req import Req, Run
 from sgl_engram.batch.schedule_batch import Span
 from sgl_engram.mem_cache.kv_cache_manager import CacheKey, KVCacheManager
 from sgl_engram.protocol.messages import Prefilled
+from sgl_engram.scheduler.prefill_budget import PrefillBudget, work_of
 from sgl_engram.scheduler.prefill_planner import PrefillPlanner
 from sgl_engram.scheduler.waiting_queue import WaitingQueue
-
-# Top and named logprobs of prompts in one step. Each becomes Python objects in two processes, while all streams wait.
-MAX_SCORES = 1 << 18
 
 
 class Batcher:
     def __init__(
-        self, kv_cache: KVCacheManager, planner: PrefillPlanner, chunk: int, longest_prefix_first: bool
+        self, kv_cache: KVCacheManager, planner: PrefillPlanner, chunk: int, mixed_work: int, longest_prefix_first: bool
     ) -> None:
         self._kv_cache, self._planner, self._chunk = kv_cache, planner, chunk
+        self._mixed_work = min(mixed_work, chunk)
         self.waiting = WaitingQueue(
             (lambda req: kv_cache.match_prefix(req.cache_key)) if longest_prefix_first else None
         )
         self.running: dict[Req, Run] = {}
-        self.chunked_req: Req | None = None  # the one running request whose prefill is not all launched
+        self.chunked_reqs: list[Req] = []  # running requests whose prefill is not all launched, by admission
         self._unpublished: set[Req] = set()  # running requests whose prefill is not yet in the cache
         self._weight_epoch = 0
 
@@ -41,16 +40,24 @@ class Batcher:
                 if not req.prefilled:
                     _date(req, weight_epoch)
 
-    def next_prefills(self) -> list[Span]:
-        """The rest of the chunked request, then as many new ones as the chunk and the memory hold."""
-        admitted, spans, rows, scores = self._admit(prefilled=False), [], self._chunk, MAX_SCORES
-        while rows and scores > 0 and (req := self.chunked_req or next(admitted, None)):
-            run = self.running[req]
-            spans.append(span := self._launch(req, min(rows, _prefill_limit(req, run, scores) - run.launched)))
-            rows -= span.end - span.start
-            scores -= len(span.scored) * req.scores_per_row
-            self.chunked_req = req if run.prefilling else None
-        return spans
+    def next_prefills(self, streaming: bool) -> list[Span]:
+        """Prompts in order, unless the first is too long for one step and shorter ones can pass it.
+
+        While requests are `streaming`, the step is kept short for them.
+        """
+        budget = PrefillBudget(self._chunk, self._mixed_work if streaming else self._chunk)
+        in_order = itertools.chain(self.chunked_reqs.copy(), self._admit(prefilled=False))
+        if (first := next(in_order, None)) is None:
+            return []
+        if budget.rows_for(first, self.running[first]) < self._rows_left(first):
+            half = PrefillBudget(budget.rows // 2, budget.work / 2, budget.scores // 2)
+            if passing := self._fill(half, self._passers(first)):
+                for span in passing:
+                    budget.charge(span)
+                # It gets as much as they took, so that it is not starved, and little more, so that they end soon.
+                budget.work = min(budget.work, max(sum(map(work_of, passing)), self._mixed_work / 2, 1))
+                return self._fill(budget, iter([first])) + passing
+        return self._fill(budget, itertools.chain([first], in_order))
 
     def admit_prefilled(self) -> list[tuple[Span, Prefilled]]:
         """The requests at the head of the queue that came with their state, each with its prompt's last row."""
@@ -80,9 +87,10 @@ class Batcher:
         """Note that a span's results are back and sound."""
         run = span.run
         run.confirmed = max(run.confirmed, span.end)
+        if span.is_prefill:  # chunk by chunk, so that a prompt that shares the start of a long one need not wait for it
+            self._kv_cache.cache_prefix(run.allocation, span.end)
         if span.end == run.prefill_end:
             self._unpublished.discard(span.req)
-            self._kv_cache.cache_prefix(run.allocation, span.end)
             self._kv_cache.save_window(run.allocation, span.end - 1)  # where the same prompt, or its next turn, resumes
 
     def release(self, req: Req, keep: bool = True) -> None:
@@ -98,8 +106,8 @@ class Batcher:
         self._kv_cache.free(run.allocation)
         self._unpublished.discard(req)
         req.run = None
-        if self.chunked_req is req:
-            self.chunked_req = None
+        if req in self.chunked_reqs:
+            self.chunked_reqs.remove(req)
 
     def retract(self, req: Req) -> None:
         """Send a running request back to wait. None of its rows may be in flight."""
@@ -107,27 +115,60 @@ class Batcher:
         req.retractions += 1
         self.add(req, self._weight_epoch)
 
+    def _fill(self, budget: PrefillBudget, reqs: Iterator[Req]) -> list[Span]:
+        """`reqs` may admit a request as it yields it, so it is only asked while there is room."""
+        spans = []
+        while not budget.spent and (req := next(reqs, None)):
+            run = self.running[req]
+            spans.append(span := self._launch(req, budget.rows_for(req, run)))
+            budget.charge(span)
+            if not run.prefilling:
+                self.chunked_reqs.remove(req)
+        return spans
+
+    def _passers(self, first: Req) -> Iterator[Req]:
+        """Requests of a higher priority than `first`, or of its own and at most half as long. The shortest lead."""
+        limit = -first.priority, self._rows_left(first) // 2
+        waiting = self.waiting.candidates() if self._kv_cache.has_free_slot else ()
+        others = [req for req in (*self.chunked_reqs, *waiting) if req is not first and not req.prefilled]
+        lengths = {req: (-req.priority, self._rows_left(req)) for req in others}
+        for req in sorted((req for req, length in lengths.items() if length <= limit), key=lengths.__getitem__):
+            if req.run or (not self._about_to_be_cached(req) and self._allocate(req)):
+                yield req
+
+    def _rows_left(self, req: Req) -> int:
+        """For a waiting request, going by its cached prefix alone."""
+        if req.run:
+            return req.run.prefill_end - req.run.launched
+        return len(req.tokens) - self._kv_cache.match_prefix(req.cache_key) * self._kv_cache.page_size
+
     def _admit(self, prefilled: bool) -> Iterator[Req]:
-        kv_cache = self._kv_cache
-        if not kv_cache.has_free_slot:
+        if not self._kv_cache.has_free_slot:
             return
         for req in self.waiting.candidates():
             if bool(req.prefilled) != prefilled:
                 return
-            if self._about_to_be_cached(req, kv_cache.match_prefix(req.cache_key)):
+            if self._about_to_be_cached(req):
                 continue
-            # A page of room for each running request keeps a newcomer from being retracted at once.
-            allocation = kv_cache.allocate(req.cache_key, spare_pages=len(self.running))
-            if allocation is None:
+            if not self._allocate(req):
                 return  # nobody passes a request that is waiting for memory
-            self.waiting.admit(req)
-            self.running[req] = req.run = self._planner.start(req, allocation)
-            self._unpublished.add(req)
             yield req
 
-    def _about_to_be_cached(self, req: Req, matched: int) -> bool:
+    def _allocate(self, req: Req) -> bool:
+        # A page of room for each running request keeps a newcomer from being retracted at once.
+        allocation = self._kv_cache.allocate(req.cache_key, spare_pages=len(self.running))
+        if allocation is None:
+            return False
+        self.waiting.admit(req)
+        self.running[req] = req.run = self._planner.start(req, allocation)
+        self._unpublished.add(req)
+        if req.run.prefilling:
+            self.chunked_reqs.append(req)
+        return True
+
+    def _about_to_be_cached(self, req: Req) -> bool:
         """Whether a prefill under way computes the next page that `req` needs, as with samples of one prompt."""
-        end = (matched + 1) * self._kv_cache.page_size
+        end = (self._kv_cache.match_prefix(req.cache_key) + 1) * self._kv_cache.page_size
         if not self._kv_cache.caching or req.owes_scores or end >= len(req.tokens):
             return False
         start = end - self._kv_cache.page_size
@@ -146,14 +187,6 @@ class Batcher:
         run = self.running[req]
         run.launched += rows
         return Span(req, run, run.launched - rows, run.launched)
-
-
-def _prefill_limit(req: Req, run: Run, scores: int) -> int:
-    """Where the prefill ends or, if sooner, where its next rows will have used up `scores`."""
-    if req.score_from is None or not req.scores_per_row:
-        return run.prefill_end
-    limit = max(req.score_from, run.launched) + math.ceil(scores / req.scores_per_row)
-    return limit if limit < req.prompt_len - 1 else run.prefill_end
 
 
 def _date(req: Req, weight_epoch: int) -> None:

@@ -23,6 +23,7 @@ class EventLoop:
     ranks: Ranks
     importer: Importer | None = None  # on a decode server
     exporter: Exporter | None = None  # on a prefill server
+    _others_decoded = False  # other data-parallel groups, in the last step
 
     def run(self, link: RankLink, grammars: GrammarQueue, maintenance: Maintenance | None = None) -> NoReturn:
         scheduler = self.scheduler
@@ -45,8 +46,9 @@ class EventLoop:
         if self.importer and (arrivals := scheduler.admit_prefilled()):
             scheduler.take([span for span, _ in arrivals], self.importer.load(arrivals))
 
-        batch = scheduler.next_batch()
+        batch = scheduler.next_batch(self._others_decoded)
         shape = self.ranks.agree(batch)
+        self._others_decoded = shape.decoding and not batch.decodes
         pending = None
         if shape.rows:
             with record_function(f"step decode x{len(batch.decodes)} prefill x{len(batch.prefills)}"):
@@ -57,6 +59,8 @@ class EventLoop:
             if self.exporter:
                 self.exporter.export(batch.prefills)
         scheduler.advance(pending if batch else None)
+        if pending:
+            pending.wait_until_nearly_done()  # so that requests that arrive meanwhile can join the very next step
         return pending is not None
 
     def drain(self) -> None:

@@ -15,6 +15,6 @@ class Ranks:
         own = StepShape.of(batch, self._stages)
         if self._parallel.layout.dp_size == 1:
             return own
-        values = [own.prefilling, own.drafting, *own.rows, *[0] * (self._stages - len(own.rows))]
-        prefilling, drafting, *rows = map(max, zip(*self._parallel.host.all_gather_integers(values), strict=True))
-        return StepShape(list(itertools.takewhile(bool, rows)), bool(prefilling), drafting)
+        values = [own.prefilling, own.drafting, own.decoding, *own.rows, *[0] * (self._stages - len(own.rows))]
+        prefilling, drafting, decoding, *rows = map(max, zip(*self._parallel.host.all_gather_integers(values)))
+        return StepShape(list(itertools.takewhile(bool, rows)), bool(prefilling), drafting, bool(decoding))

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
 from sgl_engram.batch.req import Req
 from sgl_engram.batch.schedule_batch import ScheduleBatch, Span, SpanResult
@@ -32,9 +33,12 @@ class Scheduler:
         send: Callable[[ToFront], None],
     ) -> None:
         self._kv_cache, self._send, self._cone = kv_cache, send, cone
-        self._overlap, self._decode_interval = not args.disable_overlap_schedule, args.prefill_decode_interval
+        self._overlap, self._decode_interval = not args.disable_overlap_schedule, args.prefill_decode_interval or 0
+        self._mixed = args.enable_mixed_chunk or args.prefill_decode_interval is None
         planner = PrefillPlanner(cone, args.decoder_replay, kv_cache)
-        self._batcher = Batcher(kv_cache, planner, chunk, longest_prefix_first=args.schedule_policy == "lpm")
+        self._batcher = Batcher(
+            kv_cache, planner, chunk, args.mixed_prefill_size, longest_prefix_first=args.schedule_policy == "lpm"
+        )
         self._verify_policy = verify_policy
         self._reqs: dict[int, Req] = {}
         self._arrivals = itertools.count()
@@ -63,8 +67,11 @@ class Scheduler:
         """Give memory to requests that another server has prefilled. The caller fills it, then calls `take`."""
         return [] if self._paused else self._batcher.admit_prefilled()
 
-    def next_batch(self) -> ScheduleBatch:
-        batch = ScheduleBatch() if self._paused else self._take_turns()
+    def next_batch(self, others_decoding: bool) -> ScheduleBatch:
+        """Data-parallel groups step together, so a long step here would hold up the streams of the others too."""
+        if self._paused:
+            return ScheduleBatch()
+        batch = self._next_mixed(others_decoding) if self._mixed else self._next_unmixed()
         if batch:
             count_step(self._totals, batch, self._cone)
         return batch
@@ -107,12 +114,22 @@ class Scheduler:
             self._send(Outputs(outputs))
             self._totals["num_generated_tokens"] += sum(len(output.token_ids) for output in outputs)
 
-    def _take_turns(self) -> ScheduleBatch:
-        """Prefills come first, but running streams get their decode steps between two chunks."""
+    def _next_mixed(self, others_decoding: bool) -> ScheduleBatch:
+        """Decodes take their pages first, so that a newcomer never pushes out a running request."""
+        batch = self._next_decodes()
+        if batch and self._decodes_owed:
+            self._decodes_owed -= 1
+            return batch
+        prefills = self._batcher.next_prefills(streaming=bool(batch) or others_decoding)
+        self._decodes_owed = self._decode_interval if prefills else 0
+        return replace(batch, prefills=prefills)
+
+    def _next_unmixed(self) -> ScheduleBatch:
+        """Whole chunks come first, but running streams get their decode steps between two of them."""
         if self._decodes_owed and (batch := self._next_decodes()):
             self._decodes_owed -= 1
             return batch
-        batch = ScheduleBatch(prefills=self._batcher.next_prefills())
+        batch = ScheduleBatch(prefills=self._batcher.next_prefills(streaming=False))
         self._decodes_owed = self._decode_interval if batch else 0
         return batch or self._next_decodes()
 

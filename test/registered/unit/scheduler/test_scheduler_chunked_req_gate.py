@@ -21,7 +21,8 @@ class TestChunkedReqGate(unittest.TestCase):
 
         seen = []
         server.step()
-        while req := server.scheduler._batcher.chunked_req:
+        while reqs := server.scheduler._batcher.chunked_reqs:
+            (req,) = reqs
             done = req.run.launched
             seen.append(done)
             self.assertEqual(chunked.tokens, [])

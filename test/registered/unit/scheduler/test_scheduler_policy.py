@@ -14,7 +14,7 @@ from sgl_engram.protocol.messages import (
     SamplingParams,
     SetWeightVersion,
 )
-from sgl_engram.scheduler.batcher import MAX_SCORES
+from sgl_engram.scheduler.prefill_budget import MAX_SCORES
 from sgl_engram.scheduler.waiting_queue import MAX_OVERTAKEN
 from testkit.hash_model import NAN_TOKEN
 from testkit.hash_server import HashServer
@@ -47,7 +47,7 @@ class TestOrder(unittest.TestCase):
             server.submit(prompt(first, start + (3 if first == 1 else 9)), 0, prompt_start=start, top=MAX_SCORES // 4)
         server.drain()
         steps = [[(span.start, span.end) for span in batch.spans] for batch in server.runner.launched]
-        self.assertEqual(steps, [[(0, 14)], [(14, 19)], [(0, 3), (0, 2)], [(2, 6)], [(6, 9)]])
+        self.assertEqual(steps, [[(0, 12), (0, 3)], [(12, 16)], [(16, 19), (0, 2)], [(2, 6)], [(6, 9)]])
 
     def test_the_next_step_is_launched_before_results_are_read(self):
         for serial, tokens_after_three_steps in [(False, 2), (True, 3)]:

@@ -5,7 +5,7 @@ import unittest
 from collections import Counter
 
 from sgl_engram.protocol.messages import Cancel, Continue, FlushCache, Pause
-from sgl_engram.scheduler.batcher import MAX_SCORES
+from sgl_engram.scheduler.prefill_budget import MAX_SCORES
 from testkit.hash_model import LAYERS, NAN_TOKEN, VOCABULARY, WINDOW, plain_reply, routed
 from testkit.hash_server import HashServer
 from testkit.registry import nightly_on_cpu, register_cpu_ci
@@ -13,6 +13,7 @@ from testkit.registry import nightly_on_cpu, register_cpu_ci
 register_cpu_ci(est_time=40, suite="base-a-test-cpu")
 
 SEEDS = range(2000)
+STEP_KINDS = "mixed", "mixed with drafts", "several part-way"
 
 
 class Schedule:
@@ -32,7 +33,9 @@ class Schedule:
             disable_overlap_schedule=draw.random() < 0.25,
             disable_radix_cache=draw.random() < 0.1,
             schedule_policy=draw.choice(["fcfs", "lpm"]),
-            prefill_decode_interval=draw.choice([0, 1, 3]),
+            prefill_decode_interval=draw.choice([None, None, None, 0, 1, 3]),
+            enable_mixed_chunk=draw.random() < 0.3,
+            mixed_prefill_size=draw.choice([1, 2, 4, 6, 1024]),
         )
         self.sent, self.cut_short = [], set()
 
@@ -108,6 +111,10 @@ class TestRandomSchedules(unittest.TestCase):
                 self.assertEqual(reason, "stop" if set(reply.tokens) & set(request["stop"]) else "length")
             self.assertEqual(actual, expected)
 
+        steps = schedule.server.runner.launched
+        seen["mixed"] += any(batch.decodes and batch.prefills for batch in steps)
+        seen["mixed with drafts"] += any(batch.drafts and batch.prefills for batch in steps)
+        seen["several part-way"] += any(sum(s.end < s.run.prefill_end for s in batch.prefills) > 1 for batch in steps)
         schedule.server.memory.check_idle()
         load = schedule.server.command(FlushCache()).load
         self.assertEqual((load.num_used_tokens, load.num_cached_tokens, load.num_stored_windows), (0, 0, 0))
@@ -129,7 +136,7 @@ class TestRandomSchedules(unittest.TestCase):
             except Exception as error:
                 error.add_note(f"seed {seed}")
                 raise
-        for outcome in ("stop", "length", "abort", "error", "cancelled", "hit", "retracted"):
+        for outcome in ("stop", "length", "abort", "error", "cancelled", "hit", "retracted", *STEP_KINDS):
             self.assertGreater(seen[outcome], len(seeds) // 20, outcome)
 
 

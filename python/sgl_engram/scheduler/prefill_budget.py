@@ -1,0 +1,51 @@
+"""How many more prompt rows a step has room for."""
+
+import bisect
+import math
+from dataclasses import dataclass
+
+from sgl_engram.batch.req import Req, Run
+from sgl_engram.batch.schedule_batch import Span
+
+# Top and named logprobs of prompts in one step. Each becomes Python objects in two processes, while all streams wait.
+MAX_SCORES = 1 << 18
+
+
+@dataclass
+class PrefillBudget:
+    rows: int  # which bounds the step's memory
+    work: float  # which bounds its time: rows, each counted by the share of the layers that it runs
+    scores: int = MAX_SCORES
+
+    @property
+    def spent(self) -> bool:
+        return self.rows < 1 or self.work < 1 or self.scores < 1
+
+    def rows_for(self, req: Req, run: Run) -> int:
+        """Of the rest of its prefill."""
+        rows = min(self.rows, _score_limit(req, run, self.scores) - run.launched)
+        if rows <= self.work:
+            return rows
+        return bisect.bisect_right(range(1, rows + 1), self.work, key=lambda count: _work(run, run.launched, count))
+
+    def charge(self, span: Span) -> None:
+        self.rows -= span.end - span.start
+        self.work -= work_of(span)
+        self.scores -= len(span.scored) * span.req.scores_per_row
+
+
+def work_of(span: Span) -> float:
+    return _work(span.run, span.start, span.end - span.start)
+
+
+def _work(run: Run, start: int, rows: int) -> float:
+    _entry, *floors = run.plan.floors
+    return sum(max(start + rows - max(floor, start), 0) for floor in floors) / len(floors)
+
+
+def _score_limit(req: Req, run: Run, scores: int) -> int:
+    """Where the prefill ends or, if sooner, where its next rows will have used up `scores`."""
+    if req.score_from is None or not req.scores_per_row:
+        return run.prefill_end
+    limit = max(req.score_from, run.launched) + math.ceil(scores / req.scores_per_row)
+    return limit if limit < req.prompt_len - 1 else run.prefill_end
