@@ -1,6 +1,6 @@
 """Time the real model runner, sampling included, on flash-slice.
 
-python benchmark/flash_slice.py [--profile] [--output FILE]
+python benchmark/flash_slice.py [--sweep] [--profile] [--output FILE]
 """
 
 import functools
@@ -37,6 +37,7 @@ PREFILLS: dict[str, steps.Replay] = {
     "prefill_8k_exact_ms": "exact",
     "prefill_8k_bounded_ms": "bounded",
 }
+LONGEST_SWEPT = 8192
 DECODE_STEPS, PREFILL_STEPS = 40, 7  # long enough for the median to see the sustained clock, not the burst
 
 
@@ -77,6 +78,20 @@ def workloads(runner: ModelRunner, vocab_size: int) -> Iterator[tuple[str, Itera
         yield key, steps.prefills(runner, vocab_size, 8192, replay), PREFILL_STEPS
 
 
+def sweep(runner: ModelRunner, vocab_size: int) -> dict[str, float]:
+    """Prefills of every row, at the sizes where a graph's bucket or a GEMM's tile ends, and with eight rows more."""
+    edges = sorted({*stage_buckets(LONGEST_SWEPT), *range(2048, LONGEST_SWEPT, 1024)} - {16})
+    times = {
+        rows: steps.median_ms(runner, steps.prefills(runner, vocab_size, rows, "off"), 3)
+        for edge in edges
+        for rows in (edge, edge + 8)
+    }
+    print(*(f"{edge} rows: {times[edge]:.1f} ms, then {times[edge + 8]:.1f}" for edge in edges), sep="\n")
+    worst = max(edges, key=lambda edge: times[edge + 8] / times[edge])
+    figures = {f"prefill_{rows}_all_ms": times[rows] for rows in (512, 520, 1024, 2048)}
+    return figures | {"eight_more_rows_worst_ratio": times[worst + 8] / times[worst], "eight_more_rows_worst_at": worst}
+
+
 def start() -> tuple[ModelRunner, ModelConfig, dict[str, float]]:
     """A runner with its graphs and full caches, and the experts that each workload touches."""
     # Graphs are captured once the routing has been seen.
@@ -92,6 +107,7 @@ def start() -> tuple[ModelRunner, ModelConfig, dict[str, float]]:
 def main() -> None:
     command = parser(__doc__)
     command.add_argument("--profile", action="store_true", help="also show where one step of each kind spends its time")
+    command.add_argument("--sweep", action="store_true", help="also look for cliffs between 64 and 8,192 rows")
     options = command.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     runner, config, touched = start()
@@ -104,6 +120,8 @@ def main() -> None:
     for key, batches, count in workloads(runner, config.vocab_size):
         record(options.output, {key: steps.median_ms(runner, batches, count)})
     record(options.output, {"experts_touched": touched})
+    if options.sweep:
+        record(options.output, sweep(runner, config.vocab_size))
     if options.profile:  # last, since the profiler slows later launches
         for key, batches, _ in workloads(runner, config.vocab_size):
             launches = profiling.trace(functools.partial(steps.launch, runner, next(batches)))

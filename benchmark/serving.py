@@ -6,13 +6,11 @@ python benchmark/serving.py [--million] [--output FILE]
 import asyncio
 import statistics
 import subprocess
-import tempfile
 import time
-from pathlib import Path
 
 from benchmark.load_client import random_prompts, run_load, time_request
 from benchmark.record import parser, record
-from benchmark.slice_config import SERVED, write_config
+from benchmark.slice_server import slice_server
 from testkit.server import launch_server
 
 VOCABULARY = 100_000
@@ -76,14 +74,11 @@ def main() -> None:
     command = parser(__doc__)
     command.add_argument("--million", action="store_true", help="also prefill the longest prompt there can be")
     options = command.parse_args()
-    flags = [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in SERVED.items()]
-    with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
-        with launch_server(*flags, "--incremental-streaming-output", model=write_config(Path(folder))) as server:
-            record(options.output, {"startup_s": time.perf_counter() - start})
-            print(server.log())
-            for load in [one_stream, many_streams, second_turns, *[million] * options.million]:
-                record(options.output, asyncio.run(load(server.url)))
+    start = time.perf_counter()
+    with slice_server() as url:
+        record(options.output, {"startup_s": time.perf_counter() - start})
+        for load in [one_stream, many_streams, second_turns, *[million] * options.million]:
+            record(options.output, asyncio.run(load(url)))
     record(options.output, host_only())
 
 
