@@ -13,6 +13,7 @@ from sgl_engram.configs.state import Cone, PagedPool, Record, Ring, StateSpec
 Width = Annotated[int, Meta(gt=0, multiple_of=32)]  # a whole number of scale blocks
 
 WINDOWS, GROUPS, DRAFT_CONTEXT = "windows", "groups", "draft context"  # the names of the rings
+DRAFT_PREFIXES, VISION_PREFIXES = ("mtp.",), ("vision.", "aligner.", "image_")  # of tensors
 
 
 def kv_pool(layer: int) -> str:
@@ -31,6 +32,7 @@ class DeepseekV41Config(FamilyConfig, frozen=True, kw_only=True):
     quantised: ClassVar[bool] = True
     cpu_dtype: ClassVar[Dtype] = "bfloat16"  # float32 would leave out the rounding that the model was trained with
     has_generation_config: ClassVar[bool] = False  # its defaults are the API's own
+    optional_prefixes: ClassVar[tuple[str, ...]] = (*DRAFT_PREFIXES, *VISION_PREFIXES)
 
     hidden_size: Width
     rms_norm_eps: float

@@ -41,6 +41,10 @@ class Part:
         shape = tuple(size * share.count for size, share in axes)
         return cls(name, role, destination, shape, tuple(size * share.index for size, share in axes))
 
+    @property
+    def rows(self) -> range:
+        return range(self.origin[0], self.origin[0] + self.destination.shape[0])
+
 
 class WeightSource(Protocol):
     def fill(self, parts: Sequence[Part]) -> None: ...

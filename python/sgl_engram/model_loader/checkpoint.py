@@ -31,13 +31,13 @@ _MADV_POPULATE_READ = 22  # since Linux 5.14
 class Checkpoint:
     def __init__(self, folder: Path, pinned: bool, on_read: Callable[[], None] = lambda: None) -> None:
         """`pinned` staging buffers speed up copies to a GPU. `fill` calls `on_read` for each piece that it has read."""
-        self._folder, self._tensors, self._pinned, self._on_read = folder, read_headers(folder), pinned, on_read
+        self._folder, self.tensors, self._pinned, self._on_read = folder, read_headers(folder), pinned, on_read
         self._readers = ThreadPoolExecutor(_READERS, "checkpoint")
         self._staging = threading.local()
 
     def check(self, wanted: Inventory) -> None:
         """Refuse a checkpoint that does not hold exactly the wanted tensors, besides those that the model skips."""
-        problems = {name: self._problem(name, wanted) for name in {**wanted.specs, **self._tensors}}
+        problems = {name: self._problem(name, wanted) for name in {**wanted.specs, **self.tensors}}
         if listed := list_problems(problems):
             raise StartupError(f"{self._folder} does not match its config.json:{listed}")
 
@@ -51,7 +51,7 @@ class Checkpoint:
             read.result()
 
     def map(self, name: str) -> NDArray[np.uint8]:
-        stored = self._tensors[name]
+        stored = self.tensors[name]
         try:
             with stored.file.open("rb") as stream:
                 mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
@@ -61,24 +61,24 @@ class Checkpoint:
         return np.frombuffer(mapping, np.uint8, stored.nbytes, stored.offset).reshape(stored.shape[0], -1)
 
     def dtype(self, name: str) -> torch.dtype:
-        return PLAIN_DTYPES.get(self._tensors[name].dtype, torch.uint8)
+        return PLAIN_DTYPES.get(self.tensors[name].dtype, torch.uint8)
 
     def sample(self, names: Collection[str]) -> bytes:
         """The first bytes of a few of these tensors, which tell apart releases that share a config."""
         heads = []
         for name in sorted(names)[:: max(len(names) // _SAMPLED_TENSORS, 1)]:
-            head = np.empty((1, min(self._tensors[name].nbytes, _SAMPLED_BYTES)), np.uint8)
+            head = np.empty((1, min(self.tensors[name].nbytes, _SAMPLED_BYTES)), np.uint8)
             self._fetch(name, 0, head.size, head)
             heads.append(head.tobytes())
         return b"".join(heads)
 
     def drop_cache(self) -> None:
-        for file in {stored.file for stored in self._tensors.values()}:
+        for file in {stored.file for stored in self.tensors.values()}:
             with contextlib.suppress(OSError), file.open("rb") as stream:
                 os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def _problem(self, name: str, wanted: Inventory) -> str | None:
-        if (stored := self._tensors.get(name)) is None:
+        if (stored := self.tensors.get(name)) is None:
             return "is missing"
         return wanted.problem(name, stored.dtype, stored.shape)
 
@@ -107,7 +107,7 @@ class Checkpoint:
 
     def _fetch(self, name: str, start: int, pitch: int, rows: NDArray[np.uint8]) -> None:
         """Fill contiguous `rows` with the stored ones that begin `pitch` bytes apart."""
-        stored = self._tensors[name]
+        stored = self.tensors[name]
         try:
             complete = (_read_run if rows.shape[1] == pitch else _copy_strips)(stored, start, pitch, rows)
         except OSError as error:

@@ -19,6 +19,7 @@ from sgl_engram.configs.table_placement import Placement
 from sgl_engram.distributed.groups import Parallel
 from sgl_engram.layers.weights import LoadedWeights, Part, Weights, WeightSource
 from sgl_engram.model_loader.checkpoint import Checkpoint
+from sgl_engram.model_loader.identity import Checksummed, WeightIdentity
 from sgl_engram.model_loader.inventory import Inventory
 from sgl_engram.model_loader.random_weights import RandomWeights
 from sgl_engram.models.base import Model, ModelOptions
@@ -67,10 +68,10 @@ class ModelLoader:
     ) -> None:
         self._config, self._family = config, FAMILIES[type(config.family)]
         self._layout, self._placement, self._own = layout, placement, self._dry_run(layout)
-        self._checkpoint = None if dummy else Checkpoint(config.path, pinned=for_gpu)
-        if self._checkpoint:
-            self._checkpoint.check(self.inventory)
-        self.loaded = LoadedWeights()
+        self.checkpoint = None if dummy else Checkpoint(config.path, pinned=for_gpu)
+        if self.checkpoint:
+            self.checkpoint.check(self.inventory)
+        self.loaded, self.identity = LoadedWeights(), WeightIdentity(config.family.optional_prefixes, layout.world)
 
     @functools.cached_property
     def inventory(self) -> Inventory:
@@ -83,8 +84,8 @@ class ModelLoader:
         return self._own.parts
 
     def fingerprint(self) -> bytes:
-        """Of the config and a few weights. It is the same for every rank and every copy of one checkpoint."""
-        weights = self._checkpoint.sample(self.inventory.specs) if self._checkpoint else b""
+        """Of the config and a sample of the weights: a quick check, before loading, that machines have one model."""
+        weights = self.checkpoint.sample(self.inventory.specs) if self.checkpoint else b""
         return hashlib.sha256(msgspec.json.encode(self._config.family) + weights).digest()
 
     def weight_bytes(self, dtype: torch.dtype, packing: Layout) -> WeightBytes:
@@ -108,9 +109,10 @@ class ModelLoader:
             tqdm(desc="Weights", total=total, unit="B", unit_scale=True, mininterval=0.5, disable=quiet) as bar,
             logging_redirect_tqdm([package] if package.handlers else []),  # or lines would start at the bar's end
         ):
-            source = _WithProgress(self._checkpoint or RandomWeights(device), bar, self._value_bytes)
+            values = Checksummed(self.checkpoint, self.identity) if self.checkpoint else RandomWeights(device)
+            source = _WithProgress(values, bar, self._value_bytes)
             weights = Weights(
-                source, ops, device, dtype, parallel, self._placement, self._checkpoint, loaded=self.loaded
+                source, ops, device, dtype, parallel, self._placement, self.checkpoint, loaded=self.loaded
             )
             return self._family.build(self._config.family, options, weights)
 
@@ -128,6 +130,6 @@ class ModelLoader:
 
     def _value_bytes(self, part: Part) -> int:
         """As it is stored. Random weights count as bfloat16."""
-        if self._checkpoint:
-            return self._checkpoint.dtype(part.name).itemsize
+        if self.checkpoint:
+            return self.checkpoint.dtype(part.name).itemsize
         return part.destination.element_size() if part.precise else min(part.destination.element_size(), 2)

@@ -12,6 +12,8 @@ from torch import Tensor
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.units import show_bytes
 from sgl_engram.layers.weights import Part
+from sgl_engram.model_loader.checksums import blocks
+from sgl_engram.model_loader.identity import WeightIdentity
 from sgl_engram.model_loader.inventory import PLAIN_DTYPES, Inventory, TensorSpec, list_problems
 from sgl_engram.model_loader.writer import BATCH_BYTES
 
@@ -70,7 +72,7 @@ def _parse_entry(
     label: str, dtype: str, shape: tuple[int, ...], inventory: Inventory, in_files: Collection[str]
 ) -> Entry:
     ranged = _ROWS.fullmatch(label)
-    name, first, whole = ranged[1] if ranged else label, 0, shape
+    name, first, whole = ranged[1] if ranged else label, int(ranged[2]) if ranged else 0, shape
     spec, stored = inventory.specs.get(name), _STORED_DTYPES.get(dtype)
     if stored is None:
         raise ValueError(f"has a dtype other than {', '.join(_STORED_DTYPES)}")
@@ -81,7 +83,7 @@ def _parse_entry(
     if spec and spec.quantised and stored in PLAIN_DTYPES:
         raise ValueError(f"is {dtype}, but the model holds it as {spec.role}: quantise it as the checkpoint does")
     if spec and ranged:
-        first, whole = int(ranged[2]), _whole_shape(spec, range(int(ranged[2]), int(ranged[3])), shape)
+        whole = _whole_shape(spec, range(first, int(ranged[3])), shape)
     as_bytes = spec and spec.quantised and dtype == "uint8"  # gloo sends no 8-bit floats
     if problem := inventory.problem(name, spec.dtypes[0] if spec and as_bytes else stored, whole):
         raise ValueError(problem)
@@ -133,18 +135,22 @@ def peak_bytes(entries: Sequence[Entry], waiting: Iterable[Entry]) -> int:
 
 
 class ReceivedTensors:
-    """A `WeightSource` that fills only the rows that were received."""
+    """A `WeightSource` that fills only the rows that were received, and records their blocks in `identity`."""
 
-    def __init__(self, tensors: Mapping[Entry, Tensor]) -> None:
-        self.by_name = defaultdict[str, list[tuple[int, Tensor]]](list)
+    def __init__(self, tensors: Mapping[Entry, Tensor], identity: WeightIdentity) -> None:
+        self._identity, self.by_name = identity, defaultdict[str, list[tuple[int, Tensor]]](list)
         for entry, tensor in tensors.items():
             self.by_name[entry.name].append((entry.first_row, tensor))
 
     def fill(self, parts: Sequence[Part]) -> None:
-        for part in parts:
-            (top, *others), destination = part.origin, part.destination
-            columns = [slice(at, at + size) for at, size in zip(others, destination.shape[1:], strict=True)]
-            for first, tensor in self.by_name[part.name]:
-                start, end = max(top, first), min(top + len(destination), first + len(tensor))
-                if start < end:
-                    destination[start - top : end - top].copy_(tensor[start - first : end - first, *columns])
+        self._identity.record([block for part in parts for block in blocks(part) if self._fill(block)])
+
+    def _fill(self, part: Part) -> bool:
+        (top, *others), destination, written = part.origin, part.destination, False
+        columns = [slice(at, at + size) for at, size in zip(others, destination.shape[1:], strict=True)]
+        for first, tensor in self.by_name[part.name]:
+            start, end = max(top, first), min(part.rows.stop, first + tensor.shape[0])
+            if start < end:
+                destination[start - top : end - top].copy_(tensor[start - first : end - first, *columns])
+                written = True
+        return written

@@ -11,14 +11,15 @@ from torch import Tensor
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
-from sgl_engram.configs.ranks import Rendezvous
+from sgl_engram.configs.ranks import WHOLE, Rendezvous
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.text_files import typed_path
 from sgl_engram.configs.units import show_bytes
-from sgl_engram.distributed.groups import Parallel
+from sgl_engram.distributed.groups import HostGroup, Parallel
 from sgl_engram.distributed.trainer_group import TrainerGroup
 from sgl_engram.layers.engram.vocabulary import load_token_map
 from sgl_engram.model_loader.checkpoint import Checkpoint
+from sgl_engram.model_loader.identity import Checksummed
 from sgl_engram.model_loader.inventory import list_problems
 from sgl_engram.model_loader.loader import ModelLoader
 from sgl_engram.model_loader.manifest import Entry, ReceivedTensors, batches, parse_manifest, peak_bytes, unpaired
@@ -53,11 +54,29 @@ class WeightUpdater:
         self._args, self._config, self._inventory, self._token_map = args, config, loader.inventory, token_map
         self._device, self._host, self._layout = device, parallel.host, parallel.layout
         self._writer, self._mapped = WeightWriter(loader.loaded, device), loader.loaded.mapped
+        self._in_files = [name for mapped in self._mapped for name in mapped.dtypes]
         self._groups: dict[str, TrainerGroup] = {}
         self._waiting: dict[Entry, Tensor] = {}  # codes without their scales, and the reverse
         self._dirty: set[str] = set()  # labels that a failed update may have written in part
         self._writing = False  # whether this rank has written anything in the current update
         self.on_progress: Callable[[float], None] = lambda _: None  # told how many seconds the next piece may take
+        self._identity, self._dtype = loader.identity, getattr(torch, config.dtype(args, device.type))
+        self._unread_tables: Checkpoint | None = None
+        if loader.checkpoint:
+            self._checksum_the_rest(loader.checkpoint)
+            self._identity.exchange(self._host)
+
+    @property
+    def identity(self) -> str:
+        """A checksum of every tensor, equal on all ranks and on all servers that have the same weights.
+
+        Only prefill and decode servers read tables in the `file` placement ahead. On others, asking reads them whole.
+        """
+        if self._unread_tables:
+            self._identity.read_tables(self._unread_tables, self._in_files, self._dtype, WHOLE)
+            self._identity.exchange(HostGroup())
+            self._unread_tables = None
+        return str(self._identity)
 
     @property
     def unfit(self) -> str | None:
@@ -83,9 +102,10 @@ class WeightUpdater:
             raise UpdateRefused(f"The machines have different weights in {model_path}.")
         with self._on_all_ranks(names):
             self._writing = True
-            self._writer.write(checkpoint, names)
+            self._writer.write(Checksummed(checkpoint, self._identity), names)
             for mapped, arrays in zip(self._mapped, mappings, strict=True):
                 mapped.repoint(*arrays)
+            self._checksum_the_rest(checkpoint)
         self._waiting, self._dirty = {}, set()
         logger.info("The weights are now those of %s.", model_path)
 
@@ -117,9 +137,9 @@ class WeightUpdater:
     def from_group(
         self, group_name: str, names: Sequence[str], dtypes: Sequence[str], shapes: Sequence[Sequence[int]]
     ) -> None:
-        group, in_files = self._group(group_name), {name for mapped in self._mapped for name in mapped.dtypes}
+        group = self._group(group_name)
         with self._on_all_ranks():
-            entries = parse_manifest(names, dtypes, shapes, self._inventory, in_files)
+            entries = parse_manifest(names, dtypes, shapes, self._inventory, self._in_files)
             arriving = peak_bytes(entries, self._waiting)
             self._check_free_memory(self._writer.scratch_bytes + (arriving if group.device == self._device else 0))
         used = [entry for entry in entries if entry.name in self._inventory.specs]
@@ -168,10 +188,20 @@ class WeightUpdater:
         group.receive({entry.label: tensor for entry, tensor in arrived.items()})
         held = waiting | arrived
         waiting = {entry: held.pop(entry) for entry in unpaired(held)}
-        source = ReceivedTensors(held)
+        source = ReceivedTensors(held, self._identity)
         self._writing |= bool(held)
         self._writer.write(source, source.by_name.keys())
+        for entry, tensor in held.items():
+            self._identity.record_optional(entry.name, None if entry.label == entry.name else entry.first_row, tensor)
         return waiting
+
+    def _checksum_the_rest(self, checkpoint: Checkpoint) -> None:
+        """The tensors of `checkpoint` that loading it does not record in the identity."""
+        self._identity.read_optional(checkpoint)
+        if self._args.disaggregation_mode == "null":
+            self._unread_tables = checkpoint if self._in_files else None
+        else:
+            self._identity.read_tables(checkpoint, self._in_files, self._dtype, self._layout.world)
 
     def _progress(self) -> None:
         self.on_progress(self._args.weight_update_timeout)
@@ -216,6 +246,7 @@ class WeightUpdater:
             torch.cuda.empty_cache()  # forwards may run on other streams, which could not use what is cached
         self.on_progress(self._args.dist_timeout)  # the slowest rank may take long, and has its own watchdog
         problems = [text.decode() for text in self._host.all_gather(problem.encode(errors="replace")) if text]
+        self._identity.exchange(self._host)
         if not problems:
             return
         if not any(wrote for (wrote,) in self._host.all_gather_integers([self._writing])):

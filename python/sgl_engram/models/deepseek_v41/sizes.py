@@ -1,13 +1,13 @@
 """What can be said of the model before it is built."""
 
-from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
+from sgl_engram.configs.deepseek_v41 import DRAFT_PREFIXES, VISION_PREFIXES, DeepseekV41Config
 from sgl_engram.configs.ranks import RankLayout
 from sgl_engram.models.deepseek_v41.indexer import SCORES_AT_ONCE
 from sgl_kernel_ext.ops import Shapes
 
 
 def unused_prefixes(config: DeepseekV41Config) -> tuple[str, ...]:
-    return (*(() if config.drafts else ["mtp."]), *(() if config.vision else ["vision.", "aligner.", "image_"]))
+    return (*(() if config.drafts else DRAFT_PREFIXES), *(() if config.vision else VISION_PREFIXES))
 
 
 def kernel_shapes(config: DeepseekV41Config, page_size: int, layout: RankLayout) -> Shapes:
