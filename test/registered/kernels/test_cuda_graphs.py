@@ -76,6 +76,20 @@ class TestCudaGraphs(unittest.TestCase):
         prompt = random.Random(0).choices(range(100_000), k=17 * 1024)
         self.assertEqual(second_turn(real_widths, prompt), second_turn(real_widths, prompt, disable_cuda_graph=True))
 
+    def test_mixed_steps_equal_eager(self):
+        """Two streams and a prompt's chunks, which together fill a bucket."""
+        replies = []
+        for eager in (False, True):
+            flags = {"decoder_replay": "off", "chunked_prefill_size": 64, "mixed_prefill_size": 62}
+            server = InProcess(disable_cuda_graph=eager, disable_radix_cache=True, **flags)
+            server.poison_free_memory()
+            server.submit(self.prompt[:32], 20)
+            server.submit(self.prompt[32:64], 20)
+            server.step()
+            server.generate(self.prompt[:620], 1)
+            replies.append(server.replies)
+        self.assertEqual(*replies)
+
     def test_a_captured_shortcut_would_be_noticed(self):
         eager_prefill, eager_decode, _ = second_turn(InProcess, self.prompt, disable_cuda_graph=True)
         run = StageGraphs.run

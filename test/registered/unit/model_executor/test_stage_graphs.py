@@ -36,6 +36,23 @@ class TestStageGraphs(unittest.TestCase):
         self.assertEqual(reply.tokens, golden.greedy_ids[:4])
         np.testing.assert_allclose(reply.logprobs, expected.logprobs, atol=EXACT_TOLERANCE, rtol=0)
 
+    def test_drafts_and_chunks_of_two_prompts_share_steps(self):
+        drafts = {"speculative_algorithm": "dspark", "speculative_verify": "static"}
+        server = InProcess(dtype="float32", device="cpu", page_size=8, mixed_prefill_size=56, **drafts)
+        use_rerun_graphs(server.runner, [SMALL, LARGE])  # so the early stages run eagerly, and the late ones do not
+        server.poison_free_memory()
+        forward = self.enterContext(mock.patch.object(server.runner, "forward", wraps=server.runner.forward))
+        goldens, replies = [text_goldens()[name] for name in ("len3", "len700", "len300")], []
+        for golden, tokens in zip(goldens, (32, 2, 2), strict=True):
+            replies.append(server.submit(golden.input_ids, tokens))
+            server.step()
+        server.drain()
+        self.assertIn((True, 2), [(call.args[0].drafts > 0, len(call.args[0].prefills)) for call in forward.mock_calls])
+        for golden, reply in zip(goldens, replies, strict=True):
+            count = len(reply.tokens)
+            self.assertEqual(reply.tokens, golden.greedy_ids[:count])
+            np.testing.assert_allclose(reply.logprobs, golden.greedy_logprobs[:count], atol=EXACT_TOLERANCE, rtol=0)
+
     def test_padding_rows_inherit_only_candidates_that_exist(self):
         """Kernels look a row's candidates up in the page table, and padding rows get what the buffer last held."""
         self.addCleanup(torch.use_deterministic_algorithms, False)
