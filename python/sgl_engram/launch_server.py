@@ -19,7 +19,7 @@ def main(argv: Sequence[str]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         args = from_command_line(argv)
-        configure_logging(args.log_level)
+        configure_logging(args)
         uvloop.run(follow(args) if args.node_rank else serve(args))
     except (StartupError, ServerError) as error:
         sys.exit(f"error: {error}")

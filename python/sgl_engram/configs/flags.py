@@ -5,6 +5,7 @@ import functools
 import json
 import logging
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import Field, fields
 from typing import Any, NoReturn
@@ -14,7 +15,7 @@ import msgspec.inspect as schema
 from sgl_engram.configs.environment import read_switch
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.flag_file import read_flag_file
-from sgl_engram.configs.server_args import ServerArgs, flag_name
+from sgl_engram.configs.server_args import SECRETS, ServerArgs, flag_name
 from sgl_engram.configs.sglang_flags import HINTS, LACKING_FLAGS, LACKING_VARIABLES, is_hint, refuse_lacking_features
 from sgl_engram.configs.table_placement import HOST_LAYOUT, HOST_TABLE, fold_variables
 from sgl_engram.configs.text_files import typed_path
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 ALIASES = {
     "model": "model_path",
+    "language_model_only": "language_only",
     "cuda_graph_max_bs_decode": "cuda_graph_max_bs",
     "tensor_parallel_size": "tp_size",
     "expert_parallel_size": "ep_size",
@@ -37,6 +39,8 @@ SGLANG_KINDS: dict[str, schema.Type] = {
     "dp_size": schema.IntType(),
     **dict.fromkeys([*BOUNDED_REPLAY_SWITCHES, "enable_dp_attention"], schema.BoolType()),
 }
+# Left blank in a file, one of these would start a server without its protection.
+PROTECTIONS = (*SECRETS, "ssl_certfile", "ssl_keyfile")
 YAML_NULLS = ("", "~", "null", "Null", "NULL")
 # Flags of which one, on the command line, overrides all in a file.
 SYNONYMS = ({"decoder_replay", *BOUNDED_REPLAY_SWITCHES}, {"attn_dp_size", "dp_size"})
@@ -61,6 +65,7 @@ def from_keywords(keywords: Mapping[str, Any]) -> ServerArgs:
     refuse_lacking_features(given, os.environ)
     _fold_replay_switches(given)
     _fold_dp_attention(given)
+    _fold_graph_backends(given)
     _fold_table_placement(given)
     _fold_chat_variables(given)
     _fold_disaggregation(given)
@@ -71,6 +76,8 @@ def from_keywords(keywords: Mapping[str, Any]) -> ServerArgs:
     args = ServerArgs(**{name: _normalize(name, value, kinds[name]) for name, value in given.items() if name in kinds})
     if args.chat_template and not args.node_rank and not typed_path(args.chat_template).is_file():
         raise StartupError(f"--chat-template must name a file, and {args.chat_template[:100]!r} is none.")
+    if args.nccl_port is not None and args.dist_init_addr:
+        logger.warning("--nccl-port has no effect: the ranks meet at --dist-init-addr.")
     known = {*LACKING_VARIABLES, *VARIABLES}
     variables = [name for name in os.environ if name.startswith("SGLANG_") and name not in known]
     if ignored := [flag_name(name) for name in others] + variables:
@@ -128,12 +135,23 @@ def _fold_file(given: dict[str, Any]) -> None:
             (name,) = vars(parser.parse_args([f"{flag}="]))
             if name == "config":
                 raise StartupError("--config cannot name another file.")
+            if name in PROTECTIONS and name not in overridden:
+                _refuse_blank(name, value)
             value = _from_yaml(name, value)
             if saved.setdefault(name, value) != value:
                 raise StartupError(f"{flag_name(name)} has two values.")
     except StartupError as error:
         raise StartupError(f"{file}: {error}") from None
     given |= {name: value for name, value in saved.items() if value is not None and name not in overridden}
+
+
+def _refuse_blank(name: str, value: Any) -> None:
+    if value in YAML_NULLS:
+        raise StartupError(
+            f"{flag_name(name)} has no value. Quote one that starts with #, & or !, or remove the line to go without."
+        )
+    if isinstance(value, str) and re.fullmatch(r"\$\{.*\}|\{\{.*\}\}", value):
+        raise StartupError(f"{flag_name(name)} is a placeholder. Variables are not expanded in this file.")
 
 
 def _from_yaml(name: str, value: Any) -> Any:
@@ -165,6 +183,13 @@ def _fold_dp_attention(given: dict[str, Any]) -> None:
         raise StartupError(f"--dp-size {size} contradicts --attn-dp-size {given['attn_dp_size']}.")
 
 
+def _fold_graph_backends(given: dict[str, Any]) -> None:
+    for phase in ("prefill", "decode"):
+        if given.get(f"cuda_graph_backend_{phase}") in ("disabled", ["disabled"]):
+            del given[f"cuda_graph_backend_{phase}"]
+            given[f"disable_{phase}_cuda_graph"] = True
+
+
 def _fold_table_placement(given: dict[str, Any]) -> None:
     config = given.pop("engram_config", None)
     if config := fold_variables(config if isinstance(config, str | None) else json.dumps(config), os.environ):
@@ -172,6 +197,8 @@ def _fold_table_placement(given: dict[str, Any]) -> None:
 
 
 def _fold_chat_variables(given: dict[str, Any]) -> None:
+    if isinstance(defaults := given.get("default_chat_template_kwargs"), Mapping):
+        given["default_chat_template_kwargs"] = json.dumps(defaults)
     if (thinking := read_switch(os.environ, DEFAULT_THINKING)) is not None:
         given.setdefault("default_thinking", thinking)
     if (effort := given.get("default_reasoning_effort", os.environ.get(DEFAULT_EFFORT, ""))) != "":
@@ -180,7 +207,8 @@ def _fold_chat_variables(given: dict[str, Any]) -> None:
 
 def _fold_disaggregation(given: dict[str, Any]) -> None:
     if str(given.get("disaggregation_transfer_backend")).lower() == "mooncake":
-        raise StartupError("--disaggregation-transfer-backend cannot be mooncake. For RDMA, choose nixl.")
+        logger.warning("Mooncake is not used here, so KV is sent over TCP. For RDMA, choose the nixl backend.")
+        given["disaggregation_transfer_backend"] = "tcp"
     if str(given.get("disaggregation_mode") or "null").lower() == "null":  # the variables may be set for a whole fleet
         for setting in fields(ServerArgs):
             changed = given.get(setting.name) not in (None, setting.default)
@@ -220,7 +248,7 @@ def _parser(
     parser.add_argument("--config", metavar="FILE", help="A YAML file of flags. The command line overrides it.")
     for name in LACKING_FLAGS:
         parser.add_argument(*_spellings(name), nargs="?", const=True, help=argparse.SUPPRESS)
-    for name in sorted(HINTS | _family_hints(argv)):
+    for name in sorted(_hints(argv)):
         parser.add_argument(flag_name(name), nargs="*", help=argparse.SUPPRESS)
     return parser
 
@@ -243,8 +271,10 @@ def _options(kind: schema.Type) -> dict[str, Any]:
     return {"metavar": "TEXT"}
 
 
-def _family_hints(argv: Sequence[str]) -> set[str]:
-    """The hints in `argv` that are known only by how they begin, and that abbreviate no other flag."""
-    known = [*_kinds(), *ALIASES]
-    names = {word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")}
-    return {name for name in names if is_hint(name) and not any(other.startswith(name) for other in known)}
+def _hints(argv: Sequence[str]) -> set[str]:
+    """Those that have a name of their own, and those in `argv` that match a pattern and abbreviate no other flag."""
+    named = {hint for hint in HINTS if "*" not in hint}
+    known = [*_kinds(), *SGLANG_KINDS, *ALIASES, *named]
+    known += [f"no_{name}" for name in known]
+    words = {word[2:].partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")}
+    return named | {word for word in words if is_hint(word) and not any(name.startswith(word) for name in known)}

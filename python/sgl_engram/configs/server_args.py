@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_type_hints
 import msgspec
 from msgspec import Meta
 
-from sgl_engram.configs.allowed_hosts import AllowedHosts
+from sgl_engram.configs.allowed_hosts import AllowedHosts, parse_origins
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.ranks import RankLayout, divisors
 from sgl_engram.configs.reasoning_effort import parse_effort
@@ -17,6 +17,8 @@ from sgl_engram.configs.table_placement import Placement, parse_placement
 Text = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 
 NANO_PATH = str(Path(__file__).parents[1] / "data" / "v41-nano")
@@ -57,6 +59,7 @@ class ServerArgs:
     nnodes: Positive = _flag(1, "How many machines the ranks are spread over.")
     node_rank: Count = _flag(0, "Which of those machines this is. Machine 0 serves HTTP.")
     dist_init_addr: Text | None = _flag(None, "HOST:PORT on machine 0 where the ranks meet.")
+    nccl_port: Port | None = _flag(None, "The loopback port where the ranks meet, without --dist-init-addr.")
     dist_timeout: Positive = _flag(1800, "Seconds that a rank waits for the others.")
     engram_config: Text | None = _flag(None, 'Where the Engram tables live, as JSON: {"placement": "cpu"}.')
 
@@ -86,6 +89,7 @@ class ServerArgs:
     disable_overlap_schedule: bool = _flag(False, "Finish each step before preparing the next.")
     disable_cuda_graph: bool = _flag(False, "Capture no CUDA graphs.")
     disable_prefill_cuda_graph: bool = _flag(False, "Capture CUDA graphs for decoding only.")
+    disable_decode_cuda_graph: bool = _flag(False, "Capture CUDA graphs for prefill only.")
     cuda_graph_max_bs: Positive | None = _flag(None, "Largest decode batch to capture.")
 
     # Chat
@@ -93,6 +97,7 @@ class ServerArgs:
     developer_role: Literal["system", "user"] = _flag("system", "What a developer's message is rendered as.")
     default_thinking: bool = _flag(False, "Think unless the request says otherwise.")
     default_reasoning_effort: Text = _flag("high", "The effort of a request that thinks and names none.")
+    default_chat_template_kwargs: Text | None = _flag(None, "JSON that a request's chat_template_kwargs overrides.")
     reasoning_parser: Literal["auto", "deepseek-v41"] = _flag("auto", "Replies are always parsed, in the model's way.")
     tool_call_parser: Literal["auto", "deepseekv41"] = _flag("auto", "As --reasoning-parser.")
 
@@ -103,7 +108,7 @@ class ServerArgs:
 
     # Prefill/decode disaggregation
     disaggregation_mode: Literal["null", "prefill", "decode"] = _flag("null", "Which half of a request this serves.")
-    disaggregation_bootstrap_port: Annotated[int, Meta(ge=0, le=65535)] = _flag(8998, "Where prefill awaits decode.")
+    disaggregation_bootstrap_port: Port = _flag(8998, "Where prefill awaits decode.")
     disaggregation_transfer_backend: Literal["tcp", "nixl"] = _flag("tcp", "nixl can use RDMA.")
     disaggregation_secret: Text | None = _flag(None, "What peers must prove that they know.", secret=True)
     disaggregation_allowed_hosts: Text | None = _flag(
@@ -114,19 +119,27 @@ class ServerArgs:
 
     # The API
     host: Text = _flag("127.0.0.1", "The address to listen on.")
-    port: Annotated[int, Meta(ge=0, le=65535)] = _flag(30000, "The port to listen on; 0 takes a free one.")
+    port: Port = _flag(30000, "The port to listen on; 0 takes a free one.")
     served_model_name: Text | None = _flag(None, "The model's name in replies. By default, --model-path.")
     api_key: Text | None = _flag(None, "Needed by every route but the health checks and /metrics.", secret=True)
     admin_api_key: Text | None = _flag(None, "Needed by the routes that change the server.", secret=True)
+    ssl_certfile: Text | None = _flag(None, "A PEM certificate chain, which turns HTTPS on.")
+    ssl_keyfile: Text | None = _flag(None, "Its private key, if that is not in the same file.")
+    allowed_origins: Text | None = _flag(None, "Web origins, with commas between, whose pages may call the server.")
+    allowed_hosts: Text | None = _flag(None, "Names, besides local ones, that a request's Host header may have.")
     allowed_media_domains: Text | None = _flag(None, "Hosts, with commas between, that images may be fetched from.")
     allowed_local_media_path: Text | None = _flag(None, "A folder that images may be read from.")
     max_queued_requests: Positive = _flag(16384, "Most unfinished samples; more get a 503.")
+    allow_auto_truncate: bool = _flag(False, "Cut a prompt and its reply to fit the context, rather than refuse them.")
+    stream_interval: Positive = _flag(1, "Tokens between two events of a stream.")
     incremental_streaming_output: bool = _flag(False, "/generate streams only what is new in each event.")
     enable_cache_report: bool = _flag(False, "Report cached tokens in the OpenAI routes' usage.")
     enable_metrics: bool = _flag(False, "Serve Prometheus metrics at /metrics.")
     weight_version: str = _flag("default", "A label for the weights, repeated in replies.")
     weight_update_timeout: Positive = _flag(300, "Seconds that a weight update waits for the trainer.")
-    log_level: Literal["debug", "info", "warning", "error", "critical"] = _flag("info", "The least level logged.")
+    log_level: LogLevel = _flag("info", "The least level logged.")
+    log_level_http: LogLevel | None = _flag(None, "info logs every request, and warning those that are refused.")
+    log_requests: bool = _flag(False, "Log requests' bodies, prompts included, and how they end.")
     decode_log_interval: int = _flag(40, "Steps between two status lines, at least a second apart; 0 logs none.")
     watchdog_timeout: float = _flag(300.0, "Seconds that a step may take before the server exits; 0 is unlimited.")
 
@@ -162,9 +175,21 @@ class ServerArgs:
             raise StartupError(f"--kv-cache-dtype {self.kv_cache_dtype} contradicts --dtype float32.")
         if self.chat_template and self.skip_tokenizer_init:
             raise StartupError("--chat-template cannot be combined with --skip-tokenizer-init.")
+        self._check_access()
         self._check_ranks()
         AllowedHosts(self.disaggregation_allowed_hosts or "")
         parse_placement(self.engram_config)
+        _json_object("default_chat_template_kwargs", self.default_chat_template_kwargs)
+
+    def _check_access(self) -> None:
+        for name in SECRETS:
+            secret = getattr(self, name)
+            if secret is not None and (secret != secret.strip() or not secret.isprintable()):
+                raise StartupError(f"{flag_name(name)} has a control character, or a space at its start or end.")
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise StartupError("--ssl-keyfile needs --ssl-certfile.")
+        AllowedHosts(self.allowed_hosts or "", "--allowed-hosts")
+        parse_origins(self.allowed_origins or "")
 
     def _check_ranks(self) -> None:
         for name in ("ep_size", "attn_dp_size", "nnodes"):
@@ -197,9 +222,23 @@ class ServerArgs:
         return parse_placement(self.engram_config)
 
     @property
+    def chat_template_defaults(self) -> dict[str, Any]:
+        return _json_object("default_chat_template_kwargs", self.default_chat_template_kwargs)
+
+    @property
     def model_name(self) -> str:
         return self.served_model_name or ("v41-nano" if self.model_path == NANO_PATH else self.model_path)
 
     def public(self) -> dict[str, Any]:
         """The settings without the keys."""
         return {setting.name: getattr(self, setting.name) for setting in fields(self) if setting.repr}
+
+
+SECRETS = tuple(setting.name for setting in fields(ServerArgs) if not setting.repr)
+
+
+def _json_object(setting: str, text: str | None) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text or "{}", type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{flag_name(setting)} must be a JSON object: {error}.") from None

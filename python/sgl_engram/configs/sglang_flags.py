@@ -1,33 +1,32 @@
 """What becomes of SGLang's flags and variables that are not settings of ours."""
 
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.server_args import flag_name
 
 # These tune SGLang's own machinery. They change neither results nor access, so they are accepted with a warning.
-HINTS = frozenset(
-    {
-        "attention_backend",
-        "disable_custom_all_reduce",
-        "enable_dp_lm_head",
-        "enable_hierarchical_cache",
-        "enable_prefill_delayer",
-        "enable_priority_scheduling",
-        "enforce_shared_experts_fusion",
-        "fp8_gemm_backend",
-        "load_balance_method",
-        "moe_a2a_backend",
-        "moe_runner_backend",
-        "sampling_backend",
-        "skip_server_warmup",
-        "swa_full_tokens_ratio",
-        "swa_prefix_tails",
-        "tokenizer_worker_num",
-        "trust_remote_code",
-    }
+# A setting of ours wins over a pattern that it matches.
+HINTS = (
+    # Kernels
+    *("attention_backend", "moe_runner_backend", "fp8_gemm_backend", "sampling_backend", "*_backend"),
+    *("*flashinfer*", "*flashmla*", "*aiter*", "triton_*", "dsa_*", "dsv4_*", "*indexer", "*kernel", "*torch_compile*"),
+    *("enforce_shared_experts_fusion", "*_fusion", "enable_fused_*", "*megamoe*"),
+    # Collectives, and ways to divide work among the same ranks
+    *("moe_a2a_backend", "disable_custom_all_reduce", "enable_dp_lm_head", "load_balance_method"),
+    *("*all_reduce*", "*allreduce*", "*symm_mem", "*_nccl*", "enable_p2p_check", "deepep_*", "*eplb*"),
+    *("*_batch_overlap", "moe_dense_tp_size", "enable_prefill_cp", "attn_cp_size", "cp_*", "disaggregation_ib_device"),
+    # Graphs and caches
+    *("*cuda_graph*", "swa_full_tokens_ratio", "swa_prefix_tails", "enable_encoder_swa_bounded_replay"),
+    *("enable_hierarchical_cache", "hicache_*", "radix_eviction_*", "kv_events_config"),
+    # Scheduling
+    *("enable_prefill_delayer", "prefill_delayer_*", "enable_priority_scheduling", "schedule_conservativeness"),
+    *("scheduler_recv_interval", "num_continuous_decode_steps", "num_reserved_decode_tokens", "sleep_on_idle"),
+    # Start-up and processes
+    *("trust_remote_code", "skip_server_warmup", "tokenizer_worker_num", "*_worker_num", "soft_watchdog_timeout"),
+    *("weight_loader_*", "model_loader_extra_config", "gc_*"),
 )
-HINT_FAMILIES = ("cuda_graph_", "hicache_")
 
 # Features that this server lacks: name -> (the feature, the values that do not ask for it).
 Lacking = Mapping[str, tuple[str, tuple[str, ...]]]
@@ -35,7 +34,6 @@ OFF = ("", "0", "false", "no", "off")
 LACKING_FLAGS: Lacking = {
     "pp_size": ("pipeline parallelism", ("1",)),
     "quantization": ("requantising a checkpoint", ()),
-    "disaggregation_ib_device": ("naming RDMA devices; nixl takes them from UCX_NET_DEVICES", ()),
     "enable_memory_saver": ("releasing memory", OFF),
 }
 LACKING_VARIABLES: Lacking = {
@@ -44,7 +42,7 @@ LACKING_VARIABLES: Lacking = {
 
 
 def is_hint(name: str) -> bool:
-    return name in HINTS or name.startswith(HINT_FAMILIES)
+    return name.isidentifier() and any(fnmatchcase(name, pattern) for pattern in HINTS)
 
 
 def refuse_lacking_features(flags: Mapping[str, object], environment: Mapping[str, str]) -> None:

@@ -28,7 +28,14 @@ _MAY_DIFFER = {
     "dist_init_addr",
     "host",
     "port",
+    "nccl_port",
+    "ssl_certfile",
+    "ssl_keyfile",
+    "allowed_hosts",
+    "allowed_origins",
     "log_level",
+    "log_level_http",
+    "log_requests",
 }
 
 

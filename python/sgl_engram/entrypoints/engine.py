@@ -39,7 +39,7 @@ class Engine:
 
     def __init__(self, **flags: Any) -> None:
         self.server_args = from_keywords(flags)
-        configure_logging(self.server_args.log_level)
+        configure_logging(self.server_args)
         self._thread = EngineThread(self.server_args)
         self._finalizer = weakref.finalize(self, self._thread.stop)
 

@@ -89,7 +89,7 @@ class SchedulerProcess:
 @contextlib.contextmanager
 def rank_processes(args: ServerArgs) -> Iterator[list[SchedulerProcess]]:
     """One for each of this machine's ranks, in order."""
-    host, _, port = (args.dist_init_addr or "127.0.0.1:0").rpartition(":")
+    host, _, port = (args.dist_init_addr or f"127.0.0.1:{args.nccl_port or 0}").rpartition(":")
     rendezvous = Rendezvous(0, host.strip("[]"), int(port))
     with contextlib.ExitStack() as stack:
         with contextlib.ExitStack() as until_started:

@@ -47,8 +47,7 @@ def main(address: str, front_pid: str, settings: str, place: str) -> None:
     faulthandler.register(DUMP_SIGNAL, all_threads=False)
     args = ServerArgs(**json.loads(settings), disaggregation_secret=os.environ.pop(SECRET_VARIABLE, "") or None)
     rendezvous = Rendezvous(**json.loads(place))
-    verbose = args.layout(rendezvous.rank).machine.index == 0 or args.log_level != "info"
-    configure_logging(args.log_level if verbose else "warning")  # a machine's other ranks would only repeat the first
+    configure_logging(args, quiet=args.layout(rendezvous.rank).machine.index > 0)
     with contextlib.closing(SchedulerChannel(address)) as channel:
         _import_without_gc(os.environ.get(SUBSTITUTE_VARIABLE, SCHEDULER_MODULE)).serve(args, channel, rendezvous)
 

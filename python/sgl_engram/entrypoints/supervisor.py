@@ -6,12 +6,15 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 
+from sgl_engram.chat.conversation import ChatError
+from sgl_engram.chat.registry import load_template
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import NANO_PATH, ServerArgs
+from sgl_engram.entrypoints.dialects.chat_completions_request import read_chat_completion
 from sgl_engram.entrypoints.rank_processes import SchedulerProcess, all_ready, rank_processes
 from sgl_engram.entrypoints.watchdog import watchdog
-from sgl_engram.frontend.errors import ServerError
+from sgl_engram.frontend.errors import RequestError, ServerError
 from sgl_engram.frontend.status_log import log_status
 from sgl_engram.frontend.tokenizer import Tokenizer
 from sgl_engram.frontend.tokenizer_manager import TokenizerManager
@@ -37,6 +40,8 @@ async def running(
         file = None if args.skip_tokenizer_init else config.tokenizer_file
         tokenizer = await asyncio.to_thread(Tokenizer, file) if file else None
         logger.info("Read the config%s in %.1f s", " and the tokenizer" if tokenizer else "", time.monotonic() - began)
+        if tokenizer and (args.chat_template or args.default_chat_template_kwargs):
+            _check_chat_flags(args, config, tokenizer)
         ready = await all_ready(processes, on_phase)
         manager = TokenizerManager(args, config, tokenizer, ready, processes[0].channel.send)
         await asyncio.to_thread(manager.inputs.warm_up)
@@ -55,6 +60,15 @@ async def running(
             manager.close(SHUTTING_DOWN)
             for task in tasks:
                 task.cancel()
+
+
+def _check_chat_flags(args: ServerArgs, config: ModelConfig, tokenizer: Tokenizer) -> None:
+    """A bad template or default stops the launch now, not after the weights have loaded or at every request."""
+    try:
+        chat, _ = read_chat_completion({"messages": [{"role": "user", "content": "Hello"}]}, args)
+        load_template(args, config, tokenizer).check(chat.conversation)
+    except (ChatError, RequestError) as error:
+        raise StartupError(f"--default-chat-template-kwargs: {error}") from None
 
 
 async def _close_when(stuck: asyncio.Task[str], manager: TokenizerManager) -> None:

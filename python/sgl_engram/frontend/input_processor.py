@@ -172,6 +172,9 @@ class InputProcessor:
         if not ids:
             raise RequestError("The prompt is empty.")
         self.check_ids("The prompt", ids)
+        if self._args.allow_auto_truncate and not prompt.image_data and len(ids) > (room := self._max_prompt(prompt)):
+            logger.warning("The prompt of rid %r is cut from %d tokens to %d.", prompt.rid, len(ids), room)
+            ids, prompt = ids[:room], msgspec.structs.replace(prompt, text=None)
         options, template = prompt.sampling_params, self._template
         reasoning_end = template.reasoning_end if template and ids[-1] == template.reasoning_start else None
         grammar = self.grammars_for("A grammar").for_options(options) if options.is_constrained else None
@@ -191,6 +194,12 @@ class InputProcessor:
             dp_rank=self._dp_rank(prompt),
         )
 
+    def _max_prompt(self, prompt: Prompt) -> int:
+        """Leaves room for the shortest reply that the request allows."""
+        options = prompt.sampling_params
+        reply = max(options.min_new_tokens, options.max_new_tokens != 0)
+        return max(min(self._config.context_len, self._pool_tokens) - reply, 1)
+
     def _dp_rank(self, prompt: Prompt) -> int | None:
         rank = prompt.data_parallel_rank if prompt.routed_dp_rank is None else prompt.routed_dp_rank
         if rank is not None and rank >= (size := self._args.attn_dp_size):
@@ -199,6 +208,8 @@ class InputProcessor:
 
     def _encode(self, text: str) -> list[int]:
         tokenizer, limit = self.tokenizer_for("A text prompt"), self._config.context_len
+        if self._args.allow_auto_truncate:
+            text = text[: self.max_characters]
         if len(text) > self.max_characters:
             raise RequestError(f"The prompt's {len(text)} characters cannot fit a context of {limit} tokens.")
         return tokenizer.encode(text)
@@ -208,6 +219,8 @@ class InputProcessor:
         wanted = options.max_new_tokens
         if wanted is None:
             wanted = max(min(default, limit - length), options.min_new_tokens, 1)
+        elif self._args.allow_auto_truncate and length < limit:
+            wanted = min(wanted, limit - length)
         if length + wanted > limit:
             raise RequestError(
                 f"The prompt's {length} tokens and {wanted} new tokens make {length + wanted}, "

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from sgl_engram.frontend.errors import ServerError
 from sgl_engram.frontend.generation import Generation
 from sgl_engram.frontend.metrics import Metrics
+from sgl_engram.frontend.request_log import log_failure
 from sgl_engram.frontend.sample import Ending, Sample
 from sgl_engram.protocol.messages import Cancel, Generate, Output, RejectRooms, SetWeightVersion, ToScheduler
 
@@ -16,7 +17,11 @@ ABORTED = Ending("abort", message="The request was aborted.")
 class LiveSamples:
     """Sends each to the scheduler, unless they are being held back, and passes on what comes of it."""
 
-    def __init__(self, send: Callable[[ToScheduler], None], weights: SetWeightVersion, metrics: Metrics | None) -> None:
+    def __init__(
+        self, send: Callable[[ToScheduler], None], weights: SetWeightVersion, metrics: Metrics | None, interval: int = 1
+    ) -> None:
+        """A reader is woken for a sample's first token, every `interval` tokens, and at its end."""
+        self._interval = interval
         self.weights = weights
         self.holding = False  # whether new samples wait here until `release`
         self._send, self._metrics = send, metrics
@@ -78,7 +83,7 @@ class LiveSamples:
             sample.absorb(output)
             if self._metrics and output.token_ids:
                 self._metrics.count_tokens(sample, before)
-            if output.token_ids or sample.ending:
+            if sample.ending or (before - 1) // self._interval != (sample.completion_tokens - 1) // self._interval:
                 generation.notify(sample)
             if sample.ending:
                 self._retire(output.id)
@@ -89,7 +94,8 @@ class LiveSamples:
 
     def fail(self, reason: str) -> None:
         """The scheduler is gone."""
-        for _, generation in self._live.values():
+        for sample, generation in self._live.values():
+            log_failure(sample.http_id, sample.rid, 503, reason)
             generation.fail(ServerError(reason))
         self._live.clear()
         self._held.clear()
@@ -106,5 +112,6 @@ class LiveSamples:
 
     def _retire(self, key: int) -> None:
         sample, _ = self._live.pop(key)
+        sample.log_ending()
         if self._metrics:
             self._metrics.count_ending(sample)

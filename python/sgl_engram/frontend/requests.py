@@ -128,7 +128,7 @@ class GenerateRequest(Struct, frozen=True):
     stream: bool
 
 
-class _Streaming(Struct):
+class Streaming(Struct):
     stream: bool = False
 
 
@@ -167,7 +167,7 @@ def parse_generate(fields: Mapping[str, Any]) -> GenerateRequest:
             prompts.append(parse_prompt(row))
         except RequestError as error:
             raise in_prompt(error, index, len(rows)) from None
-    return GenerateRequest(prompts, is_batch or prompts[0].sampling_params.n > 1, checked(fields, _Streaming).stream)
+    return GenerateRequest(prompts, is_batch or prompts[0].sampling_params.n > 1, checked(fields, Streaming).stream)
 
 
 def parse_prompt(row: dict[str, Any]) -> Prompt:

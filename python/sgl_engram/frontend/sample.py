@@ -7,6 +7,7 @@ from typing import Literal
 
 from sgl_engram.chat.conversation import ReplyPart
 from sgl_engram.frontend.input_processor import PreparedPrompt
+from sgl_engram.frontend.request_log import log_failure, log_finish, request_id
 from sgl_engram.frontend.stops import StopScanner
 from sgl_engram.frontend.tokenizer import Detokenizer, Tokenizer
 from sgl_engram.protocol.messages import Output, TokenLogprobs
@@ -39,7 +40,7 @@ class Sample:
 
     def __init__(self, prepared: PreparedPrompt, rid: str, index: int, tokenizer: Tokenizer | None) -> None:
         self.prepared = prepared
-        self.rid = rid
+        self.rid, self.http_id = rid, request_id.get()
         self.index = index  # among all the samples of the request
         self.completion_tokens = self.reasoning_tokens = self.cached_tokens = self.retractions = 0
         self.verifies = self.verified_tokens = self.verified_drafts = 0
@@ -87,6 +88,13 @@ class Sample:
             ending, rest = self._release_parts(self._parser.finish(rest)) or ending, ""
         self._say(self._scanner.flush() + rest if self._scanner else rest)
         self.ending, self.latency = ending, time.monotonic() - self.began
+
+    def log_ending(self) -> None:
+        if self.ending and self.ending.status:
+            log_failure(self.http_id, self.rid, self.ending.status, self.ending.message)
+        else:
+            reason = self.ending.reason if self.ending else "dropped"
+            log_finish(self.http_id, self.rid, reason, len(self.prepared.input_ids), self.completion_tokens)
 
     def read(self) -> Delta:
         delta, self._unread = self._unread, Delta()

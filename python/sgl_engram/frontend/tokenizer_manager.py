@@ -68,7 +68,7 @@ class TokenizerManager:
         self.ready = ready
         self._send = send
         self._controls = ControlCalls(send)
-        self._live = LiveSamples(send, SetWeightVersion(args.weight_version, 0), self.metrics)
+        self._live = LiveSamples(send, SetWeightVersion(args.weight_version, 0), self.metrics, args.stream_interval)
         self.admin = ServerAdmin(args.model_path, self._controls, self._live, self._abort)
         # Images, grammars and long texts can take seconds. With threads of their own, they hold up no plain prompt.
         self._slow_lane = ThreadPoolExecutor(SLOW_LANE_THREADS, "sgl-engram-slow")

@@ -94,6 +94,7 @@ def start_runner(
             with phase("Compiling kernels and capturing graphs"):
                 decode = decode_buckets(min(args.cuda_graph_max_bs or sizes.slots, sizes.slots))
                 stages = stage_buckets(plan.chunk + sizes.slots, parallel.layout.attention.count)
+                decode = [] if args.disable_decode_cuda_graph else decode
                 runner.capture_graphs(decode, [] if args.disable_prefill_cuda_graph else stages)
     if device.type == "cuda":
         logger.info("%s of the GPU is left for scratch.", show_bytes(torch.cuda.mem_get_info()[0]))

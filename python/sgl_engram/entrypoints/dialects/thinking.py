@@ -43,7 +43,7 @@ class _Reasoning(_EffortHolder, frozen=True):
     max_tokens: Budget = None
 
 
-class _Fields(Struct):
+class ThinkingFields(Struct):
     chat_template_kwargs: _TemplateOptions = _TemplateOptions()
     thinking: _Switch | None = None
     enable_thinking: bool | None = None
@@ -55,18 +55,23 @@ class _Fields(Struct):
     max_thinking_tokens: Budget = None
 
 
-THINKING_FIELDS = _Fields.__struct_fields__
+THINKING_FIELDS = ThinkingFields.__struct_fields__
 
 
 def read_thinking(fields: Mapping[str, Any], args: ServerArgs) -> Thinking:
-    given = checked(fields, _Fields)
+    given = checked(fields, ThinkingFields)
     options, switch = given.chat_template_kwargs, given.thinking
+    server_options = args.chat_template_defaults
+    defaults = checked(server_options, _TemplateOptions)
     efforts = options.reasoning_effort, given.reasoning_effort, given.reasoning.effort, given.output_config.effort
     asked = first_given(*(effort for effort in efforts if effort != ""))
     try:
         effort = None if asked is None else parse_effort(asked)
+        default_effort = None if defaults.reasoning_effort is None else parse_effort(defaults.reasoning_effort)
     except ValueError as error:
-        raise RequestError(f"The reasoning effort cannot be {str(asked)[:100]!r}: {error}.") from None
+        raise RequestError(
+            f"The reasoning effort cannot be {str(asked or defaults.reasoning_effort)[:100]!r}: {error}."
+        ) from None
     on = first_given(
         options.thinking,
         options.enable_thinking,
@@ -74,6 +79,9 @@ def read_thinking(fields: Mapping[str, Any], args: ServerArgs) -> Thinking:
         given.enable_thinking,
         given.reasoning.enabled,
         None if effort is None else effort != "none",
+        defaults.thinking,
+        defaults.enable_thinking,
+        None if default_effort is None else default_effort != "none",
         args.default_thinking or None,
     )
     budget = first_given(
@@ -83,9 +91,10 @@ def read_thinking(fields: Mapping[str, Any], args: ServerArgs) -> Thinking:
         given.thinking_token_budget,
         given.max_thinking_tokens,
         given.reasoning.max_tokens,
+        defaults.thinking_budget,
     )
     if effort is None or effort == "none":
-        effort = parse_effort(args.default_reasoning_effort)
-    named = (fields.get("chat_template_kwargs") or {}).items()
+        effort = parse_effort(args.default_reasoning_effort if default_effort in (None, "none") else default_effort)
+    named = [*server_options.items(), *(fields.get("chat_template_kwargs") or {}).items()]
     others = {name: value for name, value in named if name not in options.__struct_fields__ and value is not None}
     return Thinking(on, effort, budget, others)

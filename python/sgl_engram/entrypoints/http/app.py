@@ -2,11 +2,15 @@
 
 import asyncio
 import contextlib
+import functools
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -15,13 +19,24 @@ from starlette.types import Receive, Scope, Send
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.dialects.anthropic_reply import anthropic_error
 from sgl_engram.entrypoints.dialects.writer import error_body
-from sgl_engram.entrypoints.http import admin, chat, loads, native, openai_completions, tokenizing
+from sgl_engram.entrypoints.http import admin, chat, loads, native, openai_completions, openapi, tokenizing
 from sgl_engram.entrypoints.http.access import Access, check_access
+from sgl_engram.entrypoints.http.access_log import CAUSE, AccessLog
 from sgl_engram.entrypoints.http.admin import Handler
+from sgl_engram.entrypoints.http.bodies import BodyBuffers
+from sgl_engram.entrypoints.http.cross_site import CrossSiteGuard
 from sgl_engram.entrypoints.http.exchange import Exchange, read_fields
 from sgl_engram.entrypoints.supervisor import SHUTTING_DOWN
 from sgl_engram.frontend.errors import ApiError, ServerError
+from sgl_engram.frontend.request_log import log_body, loggable, request_id
 from sgl_engram.frontend.tokenizer_manager import TokenizerManager
+
+logger = logging.getLogger(__name__)
+
+
+async def openapi_json(manager: TokenizerManager, exchange: Exchange) -> None:
+    await exchange.reply(await asyncio.to_thread(openapi.describe, ROUTES))
+
 
 ROUTES: list[tuple[str, str, Access, Handler]] = [
     ("/generate", "POST PUT", Access.USER, native.generate),
@@ -38,6 +53,7 @@ ROUTES: list[tuple[str, str, Access, Handler]] = [
     ("/server_info /get_server_info", "GET", Access.USER, native.server_info),
     ("/v1/loads", "GET", Access.USER, loads.loads),
     ("/get_load", "GET", Access.USER, loads.get_load),
+    ("/openapi.json", "GET", Access.USER, openapi_json),
     ("/metrics", "GET", Access.OPEN, loads.metrics),
     ("/ready", "GET", Access.OPEN, native.ready),
     ("/health", "GET", Access.OPEN, native.health),
@@ -49,12 +65,19 @@ GENERATING = {native.generate, openai_completions.completions, chat.chat_complet
 
 def build_app(args: ServerArgs, manager: Callable[[], TokenizerManager]) -> Starlette:
     """`manager` raises a `ServerError` while the server is starting, or has stopped."""
+    guard = CrossSiteGuard(args)
+    endpoint = functools.partial(Endpoint, args, manager, guard, BodyBuffers())
     routes = [
-        Route(path, Endpoint(args, manager, access, handler), methods=methods.split())
+        Route(path, endpoint(access, handler), methods=methods.split())
         for paths, methods, access, handler in ROUTES
         for path in paths.split()
     ]
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _refuse))
+    middleware = [Middleware(AccessLog)]
+    if guard.origins:
+        cors = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["x-request-id"]}
+        middleware.append(Middleware(CORSMiddleware, guard.origins, allow_private_network=True, **cors))
+    handlers = dict.fromkeys((ApiError, HTTPException), _refuse)
+    return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
 
 
 @dataclass(frozen=True)
@@ -63,18 +86,29 @@ class Endpoint:
 
     args: ServerArgs
     manager: Callable[[], TokenizerManager]
+    guard: CrossSiteGuard
+    bodies: BodyBuffers
     access: Access
     handler: Handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
-        check_access(self.access, request.headers, self.args)
         try:
-            exchange = Exchange(await read_fields(request), request.query_params, send)
+            await self._serve(Request(scope, receive), send)
         except ClientDisconnect:
             return
+        except ApiError:
+            raise
+        except Exception:
+            logger.exception("Request %s met an internal error.", request_id.get())
+            raise ServerError("An internal error occurred. The server's log has the details.", 500) from None
+
+    async def _serve(self, request: Request, send: Send) -> None:
+        self.guard.check(request.headers, request.method, is_admin=self.access is Access.ADMIN)
+        check_access(self.access, request.headers, self.args)
+        exchange = Exchange(await read_fields(await self.bodies.receive(request)), request.query_params, send)
+        log_body(exchange.fields)
         answering = asyncio.ensure_future(self._answer(self.manager(), exchange))
-        leaving = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can follow
+        leaving = asyncio.ensure_future(request.receive())  # the body has been read, so only a disconnect can follow
         try:
             await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
             if answering.done():
@@ -93,18 +127,14 @@ class Endpoint:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    headers = None
-    if isinstance(error, ApiError):
-        message, status = str(error), error.status
-    elif isinstance(error, HTTPException):
-        message, status, headers = (
-            f"{error.detail}: {request.method} {request.url.path}",
-            error.status_code,
-            error.headers,
-        )
+    if isinstance(error, HTTPException):
+        message, status = f"{error.detail}: {request.method} {request.scope['path']}", error.status_code
+        headers = error.headers
     else:
-        message, status = "An internal error occurred. The server's log has the details.", 500
-    shape = anthropic_error if request.url.path.startswith("/v1/messages") else error_body
+        assert isinstance(error, ApiError)
+        message, status, headers = str(error), error.status, None
+    shape = anthropic_error if request.scope["path"].startswith("/v1/messages") else error_body
     is_admin = getattr(request.scope.get("endpoint"), "access", None) is Access.ADMIN
+    request.scope[CAUSE] = loggable(message, may_quote_prompt=status in (400, 422) and not is_admin)
     outcome = {"success": False, "message": message} if is_admin else {}  # where trainers look
     return JSONResponse(shape(message, status) | outcome, status, headers)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import orjson
-from starlette.requests import Request
 from starlette.types import Send
 
 from sgl_engram.entrypoints.dialects.writer import error_body
@@ -15,7 +14,6 @@ from sgl_engram.entrypoints.http.lazy_json import LazyList, encode, fill
 from sgl_engram.frontend.bootstrap import BootstrapInfo
 from sgl_engram.frontend.errors import ApiError, RequestError
 
-MAX_BODY_BYTES = 32 * 2**20
 # Each of these takes two bytes to send and some hundred to hold, and they are built on the event loop.
 MAX_CONTAINERS = 2**19
 MAX_STRINGS = 2**21
@@ -25,16 +23,8 @@ KEEP_ALIVE_SECONDS = 5
 WRITE_BYTES = 2**17
 
 
-async def read_fields(request: Request) -> dict[str, Any]:
+async def read_fields(body: bytearray) -> dict[str, Any]:
     """The body's JSON object. No body counts as an empty object."""
-    too_large = RequestError(f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.", 413)
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
     if len(body) > MAX_CONTAINERS:
         await asyncio.to_thread(_check_counts, body)
     try:

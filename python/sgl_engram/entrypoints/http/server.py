@@ -9,7 +9,9 @@ from collections.abc import Iterator
 
 import uvicorn
 
+from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.configs.text_files import typed_path
 from sgl_engram.entrypoints.http.app import build_app
 from sgl_engram.entrypoints.http.connection import Connection
 from sgl_engram.entrypoints.supervisor import SHUTTING_DOWN, running
@@ -83,9 +85,16 @@ async def serve(args: ServerArgs) -> None:
         backlog=BACKLOG,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=LAST_WRITES_SECONDS,
+        ssl_certfile=args.ssl_certfile and typed_path(args.ssl_certfile),
+        ssl_keyfile=args.ssl_keyfile and typed_path(args.ssl_keyfile),
     )
+    try:
+        config.load()
+    except OSError as error:
+        files = " and ".join(filter(None, (args.ssl_certfile, args.ssl_keyfile)))
+        raise StartupError(f"--ssl-certfile and --ssl-keyfile: cannot load {files}: {error}") from None
     listener = Listener(config)
-    listening = asyncio.create_task(listener.serve([_listen(args.host, args.port)]))
+    listening = asyncio.create_task(listener.serve([_listen(args)]))
     try:
         async with running(args, service.note_phase) as manager:
             await service.run(manager)
@@ -94,11 +103,12 @@ async def serve(args: ServerArgs) -> None:
         await listening
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(args: ServerArgs) -> socket.socket:
     allow_many_connections()
-    listening = listen(host, port, BACKLOG)
+    listening = listen(args.host, args.port, BACKLOG)
     host, port = listening.getsockname()[:2]
-    logger.info("Listening on http://%s:%d", f"[{host}]" if listening.family == socket.AF_INET6 else host, port)
+    scheme = "https" if args.ssl_certfile else "http"
+    logger.info("Listening on %s://%s:%d", scheme, f"[{host}]" if listening.family == socket.AF_INET6 else host, port)
     return listening
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import unittest
 from dataclasses import fields
+from fnmatch import fnmatch
 from pathlib import Path
 from unittest import mock
 
@@ -89,8 +90,11 @@ class FlagsTest(unittest.TestCase):
             "--quantization awq --pp-size 4": "--pp-size.*--quantization",
             "--disaggregation-mode both": "--disaggregation-mode",
             "--kv-cache-dtype fp8_e4m3 --dtype float32": "--kv-cache-dtype",
-            "--disaggregation-transfer-backend Mooncake": "mooncake.*nixl",
-            "--disaggregation-ib-device mlx5_0": "--disaggregation-ib-device.*UCX_NET_DEVICES",
+            "--allowed-origins example.com": "--allowed-origins.*'example.com'",
+            "--allowed-hosts example.com:80": "--allowed-hosts.*'example.com:80'",
+            "--ssl-keyfile key.pem": "needs --ssl-certfile",
+            "--default-chat-template-kwargs [1]": "--default-chat-template-kwargs must be a JSON object",
+            "--stream-interval 0": "--stream-interval",
             "--disaggregation-secret word": "--disaggregation-secret needs --disaggregation-mode",
             "--disaggregation-mode NULL --disaggregation-bootstrap-port 9000": "port needs --disaggregation-mode",
             "--disaggregation-mode decode --disaggregation-allowed-hosts a,192.0.2.0/33": "hosts.*'192.0.2.0/33'",
@@ -135,6 +139,8 @@ class FlagsTest(unittest.TestCase):
         for keywords, name in (
             ({"modle_path": "m"}, "--modle-path"),
             ({"model_path": ""}, "--model-path"),
+            ({"api_key": " "}, "--api-key has"),
+            ({"admin_api_key": "read from a file\n"}, "--admin-api-key has"),
             ({"model_path": "m", "page_size": "8"}, "--page-size"),
             ({"model_path": "m", "disable_radix_cache": "no"}, "--disable-radix-cache"),
         ):
@@ -151,8 +157,8 @@ class FlagsTest(unittest.TestCase):
             ("flags.md", {*map(flag_name, flags), *VARIABLES, "--config"}),
             ("from-sglang.md", {*map(flag_name, [*HINTS, *LACKING_FLAGS]), *LACKING_VARIABLES}),
         ):
-            listed = set(re.findall(r"--[\w-]+|SGLANG_\w+", (REPOSITORY / "docs" / page).read_text()))
-            self.assertEqual(names - listed, set())
+            listed = set(re.findall(r"--[\w*-]+|SGLANG_\w+", (REPOSITORY / "docs" / page).read_text()))
+            self.assertEqual({name for name in names if not any(fnmatch(name, each) for each in listed)}, set())
 
 
 if __name__ == "__main__":

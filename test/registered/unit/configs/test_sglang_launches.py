@@ -22,6 +22,11 @@ HONOURED = {
     "--served-model-name n --context-length 9": {"served_model_name": "n", "context_length": 9},
     "--dtype bfloat16 --kv-cache-dtype fp8_e4m3": {"dtype": "bfloat16", "kv_cache_dtype": "fp8_e4m3"},
     "--load-format dummy --random-seed 42": {"load_format": "dummy", "random_seed": 42},
+    "--language-model-only": {"language_only": True},
+    "--disable-decode-cuda-graph": {"disable_decode_cuda_graph": True},
+    "--cuda-graph-backend-prefill disabled": {"disable_prefill_cuda_graph": True},
+    "--stream-interval 4 --nccl-port 5": {"stream_interval": 4, "nccl_port": 5},
+    "--log-requests --log-level-http INFO": {"log_requests": True, "log_level_http": "info"},
     "--language-only": {"language_only": True},
     "--host 127.0.0.2 --port 1": {"host": "127.0.0.2", "port": 1},
     "--api-key 0123 --admin-api-key no": {"api_key": "0123", "admin_api_key": "no"},
@@ -72,8 +77,31 @@ HINTS = """--trust-remote-code --attention-backend dsv4 --moe-runner-backend fla
     --swa-prefix-tails 64 --enable-prefill-delayer --enable-hierarchical-cache --hicache-ratio 2 --skip-server-warmup
 """
 REFUSED = """--enable-memory-saver --kv-cache-dtype fp8_e5m2 --dtype half --load-format gguf --dp-size 2 --pp-size 2
-    --speculative-algorithm EAGLE --schedule-policy lof --reasoning-parser qwen3 --quantization awq
-    --disaggregation-transfer-backend mooncake --disaggregation-ib-device mlx5_0,mlx5_1"""
+    --speculative-algorithm EAGLE --schedule-policy lof --reasoning-parser qwen3 --quantization awq"""
+# They would change results or access, and some begin or end as a hint does.
+UNKNOWN = """--enable-return-indexer-topk --enable-fp32-lm-head --enable-lora --enable-watermark --ssl-ca-certs --apikey
+    --json-model-override-args --preferred-sampling-params --speculative-accept-threshold-acc --log-requests-level"""
+# What the cookbook's and CI's commands add to `--trust-remote-code --model-path NAME` and the two parser flags.
+DSPARK = "--speculative-algorithm DSPARK --speculative-dspark-block-size 5"
+HOST_TABLES = """--engram-config '{"placement": "cpu", "replication": "per_node"}'"""
+CI = f"""--tp 2 {DSPARK} {HOST_TABLES} --mem-fraction-static 0.8 --cuda-graph-max-bs-decode 64 --ep-size 2
+    --max-running-requests 32 --disable-flashinfer-autotune --cuda-graph-backend-prefill breakable
+    --cuda-graph-max-bs-prefill 8192 --cuda-graph-max-seq-len-prefill 16384 --chunked-prefill-size 8192"""
+COMMANDS = [
+    "--tp 4 --ep-size 4 --max-running-requests 256 --host 0.0.0.0 --port 30000",
+    f"--tp 4 --ep-size 4 --mem-fraction-static 0.8 {DSPARK} --cuda-graph-max-bs-decode 64",
+    "--tp 8 --ep-size 8 --attention-backend dsv4 --moe-runner-backend flashinfer_mxfp4 --cuda-graph-max-bs-decode 64"
+    " --enable-decoder-swa-bounded-replay",
+    f"--tp 8 --ep-size 8 {HOST_TABLES} --enable-deepseek-v4-fp4-indexer --context-length 262144 {DSPARK}"
+    " --fp8-gemm-backend flashinfer_cutlass --chunked-prefill-size 8192",
+    f"--tp 2 --ep-size 1 {DSPARK} --enable-amd-monokernel --enforce-shared-experts-fusion --fp8-gemm-backend aiter"
+    f" --enable-decoder-swa-bounded-replay --cuda-graph-backend-prefill disabled {HOST_TABLES}",
+    "--tp 4 --disaggregation-mode decode --disaggregation-transfer-backend mooncake --disaggregation-ib-device mlx5_0",
+    f"{CI} --attn-dp-size 1 --enable-encoder-swa-bounded-replay",
+    f"{CI} --attn-dp-size 1 --dsv4-attn-backend trtllm",
+    f"--tp 4 {DSPARK} --language-model-only --disaggregation-mode prefill --enable-prefill-cp --attn-cp-size 4"
+    """ --cp-strategy interleave --max-prefill-tokens 4096 --model-loader-extra-config '{"num_threads": 6}'""",
+]
 VARIABLES = {
     "SGLANG_ENABLE_DSV41_ENGRAM_HOST_TABLE=1": ("table_placement", "shared"),
     "SGLANG_ENABLE_DSV41_ENGRAM_HOST_TABLE=On SGLANG_DSV41_ENGRAM_HOST_TABLE_LAYOUT=per_rank": (
@@ -118,6 +146,17 @@ class SglangFlagsTest(LaunchCase):
         for line, settings in HONOURED.items():
             with self.subTest(line), self.assertNoLogs():
                 self.assertEqual([self.typed(line), self.saved(line)], [ServerArgs(**settings)] * 2)
+
+    def test_the_commands_of_the_cookbook_and_of_ci_are_accepted(self):
+        for line in COMMANDS:
+            with self.subTest(line):
+                args = self.typed(f"--trust-remote-code --model-path m --reasoning-parser auto --tool-call auto {line}")
+                self.assertEqual(f"--tp {args.tp_size}", line[:6])
+
+    def test_no_pattern_of_hints_takes_a_flag_that_matters(self):
+        for flag in UNKNOWN.split():
+            with self.subTest(flag), self.assertRaisesRegex(StartupError, f"unrecognized.* {flag}"):
+                self.saved(flag)
 
     def test_the_model_may_come_first(self):
         self.assertEqual(self.typed("owner/model --tp 2"), ServerArgs(model_path="owner/model", tp_size=2))
@@ -167,7 +206,7 @@ class FlagFileTest(LaunchCase):
     def test_files_as_people_save_them(self):
         text = (
             "---\n#\nModel_Path: 'é m'  # here\n\n--port: '030001'\nenable-metrics:\tYes\t\ndecoder-replay: off\n"
-            "language-only: False\napi-key:\nhost: ~\nallowed-media-domains:\n  - a\n  - b\nport: 30_001\n"
+            "language-only: False\ntokenizer-path:\nhost: ~\nallowed-media-domains:\n  - a\n  - b\nport: 30_001\n"
             "engram-config:\n  placement: cpu\n  replication: null\n..."
         )
         expected = ServerArgs(
@@ -182,6 +221,22 @@ class FlagFileTest(LaunchCase):
             self.assertEqual(self.from_file(text.replace("\n", newline), encoding=encoding), expected)
         self.assertEqual(self.from_file("# nothing\n"), ServerArgs())
         self.assertEqual(self.from_file('{\n\t"port": 1,\n\t"enable-metrics": false\n}'), ServerArgs(port=1))
+
+    def test_a_key_that_yaml_reads_as_nothing_stops_the_launch(self):
+        for flag in ("api-key", "admin_api_key", "disaggregation-secret", "ssl-certfile", "api"):
+            for value in ("", "#sesame", "&sesame", "!sesame", "*sesame", "~", "null", "''", "[sesame]", "${SESAME}"):
+                with (
+                    self.subTest(f"{flag}: {value}"),
+                    self.assertRaisesRegex(StartupError, "key|secret|cert|YAML") as e,
+                ):
+                    self.from_file(f"disaggregation-mode: decode\n{flag}: {value}\nport: 1\n")
+                self.assertNotIn("sesame", str(e.exception).lower())
+        self.assertEqual(self.from_file("api-key: '#sesame'").api_key, "#sesame")
+        self.assertEqual(self.from_file("api-key:", "--api-key sesame").api_key, "sesame")
+
+    def test_a_mapping_keeps_its_types(self):
+        args = self.from_file("default-chat-template-kwargs:\n  thinking: true\n  reasoning_effort: 30")
+        self.assertEqual(args.chat_template_defaults, {"thinking": True, "reasoning_effort": 30})
 
     def test_a_bad_file_is_blamed(self):
         for text, cause in {

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmark.load_client import random_prompts, run_load
 from sgl_engram.entrypoints.http.app import ROUTES
-from sgl_engram.entrypoints.http.exchange import MAX_BODY_BYTES
+from sgl_engram.entrypoints.http.bodies import MAX_BODY_BYTES
 from sgl_engram.entrypoints.http.openai_completions import CompletionRequest
 from sgl_engram.frontend.requests import Prompt, SamplingOptions
 from testkit.fixtures import REPOSITORY
@@ -164,8 +164,8 @@ class RoutesTest(unittest.TestCase):
             asyncio.run(run_load(self.server.url, [[9999]], 1, 1))
 
     def test_the_docs_list_every_route_and_field(self):
-        pages = ("api.md", "operations.md")
-        listed = set(re.findall(r"`([/\w]+)", "".join((REPOSITORY / "docs" / page).read_text() for page in pages)))
+        text = "".join((REPOSITORY / "docs" / page).read_text() for page in ("api.md", "operations.md"))
+        listed = set(re.findall(r"`(/[/\w.]+|\w+)", text))
         names = {name for kind in (Prompt, SamplingOptions, CompletionRequest) for name in kind.__struct_fields__}
         self.assertEqual((names | {path for paths, *_ in ROUTES for path in paths.split()}) - listed, set())
 
