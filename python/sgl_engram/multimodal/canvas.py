@@ -1,11 +1,13 @@
 """Decoding an image file and fitting it to the canvas that the vision tower sees."""
 
+import contextlib
 import hashlib
 import io
 import math
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 
 from sgl_engram.configs.vision import VisionConfig
 from sgl_engram.multimodal.errors import ImageError
@@ -14,6 +16,7 @@ from sgl_engram.protocol.messages import Image
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 MAX_PIXELS = 64_000_000
 _GREY = (127, 127, 127)
+_BACKGROUND = (253, 253, 253)  # behind transparent pixels, as in deepseek-recipe
 
 
 def canvas_size(width: int, height: int, config: VisionConfig) -> tuple[int, int]:
@@ -58,12 +61,24 @@ def _decode(data: bytes) -> PIL.Image.Image:
         with PIL.Image.open(io.BytesIO(data), formats=FORMATS) as picture:
             if picture.width * picture.height > MAX_PIXELS:
                 raise PIL.Image.DecompressionBombError
-            if picture.mode.startswith("I"):  # 16-bit grey, which Pillow would clip rather than scale
-                return PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8)).convert("RGB")
-            return picture.convert("RGB")
+            picture.load()
+            with contextlib.suppress(Exception):  # viewers show an image whose EXIF is damaged, too
+                PIL.ImageOps.exif_transpose(picture, in_place=True)
+            return _to_rgb(picture)
     except PIL.Image.DecompressionBombError:
         raise ImageError(f"An image may have at most {MAX_PIXELS} pixels.") from None
     except PIL.UnidentifiedImageError:
         raise ImageError("An image must be a PNG, JPEG, WebP or GIF file.") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise ImageError(f"An image is damaged: {error}") from None
+
+
+def _to_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
+    if picture.mode.startswith("I"):  # 16-bit grey, which Pillow would clip rather than scale
+        values = np.asarray(picture)
+        grey = np.where(values == picture.info.get("transparency"), _BACKGROUND[0], values >> 8)
+        picture = PIL.Image.fromarray(grey.astype(np.uint8))
+    if not picture.has_transparency_data:
+        return picture.convert("RGB")
+    background = PIL.Image.new("RGBA", picture.size, _BACKGROUND)
+    return PIL.Image.alpha_composite(background, picture.convert("RGBA")).convert("RGB")

@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 import msgspec
+import numpy as np
 import PIL.Image
 
 from benchmark.slice_config import PUBLISHED
@@ -70,6 +71,38 @@ class TestCanvas(unittest.TestCase):
         ]
         for data, colour in cases:
             self.assertEqual(tuple(prepare_image(data, REAL).pixels[:3]), colour)
+
+    def test_transparency_is_blended_onto_near_white(self):
+        clear = (253, 253, 253)
+        cases = [
+            (saved("RGBA", (0, 255, 0, 0), "PNG"), clear),
+            (saved("RGBA", (0, 0, 255, 51), "PNG"), (202, 202, 253)),
+            (saved("RGBA", (0, 255, 0, 0), "WEBP", lossless=True), clear),
+            (saved("LA", (0, 0), "PNG"), clear),
+            (saved("P", 0, "GIF", transparency=0), clear),
+            (saved("P", 0, "PNG", transparency=b"\x33"), (202, 202, 202)),
+            (saved("RGB", (1, 2, 3), "PNG", transparency=(1, 2, 3)), clear),
+            (saved("RGB", (1, 2, 3), "PNG", transparency=(1, 2, 4)), (1, 2, 3)),
+            (saved("L", 7, "PNG", transparency=7), clear),
+            (saved("I;16", 700, "PNG", transparency=700), clear),
+        ]
+        self.assertEqual([tuple(prepare_image(data, REAL).pixels[:3]) for data, _ in cases], [c for _, c in cases])
+
+    def test_an_image_is_turned_upright(self):
+        def prepared(pixels, kind="PNG", **options):
+            PIL.Image.fromarray(pixels).save(file := io.BytesIO(), kind, lossless=True, **options)
+            return prepare_image(file.getvalue(), REAL)
+
+        upright = np.random.default_rng(0).integers(0, 256, (16, 32, 3), np.uint8)
+        across = upright.swapaxes(0, 1)
+        stored = [upright, upright[:, ::-1], upright[::-1, ::-1], upright[::-1]]
+        stored += [across, across[::-1], across[::-1, ::-1], across[:, ::-1]]
+        expected, exif = prepared(upright), PIL.Image.Exif()
+        for exif[0x0112], pixels in enumerate(stored, 1):
+            for kind in ("PNG", "WEBP"):
+                self.assertEqual(prepared(pixels, kind, exif=exif).digest, expected.digest, (exif[0x0112], kind))
+            self.assertEqual(prepared(pixels, "JPEG", exif=exif).width, expected.width)
+        self.assertEqual(prepared(upright, exif=b"Exif\0\0damaged").digest, expected.digest)
 
     def test_what_is_not_an_image(self):
         for data, message in [(b"", "PNG, JPEG"), (saved("RGB", "red", "BMP"), "PNG, JPEG"), (RED[:50], "damaged")]:
