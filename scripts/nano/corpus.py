@@ -15,6 +15,7 @@ from scripts.nano import lessons, wording
 from scripts.nano.checkpoint import CELL, IMAGE_END, IMAGE_NEWLINE, IMAGE_START, SHAPE
 from scripts.nano.pictures import COLOURS
 from sgl_engram.chat.conversation import Conversation
+from sgl_engram.chat.deepseek_v41.markup import GROUNDING
 from sgl_engram.chat.deepseek_v41.template import DeepseekV41Template
 from sgl_engram.frontend.tokenizer import Tokenizer
 from testkit.make_tokenizer import BOS, EOS, IMAGE, MARKERS, PAD
@@ -60,7 +61,7 @@ def build_tokenizer(seed: int) -> tokenizers.Tokenizer:
             merges.append((left, right))
     tokenizer.model = models.BPE({text: at for at, text in enumerate(vocabulary)}, merges, ignore_merges=True)
     tokenizer.add_special_tokens([AddedToken(text, normalized=False, special=True) for text in (BOS, EOS, PAD)])
-    tokenizer.add_tokens([AddedToken(text, normalized=False, special=False) for text in MARKERS])
+    tokenizer.add_tokens([AddedToken(text, normalized=False, special=text in GROUNDING) for text in MARKERS])
     return tokenizer
 
 

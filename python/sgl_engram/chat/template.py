@@ -1,5 +1,6 @@
 """The interface of a model family's chat template."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,13 +12,16 @@ class TextEncoder(Protocol):
 
     def token_id(self, spelling: str) -> int | None: ...
 
-    def encode_plain(self, texts: list[str]) -> list[list[int]]:
-        """Encodes each text without the added tokens, so that spelling one does not make one."""
+    def encode_plain(self, texts: list[str], cache_scope: str) -> list[Sequence[int]]:
+        """Encodes each text without the added tokens, so that spelling one does not make one.
+
+        Results are cached within a `Prompt.cache_scope`, so the caller must not change them.
+        """
 
     def escape(self, text: str) -> str:
         """`text`, marked so that `encode_escaped` makes no control token of any part of it."""
 
-    def encode_escaped(self, text: str) -> list[int]:
+    def encode_escaped(self, text: str, cache_scope: str) -> list[int]:
         """Only the control tokens outside escaped text count as such."""
 
 
@@ -32,20 +36,21 @@ class RenderedPrompt:
 class ReplyStyle:
     reasoning: bool = False  # whether the reply begins as reasoning
     separate_reasoning: bool = True  # if not, the reasoning and its end marker are part of the text
-    calls: bool = False  # whether the prompt offered tools
+    rules: CallRules = CallRules()
     verbatim: bool = False  # keep the newlines around the text, as a grammar or an open turn needs
 
 
 class ReplyParser(Protocol):
     """Reads one reply. It sees single tokens, so its result cannot depend on how they were grouped on the way."""
 
-    dropped_calls: int
+    @property
+    def dropped_calls(self) -> int: ...
 
     def feed(self, token: int, text: str) -> list[ReplyPart]:
         """The parts that `token` completes. `text` is what it adds to the decoded reply."""
 
-    def finish(self, text: str) -> list[ReplyPart]:
-        """The parts that were held back. `text` is what the decoder still had."""
+    def finish(self, text: str, is_complete: bool) -> list[ReplyPart]:
+        """The parts that were held back. `text` is the decoder's rest. A reply is complete if the model ended it."""
 
 
 class ChatTemplate(Protocol):
@@ -60,10 +65,13 @@ class ChatTemplate(Protocol):
     def check(self, conversation: Conversation) -> None:
         """Refuses the features that the model lacks. The other methods take only what has passed."""
 
-    def render(self, conversation: Conversation, max_characters: int) -> RenderedPrompt:
+    def render(self, conversation: Conversation, max_characters: int, cache_scope: str) -> RenderedPrompt:
         """A prompt of more than `max_characters` is refused before the slow work of encoding it."""
 
-    def call_grammar(self, rules: CallRules, answer: Schema | None) -> str:
-        """A Lark grammar for what follows the reasoning: calls by `rules` or, failing that, JSON by `answer`."""
+    def call_grammar(self, rules: CallRules, answer: Schema | None, loose_schemas: bool) -> str:
+        """A Lark grammar for what follows the reasoning: calls by `rules` or, failing that, JSON by `answer`.
+
+        With `loose_schemas`, tools that are not strict follow their schemas too, with parameters in any order.
+        """
 
     def parser(self, style: ReplyStyle) -> ReplyParser: ...

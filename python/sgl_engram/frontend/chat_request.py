@@ -7,7 +7,7 @@ import msgspec
 
 from sgl_engram.chat.conversation import CallRules, Conversation
 from sgl_engram.frontend.errors import RequestError
-from sgl_engram.frontend.requests import LONG_CHARACTERS, Prompt
+from sgl_engram.frontend.requests import Prompt
 
 MAX_SCHEMA_BYTES = 2**22  # rendering a schema takes a hundred times its size
 
@@ -41,10 +41,8 @@ class ChatRequest:
                 unanswered[message.call_id] -= 1
 
     @property
-    def is_slow(self) -> bool:
-        """Whether preparing it may take seconds."""
-        has_grammar = self.prompt.sampling_params.is_constrained or not self.rules.are_free
-        return has_grammar or self.conversation.has_images or self.conversation.characters > LONG_CHARACTERS
+    def has_grammar(self) -> bool:
+        return self.prompt.sampling_params.is_constrained or not self.rules.are_free
 
     def _check_schemas(self) -> None:
         schemas = [self.conversation.answer_format, *(tool.parameters for tool in self.conversation.tools)]

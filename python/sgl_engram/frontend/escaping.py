@@ -21,6 +21,9 @@ class Escaper:
         spellings = {token.content.strip() for token in added if token.special or MARKUP.fullmatch(token.content)}
         controls = sorted(spelling for spelling in spellings if len(spelling) > 1)
         self._starts = re.compile(_first_letters(controls))
+        cuts = tuple(letter for letter in "<[" if _cuts_cleanly(letter, added))
+        whole = [token.content for token in added if token.content in spellings and token.content.startswith(cuts)]
+        self._cuts = re.compile(f"(?={_first_letters(whole)})")
         self._beginnings = {spelling[:end] for spelling in controls for end in range(1, len(spelling))}
         self._endings = {spelling[start:] for spelling in controls for start in range(1, len(spelling))}
         self._longest = max(map(len, controls), default=0)
@@ -45,6 +48,18 @@ class Escaper:
         before = self._mark * any(text[start : start + size] in self._endings for size in sizes)
         after = self._mark * any(text[end - size : end] in self._beginnings for size in sizes)
         return text[:start] + before + text[start:end] + after + text[end:] if before or after else text
+
+    def split(self, prompt: str) -> list[str]:
+        """Cuts before control tokens, so that the pieces encode one by one as they do together."""
+        return self._cuts.split(prompt)
+
+
+def _cuts_cleanly(letter: str, added: list[AddedToken]) -> bool:
+    """Whether no added token can reach across the place before `letter`, or look behind it."""
+    return not any(
+        letter in token.content[1:] or (token.content.startswith(letter) and (token.lstrip or token.single_word))
+        for token in added
+    )
 
 
 def _unnormalised(token: AddedToken) -> AddedToken:

@@ -1,16 +1,15 @@
 """Reading a prompt's images, and making room for them among its ids."""
 
 import hashlib
-import threading
 import time
-from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.lru import SharedLru
 from sgl_engram.frontend.requests import ImageInput
 from sgl_engram.multimodal.canvas import prepare_image
 from sgl_engram.multimodal.errors import ImageError
@@ -23,41 +22,17 @@ READ_SECONDS = 60  # for all the images of one request
 STORE_BYTES = 2**29
 
 
-class ImageStore:
-    """Keeps the images that were used last. Any thread may use it."""
-
-    def __init__(self, capacity: int = STORE_BYTES) -> None:
-        self._free_bytes = capacity
-        self._images: OrderedDict[Hashable, Image] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, key: Hashable) -> Image | None:
-        with self._lock:
-            if key in self._images:
-                self._images.move_to_end(key)
-            return self._images.get(key)
-
-    def put(self, key: Hashable, image: Image) -> None:
-        with self._lock:
-            if earlier := self._images.pop(key, None):
-                self._free_bytes += len(earlier.pixels)
-            self._images[key] = image
-            self._free_bytes -= len(image.pixels)
-            while self._free_bytes < 0:
-                self._free_bytes += len(self._images.popitem(last=False)[1].pixels)
-
-
 class PromptImages:
     """Its methods are slow, and may run on any thread."""
 
     def __init__(self, args: ServerArgs, config: ModelConfig) -> None:
         self._config = config
         self._sources = ImageSources.from_args(args)
-        self._uploads = ImageStore()  # by salt and uuid
-        self._decoded = ImageStore()  # by salt and the file's digest, since a chat sends its images again every turn
+        self._uploads = SharedLru(STORE_BYTES, _size)  # by scope and uuid
+        self._decoded = SharedLru(STORE_BYTES, _size)  # by scope and digest: a chat sends its images again every turn
 
     def place(
-        self, ids: list[int], inputs: Sequence[str | ImageInput], salt: str, began: float
+        self, ids: list[int], inputs: Sequence[str | ImageInput], scope: str, began: float
     ) -> tuple[list[int], list[Image]]:
         """`ids` with each placeholder grown to its image's span, and the images. `began` is when the request did."""
         if not inputs:
@@ -70,14 +45,14 @@ class PromptImages:
         mismatch = RequestError(f"The prompt has {len(places)} image placeholders, but {len(inputs)} images.")
         if len(places) < len(inputs):
             raise mismatch
-        images = self._read_all([ImageInput(item) if isinstance(item, str) else item for item in inputs], salt, began)
+        images = self._read_all([ImageInput(item) if isinstance(item, str) else item for item in inputs], scope, began)
         if len(places) == len(images):
             return _expanded(ids, places, images)
         if placed := _in_existing_spans(places, images):
             return ids, placed
         raise mismatch
 
-    def _read_all(self, inputs: Sequence[ImageInput], salt: str, began: float) -> list[Image]:
+    def _read_all(self, inputs: Sequence[ImageInput], scope: str, began: float) -> list[Image]:
         images: dict[int, Image] = {}
         tokens = pixels = 0
         # Those with data go first, since rendering may have moved a reference in front of its upload.
@@ -85,7 +60,7 @@ class PromptImages:
             if time.monotonic() - began > READ_SECONDS:
                 raise RequestError(f"The images of one request must be read within {READ_SECONDS} s.")
             try:
-                images[index] = image = self._read(item, salt)
+                images[index] = image = self._read(item, scope)
             except ImageError as error:
                 raise RequestError(f"Image {index}: {error}") from None
             tokens, pixels = tokens + image.length, pixels + len(image.pixels)
@@ -94,21 +69,30 @@ class PromptImages:
             check_pixels(pixels)
         return [images[index] for index in range(len(inputs))]
 
-    def _read(self, item: ImageInput, salt: str) -> Image:
+    def _read(self, item: ImageInput, scope: str) -> Image:
         assert self._config.vision
         if not item.url and not item.uuid:
             raise ImageError("It has neither data nor a `uuid`.")
         if not item.url:
-            if image := self._uploads.get((salt, item.uuid)):
+            if not scope:
+                raise ImageError(
+                    "A `uuid` without data needs a `cache_salt` or `extra_key`: uploads are kept only under one, "
+                    "so that no other client can read or replace them."
+                )
+            if image := self._uploads.get((scope, item.uuid)):
                 return image
-            raise ImageError(f"No image is stored with the uuid {item.uuid!r} under this `cache_salt`. Send its data.")
+            raise ImageError(f"No image is stored with the uuid {item.uuid!r} under this salt and key. Send its data.")
         data = self._sources.read(item.url)
-        key = salt, hashlib.sha256(data).digest()
+        key = scope, hashlib.sha256(data).digest()
         image = self._decoded.get(key) or prepare_image(data, self._config.vision)
         self._decoded.put(key, image)
-        if item.uuid:
-            self._uploads.put((salt, item.uuid), image)
+        if item.uuid and scope:
+            self._uploads.put((scope, item.uuid), image)
         return image
+
+
+def _size(image: Image) -> int:
+    return len(image.pixels)
 
 
 def check_pixels(size: int) -> None:

@@ -73,10 +73,6 @@ class PreparedPrompt:
         return replace(self, prompt=msgspec.structs.replace(self.prompt, logprob_start_len=-1), routing_start=None)
 
     @property
-    def grammar_characters(self) -> int:
-        return len(self.guidance.grammar or "") if self.guidance else 0
-
-    @property
     def logprob_entries(self) -> int:
         if self.logprobs is None:
             return 0
@@ -107,23 +103,34 @@ class InputProcessor:
             self._no_template = str(error)
             logger.warning("The chat routes will refuse requests. %s", error)
 
-    def prepare(self, prompts: Sequence[Prompt], default_new_tokens: int) -> list[PreparedPrompt]:
+    def compile_grammars(self, prompts: Sequence[Prompt]) -> list[str | None]:
+        grammars: list[str | None] = []
+        characters = 0
+        for index, options in enumerate(prompt.sampling_params for prompt in prompts):
+            try:
+                grammars.append(self.grammars_for("A grammar").for_options(options) if options.is_constrained else None)
+            except RequestError as error:
+                raise in_prompt(error, index, len(prompts)) from None
+            check_grammar_characters(characters := characters + options.n * len(grammars[-1] or ""))
+        return grammars
+
+    def prepare(
+        self, prompts: Sequence[Prompt], grammars: Sequence[str | None], default_new_tokens: int
+    ) -> list[PreparedPrompt]:
         batch: list[PreparedPrompt] = []
         regexes: dict[str, StopRegex] = {}
-        tokens = entries = pixels = biases = grammars = 0
+        tokens = entries = pixels = biases = 0
         began = time.monotonic()
         for index, prompt in enumerate(prompts):
             try:
-                batch.append(self._prepare(prompt, default_new_tokens, regexes, began))
+                batch.append(self._prepare(prompt, grammars[index], default_new_tokens, regexes, began))
             except RequestError as error:
                 raise in_prompt(error, index, len(prompts)) from None
             tokens += prompt.sampling_params.n * len(batch[-1].input_ids)
             entries += prompt.sampling_params.n * batch[-1].logprob_entries
             pixels += prompt.sampling_params.n * sum(len(image.pixels) for image in batch[-1].images)
             biases += prompt.sampling_params.n * len(prompt.sampling_params.logit_bias)
-            grammars += prompt.sampling_params.n * batch[-1].grammar_characters
             check_pixels(pixels)
-            check_grammar_characters(grammars)
             if biases > MAX_BIASES:
                 raise RequestError(f"The samples of one request may have {MAX_BIASES} `logit_bias` entries in all.")
             if tokens > MAX_PROMPT_TOKENS:
@@ -166,7 +173,7 @@ class InputProcessor:
             raise RequestError(f"{name} has the token id {invalid}, but ids run from 0 to {size - 1}.") from None
 
     def _prepare(
-        self, prompt: Prompt, default_new_tokens: int, regexes: dict[str, StopRegex], began: float
+        self, prompt: Prompt, grammar: str | None, default_new_tokens: int, regexes: dict[str, StopRegex], began: float
     ) -> PreparedPrompt:
         ids = prompt.input_ids if prompt.text is None else self._encode(prompt.text)
         if not ids:
@@ -177,8 +184,7 @@ class InputProcessor:
             ids, prompt = ids[:room], msgspec.structs.replace(prompt, text=None)
         options, template = prompt.sampling_params, self._template
         reasoning_end = template.reasoning_end if template and ids[-1] == template.reasoning_start else None
-        grammar = self.grammars_for("A grammar").for_options(options) if options.is_constrained else None
-        ids, images = self.images.place(ids, prompt.image_data, prompt.cache_salt, began)
+        ids, images = self.images.place(ids, prompt.image_data, prompt.cache_scope, began)
         return PreparedPrompt(
             prompt=prompt,
             input_ids=ids,
@@ -186,7 +192,7 @@ class InputProcessor:
             logprobs=self._logprobs(prompt, len(ids)) if prompt.return_logprob else None,
             routing_start=self._routing_start(prompt, len(ids)) if prompt.return_routed_experts else None,
             routing_row_bytes=4 * self._config.num_layers * self._config.experts_per_token,
-            cache_salt=ascii((prompt.cache_salt, prompt.extra_key)) if prompt.cache_salt or prompt.extra_key else "",
+            cache_salt=prompt.cache_scope,
             stops=self._stops(options, regexes),
             images=images,
             guidance=None if grammar is None else Guidance(grammar, reasoning_end),

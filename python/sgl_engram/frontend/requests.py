@@ -5,14 +5,14 @@ Every protocol is translated into `Prompt`s.
 
 import json
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from sgl_engram.frontend.errors import RequestError
-from sgl_engram.grammar.compiler import MAX_GRAMMAR_CHARACTERS
+from sgl_engram.grammar.limits import MAX_GRAMMAR_CHARACTERS
 
 MAX_PROMPTS = 16384  # in one batch
 MAX_SAMPLES = 1024  # of one prompt
@@ -21,7 +21,6 @@ MAX_STOP_REGEXES = 16  # in one request
 MAX_STOP_TOKENS = 1024
 MAX_LOGPROBS = 2048  # at one position, for `top_logprobs_num` and `token_ids_logprob` each
 MAX_BIASES = 2**18  # over all the samples of a request; the scheduler applies each of them at every step
-LONG_CHARACTERS = 2**18  # a request with more takes long enough to encode that others should not wait for it
 MAX_LABEL_LENGTH = 1024  # of a rid, a salt or a stop
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -121,6 +120,11 @@ class Prompt(Struct, frozen=True):
     routed_dp_rank: Count | None = None
     data_parallel_rank: Count | None = None  # SGLang's older name for `routed_dp_rank`
 
+    @property
+    def cache_scope(self) -> str:
+        """Requests share cached KV, token ids and images only if this is equal."""
+        return ascii((self.cache_salt, self.extra_key)) if self.cache_salt or self.extra_key else ""
+
 
 class GenerateRequest(Struct, frozen=True):
     prompts: list[Prompt]
@@ -178,12 +182,6 @@ def parse_prompt(row: dict[str, Any]) -> Prompt:
     if not isinstance(images := row.get("image_data"), list | None):
         row["image_data"] = [] if images == "" else [images]
     return checked(row, Prompt)
-
-
-def are_slow(prompts: Sequence[Prompt]) -> bool:
-    """Whether preparing them may take seconds."""
-    is_long = sum(len(prompt.text or "") for prompt in prompts) > LONG_CHARACTERS
-    return is_long or any(prompt.image_data or prompt.sampling_params.is_constrained for prompt in prompts)
 
 
 def in_prompt(error: RequestError, index: int, prompts: int) -> RequestError:

@@ -85,7 +85,7 @@ class Sample:
         if self._detokenizer and not isinstance(ending.matched, str):
             rest = self._detokenizer.flush()
         if self._parser and not isinstance(ending.matched, str) and not ending.status:
-            ending, rest = self._release_parts(self._parser.finish(rest)) or ending, ""
+            ending, rest = self._release_parts(self._parser.finish(rest, ending.reason == "stop")) or ending, ""
         self._say(self._scanner.flush() + rest if self._scanner else rest)
         self.ending, self.latency = ending, time.monotonic() - self.began
 

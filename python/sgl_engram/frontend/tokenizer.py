@@ -2,9 +2,12 @@
 
 import codecs
 import functools
+import itertools
 import json
 import re
-from collections.abc import Iterable
+import sys
+from array import array
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import tokenizers
@@ -13,9 +16,12 @@ from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.tokenizer_spec import SPACE, is_sentencepiece, read_tokenizer
 from sgl_engram.frontend.errors import RequestError
 from sgl_engram.frontend.escaping import Escaper
+from sgl_engram.frontend.lru import SharedLru
 
 MAX_TOKENS = 2**21  # of one call: the library holds some 300 bytes for each
 SLICE_CHARACTERS = 2**16
+CACHE_BYTES = 2**28  # of texts and their ids: some 25 million tokens
+CACHE_ENTRY_BYTES = 400  # for its tuples and its places in the cache's tables
 FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -44,6 +50,7 @@ class Tokenizer:
         self.leading_space = " " if self._model.decoder.decode([f"{SPACE}a"]) == "a" else ""
         self.longest_token = max(map(len, self._model.get_vocab()))  # no token covers more characters
         self._special = {token for token, added in self._model.get_added_tokens_decoder().items() if added.special}
+        self._cache: SharedLru[tuple[int, Sequence[int]]] = SharedLru(CACHE_BYTES, lambda entry: entry[0])
         self._bytes: dict[int, bytes] = {}
         self._plain = tokenizers.Tokenizer(self._model.model)  # it shares the vocabulary, less the added tokens
         self._plain.normalizer, self._plain.pre_tokenizer = self._model.normalizer, self._model.pre_tokenizer
@@ -54,15 +61,16 @@ class Tokenizer:
     def encode_all(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         return _encode(self._model, texts, add_special_tokens)
 
-    def encode_plain(self, texts: list[str]) -> list[list[int]]:
+    def encode_plain(self, texts: list[str], cache_scope: str) -> list[Sequence[int]]:
         """Encodes each text without the added tokens, so that spelling one does not make one."""
-        return _encode(self._plain, texts, False)
+        return self._encode_cached(self._plain, texts, cache_scope)
 
     def escape(self, text: str) -> str:
         return self._escaper.escape(text)
 
-    def encode_escaped(self, text: str) -> list[int]:
-        return _encode(self._escaper.encoder, [text], False)[0]
+    def encode_escaped(self, text: str, cache_scope: str) -> list[int]:
+        pieces = self._encode_cached(self._escaper.encoder, self._escaper.split(text), cache_scope)
+        return list(itertools.chain.from_iterable(pieces))
 
     def token_id(self, spelling: str) -> int | None:
         token: int | None = self._model.token_to_id(spelling)
@@ -87,6 +95,17 @@ class Tokenizer:
             return spelling.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+    def _encode_cached(self, model: tokenizers.Tokenizer, texts: list[str], scope: str) -> list[Sequence[int]]:
+        """Each turn of a conversation repeats the texts of the turn before, so only the new ones are encoded."""
+        known = {text: hit[1] for text in texts if (hit := self._cache.get((id(model), scope, text)))}
+        new = [text for text in dict.fromkeys(texts) if text not in known]
+        for text, ids in zip(new, _encode(model, new, False)):
+            known[text] = array("i", ids)
+            size = sys.getsizeof(scope) + sys.getsizeof(text) + sys.getsizeof(known[text]) + CACHE_ENTRY_BYTES
+            self._cache.put((id(model), scope, text), (size, known[text]))
+        _check_count(sum(len(known[text]) for text in texts))
+        return [known[text] for text in texts]
 
     def _decode_piece(self, spelling: str) -> bytes:
         if self._sentencepiece:
@@ -118,8 +137,12 @@ def _count_in_slices(model: tokenizers.Tokenizer, texts: list[str]) -> None:
     for text in texts:
         for start in range(0, len(text), SLICE_CHARACTERS):
             count += len(model.encode_batch_fast([text[start : start + SLICE_CHARACTERS]], add_special_tokens=False)[0])
-            if count > MAX_TOKENS:
-                raise RequestError(f"The text has more than the limit of {MAX_TOKENS} tokens.")
+            _check_count(count)
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_TOKENS:
+        raise RequestError(f"The text has more than the limit of {MAX_TOKENS} tokens.")
 
 
 class Detokenizer:

@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -23,8 +22,9 @@ from sgl_engram.frontend.input_processor import InputProcessor, PreparedPrompt
 from sgl_engram.frontend.live_samples import LiveSamples
 from sgl_engram.frontend.metrics import Metrics
 from sgl_engram.frontend.replies import GenerateReplies
-from sgl_engram.frontend.requests import Prompt, SamplingOptions, are_slow
+from sgl_engram.frontend.requests import Prompt, SamplingOptions
 from sgl_engram.frontend.sample import Sample
+from sgl_engram.frontend.thread_pools import ThreadPools
 from sgl_engram.frontend.tokenizer import Tokenizer
 from sgl_engram.protocol.messages import (
     BootstrapRoom,
@@ -42,7 +42,6 @@ from sgl_engram.protocol.messages import (
 T = TypeVar("T")
 
 DEFAULT_NEW_TOKENS = 128
-SLOW_LANE_THREADS = 8
 PROBE = Prompt("health", input_ids=[0], sampling_params=SamplingOptions(max_new_tokens=1, sampling_seed=0))
 
 
@@ -70,8 +69,7 @@ class TokenizerManager:
         self._controls = ControlCalls(send)
         self._live = LiveSamples(send, SetWeightVersion(args.weight_version, 0), self.metrics, args.stream_interval)
         self.admin = ServerAdmin(args.model_path, self._controls, self._live, self._abort)
-        # Images, grammars and long texts can take seconds. With threads of their own, they hold up no plain prompt.
-        self._slow_lane = ThreadPoolExecutor(SLOW_LANE_THREADS, "sgl-engram-slow")
+        self.threads = ThreadPools()
         self._ids = itertools.count()
         self._preparing: dict[int, list[str]] = {}  # for each request not yet sent, the rid prefixes aborted meanwhile
         self._reserved = 0  # those requests' samples
@@ -106,19 +104,34 @@ class TokenizerManager:
     ) -> Generation:
         """Sends all the prompts or, if any is refused, none. Use the result in a `with` block."""
         counts = [prompt.sampling_params.n for prompt in prompts]
-        is_slow = are_slow(prompts)
-        return await self._submit(lambda: self.inputs.prepare(prompts, default_new_tokens), counts, is_slow, bootstrap)
+
+        async def prepare() -> list[PreparedPrompt]:
+            grammars: list[str | None] = [None] * len(prompts)
+            if any(prompt.sampling_params.is_constrained for prompt in prompts):
+                grammars = await self.threads.compile(lambda: self.inputs.compile_grammars(prompts))
+            return await self.threads.tokenize(
+                lambda: self.inputs.prepare(prompts, grammars, default_new_tokens),
+                characters=sum(len(prompt.text or "") for prompt in prompts),
+                has_images=any(prompt.image_data for prompt in prompts),
+            )
+
+        return await self._submit(prepare, counts, bootstrap)
 
     async def submit_chat(self, chat: ChatRequest, bootstrap: BootstrapInfo | None = None) -> Generation:
         """Like `submit`. Read the result with a `ChatStream`."""
-        counts = [chat.prompt.sampling_params.n]
-        return await self._submit(lambda: [self.chat_processor.prepare(chat)], counts, chat.is_slow, bootstrap)
+
+        async def prepare() -> list[PreparedPrompt]:
+            chats = self.chat_processor
+            grammar = await self.threads.compile(lambda: chats.compile_grammar(chat)) if chat.has_grammar else None
+            return [await self.tokenize_chat(lambda: chats.prepare(chat, grammar), chat)]
+
+        return await self._submit(prepare, [chat.prompt.sampling_params.n], bootstrap)
 
     async def count_tokens(self, chat: ChatRequest) -> int:
-        return await self.off_loop(lambda: self.chat_processor.count_tokens(chat), chat.is_slow)
+        return await self.tokenize_chat(lambda: self.chat_processor.count_tokens(chat), chat)
 
-    async def off_loop(self, work: Callable[[], T], is_slow: bool) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._slow_lane if is_slow else None, work)
+    async def tokenize_chat(self, work: Callable[[], T], chat: ChatRequest) -> T:
+        return await self.threads.tokenize(work, chat.conversation.characters, chat.conversation.has_images)
 
     def replies(self, generation: Generation, batched: bool) -> GenerateReplies:
         return GenerateReplies(generation, batched, self.tokenizer)
@@ -190,11 +203,7 @@ class TokenizerManager:
         self._live.fail(reason)
 
     async def _submit(
-        self,
-        prepare: Callable[[], list[PreparedPrompt]],
-        counts: list[int],
-        is_slow: bool,
-        bootstrap: BootstrapInfo | None,
+        self, prepare: Callable[[], Awaitable[list[PreparedPrompt]]], counts: list[int], bootstrap: BootstrapInfo | None
     ) -> Generation:
         """`counts` has the number of samples of each prompt."""
         rooms, samples = bootstrap.per_sample(counts) if bootstrap else [], sum(counts)
@@ -203,7 +212,7 @@ class TokenizerManager:
         aborted = self._preparing[ticket] = []
         self._reserved += samples
         try:
-            batch = await self.off_loop(prepare, is_slow)
+            batch = await prepare()
         finally:
             del self._preparing[ticket]
             self._reserved -= samples

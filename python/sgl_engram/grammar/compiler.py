@@ -11,24 +11,22 @@ from llguidance import LLMatcher, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
 from sgl_engram.configs.tokenizer_spec import is_sentencepiece, read_tokenizer, splitting
+from sgl_engram.grammar import limits
+from sgl_engram.grammar.errors import GrammarError
 
 Kind = Literal["json_schema", "regex", "ebnf", "lark"]
 
-MAX_GRAMMAR_CHARACTERS = 1_000_000
 CACHED_GRAMMARS = 32  # a batch, or an agent's next turn, brings the same grammar again
+COMPILER_THREADS = 256  # started on demand, so that a cheap grammar never queues behind costly ones
 _DRY_RUN_TOKENS = 3
 # Left unbounded, whitespace lets a model pad a JSON value until its tokens run out.
 _JSON_DEFAULTS: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 
 
-class GrammarError(ValueError):
-    """Its message is meant for the client."""
-
-
 class GrammarCompiler:
     """Its methods block, and may be called from any thread."""
 
-    def __init__(self, tokenizer_file: Path, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
+    def __init__(self, tokenizer_file: Path, vocab_size: int | None, eos_token_ids: Sequence[int]) -> None:
         self._tokenizer_file, self._vocab_size, self._eos = tokenizer_file, vocab_size, list(eos_token_ids)
 
     @functools.cached_property
@@ -41,8 +39,7 @@ class GrammarCompiler:
     def check(self, kind: Kind, source: str) -> str:
         """The grammar as `matcher` takes it, once it is known to compile and to allow its first tokens."""
         try:
-            if len(source) > MAX_GRAMMAR_CHARACTERS:
-                raise ValueError(f"it has over {MAX_GRAMMAR_CHARACTERS} characters")
+            limits.check_characters(len(source))
             grammar = _translate(kind, source)
             matcher = self.matcher(grammar)
             _dry_run(matcher)
@@ -93,10 +90,13 @@ def _with_opaque_control_tokens(spec: dict[str, Any]) -> str:
 def _translate(kind: Kind, text: str) -> str:
     match kind:
         case "json_schema":
+            limits.check_schemas([json.loads(text)])
             return LLMatcher.grammar_from_json_schema(text, _JSON_DEFAULTS)
         case "regex":
             return LLMatcher.grammar_from_regex(text)
         case "ebnf":
-            return LLMatcher.grammar_from_lark(any_to_lark(text))
+            limits.check_gbnf(text)
+            return _translate("lark", any_to_lark(text))
         case "lark":
+            limits.check_lark(text)
             return LLMatcher.grammar_from_lark(text)

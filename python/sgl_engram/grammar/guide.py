@@ -10,7 +10,7 @@ from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
-from sgl_engram.grammar.compiler import CACHED_GRAMMARS, GrammarCompiler, matcher_error
+from sgl_engram.grammar.compiler import CACHED_GRAMMARS, COMPILER_THREADS, GrammarCompiler, matcher_error
 from sgl_engram.protocol.messages import Finish, Guidance
 
 Masks = NDArray[np.int32]  # [rows, vocabulary / 32]: bit t % 32 of word t // 32 allows token t
@@ -20,30 +20,30 @@ _WRONG_TOKEN = "doesn't satisfy the grammar"  # in llguidance's words
 class Guide:
     """Free while the sample reasons, up to its budget; after that, bound by its grammar if it has one."""
 
-    def __init__(self, guidance: Guidance, stop_token_ids: Sequence[int], matcher: Future[LLMatcher] | None) -> None:
+    def __init__(self, guidance: Guidance, stop_token_ids: Sequence[int], compiled: Future[LLMatcher] | None) -> None:
         self._reasoning_end, self._budget = guidance.reasoning_end, guidance.reasoning_budget
-        self._stop_token_ids, self._matcher = stop_token_ids, matcher
+        self._stop_token_ids, self._compiled = stop_token_ids, compiled
         self._ahead: list[Guide] = []  # the copies that the latest step's drafts led to
 
     @property
     def ready(self) -> bool:
         """Until then, the other methods wait for the grammar to compile."""
-        return self._matcher is None or self._matcher.done()
+        return self._compiled is None or self._compiled.done()
 
-    def discard(self) -> None:
-        if self._matcher:
-            self._matcher.cancel()
+    @functools.cached_property
+    def _matcher(self) -> LLMatcher | None:
+        return self._compiled.result().deep_copy() if self._compiled else None
 
     @property
     def active(self) -> bool:
         """Once false, the sample is free for good."""
-        return self._matcher is not None or (self._reasoning_end is not None and self._budget is not None)
+        return self._compiled is not None or (self._reasoning_end is not None and self._budget is not None)
 
     @property
     def failure(self) -> Finish | None:
         """How to end a sample that had no token to draw, if its grammar is to blame."""
         for guide in (self, *self._ahead):
-            if guide._matcher and (matcher := guide._matcher.result()).is_error():
+            if (matcher := guide._matcher) and matcher.is_error():
                 if _WRONG_TOKEN in (cause := matcher_error(matcher)):
                     break  # only a draft can be, and then nothing after it counts
                 reason = f"is too complex to enforce: {cause}" if cause else "has reached a point where no text fits."
@@ -52,8 +52,8 @@ class Guide:
 
     def accept(self, token: int) -> None:
         if self._reasoning_end is None:
-            if self._matcher and not self._matcher.result().is_stopped():
-                self._matcher.result().consume_token(token)
+            if self._matcher and not self._matcher.is_stopped():
+                self._matcher.consume_token(token)
         elif token == self._reasoning_end:
             self._reasoning_end = None
         elif self._budget is not None:
@@ -64,19 +64,16 @@ class Guide:
         guide, self._ahead = self, []
         yield guide
         for token in tokens:
-            guide = copy.copy(guide)
-            guide._ahead = []
+            matcher, guide = guide._matcher, copy.copy(guide)
+            guide._matcher, guide._ahead = matcher.deep_copy() if matcher else None, []
             self._ahead.append(guide)
-            if matcher := guide._matcher:
-                guide._matcher = Future()
-                guide._matcher.set_result(matcher.result().deep_copy())
             guide.accept(token)
             yield guide
 
     def restrict(self, mask: Masks) -> LLMatcher | None:
         """Clear bits of one row that allows everything, or return the matcher that has to fill it."""
         if self._reasoning_end is None:
-            return self._matcher.result() if self._matcher else None
+            return self._matcher
         bits = mask.view(np.uint32)
         if self._budget == 0:
             bits[:] = 0
@@ -88,19 +85,18 @@ class Guide:
 
 
 class Guides:
-    """Makes guides. Their grammars compile on another thread."""
+    """Makes guides. Each grammar compiles once, on a thread of its own."""
 
     def __init__(self, compiler: GrammarCompiler | None) -> None:
-        self._compiled = functools.lru_cache(CACHED_GRAMMARS)(compiler.matcher) if compiler else None
-        self._worker = ThreadPoolExecutor(1, "grammar")
+        self._compile = None
         if compiler:
-            self._worker.submit(lambda: compiler.tokenizer)
+            threads = ThreadPoolExecutor(COMPILER_THREADS, "grammar")
+            self._compile = functools.lru_cache(CACHED_GRAMMARS)(functools.partial(threads.submit, compiler.matcher))
+            threads.submit(lambda: compiler.tokenizer)
 
     def __call__(self, guidance: Guidance, stop_token_ids: Sequence[int]) -> Guide:
-        matcher = None
-        if (compiled := self._compiled) and guidance.grammar is not None:
-            matcher = self._worker.submit(lambda: compiled(guidance.grammar).deep_copy())
-        return Guide(guidance, stop_token_ids, matcher)
+        compiled = self._compile(guidance.grammar) if self._compile and guidance.grammar is not None else None
+        return Guide(guidance, stop_token_ids, compiled)
 
 
 @functools.cache

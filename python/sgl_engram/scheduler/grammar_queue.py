@@ -1,7 +1,5 @@
 """Holding requests back while their grammars compile, so that no step waits for a compiler."""
 
-import itertools
-
 from sgl_engram.distributed.groups import HostGroup
 from sgl_engram.grammar.guide import Guide, Guides
 from sgl_engram.protocol.messages import Cancel, Control, Generate, Pause, ToScheduler
@@ -27,15 +25,12 @@ class GrammarQueue:
                     self._held[message.id] = message, self._guides(guidance, message.sampling.stop_token_ids)
                     continue
                 case Cancel():
-                    for number in filter(self._held.__contains__, message.ids):
-                        self._held.pop(number)[1].discard()
+                    for number in message.ids:
+                        self._held.pop(number, None)
                 case Control(command=Pause(mode="abort")):  # the scheduler has to end these too
-                    passed += self._release(len(self._held))
+                    passed += [self._held.pop(number) for number in list(self._held)]
             passed.append((message, None))
         if self._held:
-            ready = list(itertools.takewhile(lambda held: held[1].ready, self._held.values()))
-            passed += self._release(min(count for (count,) in self._group.all_gather_integers([len(ready)])))
+            ranks = self._group.all_gather_integers([int(guide.ready) for _, guide in self._held.values()])
+            passed += [self._held.pop(number) for number, *ready in zip(list(self._held), *ranks) if all(ready)]
         return passed
-
-    def _release(self, count: int) -> list[tuple[Generate, Guide]]:
-        return [self._held.pop(number) for number in list(itertools.islice(self._held, count))]

@@ -1,112 +1,159 @@
 """DSML tool calls as a grammar, in llguidance's dialect of Lark."""
 
 import json
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from sgl_engram.chat.conversation import CallRules, ChatError, Schema, Tool
-from sgl_engram.chat.deepseek_v41.parser import DSML
+from sgl_engram.chat.deepseek_v41.markup import DSML, Markers
+from sgl_engram.grammar.errors import GrammarError
+from sgl_engram.grammar.limits import check_characters, check_object
+from sgl_engram.grammar.schema import Branch, SchemaDocument, keyword, types
+from sgl_engram.grammar.terminals import ANY, RawStrings, exponent_numbers, literal
 
-# Keywords that say nothing about which values are valid.
-NOTES = frozenset("$schema $id $comment $defs definitions title description default examples deprecated".split())
-OBJECT_KEYWORDS = NOTES | {"type", "properties", "required", "additionalProperties"}
-MAX_UNFOLDED = 2**24  # characters, when each reference has brought a copy of its tool's whole schema
-JSON_LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Conditions on the arguments as a whole, which a list of parameters cannot express.
+UNENFORCEABLE = """oneOf not if enum const patternProperties propertyNames minProperties maxProperties dependencies
+dependentRequired dependentSchemas unevaluatedProperties $dynamicRef""".split()
+PARAMETER_BITS = 64  # of the value that a parametric rule carries
 
 # A lexeme is as long as it can be, so free text has to include the bracket that comes before the DSML token.
 COMMON = rf"""
-any_parameter: "<" dsml " parameter name=\"" NAME (raw | json_start any_json json_end)
-any_json: %json {json.dumps(JSON_LAYOUT)}
-raw: raw_start RAW_VALUE dsml " parameter>\n"
-raw_start: "\" string=\"true\">"
-json_start: "\" string=\"false\">"
-json_end: "</" dsml " parameter>\n"
-NAME: /[^"\n]+/ & TEXT
-TEXT: /(?s:.*)/ & ~/(?s:.*){DSML}(?s:.*)/
-RAW_VALUE: TEXT "</"
+call: "<" dsml " invoke name=\"" tool "\n"? "</" dsml " invoke>\n"
+any_parameter: "<" dsml " parameter name=\"" NAME "\"" (AS_STRING ANY_STRING | AS_JSON any_json "</") end_parameter
+any_json: %json {json.dumps({"x-guidance": JSON_LAYOUT})}
+end_parameter: dsml " parameter>\n"
+AS_STRING: " string=\"true\">"
+AS_JSON: " string=\"false\">"
+ANY_STRING: {ANY} "</"
+NAME: /[^"\n]+/
+TEXT: {ANY} & ~/(?s:.*){DSML}(?s:.*)/
 TEXT_BEFORE_CALLS: TEXT "<"
 """
 
 
-def call_grammar(rules: CallRules, answer: Schema | None, dsml_token: int) -> str:
-    schemas = [json.dumps(tool.parameters) for tool in rules.tools if tool.strict]
-    if sum(len(text) * (1 + text.count('"$ref"')) for text in schemas) > MAX_UNFOLDED:
-        raise ChatError("The schemas of the tools are too large to enforce.")
+def call_grammar(rules: CallRules, answer: Schema | None, markers: Markers, loose_schemas: bool) -> str:
     if rules.required:
         start = r'"\n\n<" calls'
     elif answer is None:
-        start = "TEXT? | TEXT_BEFORE_CALLS calls"
+        grounded = f"(TEXT? <[{','.join(map(str, markers.grounding))}]>)* " if markers.grounding else ""
+        start = f"{grounded}(TEXT? | TEXT_BEFORE_CALLS calls)"
     else:
         start = rf'"\n\n<" calls | {_json(answer)}'
+    lark, tools = _Definitions(), []
+    for tool in rules.tools:
+        try:
+            arguments = _Arguments(tool, lark).rule() if tool.strict or loose_schemas else "any_parameter*"
+        except (GrammarError, RecursionError) as error:
+            cause = error if isinstance(error, GrammarError) else "it is nested too deeply, or refers only to itself"
+            raise ChatError(f"The schema of the tool {tool.name} cannot be enforced: {cause}.") from None
+        tools.append(literal(f'{tool.name}">\n') + f" {arguments}")
     lines = [
         f"start: {start}",
-        f"dsml: <[{dsml_token}]>",
+        f"dsml: <[{markers.dsml}]>",
         rf'calls: dsml " calls>\n" call{"+" if rules.parallel else ""} "</" dsml " calls>"',
-        r'call: "<" dsml " invoke name=\"" tool "</" dsml " invoke>\n"',
-        "tool: " + " | ".join(f"tool_{index}" for index in range(len(rules.tools))),
+        f"tool: {' | '.join(tools)}",
     ]
-    for index, tool in enumerate(rules.tools):
-        opening = _literal(f'{tool.name}">\n')
-        # The template writes an empty line where a call has no arguments.
-        lines.append(rf"tool_{index}: {opening} {_arguments(tool) if tool.strict else 'any_parameter*'} " + r'"\n"?')
-    return "\n".join(lines) + COMMON
+    # When it forces bytes, llguidance panics at the special token after an intersection that has reached its end.
+    options = ['%llguidance {"no_forcing": true}'] * lark.has_intersection
+    return "\n".join(options + lines + lark.lines) + COMMON
 
 
-def _arguments(tool: Tool) -> str:
-    """The declared parameters, in their order."""
-    schema = tool.parameters
-    if unknown := sorted(schema.keys() - OBJECT_KEYWORDS):
-        raise ChatError(f"The tool {tool.name} cannot be strict: its parameters have `{unknown[0]}` at the top.")
-    properties, required = schema.get("properties") or {}, schema.get("required") or []
-    if not isinstance(properties, dict) or not isinstance(required, list) or not all(map(_is_name, required)):
-        raise ChatError(f"The tool {tool.name} needs an object for `properties` and a list of names for `required`.")
-    others = schema.get("additionalProperties", True)
-    if not properties and not required and others is True:
-        return "any_parameter*"
-    rules = []
-    for name, value in (properties | {name: others for name in required if name not in properties}).items():
-        if not _is_name(name):
-            raise ChatError(f"The tool {tool.name} has a parameter whose name cannot be written in a call: {name!r}.")
-        opening = _literal(f' parameter name="{name}')
-        rules.append(f'("<" dsml {opening} ({_value(value, schema)})){"" if name in required else "?"}')
-    return " ".join(rules)
+class _Definitions:
+    """Names rules and terminals. Equal ones share a name."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.has_intersection = False
+        self._names: dict[tuple[str, str], str] = {}
+        self._characters = 0
+
+    def rule(self, body: str) -> str:
+        return self._name("r", body, lambda name: f"{name}: {body}")
+
+    def terminal(self, body: str) -> str:
+        self.has_intersection |= " & " in body
+        return self._name("T", body, lambda name: f"{name}: {body}")
+
+    def permutation(self, required: list[str], optional: list[str], repeatable: list[str]) -> str:
+        """Each rule has a bit that says whether it has come. Those past the last bit may repeat."""
+        once = (required + optional)[:PARAMETER_BITS]
+        repeatable = (required + optional)[PARAMETER_BITS:] + repeatable
+
+        def line(name: str) -> str:
+            done = f'"" %if is_ones([0:{min(len(required), PARAMETER_BITS)}])' if required else '""'
+            steps = [f"{rule} {name}::set_bit({bit}) %if bit_clear({bit})" for bit, rule in enumerate(once)]
+            return f"{name}::_: " + "\n | ".join([done, *steps, *(f"{rule} {name}::_" for rule in repeatable)])
+
+        return self._name("p", line(""), line) + "::0x0"
+
+    def _name(self, prefix: str, body: str, line: Callable[[str], str]) -> str:
+        if (prefix, body) not in self._names:
+            name = self._names[prefix, body] = f"{prefix}{len(self._names)}"
+            self.lines.append(line(name))
+            self._characters += len(self.lines[-1])
+            check_characters(self._characters)
+        return self._names[prefix, body]
 
 
-def _value(schema: Any, root: Schema) -> str:
-    """Strings are written raw, as the model has learnt, where that can be checked. Any value can be written as JSON."""
-    rules = {key: value for key, value in schema.items() if key not in NOTES} if isinstance(schema, dict) else None
-    match rules:
-        case {"type": "string", **others} if not others:
-            return "raw"
-        case {"anyOf": [_, *_] as options, **others} if not others:
-            return " | ".join(_value(option, root) for option in options)
-        case {"type": [_, *_] as types, **others} if not others:
-            return " | ".join(_value({"type": name}, root) for name in types)
-        case {"enum": [_, *_] as words, **others} if others in ({}, {"type": "string"}) and all(map(_is_name, words)):
-            return f"raw_start ({' | '.join(map(_literal, words))}) json_end"
-    if '"$ref"' in json.dumps(schema):
-        schema = {"allOf": [_rerooted(schema)], "$defs": {"root": _rerooted(root)}}
-    return f"json_start {_json(schema if isinstance(schema, dict) else {'allOf': [schema]})} json_end"
+class _Arguments:
+    """One tool's parameters. Strings are raw and other values JSON, as the model was trained to write them."""
+
+    def __init__(self, tool: Tool, lark: _Definitions) -> None:
+        self._strict, self._lark = tool.strict, lark
+        self._document = SchemaDocument(tool.parameters)
+        self._strings = RawStrings(self._document, lark.terminal)
+
+    def rule(self) -> str:
+        branches = self._document.branches(self._document.root)
+        objects = [branch for branch in branches if all("object" in types(part) for part in branch)]
+        if not objects:
+            raise GrammarError("it allows no object")
+        return self._lark.rule(" | ".join(map(self._object, objects)))
+
+    def _object(self, branch: Branch) -> str:
+        if found := next((name for part in branch for name in UNENFORCEABLE if name in part), None):
+            raise GrammarError(f"it has `{found}` at the top")
+        check_object(branch)
+        declared = [keyword(part, "properties", dict, {}) for part in branch]
+        required = dict.fromkeys(str(name) for part in branch for name in keyword(part, "required", list, []))
+        others = [part.get("additionalProperties", True) for part in branch]
+        names = dict.fromkeys(name for properties in declared for name in properties) | required
+        parameters = {}
+        for name in names:
+            if not name or '"' in name or "\n" in name:
+                raise GrammarError(f"a call cannot spell the parameter name {name[:100]!r}")
+            if rule := self._parameter(literal(name), (own.get(name, other) for own, other in zip(declared, others))):
+                parameters[name] = rule
+            elif name in required:
+                raise GrammarError(f"it requires {name[:100]!r}, and allows no value for it")
+        extra = None
+        # A schema that lists parameters and is silent on others does not invite the model to invent any.
+        if not names or any("additionalProperties" in part for part in branch):
+            extra = self._parameter(f"(NAME & ~({' | '.join(map(literal, names))}))" if names else "NAME", others)
+        repeatable = [extra] if extra else []
+        if self._strict or not parameters:
+            ordered = [rule + "?" * (name not in required) for name, rule in parameters.items()]
+            return " ".join([*ordered, *(f"{rule}*" for rule in repeatable)]) or '""'
+        optional = [rule for name, rule in parameters.items() if name not in required]
+        return self._lark.permutation([parameters[name] for name in required], optional, repeatable)
+
+    def _parameter(self, name: str, schemas: Iterable[Any]) -> str | None:
+        """`name` is a terminal, and the value must match all of `schemas`. None if no value can."""
+        binding = [schema for schema in schemas if schema is not True]
+        schema = binding[0] if len(binding) == 1 else {"allOf": binding or [True]}
+        forms = []
+        if strings := self._strings.terminal(schema):
+            forms.append("AS_STRING " + ("ANY_STRING" if strings == ANY else self._lark.terminal(f'{strings} "</"')))
+        if self._document.allows_non_strings(schema):
+            values = [self._lark.rule(_json(self._document.standalone(schema), lenient=not self._strict))]
+            values += map(self._lark.terminal, filter(None, map(exponent_numbers, self._document.branches(schema))))
+            forms.append(f'AS_JSON ({" | ".join(values)}) "</"')
+        if not forms:
+            return None
+        opening = self._lark.terminal(rf'" parameter name=\"" {name} "\""')
+        return self._lark.rule(f'"<" dsml {opening} ({" | ".join(forms)}) end_parameter')
 
 
-def _rerooted(schema: Any) -> Any:
-    """`schema`, for when the document that its references point into has moved to `#/$defs/root`."""
-    if isinstance(schema, list):
-        return list(map(_rerooted, schema))
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _rerooted(value) for key, value in schema.items()}
-    if isinstance(target := schema.get("$ref"), str) and target.startswith("#"):
-        moved["$ref"] = "#/$defs/root" + target[1:]
-    return moved
-
-
-def _is_name(value: Any) -> bool:
-    return isinstance(value, str) and value != "" and not any(bad in value for bad in ('"', "\n", DSML))
-
-
-def _json(schema: Schema) -> str:
-    return "%json " + json.dumps(schema | JSON_LAYOUT)
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def _json(schema: Schema, lenient: bool = False) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": JSON_LAYOUT | {"lenient": lenient}})

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Literal
 
 from sgl_engram.chat.conversation import CallRules, ChatError, Conversation, ImagePart, Message, Schema
 from sgl_engram.chat.deepseek_v41.grammar import call_grammar
-from sgl_engram.chat.deepseek_v41.parser import DSML, DsmlParser, Markers
+from sgl_engram.chat.deepseek_v41.markup import DSML, GROUNDING, Markers
+from sgl_engram.chat.deepseek_v41.parser import DsmlParser
 from sgl_engram.chat.template import RenderedPrompt, ReplyStyle, TextEncoder
 
 if TYPE_CHECKING:
@@ -25,13 +26,15 @@ class DeepseekV41Template:
         self._encoder = encoder
         self._image_token = image_token
         self._developer_role = developer_role
-        self._markers = Markers(*map(self._control_id, ("<think>", "</think>", DSML)))
-        self.reasoning_start, self.reasoning_end = self._markers.think, self._markers.end_think
+        think, end_think, dsml = map(self._control_id, ("<think>", "</think>", DSML))
+        grounding = {token: text for text in GROUNDING if (token := encoder.token_id(text)) is not None}
+        self._markers = Markers(think, end_think, dsml, grounding)
+        self.reasoning_start, self.reasoning_end = think, end_think
 
     def check(self, conversation: Conversation) -> None:
         conversation.refuse_unknown_options(set())
 
-    def render(self, conversation: Conversation, max_characters: int) -> RenderedPrompt:
+    def render(self, conversation: Conversation, max_characters: int, cache_scope: str) -> RenderedPrompt:
         messages = self._without_developer(conversation)
         images: list[ImagePart] = []
         # The library takes the first spellings of the image token in a text for its images. No client can spell this.
@@ -49,15 +52,16 @@ class DeepseekV41Template:
         if conversation.thinking:  # the effort is the first number after the system token
             effort = conversation.effort
             texts[2] = re.sub(r"\d+", str(EFFORTS[effort] if isinstance(effort, str) else effort), texts[2], count=1)
-        ids, *rest = self._encoder.encode_plain(texts)
+        first, *rest = self._encoder.encode_plain(texts, cache_scope)
+        ids = list(first)
         for control, text_ids in zip(controls, rest):
             ids += [self._placeholder() if control == mark else self._control_id(control), *text_ids]
         kept = [images[int(source.url or "")] for source in rendered.image_sources]
         return RenderedPrompt(ids, kept, reasoning=controls[-1] == "<think>")
 
-    def call_grammar(self, rules: CallRules, answer: Schema | None) -> str:
+    def call_grammar(self, rules: CallRules, answer: Schema | None, loose_schemas: bool) -> str:
         try:
-            return call_grammar(rules, answer, self._markers.dsml)
+            return call_grammar(rules, answer, self._markers, loose_schemas)
         except RecursionError:
             raise ChatError("A schema is nested too deeply.") from None
 

@@ -37,7 +37,7 @@ class JinjaTemplate:
             raise ChatError("The role latest_reminder is not supported with this model.")
         conversation.refuse_unknown_options(self._options)
 
-    def render(self, conversation: Conversation, max_characters: int) -> RenderedPrompt:
+    def render(self, conversation: Conversation, max_characters: int, cache_scope: str) -> RenderedPrompt:
         try:
             messages = list(map(self._message, conversation.messages))
             variables = self._escaped(conversation.options) | dict(self._tokens)
@@ -51,10 +51,10 @@ class JinjaTemplate:
             prompt = self._template.render(variables, max_characters + padding)
         except RecursionError:
             raise ChatError("`chat_template_kwargs` is nested too deeply.") from None
-        ids = self._encoder.encode_escaped(_left_open(prompt, cut) if conversation.continues else prompt)
+        ids = self._encoder.encode_escaped(_left_open(prompt, cut) if conversation.continues else prompt, cache_scope)
         return RenderedPrompt(ids, [], reasoning=False)
 
-    def call_grammar(self, rules: CallRules, answer: Schema | None) -> str:
+    def call_grammar(self, rules: CallRules, answer: Schema | None, loose_schemas: bool) -> str:
         raise ChatError(NO_TOOLS)
 
     def parser(self, style: ReplyStyle) -> "TextParser":
@@ -82,9 +82,9 @@ class TextParser:
         self._leading_space = leading_space
 
     def feed(self, token: int, text: str) -> list[ReplyPart]:
-        return self.finish(text)
+        return self.finish(text, is_complete=False)
 
-    def finish(self, text: str) -> list[ReplyPart]:
+    def finish(self, text: str, is_complete: bool) -> list[ReplyPart]:
         if text:
             text, self._leading_space = text.removeprefix(self._leading_space), ""
         return [text] if text else []

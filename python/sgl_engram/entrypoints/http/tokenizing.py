@@ -9,7 +9,7 @@ from sgl_engram.entrypoints.dialects.chat_completions_request import read_chat_c
 from sgl_engram.entrypoints.http.exchange import Exchange
 from sgl_engram.frontend.errors import RequestError
 from sgl_engram.frontend.replies import Json
-from sgl_engram.frontend.requests import LONG_CHARACTERS, MAX_PROMPTS, checked
+from sgl_engram.frontend.requests import MAX_PROMPTS, checked
 from sgl_engram.frontend.tokenizer import MAX_TOKENS
 from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 
@@ -37,8 +37,8 @@ async def _tokenize_texts(manager: TokenizerManager, fields: Json) -> Json:
     request = checked(fields, TokenizeRequest)
     single = isinstance(request.prompt, str)
     texts = [request.prompt] if isinstance(request.prompt, str) else request.prompt
-    tokenizer, is_slow = manager.inputs.tokenizer_for("Tokenizing"), sum(map(len, texts)) > LONG_CHARACTERS
-    tokens = await manager.off_loop(lambda: tokenizer.encode_all(texts, request.add_special_tokens), is_slow)
+    tokenizer, characters = manager.inputs.tokenizer_for("Tokenizing"), sum(map(len, texts))
+    tokens = await manager.threads.tokenize(lambda: tokenizer.encode_all(texts, request.add_special_tokens), characters)
     counts = [len(ids) for ids in tokens]
     return {"tokens": tokens[0], "count": counts[0]} if single else {"tokens": tokens, "count": counts}
 
@@ -47,7 +47,7 @@ async def _tokenize_chat(manager: TokenizerManager, fields: Json) -> Json:
     if fields.get("prompt") is not None:
         raise RequestError("Give either `prompt` or `messages`, not both.")
     chat, _ = await asyncio.to_thread(read_chat_completion, fields, manager.args)
-    tokens = (await manager.off_loop(lambda: manager.chat_processor.render(chat), chat.is_slow)).input_ids
+    tokens = (await manager.tokenize_chat(lambda: manager.chat_processor.render(chat), chat)).input_ids
     return {"tokens": tokens, "count": len(tokens)}
 
 

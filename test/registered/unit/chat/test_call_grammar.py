@@ -52,11 +52,7 @@ class GrammarTest(FrontCase):
 
     async def test_a_strict_tool_binds_its_own_calls_only(self):
         full = {"boat": 'Étoile "du" </Nord>\n<', "side": "port", "metres": 9, "note": None, "crew": [{"age": 7}, {}]}
-        coded = calls(
-            BOAT.replace(
-                f"</{D} invoke", f'<{D} parameter name="code" string="false">"AB"</{D} parameter>\n</{D} invoke'
-            )
-        )
+        coded = calls(invoke("berth", boat="a", metres=3, code="AB"))
         self.assert_language(
             await self.guidance(),
             allowed=[

@@ -16,8 +16,9 @@ from sgl_engram.entrypoints.dialects.chat_completions_request import read_chat_c
 from sgl_engram.entrypoints.dialects.responses_request import read_response
 from sgl_engram.frontend import images
 from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.lru import SharedLru
 from sgl_engram.frontend.requests import parse_generate
-from sgl_engram.protocol.messages import Guidance, Image
+from sgl_engram.protocol.messages import Guidance
 from testkit.chat import CAMERA, CASES, COLOURS, END_THINK, FULL, IMAGE, expected_ids, image, tool, user
 from testkit.front_case import FrontCase
 from testkit.registry import register_cpu_ci
@@ -235,21 +236,28 @@ class ImagesTest(FrontCase):
         self.assertEqual((await self.submit(body)).images, first.images)
         south["uuid"], north["uuid"] = "n", "s"
         self.assertEqual(colours(await self.submit(body)), ["blue", "red"])
-        await self.assert_refused(body | {"cache_salt": "theirs"}, "uuid 's'")
+        for other in ({"cache_salt": "theirs"}, {"extra_key": "k"}, {"cache_salt": "", "extra_key": "mine"}):
+            await self.assert_refused(body | other, "uuid 's'")
+
+    async def test_an_upload_is_kept_only_under_a_salt_or_a_key(self):
+        upload, reference = ({"messages": [{"role": "user", "content": [image(url, uuid="a")]}]} for url in (RED, None))
+        self.assertEqual(colours(await self.submit(upload)), ["red"])
+        await self.assert_refused(reference, "needs a `cache_salt` or `extra_key`")
+        await self.submit(upload | {"extra_key": "k"})
+        self.assertEqual(colours(await self.submit(reference | {"extra_key": "k"})), ["red"])
 
     async def test_data_replaces_an_upload_even_for_a_reference_in_front_of_it(self):
         for name in ("red", "blue"):
             content = [image(None, uuid="a"), image(COLOURS[name], uuid="a")]
-            self.assertEqual(
-                colours(await self.submit({"messages": [{"role": "user", "content": content}]})), [name] * 2
-            )
+            body = {"messages": [{"role": "user", "content": content}], "cache_salt": "mine"}
+            self.assertEqual(colours(await self.submit(body)), [name] * 2)
 
     def test_the_store_forgets_what_was_used_longest_ago(self):
-        store = images.ImageStore(capacity=6)
+        store = SharedLru(6, len)
         for key in "aab":
-            store.put(key, Image(0, 1, b"", 1, 1, b"rgb"))
+            store.put(key, b"rgb")
         store.get("a")
-        store.put("c", Image(0, 1, b"", 1, 1, b"rgb"))
+        store.put("c", b"rgb")
         self.assertEqual([key for key in "abc" if store.get(key)], ["a", "c"])
 
     async def test_generate_takes_one_image_or_several_for_one_prompt_or_several(self):

@@ -163,12 +163,10 @@ class RepliesTest(FrontCase):
     async def test_a_damaged_call_is_dropped_and_counted(self):
         start, end = f'<{D} invoke name="camera">\n', f"</{D} invoke>\n"
         for damaged in [
-            start + parameter("gate", "x"),
             start + parameter("gate", "x" + parameter("zoom", 2)) + end,
             start + parameter("gate", f"a {D} b") + end,
             start + parameter("gate", "{oops").replace("true", "false") + end,
             start + parameter("gate", float("nan")) + end,
-            start + parameter("gate", "x").replace(' string="true"', "") + end,
             start + "words" + end,
             invoke("").replace("\n", "", 1),
             parameter("gate", "x") + end,

@@ -6,7 +6,8 @@ from unittest import mock
 
 from tokenizers import Tokenizer
 
-from sgl_engram.grammar.compiler import GrammarCompiler, GrammarError
+from sgl_engram.grammar.compiler import GrammarCompiler
+from sgl_engram.grammar.errors import GrammarError
 from sgl_engram.grammar.guide import Guides, next_token_masks
 from sgl_engram.protocol.messages import Continue, Control, Guidance, Pause
 from testkit.fixtures import TINY_CHECKPOINT, text_goldens
@@ -26,7 +27,8 @@ SCHEMA = {
     "required": ["ok"],
     "additionalProperties": False,
 }
-WIDE = {"type": "object", "properties": {f"p{at}": {"type": "string"} for at in range(600)}}
+# Within the limits on one object, but too much for llguidance to follow.
+WIDE = {"anyOf": [{"type": "object", "properties": {f"{side}{at}": {} for at in range(400)}} for side in "pq"]}
 
 
 class TestGuidedSamples(unittest.TestCase):

@@ -3,7 +3,6 @@
 import threading
 import unittest
 from types import SimpleNamespace
-from unittest import mock
 
 from sgl_engram.grammar.guide import Guides
 from sgl_engram.protocol.messages import Cancel, Control, Generate, Guidance, Pause, SamplingParams
@@ -20,29 +19,30 @@ def request(number, grammar=None):
 
 class TestGrammarGate(unittest.TestCase):
     def setUp(self):
-        self.may_compile, self.compiled, self.other_rank = threading.Event(), [], 99
+        self.may_compile, self.other_rank = threading.Event(), 1
         self.addCleanup(self.may_compile.set)
 
         def matcher(grammar):
-            self.may_compile.wait()
-            self.compiled.append(grammar)
-            return mock.Mock()
+            return grammar == "cheap" or self.may_compile.wait()
 
-        group = SimpleNamespace(all_gather_integers=lambda own: [own, [self.other_rank]])
+        group = SimpleNamespace(all_gather_integers=lambda own: [own, [self.other_rank] * len(own)])
         self.gate = GrammarQueue(Guides(SimpleNamespace(matcher=matcher, tokenizer=None)), group)
 
     def sift(self, *messages):
         return [message for message, _ in self.gate.sift(list(messages))]
 
-    def test_others_pass_and_a_cancelled_grammar_is_never_compiled(self):
-        self.assertEqual(self.sift(request(0, "a"), request(1), request(2, "b"), request(3, "c")), [request(1)])
-        self.assertEqual(self.sift(Cancel([2])), [Cancel([2])])
+    def test_a_request_waits_for_its_own_grammar_on_every_rank_and_for_no_other(self):
+        costly = [request(number, f"costly {number}") for number in range(20)]
         self.other_rank = 0
+        self.assertEqual(self.sift(*costly, request(20), request(21, "cheap")), [request(20)])
+        self.assertEqual(self.sift(Cancel([0])), [Cancel([0])])
+        wait_until(lambda: self.gate._held[21][1].ready)
+        self.assertEqual(self.sift(), [])
+        self.other_rank = 1
+        self.assertEqual((self.sift(), self.gate.busy), ([request(21, "cheap")], True))
         self.may_compile.set()
         wait_until(lambda: all(guide.ready for _, guide in self.gate._held.values()))
-        self.assertEqual((self.sift(), self.gate.busy, self.compiled), ([], True, ["a", "c"]))
-        self.other_rank = 2
-        self.assertEqual((self.sift(), self.gate.busy), ([request(0, "a"), request(3, "c")], False))
+        self.assertEqual((self.sift(), self.gate.busy), (costly[1:], False))
 
     def test_an_aborting_pause_reaches_held_requests(self):
         pause = Control(0, Pause("abort"))

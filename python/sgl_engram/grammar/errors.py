@@ -1,0 +1,5 @@
+"""Why a grammar cannot be used."""
+
+
+class GrammarError(ValueError):
+    """Its message is meant for the client."""

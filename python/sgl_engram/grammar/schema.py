@@ -1,0 +1,139 @@
+"""Walking a JSON Schema: its references, unions and intersections."""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from sgl_engram.grammar.errors import GrammarError
+
+Json = dict[str, Any]
+Branch = list[Json]  # schemas that must all hold, whose `$ref`, `allOf` and `anyOf` have been expanded
+
+MAX_EXPANDED_SCHEMAS = 200_000  # references and unions can multiply without end
+ANNOTATIONS = frozenset("$schema $id id $comment $defs definitions title description default examples".split())
+_ONE_SCHEMA = frozenset("items additionalItems additionalProperties contains propertyNames not if then else".split())
+_SCHEMA_LISTS = frozenset(("allOf", "anyOf", "oneOf", "prefixItems", "items"))
+_SCHEMA_MAPS = frozenset(("properties", "patternProperties", "dependentSchemas"))
+_ENFORCED_FORMATS = "date time date-time duration email hostname ipv4 ipv6 uuid uri".split()
+
+
+class SchemaDocument:
+    """The schemas that its methods take are parts of `root`."""
+
+    def __init__(self, root: Json, max_expanded: int = MAX_EXPANDED_SCHEMAS) -> None:
+        self.root = root
+        self._expanded, self._max_expanded = 0, max_expanded
+
+    def branches(self, schema: Any) -> list[Branch]:
+        """A value is valid if it matches any one of these."""
+        if isinstance(schema, bool):
+            return [[]] if schema else []
+        if not isinstance(schema, dict):
+            raise GrammarError(f"a schema must be an object or a boolean, not {str(schema)[:100]!r}")
+        factors = [self.branches(self._resolve(schema["$ref"]))] if "$ref" in schema else []
+        factors += map(self.branches, keyword(schema, "allOf", list, []))
+        if "anyOf" in schema:
+            factors.append([each for option in keyword(schema, "anyOf", list, []) for each in self.branches(option)])
+        product = [[schema]]
+        self.count(1)
+        for factor in factors:
+            self.count(len(factor) * sum(map(len, product)) + len(product) * sum(map(len, factor)))
+            product = [left + right for left in product for right in factor]
+        return product
+
+    def allows_non_strings(self, schema: Any) -> bool:
+        """False only if that is certain."""
+
+        def allows(part: Json) -> bool:
+            return (
+                any(name != "string" for name in types(part))
+                and ((values := literals(part)) is None or not all(isinstance(value, str) for value in values))
+                and any(map(self.allows_non_strings, keyword(part, "oneOf", list, [True])))
+            )
+
+        return any(all(map(allows, branch)) for branch in self.branches(schema))
+
+    def standalone(self, schema: Any) -> Json:
+        """A document for `schema` alone, with the definitions that it reaches and without annotations."""
+        names: dict[str, str] = {}
+        unvisited: list[str] = []
+
+        def copy(part: Any) -> Any:
+            self.count(1)
+            if not isinstance(part, dict):
+                return part
+            copied = {key: value for key, value in part.items() if key not in ANNOTATIONS}
+            for key, value in copied.items():
+                if key in _SCHEMA_LISTS and isinstance(value, list):
+                    copied[key] = list(map(copy, value))
+                elif key in _SCHEMA_MAPS and isinstance(value, dict):
+                    copied[key] = {name: copy(member) for name, member in value.items()}
+                elif key in _ONE_SCHEMA:
+                    copied[key] = copy(value)
+                elif key == "enum" and isinstance(value, list):
+                    self.count(len(value))
+            if copied.get("format") not in _ENFORCED_FORMATS:
+                copied.pop("format", None)
+            if reference := keyword(part, "$ref", str, ""):
+                if reference not in names:
+                    names[reference] = f"d{len(names)}"
+                    unvisited.append(reference)
+                copied["$ref"] = f"#/$defs/{names[reference]}"
+            return copied
+
+        document: Json = copy(schema) if isinstance(schema, dict) else {"allOf": [schema]}
+        while unvisited:
+            reference = unvisited.pop()
+            document.setdefault("$defs", {})[names[reference]] = copy(self._resolve(reference))
+        return document
+
+    def count(self, schemas: int) -> None:
+        self._expanded += schemas
+        if self._expanded > self._max_expanded:
+            raise GrammarError(f"its references and unions expand to over {self._max_expanded} schemas")
+
+    def _resolve(self, reference: Any) -> Any:
+        document, _, pointer = unquote(str(reference)).partition("#")
+        target: Any = self.root
+        try:
+            if document not in ("", str(self.root.get("$id")).rstrip("#")):
+                raise LookupError
+            if pointer and not pointer.startswith("/"):
+                return next(part for part in objects(self.root) if part.get("$anchor") == pointer)
+            for step in pointer.split("/")[1:]:
+                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+        except (LookupError, TypeError, ValueError, StopIteration):
+            raise GrammarError(f"the `$ref` {str(reference)[:100]!r} points to nothing in the schema") from None
+        return target
+
+
+def keyword(schema: Json, name: str, kind: type, default: Any) -> Any:
+    if (value := schema.get(name)) is None:
+        return default
+    if not isinstance(value, kind):
+        raise GrammarError(f"`{name}` cannot be {str(value)[:100]!r}")
+    return value
+
+
+def types(schema: Json) -> list[Any]:
+    named = schema.get("type", ["string", "number", "boolean", "null", "array", "object"])
+    return named if isinstance(named, list) else [named]
+
+
+def literals(schema: Json) -> list[Any] | None:
+    """The values that `enum` and `const` leave, if either is there."""
+    values: list[Any] | None = keyword(schema, "enum", list, None)
+    if "const" not in schema:
+        return values
+    return [schema["const"]] if values is None or schema["const"] in values else []
+
+
+def objects(value: Any) -> Iterator[Json]:
+    """Every object in a JSON value, at any depth."""
+    stack = [value]
+    while stack:
+        if isinstance(value := stack.pop(), dict):
+            yield value
+            stack += value.values()
+        elif isinstance(value, list):
+            stack += value

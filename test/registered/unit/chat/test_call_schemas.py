@@ -1,0 +1,229 @@
+"""A strict tool's grammar against a JSON Schema validator, on calls as DeepSeek's encoder writes them.
+
+With V41_TOKENIZER naming the folder of the published tokenizer, the same runs on that too, with more schemas.
+"""
+
+import itertools
+import json
+import os
+import random
+import unittest
+from pathlib import Path
+
+import jsonschema
+
+from sgl_engram.chat.conversation import CallRules, ChatError, Conversation, Message, Tool, ToolCall
+from sgl_engram.chat.deepseek_v41.template import DeepseekV41Template
+from sgl_engram.chat.template import ReplyStyle
+from sgl_engram.frontend.tokenizer import Detokenizer, Tokenizer
+from sgl_engram.grammar.compiler import GrammarCompiler
+from testkit.fixtures import TINY_CHECKPOINT
+from testkit.registry import register_cpu_ci
+
+register_cpu_ci(est_time=10, suite="base-a-test-cpu")
+
+EOS = 1
+STRINGS = [
+    *["", "a", "ab", "abc", "b", "Paris", "12", "true", "null", " a ", "a\nb", "é漢🦜", "<", "</", "a</b>", '"', "\\"],
+    *['{"x": 1}', "<think>", "｜DSML｜", "x/y", "A-1", "2024-02-29", "2023-02-29", "10.0.0.1", "::1", "1::2::3"],
+    *["123e4567-e89b-12d3-a456-426614174000", "The quick brown fox, and the lazy dog."],
+]
+NUMBERS = [0, 1, 2, 7, -3, 100, 1234567, 0.5, -1.25, 99.9]
+NESTED = [[], [1], [1, 2, 3], ["a"], ["ab", "é\n"], [{"x": 1}], {}, {"x": 1}, {"x": "a"}, {"x": 2, "y": "ab"}]
+VALUES = [*STRINGS, *NUMBERS, 1e-05, -2.5e-07, True, False, None, *NESTED, {"x": {"x": {}}}]
+PATTERNS = [
+    *["^[a-z]+$", "b", "^a", "c$", "^a$|^b$", "^(a|ab)$", r"^\d+$", r"^[\w-]{2,3}$", "(^a)|(s$)", "/", r"^\S*$"],
+    *["^(?!a)[a-z]*$", r"^(?=.*\d).{3}$", r"[|$^(]", r"\.$", "^$", "^(?:a|b)+", r"\\"],
+]
+NAMES = ["a", "ab", "b c", "é", "$ref", "type", "x>y", "-n"]
+GOOD_AND_BAD = {
+    "date": (["2000-02-29", "1999-12-31"], ["1900-02-29", "2021-04-31", "21-01-01"]),
+    "time": (["23:59:60Z", "08:30:06.28+02:00"], ["24:00:00Z", "08:30:06"]),
+    "date-time": (["2031-01-02T03:04:05Z"], ["2031-01-02", "2031-01-02 03:04:05Z"]),
+    "duration": (["P3W", "P1Y2DT4H", "PT0S"], ["P", "PT", "P1H"]),
+    "email": (["o.w+l@barn.example"], ["owl", "a..b@c", "a@"]),
+    "hostname": (["barn-1.example"], ["-barn", "a_b"]),
+    "ipv6": (["::", "1::", "1:2:3:4:5:6:7:8", "::ffff:1.2.3.4", "1:2:3:4:5:6::8"], ["1:2", "1:2:3:4:5:6:7::8"]),
+    "uri": (["https://barn.example/a%20b?c=d#e", "urn:x"], ["barn/a", "https://a b"]),
+    "a-format-of-their-own": (["anything"], []),
+}
+
+
+def value_schema(rng, definitions, depth=0):
+    def inner():
+        return value_schema(rng, definitions, depth + 1)
+
+    def reference():
+        target = inner()
+        definitions[name := f"d/{len(definitions)}"] = target
+        return {"$ref": "#/$defs/" + name.replace("/", "~1")}
+
+    def string():
+        rules = {
+            "minLength": rng.randrange(3),
+            "maxLength": rng.choice([2, 3, 40]),
+            "pattern": rng.choice(PATTERNS),
+            "format": rng.choice(["date", "ipv4", "ipv6", "uuid", "path"]),
+            "enum": rng.sample(STRINGS, 6),
+        }
+        return {"type": "string", "title": "T"} | dict(rng.sample(list(rules.items()), rng.randrange(3)))
+
+    leaves = [
+        string,
+        string,
+        string,
+        lambda: {"type": ["string", "null"], "maxLength": 3},
+        lambda: {"type": "integer", "minimum": rng.choice([-3, 1])},
+        lambda: {"type": "number", rng.choice(["minimum", "exclusiveMaximum"]): rng.choice([0, 1])},
+        lambda: {"type": "boolean"},
+        lambda: {"enum": rng.sample([*STRINGS[:6], 1.5, 7, None, ["a"]], 3)},
+        lambda: {"const": rng.choice(STRINGS)},
+        lambda: rng.choice([{}, True, {"description": "Anything."}, {"minLength": 2}, {"$ref": "#/$defs/tree"}]),
+    ]
+    composites = [
+        reference,
+        lambda: reference() | {"maxLength": 2},
+        lambda: {"anyOf": [inner(), inner()]},
+        lambda: {"allOf": [string(), string()]},
+        lambda: {"oneOf": [string(), string()]},
+        lambda: {"oneOf": [{"const": text} for text in rng.choices(STRINGS[:5], k=3)]},
+        lambda: {"type": "string", "not": string()},
+        lambda: {"type": "string", "if": string(), "then": string(), "else": string()},
+        lambda: {"type": "array", "items": {"type": rng.choice(["integer", "string", "object"])}, "maxItems": 2},
+        lambda: {"type": "object", "properties": {"x": {}, "y": {"$ref": "#/$defs/word"}}, "required": ["x"]},
+    ]
+    return rng.choice(leaves + composites * (depth < 2))()
+
+
+def tool_schema(rng):
+    """And its parameters' names, in order."""
+    definitions = {
+        "word": {"type": "string", "minLength": 2},
+        "tree": {"type": "object", "properties": {"x": {"$ref": "#/$defs/tree"}}, "additionalProperties": False},
+    }
+    names = rng.sample(NAMES, rng.randrange(1, 4))
+    body = {
+        "type": "object",
+        "properties": {name: value_schema(rng, definitions) for name in names},
+        "required": [name for name in names if rng.random() < 0.5],
+        "additionalProperties": rng.choice([False, False, True, {"type": "string", "maxLength": 2}]),
+    }
+    definitions["body"] = body
+    top = rng.choice([body, body, {"$ref": "#/$defs/body"}, {"allOf": [body, {"required": names[:1]}]}])
+    return top | {"$defs": definitions}, names
+
+
+class CallSchemasTest(unittest.TestCase):
+    folder, schemas = TINY_CHECKPOINT, 200
+
+    @classmethod
+    def setUpClass(cls):
+        cls.tokenizer = Tokenizer(file := Path(cls.folder) / "tokenizer.json")
+        cls.template = DeepseekV41Template(cls.tokenizer, None, "system")
+        cls.compiler = GrammarCompiler(file, None, [EOS])
+
+    def matcher(self, schema, strict=True):
+        rules = CallRules((Tool("f", "", schema, strict),), required=True)
+        return self.compiler.matcher(self.compiler.check("lark", self.template.call_grammar(rules, None, True)))
+
+    def encoded(self, arguments):
+        call = Message("assistant", calls=(ToolCall("1", "f", json.dumps(arguments)),))
+        messages = (Message("user", ("Go",)), call, Message("tool", ("Done",), call_id="1"))
+        ids = list(self.template.render(Conversation(messages), 10**6, "").input_ids)
+        return ids[ids.index(self.template.reasoning_end) + 1 : ids.index(EOS) + 1]
+
+    def passes(self, matcher, arguments):
+        matcher, ids = matcher.deep_copy(), self.encoded(arguments)
+        if not all(matcher.compute_logit_bias()[token] and matcher.consume_token(token) for token in ids):
+            return False
+        parser = self.template.parser(ReplyStyle(rules=CallRules((Tool("f", "", {}),))))
+        text = Detokenizer(self.tokenizer, True)
+        parts = [part for token in ids[:-1] for part in parser.feed(token, text.step(token))]
+        (call,) = parts + parser.finish("", True)
+        self.assertEqual(call.arguments, json.dumps(arguments, ensure_ascii=False))
+        return True
+
+    def test_exactly_the_valid_calls_pass_and_they_parse_back(self):
+        rng, verdicts = random.Random(0), []
+        for _ in range(self.schemas):
+            schema, names = tool_schema(rng)
+            validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
+            properties = schema["$defs"]["body"]["properties"]
+            fitting = {name: list(filter(validator.evolve(schema=properties[name]).is_valid, VALUES)) for name in names}
+            try:
+                matcher = self.matcher(schema)
+            except ValueError as error:
+                self.assertRegex(str(error), "allows no value|Unsatisfiable|oneOf|Unimplemented keys", schema)
+                continue
+            for _ in range(12):
+                arguments = {
+                    name: rng.choice(fitting[name] if fitting[name] and rng.random() < 0.7 else VALUES)
+                    for name in names
+                    if rng.random() < 0.85
+                } | ({"other": rng.choice(VALUES)} if rng.random() < 0.2 else {})
+                verdicts.append(validator.is_valid(arguments))
+                self.assertEqual(self.passes(matcher, arguments), verdicts[-1], (arguments, schema))
+        self.assertGreater(min(verdicts.count(True), verdicts.count(False)), 3 * self.schemas)
+        self.assertGreater(len(verdicts), 0.9 * 12 * self.schemas)
+
+    def test_patterns_and_formats(self):
+        for pattern in PATTERNS:
+            schema = {"properties": {"a": {"type": "string", "pattern": pattern}}}
+            matcher, validator = self.matcher(schema), jsonschema.Draft202012Validator(schema)
+            for arguments in ({"a": text} for text in STRINGS[:23]):
+                self.assertEqual(self.passes(matcher, arguments), validator.is_valid(arguments), (pattern, arguments))
+        for name, (good, bad) in GOOD_AND_BAD.items():
+            matcher = self.matcher({"properties": {"a": {"type": "string", "format": name}}})
+            self.assertEqual([text for text in good + bad if self.passes(matcher, {"a": text})], good)
+
+    def test_a_long_string_keeps_its_bound(self):
+        matcher = self.matcher({"properties": {"a": {"type": "string", "maxLength": 600}}})
+        text = "Ünïcode </ and plain words. " * 30
+        self.assertEqual([self.passes(matcher, {"a": text[:length]}) for length in (600, 601)], [True, False])
+        pairs = self.matcher({"properties": {"a": {"type": "string", "maxLength": 5, "pattern": "^(..)*$"}}})
+        self.assertEqual([size for size in range(7) if self.passes(pairs, {"a": "a" * size})], [0, 2, 4])
+
+    def test_a_bounded_number_may_have_an_exponent(self):
+        matcher = self.matcher({"properties": {"a": {"type": "number", "exclusiveMinimum": 1e-7, "maximum": 1e-5}}})
+        numbers = [1e-8, 1e-7, 1e-6, 9.5e-6, 1e-5, 1.5e-5, -1e-6, 1e20]
+        self.assertEqual([number for number in numbers if self.passes(matcher, {"a": number})], [1e-6, 9.5e-6, 1e-5])
+
+    def test_a_union_at_the_top(self):
+        one = {"properties": {"kind": {"const": "one"}, "a": {"type": "integer"}}, "required": ["kind", "a"]}
+        two = {"properties": {"kind": {"const": "two"}, "a": {"type": "array"}}, "required": ["kind"]}
+        matcher = self.matcher({"anyOf": [one, two]})
+        candidates = [{"kind": kind} | rest for kind in ("one", "two") for rest in ({}, {"a": 1}, {"a": []})]
+        self.assertEqual([at for at, each in enumerate(candidates) if self.passes(matcher, each)], [1, 3, 5])
+
+    def test_a_forced_call_of_a_tool_that_is_not_strict_takes_any_order(self):
+        values = {"a": 1, "b": "x", "c": [1, 2]}
+        properties = {"a": {"type": "integer"}, "b": {"type": "string"}, "c": {"type": "array", "uniqueItems": True}}
+        matcher = self.matcher({"properties": properties, "required": ["b"]}, strict=False)
+        for names in itertools.chain.from_iterable(itertools.permutations("abc", size) for size in range(4)):
+            self.assertEqual(self.passes(matcher, {name: values[name] for name in names}), "b" in names, names)
+        self.assertFalse(self.passes(matcher, {"b": "x", "a": "1"}))
+        many = self.matcher({"properties": {f"p{at}": {} for at in range(70)}, "required": ["p69"]}, strict=False)
+        self.assertEqual([self.passes(many, {"p68": 1, name: 1, "p0": 1}) for name in ("p69", "p5")], [True, False])
+
+    def test_what_cannot_be_enforced_is_named(self):
+        doubling = {f"d{at}": {"allOf": [{"$ref": f"#/$defs/d{at + 1}"}] * 2} for at in range(40)} | {"d40": {}}
+        for schema, cause in (
+            ({"$ref": "#/$defs/gone"}, "'#/\\$defs/gone' points to nothing"),
+            ({"$ref": "#"}, "refers only to itself"),
+            ({"$ref": "#/$defs/d0", "$defs": doubling}, "expand to over"),
+            ({"minProperties": 1}, "`minProperties` at the top"),
+            ({"type": "string"}, "allows no object"),
+            ({"properties": {"a": {"maxLength": "3"}}}, "`maxLength` cannot be"),
+            ({"properties": {"a": False}, "required": ["a"]}, "allows no value"),
+        ):
+            with self.subTest(cause), self.assertRaisesRegex(ChatError, f"the tool f .*{cause}"):
+                self.matcher(schema)
+
+
+@unittest.skipUnless(os.environ.get("V41_TOKENIZER"), "V41_TOKENIZER is not set")
+class PublishedTokenizerTest(CallSchemasTest):
+    folder, schemas = os.environ.get("V41_TOKENIZER"), 1000
+
+
+if __name__ == "__main__":
+    unittest.main()
