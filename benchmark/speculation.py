@@ -50,7 +50,7 @@ def measure(speculating: bool, profile: bool) -> dict[str, float]:
         disable_prefill_cuda_graph=True,
     )
     runner, plan = start_runner(args, config)
-    assembly = Assembly(args, config, plan.chunk, runner)
+    assembly = Assembly(args, config, plan, runner)
     steps.fill_caches(runner.pools)
     speculator, figures = runner.speculator, {}
     for size in (1, 64):

@@ -39,7 +39,7 @@ def fill_caches(pools: StatePools) -> None:
 def _spans(runner: ModelRunner, vocab_size: int, count: int, length: int, replay: Replay) -> Iterator[Span]:
     """The whole prompts of fresh requests that sample at temperature 1."""
     memory = KVCacheManager(runner.pools, None, caching=True)
-    planner = PrefillPlanner(runner.pools.spec.cone, replay, memory)
+    planner = PrefillPlanner(runner.pools.spec.cone, replay, memory, send=lambda _: None)
     for index in range(count):
         ids = torch.randint(vocab_size, (length,)).tolist()
         req = Req(Generate(index, ids, SamplingParams(_MAX_STEPS, seed=random.getrandbits(63))), index)

@@ -101,6 +101,12 @@ class HashRunner:
     def sample(self, output):
         return output
 
+    def skip_model(self):
+        """From now on every token is 0, and no row is computed."""
+        self.forward = lambda batch, _: Done(
+            batch.spans, [SpanResult([0] * s.draws, [], [], None) for s in batch.spans]
+        )
+
     def _share_out(self, batch):
         left, blocks = batch.drafts, []
         for span in batch.decodes:

@@ -14,28 +14,53 @@ from sgl_engram.scheduler.scheduler import Scheduler
 from sgl_engram.speculative.policy import VerifyPolicy
 from testkit import hash_model
 from testkit.in_process import Replies
+from testkit.slow_copies import SlowCopies
 
 
 class HashServer:
-    def __init__(self, page_size=4, pages=64, slots=4, windows=4, chunk=64, drafts=0, **flags):
+    def __init__(
+        self,
+        page_size=4,
+        pages=64,
+        slots=4,
+        windows=4,
+        chunk=64,
+        drafts=0,
+        context=1000,
+        host=None,
+        host_options=None,
+        **flags,
+    ):
         pools = StatePools(
-            hash_model.state(drafts), PoolSizes(page_size, pages, slots, windows, 1000), torch.device("cpu")
+            hash_model.state(drafts), PoolSizes(page_size, pages, slots, windows, context), torch.device("cpu")
         )
         args = ServerArgs(model_path="hashes", **flags)
-        routing = RoutingPool(pages, page_size, hash_model.LAYERS, 1)
-        self.memory = KVCacheManager(pools, routing, caching=not args.disable_radix_cache)
+        routing = RoutingPool(pages + (host.pages if host else 0), page_size, hash_model.LAYERS, 1)
+        self.copies = SlowCopies(pools, host, **host_options or {}) if host else None
+        self.memory = KVCacheManager(pools, routing, not args.disable_radix_cache, self.copies)
         self.runner, self.replies = hash_model.HashRunner(pools), Replies()
+        if self.copies:
+            self.copies.watch(self.runner, page_size)
         policy = VerifyPolicy(drafts, 3, None) if drafts else None
         self.scheduler = Scheduler(args, pools.spec.cone, chunk, self.memory, policy, self.replies)
         self.loop = EventLoop(self.scheduler, self.runner, Ranks(Parallel(), hash_model.LAYERS + 1))
         self.step = self.loop.step
 
     def submit(
-        self, prompt, max_new_tokens, stop=(), prompt_start=None, routing_start=None, salt="", priority=0, top=0
+        self,
+        prompt,
+        max_new_tokens,
+        stop=(),
+        prompt_start=None,
+        routing_start=None,
+        salt="",
+        priority=0,
+        top=0,
+        **fields,
     ):
         number = len(self.replies)
         sampling, logprobs = SamplingParams(max_new_tokens, stop_token_ids=stop), LogprobParams(prompt_start, top)
-        self.scheduler.handle(Generate(number, prompt, sampling, logprobs, routing_start, salt, priority))
+        self.scheduler.handle(Generate(number, prompt, sampling, logprobs, routing_start, salt, priority, **fields))
         return self.replies.expect(number)
 
     def command(self, command):

@@ -62,7 +62,7 @@ class InProcess:
         self.config = ModelConfig.load(self.args)
         self.runner, self.plan = start_runner(self.args, self.config, wrap_ops)
         self.replies = Replies()
-        self.assembly = Assembly(self.args, self.config, self.plan.chunk, self.runner)
+        self.assembly = Assembly(self.args, self.config, self.plan, self.runner)
         self.loop = self.assembly.event_loop(self.replies)
         self._sent = 0
 
@@ -94,7 +94,7 @@ class InProcess:
         """Fill every page and ring that no request or cached prefix holds with NaN."""
         pools, memory = self.runner.pools, self.scheduler._kv_cache
         for paged in pools.paged.values():
-            paged.pool[memory._free_pages] = _not_a_number(paged.pool)
+            paged.pool[memory.device.free.tolist()] = _not_a_number(paged.pool)
         for ring in pools.rings.values():
             ring[:, [*memory._free_slots, pools.padding_slot]] = _not_a_number(ring)
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from sgl_engram.batch.row_plan import RowPlan
 from sgl_engram.grammar.guide import Guide
-from sgl_engram.mem_cache.kv_cache_manager import Allocation, CacheKey
+from sgl_engram.mem_cache.kv_cache_manager import Allocation
+from sgl_engram.mem_cache.radix_cache import CacheKey
 from sgl_engram.protocol.messages import Generate, Image
 
 _FIRST_IMAGE_ID = 1 << 30
@@ -43,7 +44,7 @@ class Req:
         self.cached_tokens: int | None = None  # settled by the first admission
         self.queued_at, self.queue_seconds = time.monotonic(), 0.0  # for reports alone
         self.retractions = 0
-        self.overtaken = 0
+        self.batch_index, self.round, self.overtaken = request.batch_index, 0, 0  # for the waiting queue
         self.verifies = self.verified_tokens = self.verified_drafts = 0
         self.survival: list[float] | None = None  # of its latest drafts
 

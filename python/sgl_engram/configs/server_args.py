@@ -82,6 +82,11 @@ class ServerArgs:
     enable_mixed_chunk: bool = _flag(False, "Mix chunks with decodes, as by default, even with that interval.")
     disable_radix_cache: bool = _flag(False, "Reuse no prefixes.")
     max_stored_windows: Count | None = _flag(None, "Most attention windows kept to speed up prefix hits.")
+    enable_hierarchical_cache: bool | None = _flag(
+        None, "Keep cached prefixes in host memory too. By default, on a GPU if the host has room."
+    )
+    hicache_ratio: Annotated[float, Meta(gt=0, le=1e6)] | None = _flag(None, "Size of that cache, in KV pools.")
+    hicache_size: Annotated[float, Meta(ge=0, le=1e6)] = _flag(0, "Its size in GB. Unless 0, it overrides the ratio.")
     decoder_replay: Literal["exact", "bounded", "off"] = _flag(
         "exact", "Which prompt rows the late layers skip. bounded is approximate."
     )
@@ -173,6 +178,10 @@ class ServerArgs:
             raise StartupError("--disaggregation-mode cannot be combined with --attn-dp-size.")
         if self.kv_cache_dtype != "auto" and self.dtype == "float32":
             raise StartupError(f"--kv-cache-dtype {self.kv_cache_dtype} contradicts --dtype float32.")
+        if (self.hicache_ratio or self.hicache_size) and self.enable_hierarchical_cache is False:
+            raise StartupError("--hicache-ratio and --hicache-size contradict --no-enable-hierarchical-cache.")
+        if self.asks_for_host_cache and self.disable_radix_cache:
+            raise StartupError("--enable-hierarchical-cache and its sizes contradict --disable-radix-cache.")
         if self.chat_template and self.skip_tokenizer_init:
             raise StartupError("--chat-template cannot be combined with --skip-tokenizer-init.")
         self._check_access()
@@ -211,6 +220,10 @@ class ServerArgs:
 
     def layout(self, rank: int) -> RankLayout:
         return RankLayout(rank, self.tp_size, self.ep_size, self.attn_dp_size, self.nnodes)
+
+    @property
+    def asks_for_host_cache(self) -> bool:
+        return bool(self.enable_hierarchical_cache or self.hicache_ratio or self.hicache_size)
 
     @property
     def stores_windows(self) -> bool:

@@ -19,7 +19,7 @@ HINTS = (
     *("*_batch_overlap", "moe_dense_tp_size", "enable_prefill_cp", "attn_cp_size", "cp_*", "disaggregation_ib_device"),
     # Graphs and caches
     *("*cuda_graph*", "swa_full_tokens_ratio", "swa_prefix_tails", "enable_encoder_swa_bounded_replay"),
-    *("enable_hierarchical_cache", "hicache_*", "radix_eviction_*", "kv_events_config"),
+    *("hicache_*", "radix_eviction_*", "kv_events_config"),
     # Scheduling
     *("enable_prefill_delayer", "prefill_delayer_*", "enable_priority_scheduling", "schedule_conservativeness"),
     *("scheduler_recv_interval", "num_continuous_decode_steps", "num_reserved_decode_tokens", "sleep_on_idle"),
@@ -34,6 +34,10 @@ OFF = ("", "0", "false", "no", "off")
 LACKING_FLAGS: Lacking = {
     "pp_size": ("pipeline parallelism", ("1",)),
     "quantization": ("requantising a checkpoint", ()),
+    **dict.fromkeys(
+        ("hicache_storage_backend", "hicache_storage_backend_extra_config", "hicache_storage_prefetch_policy"),
+        ("keeping the prefix cache in storage", ()),
+    ),
     "enable_memory_saver": ("releasing memory", OFF),
 }
 LACKING_VARIABLES: Lacking = {

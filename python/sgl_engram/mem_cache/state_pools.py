@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,7 +62,7 @@ class StatePools:
             paged.pool[padding_page] = 0
 
     def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
-        self.page_table[slot, first : first + len(pages)] = upload(pages, torch.int32, self.device)
+        self.page_table[slot, first : first + len(pages)] = upload(np.array(pages), torch.int32, self.device)
 
     def save_window(self, slot: int, edge: int, window: int) -> None:
         """Keep what a row at position `edge` reads from the slot's rings."""

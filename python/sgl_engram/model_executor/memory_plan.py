@@ -9,8 +9,10 @@ from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.state import StateSpec
 from sgl_engram.configs.units import show_bytes
+from sgl_engram.mem_cache.host_pools import HostSizes, staging_bytes
 from sgl_engram.mem_cache.state_pools import PoolSizes
 from sgl_engram.model_executor.available_memory import AvailableMemory
+from sgl_engram.model_executor.host_cache_memory import host_cache_bytes, plan_host_cache, wants_host_cache
 from sgl_engram.model_executor.image_encodings import CACHED_IMAGE_ROWS
 from sgl_engram.model_loader.checkpoint import LOADING_BYTES
 from sgl_engram.model_loader.loader import WeightBytes
@@ -37,11 +39,13 @@ class MemoryPlan:
     device_bytes: dict[str, int]  # of each rank, by use
     host_bytes: dict[str, int]  # of each machine, by use
     has_tables: bool = True
+    host_cache: HostSizes = HostSizes()
 
     def __str__(self) -> str:
         tokens = self.sizes.pages * self.sizes.page_size
         uses = f"{_listed(self.device_bytes)}; on the host, {_listed(self.host_bytes)}"
-        return f"{tokens} tokens, {self.sizes.slots} requests: {uses}"
+        on_host = f" ({self.host_cache.pages * self.sizes.page_size} on the host)" if self.host_cache.pages else ""
+        return f"{tokens} tokens{on_host}, {self.sizes.slots} requests: {uses}"
 
 
 def plan_memory(
@@ -64,6 +68,7 @@ def plan_memory(
     chunk = max(chunk // args.attn_dp_size, 1)  # the experts see every group's rows at once
     rows = chunk + max(slots, min(slots, MAX_SPECULATING) * (1 + config.drafts))
     scratch = _scratch_bytes(config, rows * args.attn_dp_size, slots, longest, dtype) + _RUNTIME_BYTES[device]
+    scratch += staging_bytes(spec, page_size) * wants_host_cache(args, device)
     per_slot = spec.slot_bytes(page_size) + 4 * (config.vocab_size + -(-longest // page_size))
     per_slot += 4 * (longest + 1) * spec.keeps_tokens
     uses = {
@@ -94,11 +99,27 @@ def plan_memory(
     uses |= {"KV": (pages + 1) * page_bytes, "stored windows": windows * spec.stored_window_bytes, "scratch": scratch}
     if pages > fitting:
         raise _device_refusal(args, uses, device, dtype, free, available.total)
-    if args.enable_return_routed_experts:
-        per_token = config.num_layers * config.experts_per_token * 2
-        on_host["routing"] = pages * page_size * per_token * args.layout(0).machine.count
+    sizes = PoolSizes(page_size, pages, slots, windows, context)
+    routing = args.enable_return_routed_experts * page_size * config.num_layers * config.experts_per_token * 2
+    routing *= args.layout(0).machine.count  # each rank keeps its own
+    on_host |= {"routing": pages * routing} if routing else {}
+    _check_host(on_host, available)
+    host_cache = plan_host_cache(
+        args, spec, sizes, device, _spare_host(args, on_host, uses, device, available), routing
+    )
+    if host_cache.pages:
+        on_host["prefix cache"] = host_cache_bytes(args, spec, host_cache) + host_cache.pages * routing
         _check_host(on_host, available)
-    return MemoryPlan(PoolSizes(page_size, pages, slots, windows, context), chunk, uses, on_host, weights.tables > 0)
+    return MemoryPlan(sizes, chunk, uses, on_host, weights.tables > 0, host_cache)
+
+
+def _spare_host(
+    args: ServerArgs, on_host: dict[str, int], on_device: dict[str, int], device: str, available: AvailableMemory
+) -> int | None:
+    if available.host is None:
+        return None
+    ranks = sum(on_device.values()) * args.layout(0).machine.count if device == "cpu" else 0
+    return max(available.host - sum(on_host.values()) - ranks, 0)
 
 
 def _scratch_bytes(config: ModelConfig, rows: int, slots: int, longest: int, dtype: torch.dtype) -> int:
@@ -123,7 +144,9 @@ def _check_host(uses: dict[str, int], available: AvailableMemory) -> None:
     remedies = ["Free some memory or raise the container's limit"]
     if uses["tables"]:
         remedies.append("""leave the tables in the checkpoint with --engram-config '{"placement": "disk"}'""")
-    if "routing" in uses:
+    if "prefix cache" in uses:
+        remedies.append("lower --hicache-size or --hicache-ratio")
+    elif "routing" in uses:
         remedies.append("lower --max-total-tokens")
     raise StartupError(
         f"The model needs {show_bytes(sum(uses.values()))} of host memory ({_listed(uses)}), but the machine has "

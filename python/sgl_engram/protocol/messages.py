@@ -90,6 +90,7 @@ class Generate(Struct, frozen=True, tag=True):
     room: BootstrapRoom | None = None  # on a prefill or decode server
     prefilled: Prefilled | None = None  # added on a decode server once the state has arrived
     weight_epoch: int = 0  # the latest `SetWeightVersion.weight_epoch` when it was sent
+    batch_index: int = 0  # its place among the samples of its API request
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -272,6 +273,9 @@ class Load(Struct, frozen=True):
     num_stored_windows: int
     paused: bool
     num_retractions: int = 0  # this and the other counts of events are since the start
+    num_host_tokens: int = 0  # that the host cache holds
+    num_host_hit_tokens: int = 0  # the part of requests' `cached_tokens` that was loaded from there
+    host_capacity_tokens: int = 0
     num_steps: int = 0
     num_generated_tokens: int = 0
     num_prefilled_tokens: int = 0  # that were not cached

@@ -9,6 +9,8 @@ from sgl_engram.grammar.compiler import GrammarCompiler
 from sgl_engram.grammar.guide import Guides
 from sgl_engram.mem_cache.kv_cache_manager import KVCacheManager
 from sgl_engram.mem_cache.routing_pool import RoutingPool
+from sgl_engram.model_executor.host_cache_memory import open_host_pools
+from sgl_engram.model_executor.memory_plan import MemoryPlan
 from sgl_engram.model_executor.model_runner import ModelRunner
 from sgl_engram.model_executor.speculation_costs import measure_costs
 from sgl_engram.model_executor.startup import phase
@@ -22,11 +24,14 @@ from sgl_engram.speculative.policy import VerifyPolicy
 class Assembly:
     """The parts that are slow to make, and that the warm-up shares with the real one."""
 
-    def __init__(self, args: ServerArgs, config: ModelConfig, chunk: int, runner: ModelRunner) -> None:
-        self._args, self._config, self._chunk, self._runner = args, config, chunk, runner
+    def __init__(self, args: ServerArgs, config: ModelConfig, plan: MemoryPlan, runner: ModelRunner) -> None:
+        self._args, self._config, self._chunk, self._runner = args, config, plan.chunk, runner
         file = config.tokenizer_file
         self.guides = Guides(GrammarCompiler(file, config.vocab_size, config.eos_token_ids) if file else None)
-        self._costs = None
+        self._costs = self.host_pools = None
+        if plan.host_cache.pages:
+            with phase("Allocating the host cache"):
+                self.host_pools = open_host_pools(args, runner.pools, plan.host_cache, runner.parallel)
         if runner.speculator and args.speculative_verify == "adaptive":
             with phase("Timing speculation"):
                 self._costs = measure_costs(runner.speculator, runner, config.vocab_size)
@@ -39,8 +44,9 @@ class Assembly:
         pools, speculator = runner.pools, runner.speculator
         routing = None
         if args.enable_return_routed_experts:
-            routing = RoutingPool(pools.sizes.pages, args.page_size, config.num_layers, config.experts_per_token)
-        kv_cache = KVCacheManager(pools, routing, caching=not args.disable_radix_cache)
+            pages = pools.sizes.pages + (self.host_pools.sizes.pages if self.host_pools else 0)
+            routing = RoutingPool(pages, args.page_size, config.num_layers, config.experts_per_token)
+        kv_cache = KVCacheManager(pools, routing, not args.disable_radix_cache, self.host_pools)
         policy = VerifyPolicy(speculator.block, speculator.max_requests, self._costs) if speculator else None
         scheduler = Scheduler(args, pools.spec.cone, self._chunk, kv_cache, policy, send)
         return EventLoop(scheduler, runner, Ranks(runner.parallel, len(runner.model.stages)), importer, exporter)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from sgl_engram.batch.req import Req, Run
 from sgl_engram.batch.schedule_batch import Span
-from sgl_engram.mem_cache.kv_cache_manager import CacheKey, KVCacheManager
+from sgl_engram.mem_cache.kv_cache_manager import KVCacheManager
+from sgl_engram.mem_cache.radix_cache import CacheKey
 from sgl_engram.protocol.messages import Prefilled
 from sgl_engram.scheduler.prefill_budget import PrefillBudget, work_of
 from sgl_engram.scheduler.prefill_planner import PrefillPlanner
@@ -23,7 +24,6 @@ class Batcher:
         )
         self.running: dict[Req, Run] = {}
         self.chunked_reqs: list[Req] = []  # running requests whose prefill is not all launched, by admission
-        self._unpublished: set[Req] = set()  # running requests whose prefill is not yet in the cache
         self._weight_epoch = 0
 
     def add(self, req: Req, sent_in_epoch: int) -> None:
@@ -76,22 +76,21 @@ class Batcher:
         return sum(self._pages_lacking(req, rows) for req in self.decodable()) <= self._kv_cache.available_pages
 
     def next_decodes(self, rows: int) -> list[Span]:
-        """Up to `rows` for each request. The caller has checked `decode_fits`."""
-        reqs = self.decodable()
-        for req in reqs:
-            for _ in range(self._pages_lacking(req, rows)):
-                self._kv_cache.add_page(self.running[req].allocation)
+        """Up to `rows` for each request. One sits out if its next page is still locked by a copy to the host."""
+        reqs = []
+        for req in self.decodable():
+            if (lacking := self._pages_lacking(req, rows)) <= self._kv_cache.available_pages:
+                reqs.append(req)
+                for _ in range(lacking):
+                    self._kv_cache.add_page(self.running[req].allocation)
         return [self._launch(req, min(rows, req.max_len - 1 - self.running[req].launched)) for req in reqs]
 
     def confirm(self, span: Span) -> None:
         """Note that a span's results are back and sound."""
         run = span.run
         run.confirmed = max(run.confirmed, span.end)
-        if span.is_prefill:  # chunk by chunk, so that a prompt that shares the start of a long one need not wait for it
-            self._kv_cache.cache_prefix(run.allocation, span.end)
-        if span.end == run.prefill_end:
-            self._unpublished.discard(span.req)
-            self._kv_cache.save_window(run.allocation, span.end - 1)  # where the same prompt, or its next turn, resumes
+        if span.is_prefill:
+            self._planner.cache_chunk(run, span.end)
 
     def release(self, req: Req, keep: bool = True) -> None:
         """Take `req` out, wherever it is. With `keep`, the cache gets what it has computed."""
@@ -104,7 +103,6 @@ class Batcher:
             if run.confirmed > run.prefill_end:
                 self._kv_cache.save_window(run.allocation, run.confirmed)
         self._kv_cache.free(run.allocation)
-        self._unpublished.discard(req)
         req.run = None
         if req in self.chunked_reqs:
             self.chunked_reqs.remove(req)
@@ -133,7 +131,7 @@ class Batcher:
         others = [req for req in (*self.chunked_reqs, *waiting) if req is not first and not req.prefilled]
         lengths = {req: (-req.priority, self._rows_left(req)) for req in others}
         for req in sorted((req for req, length in lengths.items() if length <= limit), key=lengths.__getitem__):
-            if req.run or (not self._about_to_be_cached(req) and self._allocate(req)):
+            if req.run or (not self._must_wait(req) and self._allocate(req)):
                 yield req
 
     def _rows_left(self, req: Req) -> int:
@@ -148,7 +146,7 @@ class Batcher:
         for req in self.waiting.candidates():
             if bool(req.prefilled) != prefilled:
                 return
-            if self._about_to_be_cached(req):
+            if self._must_wait(req):
                 continue
             if not self._allocate(req):
                 return  # nobody passes a request that is waiting for memory
@@ -161,23 +159,12 @@ class Batcher:
             return False
         self.waiting.admit(req)
         self.running[req] = req.run = self._planner.start(req, allocation)
-        self._unpublished.add(req)
         if req.run.prefilling:
             self.chunked_reqs.append(req)
         return True
 
-    def _about_to_be_cached(self, req: Req) -> bool:
-        """Whether a prefill under way computes the next page that `req` needs, as with samples of one prompt."""
-        end = (self._kv_cache.match_prefix(req.cache_key) + 1) * self._kv_cache.page_size
-        if not self._kv_cache.caching or req.owes_scores or end >= len(req.tokens):
-            return False
-        start = end - self._kv_cache.page_size
-        return any(
-            (other.cache_key.salt, other.cache_key.weight_epoch) == (req.cache_key.salt, req.cache_key.weight_epoch)
-            and other.tokens[start:end] == req.tokens[start:end]
-            and other.tokens[:start] == req.tokens[:start]
-            for other in self._unpublished
-        )
+    def _must_wait(self, req: Req) -> bool:
+        return self._planner.must_wait(req, spare_pages=len(self.running))
 
     def _pages_lacking(self, req: Req, rows: int) -> int:
         run = self.running[req]

@@ -43,6 +43,7 @@ class EventLoop:
     def step(self) -> bool:
         """Queue the next step, then collect the one before it while the device works. False if there was none."""
         scheduler, runner = self.scheduler, self.runner
+        scheduler.begin_step()
         if self.importer and (arrivals := scheduler.admit_prefilled()):
             scheduler.take([span for span, _ in arrivals], self.importer.load(arrivals))
 

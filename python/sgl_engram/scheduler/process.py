@@ -36,7 +36,7 @@ def serve(args: ServerArgs, channel: SchedulerChannel, rendezvous: Rendezvous) -
     try:
         config = ModelConfig.load(args)
         runner, plan = start_runner(args, config, rendezvous=rendezvous)
-        pools, sizes, assembly = runner.pools, plan.sizes, Assembly(args, config, plan.chunk, runner)
+        pools, sizes, assembly = runner.pools, plan.sizes, Assembly(args, config, plan, runner)
         if pools.device.type == "cuda":
             with phase("Warming up"):
                 _warm_up(assembly.event_loop(lambda _: None), config, plan)

@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from sgl_engram.batch.req import Req
 from sgl_engram.batch.schedule_batch import Span, SpanResult
 from sgl_engram.mem_cache.routing_pool import RoutingPool
@@ -84,4 +82,4 @@ def _new_routing(span: Span, result: SpanResult, routing: RoutingPool) -> bytes:
     if req.route_from is None or req.route_from >= end:
         return b""
     rows, req.route_from = routing.read(pages, req.route_from, end), end
-    return rows.astype(np.int32).tobytes()
+    return rows

@@ -35,7 +35,7 @@ class Scheduler:
         self._kv_cache, self._send, self._cone = kv_cache, send, cone
         self._overlap, self._decode_interval = not args.disable_overlap_schedule, args.prefill_decode_interval or 0
         self._mixed = args.enable_mixed_chunk or args.prefill_decode_interval is None
-        planner = PrefillPlanner(cone, args.decoder_replay, kv_cache)
+        self._planner = planner = PrefillPlanner(cone, args.decoder_replay, kv_cache, send)
         self._batcher = Batcher(
             kv_cache, planner, chunk, args.mixed_prefill_size, longest_prefix_first=args.schedule_policy == "lpm"
         )
@@ -49,7 +49,7 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return self._in_flight is not None or (bool(self._reqs) and not self._paused)
+        return self._in_flight is not None or self._kv_cache.copying or (bool(self._reqs) and not self._paused)
 
     def handle(self, message: ToScheduler, guide: Guide | None = None) -> None:
         match message:
@@ -62,6 +62,10 @@ class Scheduler:
             case messages.Control():
                 error = self._obey(message.command)
                 self._send(messages.ControlReply(message.id, self.load(), error))
+
+    def begin_step(self) -> None:
+        """Take in what has happened beside the steps. This goes on while generation is paused."""
+        self._planner.begin_step(idle=self._in_flight is None)
 
     def admit_prefilled(self) -> list[tuple[Span, Prefilled]]:
         """Give memory to requests that another server has prefilled. The caller fills it, then calls `take`."""
@@ -91,8 +95,11 @@ class Scheduler:
             num_running_reqs=len(self._batcher.running),
             num_waiting_reqs=len(self._batcher.waiting),
             num_used_tokens=(kv_cache.sizes.pages - kv_cache.available_pages) * kv_cache.page_size,
-            num_cached_tokens=kv_cache.cache.evictable * kv_cache.page_size,
-            num_stored_windows=len(kv_cache.windows),
+            num_cached_tokens=kv_cache.device.evictable * kv_cache.page_size,
+            num_stored_windows=len(kv_cache.device.windows),
+            num_host_tokens=(kv_cache.host.capacity - len(kv_cache.host.free)) * kv_cache.page_size,
+            num_host_hit_tokens=kv_cache.host_hit_tokens,
+            host_capacity_tokens=kv_cache.host.capacity * kv_cache.page_size,
             paused=self._paused,
             **self._totals,
         )
@@ -140,7 +147,7 @@ class Scheduler:
             return ScheduleBatch(spans, drafts=min(drafts, sum(span.end - span.start - 1 for span in spans)))
         if not batcher.decode_fits(1):
             self.collect()  # it may free pages, and a request cannot be retracted with rows in flight
-            while not batcher.decode_fits(1):
+            while not batcher.decode_fits(1) and not self._kv_cache.copying:  # a copy is about to unlock pages
                 self._retract(max(batcher.running, key=rank))  # so the first in rank always advances
         return ScheduleBatch(batcher.next_decodes(1))
 

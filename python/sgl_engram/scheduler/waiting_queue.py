@@ -7,54 +7,82 @@ from collections.abc import Callable, Iterator
 from sgl_engram.batch.req import Req
 
 MAX_OVERTAKEN = 256  # a request that this many later ones have passed goes first, so that none starves
-_CONSIDERED = 128  # bounds the work of one admission
+_CONSIDERED, _MATCHED = 1024, 128  # bound the work of one step
 
 
 class WaitingQueue:
-    """By priority, then by `head_start` if there is one, then by arrival. A retracted request keeps its place."""
+    """By priority, then by `cached_pages` if that is given, then in round-robin order.
 
-    def __init__(self, head_start: Callable[[Req], int] | None) -> None:
-        self._head_start = head_start
-        self._ranked: list[Req] = []
-        self._by_arrival: list[Req] = []
+    The round-robin order serves one sample of each API request in a round, and within a round goes by arrival. So it
+    is first come, first served for single requests, and a batch delays another client by a sample or two.
+    """
+
+    def __init__(self, cached_pages: Callable[[Req], int] | None) -> None:
+        self._cached_pages = cached_pages
+        self._by_priority: list[Req] = []
+        self._by_round: list[Req] = []
+        # A request's `overtaken` counts the admissions that passed it and all before it in `_by_round`, but none after.
+        self._first_overtaken = 0  # so this is their sum
 
     def __len__(self) -> int:
-        return len(self._ranked)
+        return len(self._by_round)
 
     def __iter__(self) -> Iterator[Req]:
-        return iter(self._ranked)
+        return iter(self._by_priority)
 
     def add(self, req: Req) -> None:
-        bisect.insort(self._ranked, req, key=rank)
-        bisect.insort(self._by_arrival, req, key=_arrival)
+        """A retracted request has had its turn, so it goes before the others of its priority."""
+        req.round = 0 if req.retractions else self._current_round() + 1 + req.batch_index
+        bisect.insort(self._by_priority, req, key=_priority_order)
+        bisect.insort(self._by_round, req, key=_round_order)
+        if self._cached_pages:
+            self._cached_pages(req)  # the first match is the costly one, and a step should not pay for many
 
     def remove(self, req: Req) -> None:
-        del self._ranked[bisect.bisect_left(self._ranked, rank(req), key=rank)]
-        del self._by_arrival[bisect.bisect_left(self._by_arrival, req.arrival, key=_arrival)]
+        self._remove(req, passes=0)
 
     def admit(self, req: Req) -> None:
-        if self._by_arrival[0] is not req:
-            self._by_arrival[0].overtaken += 1
         req.queue_seconds = req.queue_seconds or time.monotonic() - req.queued_at
-        self.remove(req)
+        self._remove(req, passes=1)
 
     def candidates(self) -> Iterator[Req]:
         """The first few, best first. They may be admitted along the way."""
-        ranked = self._ranked[:_CONSIDERED]
-        if head_start := self._head_start:
-            ranked.sort(key=lambda req: (-req.priority, -head_start(req)))
+        ranked = self._by_priority[:_CONSIDERED]
+        if cached_pages := self._cached_pages:
+            due = self._current_round() + 1  # the samples of a batch share a prefix, and must not all pass others
+            ranked[:_MATCHED] = sorted(
+                ranked[:_MATCHED], key=lambda req: (-req.priority, req.round > due, -cached_pages(req))
+            )
         for req in ranked:
-            while self._by_arrival and (oldest := self._by_arrival[0]).overtaken >= MAX_OVERTAKEN:
-                yield oldest
-                if oldest.run is None:
+            while self._first_overtaken >= MAX_OVERTAKEN:
+                yield (first := self._by_round[0])
+                if first.run is None:
                     return
             if req.run is None:
                 yield req
 
+    def _current_round(self) -> int:
+        first = bisect.bisect_left(self._by_round, (1, 0), key=_round_order)
+        return self._by_round[first].round if first < len(self._by_round) else 0
+
+    def _remove(self, req: Req, passes: int) -> None:
+        del self._by_priority[bisect.bisect_left(self._by_priority, _priority_order(req), key=_priority_order)]
+        index = bisect.bisect_left(self._by_round, _round_order(req), key=_round_order)
+        del self._by_round[index]
+        if index:
+            self._by_round[index - 1].overtaken += req.overtaken + passes
+        self._first_overtaken += passes if index else -req.overtaken
+        req.overtaken = 0
+
 
 def rank(req: Req) -> tuple[int, int]:
+    """The running request with the greatest is retracted first."""
     return -req.priority, req.arrival
 
 
-def _arrival(req: Req) -> int:
-    return req.arrival
+def _priority_order(req: Req) -> tuple[int, int, int]:
+    return -req.priority, req.round, req.arrival
+
+
+def _round_order(req: Req) -> tuple[int, int]:
+    return req.round, req.arrival

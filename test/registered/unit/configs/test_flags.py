@@ -72,10 +72,18 @@ class FlagsTest(unittest.TestCase):
     def test_hints_give_one_warning_that_names_them_all(self):
         os.environ["SGLANG_SOME_KNOB"] = "1"
         with self.assertLogs() as logs:
-            args = parse("--trust-remote-code --cuda-graph-bs 1 2 4 --hicache-ratio=2 --attention-backend x --port 1")
+            args = parse(
+                "--trust-remote-code --cuda-graph-bs 1 2 4 --hicache-io-backend=x --attention-backend x --port 1"
+            )
         self.assertEqual(args, ServerArgs(model_path="m", port=1))
         (warning,) = logs.output
-        for name in ("--trust-remote-code", "--cuda-graph-bs", "--hicache-ratio", "--attention-backend", "SOME_KNOB"):
+        for name in (
+            "--trust-remote-code",
+            "--cuda-graph-bs",
+            "--hicache-io-backend",
+            "--attention-backend",
+            "SOME_KNOB",
+        ):
             self.assertIn(name, warning)
 
     def test_refusals_name_the_flag(self):

@@ -74,7 +74,7 @@ HONOURED = {
 HINTS = """--trust-remote-code --attention-backend dsv4 --moe-runner-backend flashinfer_mxfp4 --moe-a2a-backend none
     --fp8-gemm-backend triton --enforce-shared-experts-fusion --cuda-graph-bs 1 2 --cuda-graph-bs-decode 1 2 4
     --enable-dp-lm-head --load-balance-method round_robin --tokenizer-worker-num 8 --swa-full-tokens-ratio 0.1
-    --swa-prefix-tails 64 --enable-prefill-delayer --enable-hierarchical-cache --hicache-ratio 2 --skip-server-warmup
+    --swa-prefix-tails 64 --enable-prefill-delayer --hicache-write-policy write_through --skip-server-warmup
 """
 REFUSED = """--enable-memory-saver --kv-cache-dtype fp8_e5m2 --dtype half --load-format gguf --dp-size 2 --pp-size 2
     --speculative-algorithm EAGLE --schedule-policy lof --reasoning-parser qwen3 --quantization awq"""

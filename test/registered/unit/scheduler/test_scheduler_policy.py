@@ -1,9 +1,7 @@
 """What the scheduler runs when, as seen from the batches that it launches."""
 
 import unittest
-from unittest import mock
 
-from sgl_engram.mem_cache.kv_cache_manager import CacheKey
 from sgl_engram.protocol.messages import (
     Cancel,
     Continue,
@@ -15,7 +13,6 @@ from sgl_engram.protocol.messages import (
     SetWeightVersion,
 )
 from sgl_engram.scheduler.prefill_budget import MAX_SCORES
-from sgl_engram.scheduler.waiting_queue import MAX_OVERTAKEN
 from testkit.hash_model import NAN_TOKEN
 from testkit.hash_server import HashServer
 from testkit.registry import register_cpu_ci
@@ -59,21 +56,6 @@ class TestOrder(unittest.TestCase):
             server.drain()
             self.assertEqual(len(server.runner.launched), 9)  # no step past the length limit
 
-    def test_waiting_for_memory_does_not_walk_a_cached_prefix_again(self):
-        server = HashServer(pages=32, chunk=128, schedule_policy="lpm")
-        server.submit(prompt(0, 80), 1)
-        server.drain()
-        server.submit(prompt(1, 20), 20)
-        server.step()
-        waiting = server.submit(prompt(0, 120), 1)
-        for _ in range(3):
-            server.step()
-        with mock.patch.object(CacheKey, "page_key", autospec=True, side_effect=CacheKey.page_key) as page_key:
-            server.step()
-        self.assertEqual({call.args[1] for call in page_key.call_args_list}, {20})  # only the first page that it lacks
-        server.drain()
-        self.assertEqual((waiting.cached_tokens, waiting.finish.reason), (80, "length"))
-
     def test_policies(self):
         for policy, order in [("fcfs", [0, 3, 1, 2]), ("lpm", [0, 3, 2, 1])]:
             server = HashServer(slots=1, schedule_policy=policy)
@@ -84,14 +66,6 @@ class TestOrder(unittest.TestCase):
             server.submit(prompt(2, 20), 1, priority=1)
             server.drain()
             self.assertEqual(admissions(server), order)
-
-    def test_no_request_starves(self):
-        server = HashServer(slots=1)
-        server.submit([0], 1)
-        for _ in range(2 * MAX_OVERTAKEN):
-            server.submit([1], 1, priority=1)
-        server.drain()
-        self.assertEqual(admissions(server).index(0), MAX_OVERTAKEN)
 
     def test_a_full_pool_retracts_the_youngest(self):
         server = HashServer(pages=10)
@@ -210,7 +184,7 @@ class TestCaching(unittest.TestCase):
 
     def test_a_leak_is_noticed_when_idle(self):
         server = HashServer()
-        server.memory._free_pages.pop()
+        server.memory.device.free.pop()
         with self.assertRaisesRegex(RuntimeError, "63 of 64 pages"):
             server.step()
 

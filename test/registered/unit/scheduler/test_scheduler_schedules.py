@@ -3,8 +3,11 @@
 import random
 import unittest
 from collections import Counter
+from unittest import mock
 
+from sgl_engram.mem_cache.host_pools import HostSizes
 from sgl_engram.protocol.messages import Cancel, Continue, FlushCache, Pause
+from sgl_engram.scheduler import cached_routing
 from sgl_engram.scheduler.prefill_budget import MAX_SCORES
 from testkit.hash_model import LAYERS, NAN_TOKEN, VOCABULARY, WINDOW, plain_reply, routed
 from testkit.hash_server import HashServer
@@ -22,16 +25,22 @@ class Schedule:
         page_size = draw.choice([1, 2, 4, 8])
         self.capacity = draw.choice([24, 40, 64])
         self.replay = draw.choice(["exact", "exact", "bounded", "off"])
+        pages, link = self.capacity // page_size, random.Random(-seed)
+        host = link.choice([None, HostSizes(pages // 2, 1), HostSizes(2 * pages, 0), HostSizes(4 * pages, 5)])
+        slowness = link.choice([0, 0.5, 0.9])  # the chance that a copy outlasts a step, so they end in any order
+        self.link = link
         self.server = HashServer(
             page_size,
-            self.capacity // page_size,
+            pages,
             slots=draw.choice([1, 2, 5]),
             windows=draw.choice([0, 1, 6]),
             chunk=draw.choice([1, 3, 8, 64, 64]),
             drafts=draw.choice([0, 0, 1, 4]),
             decoder_replay=self.replay,
             disable_overlap_schedule=draw.random() < 0.25,
-            disable_radix_cache=draw.random() < 0.1,
+            disable_radix_cache=(uncached := draw.random() < 0.1),
+            host=None if uncached else host,
+            host_options={"ends": lambda: link.random() >= slowness},
             schedule_policy=draw.choice(["fcfs", "lpm"]),
             prefill_decode_interval=draw.choice([None, None, None, 0, 1, 3]),
             enable_mixed_chunk=draw.random() < 0.3,
@@ -42,6 +51,8 @@ class Schedule:
     def run(self):
         draw, server = self.draw, self.server
         for _ in range(10):
+            if server.copies and self.link.random() < 0.3:  # as if others had filled the device's pool
+                server.memory._cache.evict(server.memory.device, server.memory.device.evictable)
             event = draw.random()
             if event < 0.75 or not self.sent:
                 self.submit()
@@ -118,6 +129,8 @@ class TestRandomSchedules(unittest.TestCase):
         schedule.server.memory.check_idle()
         load = schedule.server.command(FlushCache()).load
         self.assertEqual((load.num_used_tokens, load.num_cached_tokens, load.num_stored_windows), (0, 0, 0))
+        self.assertEqual((load.num_host_tokens, len(schedule.server.memory.host.windows)), (0, 0))
+        seen["host hit"] += load.num_host_hit_tokens > 0
         self.assertEqual((load.num_running_reqs, load.num_waiting_reqs), (0, 0))
 
     def test_the_first_schedules(self):
@@ -131,12 +144,13 @@ class TestRandomSchedules(unittest.TestCase):
         for seed in seeds:
             schedule = Schedule(seed)
             try:
-                schedule.run()
+                with mock.patch.object(cached_routing, "MAX_CACHED_ROWS", [3, 100][seed % 2]):
+                    schedule.run()
                 self.check(schedule, seen)
             except Exception as error:
                 error.add_note(f"seed {seed}")
                 raise
-        for outcome in ("stop", "length", "abort", "error", "cancelled", "hit", "retracted", *STEP_KINDS):
+        for outcome in ("stop", "length", "abort", "error", "cancelled", "hit", "host hit", "retracted", *STEP_KINDS):
             self.assertGreater(seen[outcome], len(seeds) // 20, outcome)
 
 
