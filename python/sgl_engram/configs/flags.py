@@ -45,9 +45,18 @@ YAML_NULLS = ("", "~", "null", "Null", "NULL")
 # Flags of which one, on the command line, overrides all in a file.
 SYNONYMS = ({"decoder_replay", *BOUNDED_REPLAY_SWITCHES}, {"attn_dp_size", "dp_size"})
 DEFAULT_THINKING, DEFAULT_EFFORT = "SGLANG_DEFAULT_THINKING", "SGLANG_DSV41_REASONING_EFFORT"
+ORIGINAL_LOGPROB = "SGLANG_RETURN_ORIGINAL_LOGPROB"
 PROFILE_FOLDER = "SGLANG_TORCH_PROFILER_DIR"
 TIMEOUT_VARIABLES = {f"SGLANG_DISAGGREGATION_{wait}_TIMEOUT" for wait in ("BOOTSTRAP", "WAITING")}
-VARIABLES = {*TIMEOUT_VARIABLES, HOST_TABLE, HOST_LAYOUT, DEFAULT_THINKING, DEFAULT_EFFORT, PROFILE_FOLDER}
+VARIABLES = {
+    *TIMEOUT_VARIABLES,
+    HOST_TABLE,
+    HOST_LAYOUT,
+    DEFAULT_THINKING,
+    DEFAULT_EFFORT,
+    ORIGINAL_LOGPROB,
+    PROFILE_FOLDER,
+}
 
 
 def from_command_line(argv: Sequence[str], **presets: Any) -> ServerArgs:
@@ -67,7 +76,7 @@ def from_keywords(keywords: Mapping[str, Any]) -> ServerArgs:
     _fold_dp_attention(given)
     _fold_graph_backends(given)
     _fold_table_placement(given)
-    _fold_chat_variables(given)
+    _fold_variables(given)
     _fold_disaggregation(given)
     kinds = _kinds()
     others = [name for name in given if name not in kinds and name not in LACKING_FLAGS]
@@ -196,11 +205,13 @@ def _fold_table_placement(given: dict[str, Any]) -> None:
         given["engram_config"] = config
 
 
-def _fold_chat_variables(given: dict[str, Any]) -> None:
+def _fold_variables(given: dict[str, Any]) -> None:
     if isinstance(defaults := given.get("default_chat_template_kwargs"), Mapping):
         given["default_chat_template_kwargs"] = json.dumps(defaults)
     if (thinking := read_switch(os.environ, DEFAULT_THINKING)) is not None:
         given.setdefault("default_thinking", thinking)
+    if (original := read_switch(os.environ, ORIGINAL_LOGPROB)) is not None:
+        given.setdefault("return_original_logprob", original)
     if (effort := given.get("default_reasoning_effort", os.environ.get(DEFAULT_EFFORT, ""))) != "":
         given["default_reasoning_effort"] = str(effort)
 

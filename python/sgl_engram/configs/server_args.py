@@ -91,6 +91,7 @@ class ServerArgs:
         "exact", "Which prompt rows the late layers skip. bounded is approximate."
     )
     enable_return_routed_experts: bool = _flag(False, "Let requests ask for their routed experts.")
+    return_original_logprob: bool = _flag(False, "Leave the temperature out of output logprobs.")
     disable_overlap_schedule: bool = _flag(False, "Finish each step before preparing the next.")
     disable_cuda_graph: bool = _flag(False, "Capture no CUDA graphs.")
     disable_prefill_cuda_graph: bool = _flag(False, "Capture CUDA graphs for decoding only.")

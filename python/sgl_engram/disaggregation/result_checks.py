@@ -1,11 +1,12 @@
 """Checking a prefill server's results, since the front and the scheduler trust whatever reaches them."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.disaggregation.connection import HandoffError
-from sgl_engram.protocol.messages import Generate, LogprobParams, Output, TokenLogprobs
+from sgl_engram.protocol.messages import Generate, LogprobParams, Output, SamplingMask, TokenLogprobs
 
 
 @dataclass
@@ -38,6 +39,7 @@ class ExpectedResults:
             and len(output.logprobs) == (tokens if self.request.logprobs else 0)
             and self._are_tokens(output.token_ids)
             and all(map(self._fits, output.logprobs + output.prompt_logprobs))
+            and all(self._mask_fits(scores.sampling_mask) for scores in output.logprobs)
         ):
             raise HandoffError("the prefill server's results do not fit the request")
 
@@ -48,6 +50,11 @@ class ExpectedResults:
             and len(scores.asked_logprobs) == len(asked.token_ids)
             and self._are_tokens(scores.top_ids)
         )
+
+    def _mask_fits(self, mask: SamplingMask | None) -> bool:
+        if not (self.request.logprobs and self.request.logprobs.sampling_mask):
+            return mask is None
+        return mask is not None and len(mask.token_ids) % 4 == 0 and self._are_tokens(array("i", mask.token_ids))
 
     def _are_tokens(self, ids: Sequence[int]) -> bool:
         return all(0 <= token < self.vocab_size for token in ids)

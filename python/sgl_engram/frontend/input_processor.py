@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 # Of one request, over all its samples.
 MAX_PROMPT_TOKENS = 2**24
 MAX_LOGPROB_ENTRIES = 2**23  # besides those of the tokens themselves
+MAX_MASK_IDS = 2**24  # how many there will be is not known in advance, so each sample gets an equal share
 
 SAMPLING_EPS = 1e-6  # a temperature below this is greedy, and a top_p keeps one token; float32 would lose either
 NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -50,6 +51,7 @@ class PreparedPrompt:
     guidance: Guidance | None
     reasoning_end: int | None  # if the reply begins as reasoning: the token that ends it
     dp_rank: int | None
+    max_mask_ids: int = MAX_MASK_IDS
     new_parser: Callable[[], ReplyParser] | None = None  # a chat has one
 
     def message(self, message_id: int, sample_index: int, room: BootstrapRoom | None) -> Generate:
@@ -140,7 +142,8 @@ class InputProcessor:
                     f"One request may ask for {MAX_LOGPROB_ENTRIES} top and named logprobs in all. "
                     "Ask for fewer, or limit the length of the reply."
                 )
-        return batch
+        masked = sum(prompt.sampling_params.n for prompt in prompts if prompt.wants_sampling_mask)
+        return [replace(prepared, max_mask_ids=MAX_MASK_IDS // masked) for prepared in batch] if masked else batch
 
     def warm_up(self) -> None:
         """Loads the grammar compiler's tokenizer now: after a weight update, the checkpoint may be gone."""
@@ -189,7 +192,7 @@ class InputProcessor:
             prompt=prompt,
             input_ids=ids,
             sampling=self._sampling(options, self._new_tokens(options, len(ids), default_new_tokens)),
-            logprobs=self._logprobs(prompt, len(ids)) if prompt.return_logprob else None,
+            logprobs=self._logprobs(prompt, len(ids)) if prompt.return_logprob or prompt.wants_sampling_mask else None,
             routing_start=self._routing_start(prompt, len(ids)) if prompt.return_routed_experts else None,
             routing_row_bytes=4 * self._config.num_layers * self._config.experts_per_token,
             cache_salt=prompt.cache_scope,
@@ -265,7 +268,13 @@ class InputProcessor:
         if prompt.return_text_in_logprobs:
             self.tokenizer_for("Text in logprobs")
         self.check_ids("`token_ids_logprob`", prompt.token_ids_logprob)
-        return LogprobParams(start if 0 <= start < length - 1 else None, top, tuple(prompt.token_ids_logprob))
+        return LogprobParams(
+            start if 0 <= start < length - 1 else None,
+            top,
+            tuple(prompt.token_ids_logprob),
+            with_temperature=not self._args.return_original_logprob,
+            sampling_mask=prompt.wants_sampling_mask,
+        )
 
     def _routing_start(self, prompt: Prompt, length: int) -> int:
         if not self._args.enable_return_routed_experts:

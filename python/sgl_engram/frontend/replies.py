@@ -1,5 +1,8 @@
 """Replies in the shape of /generate, which `Engine` shares."""
 
+import base64
+import itertools
+from array import array
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from http import HTTPStatus
 from typing import Any
@@ -68,6 +71,14 @@ class GenerateReplies:
             meta_info["spec_accept_rate"] = (sample.verified_tokens - sample.verifies) / sample.verified_drafts
         if sample.prepared.logprobs:
             meta_info |= self._logprobs(sample, delta, is_first)
+        if sample.prepared.prompt.return_sampling_mask:
+            masks = [scores.sampling_mask for scores in delta.logprobs if scores.sampling_mask]
+            meta_info["output_token_sampling_mask"] = self._listing(array("i", m.token_ids).tolist() for m in masks)
+            meta_info["output_token_sampling_logprobs"] = self._listing(mask.logprob for mask in masks)
+        if sample.ending and sample.prepared.prompt.sampling_params.return_top_p_token_ids:
+            offsets = array("i", itertools.accumulate((len(ids) // 4 for ids in sample.mask_ids), initial=0))
+            meta_info["top_p_token_ids"] = base64.b64encode(b"".join(sample.mask_ids)).decode()
+            meta_info["top_p_token_offsets"] = base64.b64encode(offsets).decode()
         if sample.ending:
             meta_info["e2e_latency"] = sample.latency
             if (routed_experts := sample.routed_experts()) is not None:
@@ -81,8 +92,13 @@ class GenerateReplies:
         def entry(logprob: float | None, token: int) -> Entry:
             return [logprob, token, tokenizer.token_bytes(token).decode(errors="replace") if tokenizer else None]
 
+        def own_logprob(score: TokenLogprobs) -> float:
+            """slime compares it with its own logprob among the kept tokens."""
+            mask = score.sampling_mask if prompt.sampling_params.return_top_p_token_ids else None
+            return mask.logprob if mask else score.logprob
+
         def fields_for(name: str, tokens: Sequence[int], scores: Sequence[TokenLogprobs | None]) -> Json:
-            logprobs = [score.logprob if score else None for score in scores]
+            logprobs = [own_logprob(score) if score else None for score in scores]
             fields: Json = {f"{name}_token_logprobs": listing(map(entry, logprobs, tokens))}
             if prompt.top_logprobs_num:
                 fields[f"{name}_top_logprobs"] = listing(s and [*map(entry, s.top_logprobs, s.top_ids)] for s in scores)
@@ -115,5 +131,5 @@ def _prepend(earlier: Json, event: Json) -> None:
     for name in ("text", "output_ids"):
         event[name] = earlier[name] + event[name]
     for name, entries in earlier["meta_info"].items():
-        if name.endswith("_logprobs"):
+        if name.endswith(("_logprobs", "_sampling_mask")):
             event["meta_info"][name] = entries + event["meta_info"][name]

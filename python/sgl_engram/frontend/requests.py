@@ -5,8 +5,8 @@ Every protocol is translated into `Prompt`s.
 
 import json
 import uuid
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, TypeVar
+from collections.abc import Collection, Iterable, Mapping
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -38,8 +38,9 @@ UNSUPPORTED_INPUTS = (
     "lora_path",
     "session_params",
     "custom_logit_processor",
-    "return_hidden_states",
 )
+
+TOP_P_IDS = "return_top_p_token_ids"  # slime's way to ask for the sampling mask
 
 S = TypeVar("S", bound=Struct)
 
@@ -70,12 +71,19 @@ class SamplingOptions(Struct, frozen=True, forbid_unknown_fields=True):
     regex: str | None = None
     ebnf: str | None = None
     structural_tag: Any = None
+    custom_params: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
         if self.structural_tag:
             raise ValueError("`structural_tag` is not supported by this server.")
+        if other := next((name for name, value in self.custom_params.items() if value and name != TOP_P_IDS), None):
+            raise ValueError(f"`custom_params.{other[:100]}` is not supported by this server.")
         if (self.json_schema not in (None, "")) + bool(self.regex) + bool(self.ebnf) > 1:
             raise ValueError("Give only one of a JSON schema, `regex` and `ebnf`.")
+
+    @property
+    def return_top_p_token_ids(self) -> bool:
+        return bool(self.custom_params.get(TOP_P_IDS))
 
     @property
     def is_constrained(self) -> bool:
@@ -115,10 +123,16 @@ class Prompt(Struct, frozen=True):
     top_logprobs_num: TopLogprobs = 0
     token_ids_logprob: Annotated[list[int], Meta(max_length=MAX_LOGPROBS)] = []
     return_text_in_logprobs: bool = False
+    return_sampling_mask: bool = False
+    sampling_logprobs_mode: Literal["selected"] = "selected"
     return_routed_experts: bool = False
     routed_experts_start_len: Count = 0
     routed_dp_rank: Count | None = None
     data_parallel_rank: Count | None = None  # SGLang's older name for `routed_dp_rank`
+
+    @property
+    def wants_sampling_mask(self) -> bool:
+        return self.return_sampling_mask or self.sampling_params.return_top_p_token_ids
 
     @property
     def cache_scope(self) -> str:
@@ -151,12 +165,18 @@ def refuse_unsupported(fields: Mapping[str, Any], names: Iterable[str]) -> None:
         value = fields.get(name)
         items = value if isinstance(value, list) else [value]
         if any(items) or {} in items:
-            raise RequestError(f"`{name}` is not supported by this server.")
+            raise RequestError(f"`{name[:100]}` is not supported by this server.")
+
+
+def refuse_unserved_returns(fields: Mapping[str, Any], served: Collection[str]) -> None:
+    """A trainer that asks for data and gets a reply without it may never notice."""
+    refuse_unsupported(fields, (name for name in fields if name.startswith("return_") and name not in served))
 
 
 def parse_generate(fields: Mapping[str, Any]) -> GenerateRequest:
     """Reads the body of a /generate request."""
     refuse_unsupported(fields, UNSUPPORTED_INPUTS)
+    refuse_unserved_returns(fields, Prompt.__struct_fields__)
     given = {name: fields[name] for name in Prompt.__struct_fields__ if fields.get(name) is not None}
     if given.get("image_data") == []:  # in a batch too, this means no images
         del given["image_data"]

@@ -52,6 +52,8 @@ class Sample:
         self.began = self.token_time = time.monotonic()  # the second is when the latest tokens came
         self._unread = Delta()
         self._routing = bytearray()
+        self.mask_ids: list[bytes] = []  # of each token's `SamplingMask`
+        self._mask_room = prepared.max_mask_ids
         self._options = prepared.prompt.sampling_params
         self._detokenizer = Detokenizer(tokenizer, self._options.skip_special_tokens) if tokenizer else None
         self._scanner = StopScanner(prepared.stops, self._options.no_stop_trim) if prepared.stops else None
@@ -72,6 +74,13 @@ class Sample:
         self._routing += output.routing
         self._unread.prompt_logprobs += map(TokenLogprobs.packed, output.prompt_logprobs)
         for offset, token in enumerate(output.token_ids):
+            if output.logprobs and (mask := output.logprobs[offset].sampling_mask):
+                self._mask_room -= len(mask.token_ids) // 4
+                if self._mask_room < 0:
+                    limit = f"its share of {self.prepared.max_mask_ids} ids"
+                    self.end(Ending("error", message=f"A sample's masks exceed {limit}. Set `top_k`.", status=400))
+                    return
+                self.mask_ids.append(mask.token_ids)
             self._unread.logprobs += map(TokenLogprobs.packed, output.logprobs[offset : offset + 1])
             if ending := self._append(token):
                 self.end(ending)

@@ -181,6 +181,12 @@ class TokenizerManager:
             "max_running_requests": self.ready.max_running_requests,
             "max_total_num_tokens": self.ready.max_total_tokens,
             "chosen_kernels": dict(self.ready.kernels),
+            # Trainers compare these with what they would have launched.
+            "dp_size": self.args.attn_dp_size,
+            "enable_dp_attention": self.args.attn_dp_size > 1,
+            "pp_size": 1,
+            "gpu_id_step": 1,
+            "enable_memory_saver": False,
             "version": __version__,
             "internal_states": [state],
         }

@@ -128,12 +128,13 @@ class ModelRunner:
         sampled, verified = [], None
         for block, logits in output.logits:
             if self.speculator and block.drafts.shape[1]:
-                tokens = self.sampler(logits, block, output.host_drafts())
+                tokens, logits = self.sampler(logits, block, output.host_drafts())
                 accepted = self.speculator.accept(tokens)
                 self.sampler.penalties.count(tokens, accepted.kept, block)
                 verified = accepted.download()
             else:
-                self.feed_back(tokens := self.sampler(logits, block), block)
+                tokens, logits = self.sampler(logits, block)
+                self.feed_back(tokens, block)
             sampled.append(SampledTokens(block, logits, tokens))
         spans = output.batch.spans
         return PendingStep(spans, sampled, output.routing, output.prompt_logprobs, verified, self._nearly_done)

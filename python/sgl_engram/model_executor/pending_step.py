@@ -11,7 +11,7 @@ from torch import Tensor
 from sgl_engram.batch.schedule_batch import Drafted, Span, SpanResult
 from sgl_engram.protocol.messages import TokenLogprobs
 from sgl_engram.sampling.block import Block
-from sgl_engram.sampling.logprobs import Scores
+from sgl_engram.sampling.logprobs import OutputScores, Scores
 from sgl_engram.speculative.speculator import Verified
 from sgl_kernel_ext.transfer import download, mark, upload
 
@@ -21,12 +21,12 @@ class SampledTokens:
 
     def __init__(self, block: Block, logits: Tensor, tokens: Tensor) -> None:
         self._spans, self._tokens = block.spans, download(tokens)
-        asked = {row: params for row, span in enumerate(block.spans) if (params := span.req.logprobs)}
+        rows = [row for row, span in enumerate(block.spans) if span.req.logprobs]
         self._scores = None
-        if asked:
-            rows = upload(list(asked), torch.int64, tokens.device)
-            each = [params for params in asked.values() for _ in range(tokens.shape[1])]
-            self._scores = Scores(logits[rows].flatten(0, 1), tokens[rows].flatten(), each)
+        if rows:
+            index = upload(rows, torch.int64, tokens.device)
+            reqs = [block.spans[row].req for row in rows for _ in range(tokens.shape[1])]
+            self._scores = OutputScores(logits[index].flatten(0, 1), tokens[index].flatten(), reqs)
 
     def read(self) -> dict[int, tuple[list[int], list[TokenLogprobs]]]:
         """By request id."""

@@ -31,11 +31,13 @@ class SamplingParams(Struct, frozen=True):
 
 
 class LogprobParams(Struct, frozen=True):
-    """Which log-probabilities to report. They are the model's own: before temperature, penalties and bias."""
+    """Which log-probabilities to report. A prompt's are the model's own; a drawn token's follow penalties and masks."""
 
     prompt_start: int | None = None  # score the prompt tokens after this position; None scores no prompt token
     top: int = 0
     token_ids: tuple[int, ...] = ()
+    with_temperature: bool = True
+    sampling_mask: bool = False
 
 
 class Image(Struct, frozen=True):
@@ -216,6 +218,13 @@ class Heartbeat(Struct, frozen=True, tag=True):
     grace: float = 0.0  # during a chore, when it answers nothing: how many seconds late the next pulse may be
 
 
+class SamplingMask(Struct, frozen=True, array_like=True):
+    """What the filters left to draw from at one position."""
+
+    token_ids: bytes  # ascending int32
+    logprob: float  # of the drawn token among these
+
+
 class TokenLogprobs(Struct, frozen=True, array_like=True):
     """The scores at one position."""
 
@@ -223,14 +232,14 @@ class TokenLogprobs(Struct, frozen=True, array_like=True):
     top_ids: Sequence[int]
     top_logprobs: Sequence[float]
     asked_logprobs: Sequence[float]  # one for each of `LogprobParams.token_ids`
+    sampling_mask: SamplingMask | None = None
 
     def packed(self) -> "TokenLogprobs":
         """To be kept, and not sent on: lists of numbers take six times the memory."""
         if not (self.top_ids or self.asked_logprobs):
             return self
-        return TokenLogprobs(
-            self.logprob, array("i", self.top_ids), array("d", self.top_logprobs), array("d", self.asked_logprobs)
-        )
+        columns = array("i", self.top_ids), array("d", self.top_logprobs), array("d", self.asked_logprobs)
+        return TokenLogprobs(self.logprob, *columns, self.sampling_mask)
 
 
 class Finish(Struct, frozen=True):

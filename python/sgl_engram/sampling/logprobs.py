@@ -4,10 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
+from sgl_engram.batch.req import Req
 from sgl_engram.protocol.messages import LogprobParams, TokenLogprobs
+from sgl_engram.sampling.sampling_masks import SamplingMasks
 from sgl_kernel_ext.transfer import download, upload
+
+IMPOSSIBLE = torch.finfo(torch.float32).min  # for a token that a grammar bars: JSON has no infinity
+MASKED_ROWS_AT_ONCE = 32  # sorting a row takes ten times its size
 
 
 class Scores:
@@ -22,7 +28,8 @@ class Scores:
             row[: len(params.token_ids)] = params.token_ids
         named = upload(token_ids, torch.int64, logits.device)
         own = logprobs.gather(1, tokens.clamp_min(0).long()[:, None])[:, 0]
-        self._columns = [download(column) for column in (own, top.indices, top.values, logprobs.gather(1, named))]
+        others = top.values.clamp_min(IMPOSSIBLE), logprobs.gather(1, named).clamp_min(IMPOSSIBLE)
+        self._columns = [download(column) for column in (own, top.indices, *others)]
 
     def read(self) -> list[TokenLogprobs]:
         """Rows are cut before they become lists, so that each costs only what it asked for."""
@@ -36,3 +43,29 @@ class Scores:
             )
             for params, own, top_ids, top, named in rows
         ]
+
+
+class OutputScores:
+    """The scores of drawn tokens, one for each of `reqs`: at their temperature, and before top-k and top-p.
+
+    `logits` is overwritten.
+    """
+
+    def __init__(self, logits: Tensor, tokens: Tensor, reqs: Sequence[Req]) -> None:
+        asked = [req.logprobs or LogprobParams() for req in reqs]
+        self._masked_rows = [row for row, params in enumerate(asked) if params.sampling_mask]
+        self._masks = []
+        for start in range(0, len(self._masked_rows), MASKED_ROWS_AT_ONCE):
+            rows = self._masked_rows[start : start + MASKED_ROWS_AT_ONCE]
+            index = upload(rows, torch.int64, logits.device)
+            self._masks.append(SamplingMasks(logits[index], tokens[index], [reqs[row].sampling for row in rows]))
+        temperatures = [(req.sampling.temperature or 1) if p.with_temperature else 1 for req, p in zip(reqs, asked)]
+        if any(temperature != 1 for temperature in temperatures):
+            logits /= upload(temperatures, torch.float32, logits.device)[:, None]
+        self._scores = Scores(logits, tokens, asked)
+
+    def read(self) -> list[TokenLogprobs]:
+        scores = self._scores.read()
+        for row, mask in zip(self._masked_rows, (mask for tile in self._masks for mask in tile.read()), strict=True):
+            scores[row] = replace(scores[row], sampling_mask=mask)
+        return scores

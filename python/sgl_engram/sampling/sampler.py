@@ -44,9 +44,10 @@ class Sampler:
         top_k, seeds = self._top_k.index_select(0, slots), self._seeds.index_select(0, slots)
         return Draws(temperatures, top_k, top_p, min_p, seeds, positions, filtered)
 
-    def __call__(self, logits: Tensor, block: Block, drafts: Sequence[Sequence[int]] = ()) -> Tensor:
-        """logits [spans, width, vocabulary] -> int32 [spans, width], negative where no token can be drawn.
+    def __call__(self, logits: Tensor, block: Block, drafts: Sequence[Sequence[int]] = ()) -> tuple[Tensor, Tensor]:
+        """The tokens, int32 [spans, width] and negative where none can be drawn, and the logits that they came from.
 
+        Those are `logits` [spans, width, vocabulary] after penalties, bias and masks.
         Grammars must have seen every earlier token, and need the block's `drafts` on the host if it has any.
         """
         each, width = [span.req.sampling for span in block.spans], logits.shape[1]
@@ -60,12 +61,12 @@ class Sampler:
             logits = self._mask(
                 logits, list(guides), upload(next_token_masks(ahead, self._vocab_size), torch.int32, self._device)
             )
-        return self._ops.sample(logits.flatten(0, 1), draws).view(-1, width)
+        return self._ops.sample(logits.flatten(0, 1), draws).view(-1, width), logits
 
     def _mask(self, logits: Tensor, rows: list[int], masks: Tensor) -> Tensor:
         width = logits.shape[1]
         index = upload([row * width + step for row in rows for step in range(width)], torch.int32, self._device)
-        masked = logits.clone(memory_format=torch.contiguous_format)  # logprobs are taken from the original
+        masked = logits.clone(memory_format=torch.contiguous_format)
         self._ops.mask_tokens(masked.flatten(0, 1), index, masks)
         return masked
 

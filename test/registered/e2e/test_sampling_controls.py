@@ -1,8 +1,12 @@
 """Sampling depends on the request alone, and each control does to the plain model's logits what it promises."""
 
+import base64
 import collections
+import itertools
+import math
 import unittest
 
+import numpy as np
 import torch
 
 from testkit.fixtures import text_goldens
@@ -113,9 +117,10 @@ class TestSampling(unittest.TestCase):
             with self.subTest(str(case)):
                 ids = reply["output_ids"]
                 logits = logits_along(ids)
-                self.assertEqual(ids, [controlled(logits[i], ids[:i], **case).argmax().item() for i in range(24)])
-                own_logprobs = logits.double().log_softmax(-1)[range(24), ids].numpy()
-                assert_close(output_logprobs(reply), own_logprobs, "logprobs, which no control changes")
+                logits = torch.stack([controlled(logits[i], ids[:i], **case) for i in range(24)])
+                self.assertEqual(ids, logits.argmax(-1).tolist())
+                expected = logits.double().log_softmax(-1)[range(24), ids].numpy()
+                assert_close(output_logprobs(reply), expected, "logprobs, which follow penalties and bias")
         self.assertEqual(len({tuple(reply["output_ids"]) for reply in replies}), len(cases), "a control did nothing")
 
     def test_min_new_tokens_holds_back_every_stop_token(self):
@@ -129,10 +134,52 @@ class TestSampling(unittest.TestCase):
 
     def test_top_logprobs_are_the_plain_models(self):
         reply = self.server.post("/generate", request(sampling_seed=1, temperature=1.7) | {"top_logprobs_num": 5})
-        expected, expected_ids = logits_along(reply["output_ids"]).double().log_softmax(-1).topk(5)
+        expected, expected_ids = (logits_along(reply["output_ids"]).double() / 1.7).log_softmax(-1).topk(5)
         rows = reply["meta_info"]["output_top_logprobs"]
         self.assertEqual([[entry[1] for entry in row] for row in rows], expected_ids.tolist())
         assert_close([[entry[0] for entry in row] for row in rows], expected.numpy(), "top logprobs")
+
+    def test_temperature_scales_output_logprobs_before_the_filters_and_not_the_prompts(self):
+        cases = [{"temperature": 0.5, "top_k": 1}, {"temperature": 2.0, "top_p": 0.2}, {"temperature": 0}]
+        bodies = [request(max_new_tokens=4, **case) | {"logprob_start_len": 0} for case in cases]
+        for case, reply in zip(cases, self.server.post_together("/generate", bodies)):
+            ids = reply["output_ids"]
+            expected = (logits_along(ids).double() / (case["temperature"] or 1)).log_softmax(-1)[range(4), ids]
+            assert_close(output_logprobs(reply), expected.numpy(), "output logprobs")
+            prompt = [entry[0] for entry in reply["meta_info"]["input_token_logprobs"][1:]]
+            assert_close(prompt, GOLDENS["len17"].next_logprobs, "prompt logprobs")
+
+    def test_logprobs_under_a_grammar_are_among_the_allowed_tokens(self):
+        reply = self.server.post("/generate", request(regex="[qz]", max_new_tokens=1) | {"top_logprobs_num": 3})
+        (row,) = reply["meta_info"]["output_top_logprobs"]
+        self.assertAlmostEqual(sum(math.exp(entry[0]) for entry in row), 1, 5)
+
+    def test_sampling_masks_hold_what_the_filters_kept(self):
+        cases = [{"top_p": 0.3}, {"top_k": 4}, {"min_p": 0.4}, {}]
+        for case in ({"temperature": 0.7} | case for case in cases):
+            with self.subTest(**case):
+                body = request(max_new_tokens=5, sampling_seed=1, **case)
+                reply = self.server.post("/generate", body | {"return_sampling_mask": True})
+                ids, meta_info = reply["output_ids"], reply["meta_info"]
+                rows = [distribution(logits, **case) for logits in logits_along(ids)]
+                kept, among_kept = (
+                    [row.nonzero()[:, 0].tolist() for row in rows],
+                    [r[t].log() for r, t in zip(rows, ids)],
+                )
+                self.assertEqual(meta_info["output_token_sampling_mask"], kept)
+                assert_close(meta_info["output_token_sampling_logprobs"], among_kept, "logprobs among the kept")
+                assert_close(output_logprobs(reply), output_logprobs(self.server.post("/generate", body)), "logprobs")
+
+                body["sampling_params"]["custom_params"] = {"return_top_p_token_ids": True}
+                reply = self.server.post("/generate", body)
+                flat, offsets = (
+                    np.frombuffer(base64.b64decode(reply["meta_info"][f"top_p_token_{name}"]), "<i4").tolist()
+                    for name in ("ids", "offsets")
+                )
+                self.assertEqual([flat[start:end] for start, end in itertools.pairwise(offsets)], kept)
+                assert_close(output_logprobs(reply), among_kept, "slime's logprobs")
+        greedy = self.server.post("/generate", request(temperature=0) | {"return_sampling_mask": True})
+        self.assertEqual(greedy["meta_info"]["output_token_sampling_mask"], [[token] for token in greedy["output_ids"]])
 
 
 if __name__ == "__main__":

@@ -31,7 +31,13 @@ from sgl_engram.frontend.requests import Label, SamplingOptions, TopLogprobs, ch
 
 UNSUPPORTED = ("functions", "function_call", "audio", "web_search_options", "chat_template", "documents", "echo")
 # Fields of /generate whose results only `meta_info` has room for.
-META_INFO_FIELDS = ("logprob_start_len", "token_ids_logprob", "return_text_in_logprobs")
+META_INFO_FIELDS = (
+    "logprob_start_len",
+    "token_ids_logprob",
+    "return_text_in_logprobs",
+    "return_sampling_mask",
+    "sampling_logprobs_mode",
+)
 
 
 class ImageUrl(Struct):
@@ -103,8 +109,9 @@ FIELDS = {
 def read_chat_completion(fields: Json, args: ServerArgs) -> tuple[ChatRequest, ChatCompletionRequest]:
     refuse_unsupported(fields, UNSUPPORTED)
     request = checked(fields, ChatCompletionRequest)
-    if not request.return_meta_info and (name := next((n for n in META_INFO_FIELDS if fields.get(n) is not None), "")):
-        raise RequestError(f"`{name}` needs `return_meta_info`.")
+    given = [name for name in META_INFO_FIELDS if fields.get(name) is not None and fields[name] is not False]
+    if given and not request.return_meta_info:
+        raise RequestError(f"`{given[0]}` needs `return_meta_info`.")
     messages = [_message(f"messages[{at}]", turn) for at, turn in enumerate(request.messages)]
     continues = request.continue_final_message or any(turn.prefix for turn in request.messages[-1:])
     if not continues and not request.add_generation_prompt:
@@ -117,6 +124,7 @@ def read_chat_completion(fields: Json, args: ServerArgs) -> tuple[ChatRequest, C
         fields,
         "chatcmpl-",
         sampling_options(fields, answer),
+        served=("return_token_ids", "return_meta_info", *META_INFO_FIELDS),
         return_logprob=request.logprobs or request.top_logprobs > 0,
         top_logprobs_num=request.top_logprobs,
         **{name: fields.get(name) for name in META_INFO_FIELDS},

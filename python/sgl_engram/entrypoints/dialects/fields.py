@@ -21,6 +21,7 @@ from sgl_engram.frontend.requests import (
     Seed,
     checked,
     parse_prompt,
+    refuse_unserved_returns,
     refuse_unsupported,
 )
 
@@ -136,11 +137,17 @@ def sampling_options(fields: Mapping[str, Any], answer: AnswerFormat, **override
     return checked(sampling | {name: value for name, value in overrides.items() if value is not None}, SamplingOptions)
 
 
-def chat_prompt(fields: Mapping[str, Any], rid_prefix: str, options: SamplingOptions, **extras: Any) -> Prompt:
+def chat_prompt(
+    fields: Mapping[str, Any], rid_prefix: str, options: SamplingOptions, served: Sequence[str] = (), **extras: Any
+) -> Prompt:
+    """`served` names the protocol's own `return_*` fields."""
+    refuse_unserved_returns(fields, (*SHARED_FIELDS, *served))
     refuse_unsupported(fields, (*UNSUPPORTED_INPUTS, "image_data"))
     shared = {name: fields.get(name) for name in (*SHARED_FIELDS, "input_ids")}
     rid = shared["rid"] or rid_prefix + uuid.uuid4().hex
     prompt = parse_prompt(shared | extras | {"rid": rid, "sampling_params": options})
+    if options.return_top_p_token_ids and not fields.get("return_meta_info"):
+        raise RequestError("`return_top_p_token_ids` needs /generate, or chat completions with `return_meta_info`.")
     if options.n > 1 and prompt.return_routed_experts:
         raise RequestError("A reply has room for the routed experts of one choice only. Use /generate for more.")
     return prompt

@@ -156,6 +156,8 @@ class RoutesTest(unittest.TestCase):
         self.assertEqual((model["served_model_name"], model["architectures"]), ("polly", ["DeepseekV41ForCausalLM"]))
         resolved = [server[name] for name in ("device", "context_length", "max_total_num_tokens", "page_size")]
         self.assertEqual(resolved, ["cpu", 16384, POOL_TOKENS, 64])
+        for_trainers = [server[name] for name in ("enable_memory_saver", "gpu_id_step", "dp_size", "pp_size")]
+        self.assertEqual(for_trainers, [False, 1, 1, 1])
 
     def test_the_load_client_counts_tokens_and_reports_refusals(self):
         report = asyncio.run(run_load(self.server.url, random_prompts(6, 10, 1024), 50, concurrency=3))
