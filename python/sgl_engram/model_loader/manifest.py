@@ -15,6 +15,7 @@ from sgl_engram.layers.weights import Part
 from sgl_engram.model_loader.checksums import blocks
 from sgl_engram.model_loader.identity import WeightIdentity
 from sgl_engram.model_loader.inventory import PLAIN_DTYPES, Inventory, TensorSpec, list_problems
+from sgl_engram.model_loader.trainer_names import checkpoint_label
 from sgl_engram.model_loader.writer import BATCH_BYTES
 
 MAX_HELD_BYTES = 4 << 30
@@ -36,7 +37,7 @@ _ROWS = re.compile(r"(.*)\[([0-9]{1,18}):([0-9]{1,18})\]", re.DOTALL)
 class Entry:
     """A tensor of the checkpoint, or some of its rows."""
 
-    label: str  # as the trainer wrote it
+    label: str  # `name`, and the range of rows if the trainer gave one
     name: str
     first_row: int
     dtype: torch.dtype  # uint8 for codes and scales
@@ -57,6 +58,7 @@ def parse_manifest(
 ) -> list[Entry]:
     if not len(names) == len(dtypes) == len(shapes):
         raise StartupError(f"There are {len(names)} names, {len(dtypes)} dtypes and {len(shapes)} shapes.")
+    names = [checkpoint_label(name, inventory) for name in names]
     entries, problems = [], {name: "is listed twice" for name, count in Counter(names).items() if count > 1}
     for label, dtype, shape in zip(names, dtypes, shapes, strict=True):
         try:

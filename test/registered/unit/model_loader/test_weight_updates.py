@@ -143,6 +143,23 @@ class TestFromATrainer(UpdateCase):
             self.trainer(server).send(TRUE)
         assert_follows(reply(server), GOLDEN)
 
+    def test_the_names_that_converters_send(self):
+        names = {"model.embed_tokens.weight": "embed.weight", "lm_head.weight": "head.weight"}
+        in_layer = {
+            "hc_attn_fn": "hc_attn_fn",
+            "input_layernorm.weight": "attn_norm.weight",
+            "post_attention_layernorm.weight": "ffn_norm.weight",
+            "self_attn.attn_sink": "attn.attn_sink",
+            "mlp.gate.e_score_correction_bias": "ffn.gate.bias",
+        }
+        for theirs, ours in (("gate_proj", "w1"), ("down_proj", "w2"), ("up_proj", "w3")):
+            in_layer[f"mlp.shared_experts.{theirs}.weight"] = f"ffn.shared_experts.{ours}.weight"
+            in_layer[f"mlp.shared_experts.{theirs}.weight_scale_inv"] = f"ffn.shared_experts.{ours}.scale"
+        names |= {f"model.layers.3.{theirs}": f"layers.3.{ours}" for theirs, ours in in_layer.items()}
+        server = self.start(self.checkpoint(TRUE | {name: OTHER[name] for name in names.values()}))
+        self.trainer(server).send({theirs: TRUE[ours] for theirs, ours in names.items()})
+        assert_follows(reply(server), GOLDEN)
+
     def test_any_pieces_in_any_order_in_any_layout(self):
         """Stacks are torn apart, codes leave their scales, and tables and the embedding come as runs of rows."""
         pieces = pick(TRUE, "layers.2.attn.", "layers.3.ffn.", f"{TABLE}.", "embed.")
