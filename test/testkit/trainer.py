@@ -4,6 +4,7 @@ import datetime
 import os
 import shutil
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -64,15 +65,19 @@ class Trainer:
         self._device = "cuda" if backend == "nccl" else "cpu"
         joined.result()
 
-    def send(self, tensors, dying_after=None, **fields):
+    def send(self, tensors, dying_after=None, announced=None, pause=0, **fields):
         """One call's worth, and its reply. The trainer may leave after some of its broadcasts."""
-        reply = self._beside.submit(self._update, **listed(tensors), **fields)
+        reply = self._beside.submit(self._update, **listed(announced or tensors), **fields)
         for tensor in list(tensors.values())[:dying_after]:
+            time.sleep(pause)
             sendable = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor  # gloo has no 8-bit floats
             dist.broadcast(sendable.to(self._device), 0, self._group)
         if dying_after is not None:
             self.close()
         return reply.result()
+
+    def broadcast_unannounced(self, tensor):
+        dist.broadcast(tensor, 0, self._group, async_op=True)
 
     def close(self):
         if self._group is not None:

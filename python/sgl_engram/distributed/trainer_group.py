@@ -1,13 +1,14 @@
 """The `torch.distributed` group through which a trainer, its rank 0, broadcasts weights."""
 
+import collections
 import contextlib
 import datetime
 import os
+import queue
 import socket
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,52 +17,94 @@ from torch import Tensor
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.ranks import Rendezvous
 from sgl_engram.distributed.initialize import choose_interface
+from sgl_engram.distributed.receive_buffers import MarkedBuffer, ReceiveBuffer, UntouchedBuffer
 
-_Result = TypeVar("_Result")
 _NCCL_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-_MARK = torch.tensor(list(b"not yet received"), dtype=torch.uint8)
+# Broadcasts that are queued at once. Gloo would start the next one's timeout while it waits for the one before.
+_QUEUE_DEPTH = {"gloo": 1, "nccl": 64}
+
+
+class Broadcast(NamedTuple):
+    label: str
+    nbytes: int
+    invalid_last_byte: int | None  # one that valid data never ends in, if there is any
 
 
 class TrainerGroup:
-    """No call takes longer than `timeout` seconds. After one has failed, the group can only be closed."""
+    """Joining, and each broadcast, may take `timeout` seconds. After a failure the group can only be closed."""
 
     def __init__(
-        self, name: str, rendezvous: Rendezvous, size: int, backend: str, device: torch.device, timeout: float
+        self,
+        name: str,
+        rendezvous: Rendezvous,
+        size: int,
+        own_ranks: int,
+        backend: str,
+        device: torch.device,
+        timeout: float,
     ) -> None:
-        if backend not in ("nccl", "gloo"):
+        if backend not in _QUEUE_DEPTH:
             raise StartupError(f"The backend must be nccl or gloo, not {backend!r}.")
         if backend == "nccl" and device.type != "cuda":
             raise StartupError("The nccl backend needs a server on a GPU. Use gloo.")
         self.device = device if backend == "nccl" else torch.device("cpu")  # where tensors arrive
-        self._timeout = datetime.timedelta(seconds=timeout)
-        self._group = self._in_time(
-            lambda: self._connect(name, rendezvous, size, backend), f"meeting it at {rendezvous.host}:{rendezvous.port}"
+        self._backend, self._timeout = backend, datetime.timedelta(seconds=timeout)
+        self._only_server = size == 1 + own_ranks
+        joined = []
+        self._in_time(
+            lambda _: joined.append(self._connect(name, rendezvous, size, backend)),
+            f"meeting it at {rendezvous.host}:{rendezvous.port}",
         )
+        self._group = joined.pop()
 
-    def receive(self, tensors: Mapping[str, Tensor]) -> None:
-        """One broadcast for each, in order."""
-        group, buffers = self._group, {name: tensor.view(-1).view(torch.uint8) for name, tensor in tensors.items()}
-        # Gloo takes a broadcast that is too short without complaint, and leaves the rest of the buffer as it was.
-        tails = {name: raw[-len(_MARK) :] for name, raw in buffers.items() if raw.is_cpu and len(raw) >= len(_MARK)}
-        for tail in tails.values():
-            tail.copy_(_MARK)
+    @property
+    def closed(self) -> bool:
+        return self._group is None
 
-        def receive_all() -> None:
-            for work in [group.broadcast(raw, 0) for raw in buffers.values()]:
-                work.wait(self._timeout)
+    def receive(self, expected: Sequence[Broadcast], on_progress: Callable[[], None]) -> list[Tensor]:
+        """The bytes of each broadcast, in order."""
+        buffers, depth = list(map(self._buffer, expected)), _QUEUE_DEPTH[self._backend]
 
-        self._in_time(receive_all, "receiving its tensors")
-        if short := [name for name, tail in tails.items() if tail.equal(_MARK)]:
-            raise StartupError(
-                f"The trainer broadcast fewer bytes for {short[0]} than its listed dtype and shape take."
-            )
+        def receive_all(report_progress: Callable[[], None]) -> None:
+            group, unposted, posted = self._group, collections.deque(buffers), collections.deque[Any]()
+            while unposted or posted:
+                while unposted and len(posted) < depth:
+                    posted.append(group.broadcast(unposted.popleft().memory, 0))
+                posted.popleft().wait(self._queued_timeout)
+                report_progress()
+
+        self._in_time(receive_all, "receiving its tensors", on_progress)
+        for (label, _, _), buffer in zip(expected, buffers, strict=True):
+            if buffer.too_short():
+                raise StartupError(
+                    f"The trainer broadcast fewer bytes for {label} than its listed dtype and shape take, "
+                    "or its last value is not finite."
+                )
+            if buffer.too_long():
+                raise StartupError(
+                    f"The trainer broadcast more bytes for {label} than its listed dtype and shape take."
+                )
+        return [buffer.data for buffer in buffers]
 
     def close(self) -> None:
         """An orderly shutdown would wait for a trainer that may be gone."""
-        group, self._group = self._group, None
-        if group is not None:
+        if not self.closed:
+            last_reference, self._group = [self._group], None  # dropped on the thread, since the destructor may block
             with contextlib.suppress(StartupError):
-                self._in_time(group.abort, "leaving its group")
+                self._in_time(lambda _: last_reference.pop().abort(), "leaving its group")
+
+    @property
+    def _queued_timeout(self) -> datetime.timedelta:
+        """Torch counts from when a broadcast is queued, so its own limit must cover all that are ahead."""
+        return _QUEUE_DEPTH[self._backend] * self._timeout
+
+    def _buffer(self, expected: Broadcast) -> ReceiveBuffer:
+        if self._backend == "nccl":  # which defines no outcome for unequal sizes
+            return ReceiveBuffer(expected.nbytes, self.device)
+        if expected.invalid_last_byte is None:
+            return UntouchedBuffer(expected.nbytes)
+        # Ranks pass their whole buffer on, so spare room could abort another server that has none.
+        return MarkedBuffer(expected.nbytes, expected.invalid_last_byte, spare=self._only_server)
 
     def _connect(self, name: str, rendezvous: Rendezvous, size: int, backend: str) -> Any:
         choose_interface(rendezvous.host, rendezvous.port)
@@ -74,27 +117,37 @@ class TrainerGroup:
         if backend == "gloo":
             return dist.ProcessGroupGloo(keys, rendezvous.rank, size, self._timeout)
         options = dist.ProcessGroupNCCL.Options()
-        options._timeout = 2 * self._timeout  # so that its watchdog leaves the deadline to this class
+        options._timeout = 2 * self._queued_timeout  # so that its watchdog leaves the deadline to this class
         with _surviving_nccl_errors():
             return dist.ProcessGroupNCCL(keys, rendezvous.rank, size, options)
 
-    def _in_time(self, call: Callable[[], _Result], doing: str) -> _Result:
-        """Some of torch's waits ignore their timeout, such as NCCL's first, so the thread may have to be left."""
-        outcome = Future[_Result]()
+    def _in_time(
+        self, work: Callable[[Callable[[], None]], None], doing: str, on_progress: Callable[[], None] = lambda: None
+    ) -> None:
+        """Each time that `work` calls its argument, the timeout starts again.
+
+        It runs on a thread that can be abandoned, since some of torch's waits ignore their timeout.
+        """
+        events = queue.SimpleQueue[str | Exception]()
 
         def run() -> None:
             try:
                 with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
-                    outcome.set_result(call())
+                    work(lambda: events.put("progress"))
+                events.put("done")
             except Exception as error:
-                outcome.set_exception(error)
+                events.put(error.with_traceback(None))  # whose frames would keep the group's sockets open
 
         threading.Thread(target=run, name="trainer", daemon=True).start()
+        seconds = self._timeout.total_seconds()
         try:
-            return outcome.result(seconds := self._timeout.total_seconds())
-        except (OSError, RuntimeError, ValueError) as error:
-            cause = str(error).partition("\n")[0] if outcome.done() else f"no answer in {seconds:g} s"
-            raise StartupError(f"Contact with the trainer failed while {doing}: {cause}") from None
+            while (event := events.get(timeout=seconds)) == "progress":
+                on_progress()
+        except queue.Empty:
+            event = f"no answer in {seconds:g} s"
+        if event != "done":
+            cause = str(event).partition("\n")[0]
+            raise StartupError(f"Contact with the trainer failed while {doing}: {cause}")
 
 
 def _is_this_machine(host: str) -> bool:

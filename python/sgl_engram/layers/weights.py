@@ -97,7 +97,7 @@ class PackedSpec:
 class PackedWeight(NamedTuple):
     spec: PackedSpec
     weight: Fp8Weight | Fp4Experts
-    prepare: Callable[[Any], Any] | None  # None if it kept the stored layout
+    prepare: Callable[[Any], Any]  # from the stored layout to its kernel's
 
 
 class MappedTable(NamedTuple):
@@ -194,10 +194,8 @@ class Weights:
         """Read all of `spec` into device memory, and convert it to its kernel's layout with `prepare`."""
         codes, scales = spec.empty(len(spec.stacks), self.device)
         self.source.fill(spec.parts(range(len(codes)), codes, scales))
-        stored = spec.weight(codes, scales)
-        weight = prepare(stored)
-        kept = weight.codes is stored.codes and weight.scales is stored.scales
-        self.loaded.packed.append(PackedWeight(spec, weight, None if kept else prepare))
+        weight = prepare(spec.weight(codes, scales))
+        self.loaded.packed.append(PackedWeight(spec, weight, prepare))
         return weight
 
     def fill_table(self, name: str, rows: int, own: range, codes: Tensor, scales: Tensor) -> None:

@@ -1,5 +1,6 @@
 """Queueing one step on the device, without waiting for it or for the step before it."""
 
+import gc
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -84,6 +85,16 @@ class ModelRunner:
                 self.decode_graphs = DecodeGraphs(self.model, self.pools, buckets, pool, streams)
                 if self.speculator:
                     self.speculator.capture(pool, streams)
+        self.updater.on_layout_change = lambda: self._capture_again(decode_buckets, stage_buckets)
+
+    def _capture_again(self, decode_buckets: Sequence[int], stage_buckets: Sequence[int]) -> None:
+        self.decode_graphs = self.stage_graphs = None
+        if self.speculator:
+            self.speculator.reset()
+        gc.unfreeze()  # the old graphs are in reference cycles, and the new ones need their memory
+        gc.collect()
+        self.capture_graphs(decode_buckets, stage_buckets)
+        gc.freeze()
 
     @torch.inference_mode()
     def forward(self, batch: ScheduleBatch, shape: StepShape) -> ForwardOutput:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import math
 import mmap
 import os
@@ -32,7 +33,9 @@ class Checkpoint:
     def __init__(self, folder: Path, pinned: bool, on_read: Callable[[], None] = lambda: None) -> None:
         """`pinned` staging buffers speed up copies to a GPU. `fill` calls `on_read` for each piece that it has read."""
         self._folder, self.tensors, self._pinned, self._on_read = folder, read_headers(folder), pinned, on_read
-        self._readers = ThreadPoolExecutor(_READERS, "checkpoint")
+        # A new thread starts on GPU 0, where pinning memory would create a context.
+        bind = functools.partial(torch.cuda.set_device, torch.cuda.current_device()) if pinned else None
+        self._readers = ThreadPoolExecutor(_READERS, "checkpoint", bind)
         self._staging = threading.local()
 
     def check(self, wanted: Inventory) -> None:

@@ -43,6 +43,7 @@ class Entry:
     dtype: torch.dtype  # uint8 for codes and scales
     shape: tuple[int, ...]
     partner: str | None  # the label of the scales of codes, and the other way round
+    invalid_last_byte: int | None
 
     @property
     def nbytes(self) -> int:
@@ -93,7 +94,15 @@ def _parse_entry(
     if spec and spec.quantised:
         stem, _, kind = name.rpartition(".")
         partner = f"{stem}.{'scale' if kind == 'weight' else 'weight'}{label.removeprefix(name)}"
-    return Entry(label, name, first, PLAIN_DTYPES.get(stored, torch.uint8), shape, partner)
+    return Entry(
+        label, name, first, PLAIN_DTYPES.get(stored, torch.uint8), shape, partner, _invalid_last_byte(stored, spec)
+    )
+
+
+def _invalid_last_byte(dtype: str, spec: TensorSpec | None) -> int | None:
+    """As a tensor's last byte it makes a NaN, or a value of 2^127 or more. Every FP4 byte is valid."""
+    dtype = spec.dtypes[0] if spec and spec.quantised else dtype
+    return {"F8_E8M0": 0xFF, "I8": None, "U8": None}.get(dtype, 0x7F)
 
 
 def _whole_shape(spec: TensorSpec, rows: range, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.text_files import typed_path
 from sgl_engram.configs.units import show_bytes
 from sgl_engram.distributed.groups import HostGroup, Parallel
-from sgl_engram.distributed.trainer_group import TrainerGroup
+from sgl_engram.distributed.trainer_group import Broadcast, TrainerGroup
 from sgl_engram.layers.engram.vocabulary import load_token_map
 from sgl_engram.model_loader.checkpoint import Checkpoint
 from sgl_engram.model_loader.identity import Checksummed
@@ -60,6 +60,7 @@ class WeightUpdater:
         self._dirty: set[str] = set()  # labels that a failed update may have written in part
         self._writing = False  # whether this rank has written anything in the current update
         self.on_progress: Callable[[float], None] = lambda _: None  # told how many seconds the next piece may take
+        self.on_layout_change: Callable[[], None] = lambda: None  # CUDA graphs must be captured again
         self._identity, self._dtype = loader.identity, getattr(torch, config.dtype(args, device.type))
         self._unread_tables: Checkpoint | None = None
         if loader.checkpoint:
@@ -97,7 +98,6 @@ class WeightUpdater:
             mappings = [[checkpoint.map(name) for name in mapped.dtypes] for mapped in self._mapped]
             sample = checkpoint.sample(names)
             self._check_free_memory(self._writer.scratch_bytes)
-            self._writer.check(checkpoint, names)
         if len(set(self._host.all_gather(sample))) > 1:
             raise UpdateRefused(f"The machines have different weights in {model_path}.")
         with self._on_all_ranks(names):
@@ -113,8 +113,10 @@ class WeightUpdater:
         self, group_name: str, master_address: str, master_port: int, rank_offset: int, world_size: int, backend: str
     ) -> None:
         ranks = self._layout.tp_size
-        if group_name in self._groups:
+        if group_name in self._groups and not self._groups[group_name].closed:
             raise UpdateRefused(f"There is a group {group_name!r} already. Destroy it first.")
+        if len(self._groups) == _MAX_GROUPS:
+            self._groups = {name: group for name, group in self._groups.items() if not group.closed}
         if len(self._groups) == _MAX_GROUPS:
             raise UpdateRefused(f"There are {_MAX_GROUPS} groups already. Destroy one first.")
         if not 0 < master_port < 2**16:
@@ -126,24 +128,50 @@ class WeightUpdater:
             )
         rendezvous = Rendezvous(rank_offset + self._layout.rank, master_address, master_port)
         timeout = min(self._args.weight_update_timeout, self._args.dist_timeout / 2)  # other ranks wait meanwhile
-        with self._closing_on_failure(group_name), self._on_all_ranks():
-            group = TrainerGroup(group_name, rendezvous, world_size, backend.lower(), self._device, timeout)
-            self._groups[group_name] = group
+        try:
+            with self._on_all_ranks():
+                group = TrainerGroup(group_name, rendezvous, world_size, ranks, backend.lower(), self._device, timeout)
+                self._groups[group_name] = group
+        except UpdateRefused:
+            if group_name in self._groups:  # another rank has failed
+                self.leave_group(group_name)
+            raise
 
     def leave_group(self, group_name: str) -> None:
+        """Also of a closed group."""
         self._group(group_name).close()
         del self._groups[group_name]
+
+    def close_groups(self, name: str | None = None) -> None:
+        """After a failed call, whose broadcasts the next call would otherwise take for its own tensors.
+
+        Unless `name` is that of a group, the trainer may have broadcast in any, so all are closed.
+        """
+        for group in [self._groups[name]] if name in self._groups else self._groups.values():
+            group.close()
 
     def from_group(
         self, group_name: str, names: Sequence[str], dtypes: Sequence[str], shapes: Sequence[Sequence[int]]
     ) -> None:
-        group = self._group(group_name)
-        with self._on_all_ranks():
-            entries = parse_manifest(names, dtypes, shapes, self._inventory, self._in_files)
-            arriving = peak_bytes(entries, self._waiting)
-            self._check_free_memory(self._writer.scratch_bytes + (arriving if group.device == self._device else 0))
+        try:
+            group = self._group(group_name)
+            if group.closed:
+                raise UpdateRefused(
+                    f"The group {group_name!r} was closed when an update failed. Make it again with "
+                    "init_weights_update_group."
+                )
+            with self._on_all_ranks():
+                entries = parse_manifest(names, dtypes, shapes, self._inventory, self._in_files)
+                arriving = peak_bytes(entries, self._waiting)
+                self._check_free_memory(self._writer.scratch_bytes + (arriving if group.device == self._device else 0))
+            self._receive_all(group, entries)
+        except (UpdateRefused, UpdateBroken):
+            self.close_groups(group_name)
+            raise
+
+    def _receive_all(self, group: TrainerGroup, entries: Sequence[Entry]) -> None:
         used = [entry for entry in entries if entry.name in self._inventory.specs]
-        with self._closing_on_failure(group_name), self._on_all_ranks([entry.label for entry in used]):
+        with self._on_all_ranks([entry.label for entry in used]):
             waiting = self._waiting
             try:
                 for batch in batches(entries):
@@ -184,8 +212,9 @@ class WeightUpdater:
         self, group: TrainerGroup, batch: Sequence[Entry], waiting: dict[Entry, Tensor]
     ) -> dict[Entry, Tensor]:
         """Receive a batch, write what is complete, and return what is not."""
-        arrived = {entry: torch.empty(entry.shape, dtype=entry.dtype, device=group.device) for entry in batch}
-        group.receive({entry.label: tensor for entry, tensor in arrived.items()})
+        expected = [Broadcast(entry.label, entry.nbytes, entry.invalid_last_byte) for entry in batch]
+        received = zip(batch, group.receive(expected, self._progress), strict=True)
+        arrived = {entry: raw.view(entry.dtype).view(entry.shape) for entry, raw in received}
         held = waiting | arrived
         waiting = {entry: held.pop(entry) for entry in unpaired(held)}
         source = ReceivedTensors(held, self._identity)
@@ -223,16 +252,6 @@ class WeightUpdater:
                 ) from None
 
     @contextlib.contextmanager
-    def _closing_on_failure(self, group_name: str) -> Iterator[None]:
-        """The trainer and the ranks no longer agree on which broadcast comes next."""
-        try:
-            yield
-        except (UpdateRefused, UpdateBroken):
-            if group_name in self._groups:
-                self.leave_group(group_name)
-            raise
-
-    @contextlib.contextmanager
     def _on_all_ranks(self, labels: Collection[str] = ()) -> Iterator[None]:
         """If the block fails on any rank, it does on all. `labels` are the tensors that it may write."""
         self._writing, problem = False, ""
@@ -247,6 +266,8 @@ class WeightUpdater:
         self.on_progress(self._args.dist_timeout)  # the slowest rank may take long, and has its own watchdog
         problems = [text.decode() for text in self._host.all_gather(problem.encode(errors="replace")) if text]
         self._identity.exchange(self._host)
+        if any(changed for (changed,) in self._host.all_gather_integers([self._writer.take_layout_change()])):
+            self.on_layout_change()
         if not problems:
             return
         if not any(wrote for (wrote,) in self._host.all_gather_integers([self._writing])):

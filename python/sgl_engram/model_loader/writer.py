@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
-from sgl_engram.configs.errors import StartupError
 from sgl_engram.layers.weights import LoadedWeights, PackedWeight, Part, WeightSource
 from sgl_kernel_ext.weights import Fp4Experts, Fp8Weight, overwrite
 
@@ -18,6 +17,7 @@ _MAX_CONVERSION_BYTES = 1 << 30  # larger weights are converted in slabs
 class WeightWriter:
     def __init__(self, loaded: LoadedWeights, device: torch.device) -> None:
         self._loaded, self._device = loaded, device
+        self._layout_changed = False
 
     @property
     def scratch_bytes(self) -> int:
@@ -26,18 +26,23 @@ class WeightWriter:
         largest = max((sum(spec.outputs) * spec.inputs for spec in specs), default=0)
         return 2 * BATCH_BYTES + min(_CONVERSION_BYTES * largest, _MAX_CONVERSION_BYTES)
 
-    def check(self, source: WeightSource, names: Collection[str]) -> None:
-        """Raise what `write` would for values that a weight's layout cannot hold. Only FP8 layouts have such limits."""
-        for packed, chosen in self._batches(names):
-            if packed.prepare and packed.spec.kind == "fp8":
-                self._repack(packed, chosen, source, names)
-
     def write(self, source: WeightSource, names: Collection[str]) -> None:
         """This rank's share of these tensors. A quantised matrix's codes and scales must both be among them."""
         source.fill([part for name in names for part in self._direct.get(name, ())])
         for packed, chosen in self._batches(names):
-            experts = chosen if packed.spec.kind == "fp4" else None
-            overwrite(packed.weight, self._repack(packed, chosen, source, names), experts)
+            new = self._repack(packed, chosen, source, names)
+            if packed.spec.kind == "fp4":
+                overwrite(packed.weight, new, chosen)
+            elif type(new) is type(packed.weight):
+                overwrite(packed.weight, new, None)
+            else:  # an FP8 matrix's scales choose its layout, and with that its kernel
+                _become(packed.weight, new)
+                self._layout_changed = True
+
+    def take_layout_change(self) -> bool:
+        """Whether a weight has moved to other memory since the last call."""
+        changed, self._layout_changed = self._layout_changed, False
+        return changed
 
     @functools.cached_property
     def _direct(self) -> dict[str, list[Part]]:
@@ -76,12 +81,12 @@ class WeightWriter:
             if any(f"{name}.weight" not in names for name in spec.stacks[stack]):
                 codes[place], scales[place] = weight.stored() if isinstance(weight, Fp8Weight) else weight.stored(stack)
         source.fill([part for part in spec.parts(chosen, codes, scales) if part.name in names])
-        if packed.prepare is None:
-            return spec.weight(codes, scales)
         made: Fp8Weight | Fp4Experts = packed.prepare(spec.weight(codes, scales))
-        if type(made) is not type(weight):
-            raise StartupError(
-                f"The new scales of {' and '.join(spec.stacks[chosen[0]])} are too uneven for the kernel that "
-                "serves it. Restart on the new weights, or run with --kernels portable."
-            )
         return made
+
+
+def _become(weight: object, new: object) -> None:
+    """Layers hold the weight object itself, so it takes on the class and the fields of `new`."""
+    object.__setattr__(weight, "__class__", type(new))
+    vars(weight).clear()
+    vars(weight).update(vars(new))

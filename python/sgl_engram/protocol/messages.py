@@ -164,6 +164,10 @@ class LeaveGroup(Struct, frozen=True, tag=True):
     group_name: str
 
 
+class CloseGroups(Struct, frozen=True, tag=True):
+    """An update was refused before it reached the ranks, and its trainer may have begun to broadcast."""
+
+
 class StartProfile(Struct, frozen=True, tag=True):
     stem: str  # each rank's trace goes to this path, with the rank and a suffix added
     activities: tuple[Literal["CPU", "GPU"], ...]
@@ -177,7 +181,7 @@ class StopProfile(Struct, frozen=True, tag=True):
 
 
 # Every rank does a chore with no step in flight. It may take long, and does not concern the scheduler's state.
-MaintenanceCommand = LoadWeights | ReceiveWeights | JoinGroup | LeaveGroup | StartProfile | StopProfile
+MaintenanceCommand = LoadWeights | ReceiveWeights | JoinGroup | LeaveGroup | CloseGroups | StartProfile | StopProfile
 Command = FlushCache | Pause | Continue | Describe | FailUnmatched | SetWeightVersion | MaintenanceCommand
 
 

@@ -60,6 +60,8 @@ class Maintenance:
                 updater.join_group(group_name, address, port, rank_offset, world_size, backend)
             case messages.LeaveGroup(group_name):
                 updater.leave_group(group_name)
+            case messages.CloseGroups():
+                updater.close_groups()
             case messages.StartProfile():
                 self._profiler.start(command)
             case messages.StopProfile():

@@ -82,6 +82,10 @@ class Speculator:
     commit_history: CommitHistory
 
     def __post_init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Drop the graphs, and the last proposal, which a capture would otherwise accept again."""
         self._buffers = _Buffers(self.max_requests, self.block, self.pools.padding_slot, self.pools.device)
         max_rows = len(self._buffers.rows)
         self.row_buckets = [size for size in _ROW_BUCKETS if size < max_rows] + [max_rows]

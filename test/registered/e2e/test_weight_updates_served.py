@@ -63,6 +63,8 @@ class Updates:
         self.assertEqual([(reply.status, reply.json()["success"]) for reply in refusals], [(400, False)] * 2)
         self.assertEqual(check_alone(self.server, GOLDEN)["weight_version"], "1")
 
+        trainer.close()
+        trainer = self.trainer()
         self.assertEqual(trainer.send({name: OTHER[name] for name in SOME}).status, 200)
         self.assertNotEqual(self.ask(), GOLDEN.greedy_ids)
         scales = {name: TRUE[name] for name in SOME if name.endswith(".scale")}
@@ -82,6 +84,15 @@ class TestTensorParallelWithSpeculation(Updates, unittest.TestCase):
         "--engram-config",
         CONFIGS["shared"],
     )
+
+    def test_a_call_that_never_reaches_the_ranks_closes_the_group_too(self):
+        path, fields = "/update_weights_from_distributed", listed({"norm.weight": TRUE["norm.weight"]})
+        for url, body in [(path, fields | {"weight_version": 7}), (path, b"{"), (f"{path}?flush_cache=0", fields)]:
+            with self.subTest(url, body=body), contextlib.closing(self.trainer()) as trainer:
+                trainer.broadcast_unannounced(OTHER["norm.weight"])
+                self.assertEqual(self.server.request("POST", url, body).status, 400)
+                self.assertIn(b"was closed", self.server.request("POST", path, fields).body)
+                self.assertEqual(self.route("/destroy_weights_update_group")().status, 200)
 
     def test_the_example_in_the_docs(self):
         example = {}

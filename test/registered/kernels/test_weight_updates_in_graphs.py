@@ -56,6 +56,22 @@ class TestUpdatesInGraphs(unittest.TestCase):
                 server.runner.updater.from_disk(str(TINY_CHECKPOINT))
                 self.assertEqual(reply(server), fresh)
 
+    def test_scales_that_need_another_kernel_with_a_request_part_way(self):
+        tensors, name = read_tensors(TINY_CHECKPOINT), "layers.2.attn.wkv.scale"
+        tensors[name] = tensors[name].clone()
+        tensors[name].view(torch.uint8)[0, 0] -= 30
+        uneven, server = write_checkpoint(self.folder, TINY_CHECKPOINT, tensors), InProcess(**FLAGS, **SPECULATE)
+        before, part_way = reply(server), server.submit(PROMPT, 16)
+        while not part_way.tokens[1:]:
+            server.step()
+        server.scheduler.collect()
+        server.runner.updater.from_disk(str(uneven))
+        server.runner.updater.from_disk(str(TINY_CHECKPOINT))
+        server.drain()
+        self.assertEqual(part_way.tokens, before.tokens)
+        server.runner.updater.from_disk(str(uneven))
+        self.assertEqual(reply(server), reply(InProcess(uneven, **FLAGS, **SPECULATE)))
+
     def test_from_a_trainer_through_nccl(self):
         """NCCL lets two processes share a GPU only if it takes them for different machines."""
         fresh, server = reply(InProcess(**FLAGS)), InProcess(self.other(), weight_update_timeout=15, **FLAGS)

@@ -44,6 +44,12 @@ async def update_weight_version(manager: TokenizerManager, exchange: Exchange) -
     await exchange.reply({"success": True, "message": message, "new_version": exchange.fields["new_version"]})
 
 
+async def update_from_group(manager: TokenizerManager, exchange: Exchange) -> None:
+    if exchange.query:
+        await manager.admin.close_groups()
+    await _reporting(ServerAdmin.update_from_group)(manager, exchange)
+
+
 def _refuse_query(exchange: Exchange) -> None:
     """Ignored, `/start_profile?num_steps=5` would record until the memory is full."""
     if exchange.query:
@@ -82,7 +88,7 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("/update_weights_from_disk", "POST", _reporting(ServerAdmin.update_from_disk)),
     ("/init_weights_update_group", "POST", _reporting(ServerAdmin.join_group)),
     ("/destroy_weights_update_group", "POST", _reporting(ServerAdmin.leave_group)),
-    ("/update_weights_from_distributed", "POST", _reporting(ServerAdmin.update_from_group)),
+    ("/update_weights_from_distributed", "POST", update_from_group),
     ("/begin_weight_update", "POST", _reporting(ServerAdmin.begin_update)),
     ("/end_weight_update", "POST", _reporting(ServerAdmin.end_update)),
     ("/update_weight_version", "POST", update_weight_version),

@@ -105,7 +105,12 @@ class Endpoint:
     async def _serve(self, request: Request, send: Send) -> None:
         self.guard.check(request.headers, request.method, is_admin=self.access is Access.ADMIN)
         check_access(self.access, request.headers, self.args)
-        exchange = Exchange(await read_fields(await self.bodies.receive(request)), request.query_params, send)
+        try:
+            exchange = Exchange(await read_fields(await self.bodies.receive(request)), request.query_params, send)
+        except ApiError:
+            if self.handler is admin.update_from_group:
+                await self.manager().admin.close_groups()
+            raise
         log_body(exchange.fields)
         answering = asyncio.ensure_future(self._answer(self.manager(), exchange))
         leaving = asyncio.ensure_future(request.receive())  # the body has been read, so only a disconnect can follow

@@ -96,10 +96,18 @@ class ServerAdmin:
 
     @_shielded
     async def update_from_group(self, fields: Fields) -> str:
-        request = checked(fields, requests.GroupUpdate)
+        try:
+            request = checked(fields, requests.GroupUpdate)
+        except RequestError:
+            await self.close_groups()
+            raise
         command = messages.ReceiveWeights(request.group_name, request.names, request.dtypes, request.shapes)
         await self._update(command, request)
         return f"{len(request.names)} tensors were received."
+
+    async def close_groups(self) -> None:
+        """For a trainer's call that is refused before the ranks see it."""
+        await self._run(messages.CloseGroups())
 
     @_shielded
     async def join_group(self, fields: Fields) -> str:

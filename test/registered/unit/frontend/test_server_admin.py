@@ -195,13 +195,17 @@ class TestServerAdmin(unittest.IsolatedAsyncioTestCase):
         )
         self.assertEqual((await self.meta_info(replies))["finish_reason"]["type"], "abort")
 
+    async def test_a_trainers_bad_fields_close_the_groups(self):
+        for fields, cause in [({"load_format": "flattened_bucket"}, "flattened"), ({"shapes": [[2**64]]}, "shapes")]:
+            with self.assertRaisesRegex(RequestError, cause):
+                await self.complete(self.admin.update_from_group(TENSORS | fields))
+        self.assertEqual(self.sent, [m.CloseGroups()] * 2)
+
     async def test_bad_fields_are_refused_before_anything_is_held(self):
         for method, fields, cause in (
             (self.admin.update_from_disk, {}, "model_path"),
             (self.admin.update_from_disk, {"model_path": "a\0b"}, "model_path"),
             (self.admin.update_from_disk, DISK | {"is_async": True}, "is_async"),
-            (self.admin.update_from_group, TENSORS | {"load_format": "flattened_bucket"}, "flattened_bucket"),
-            (self.admin.update_from_group, TENSORS | {"shapes": [[2**64]]}, "shapes"),
             (self.admin.begin_update, {"selector": "draft"}, "selector"),
             (self.admin.start_profile, {"output_dir": "a\nforged log line"}, "output_dir"),
             (self.admin.start_profile, {"activities": ["MEM"]}, "MEM"),

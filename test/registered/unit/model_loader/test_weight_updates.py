@@ -23,7 +23,7 @@ from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci
 from testkit.replies import shortened
 from testkit.tables import CONFIGS
-from testkit.trainer import GROUP, Trainer, listed, read_tensors, retrained, trainer_of, write_checkpoint
+from testkit.trainer import GROUP, listed, read_tensors, retrained, trainer_of, write_checkpoint
 from testkit.transformers_oracle import assert_follows
 
 register_cpu_ci(est_time=55, suite="base-a-test-cpu")
@@ -188,13 +188,13 @@ class TestFromATrainer(UpdateCase):
         updater.on_progress = graces.append
         with mock.patch.object(manifest, "BATCH_BYTES", 1):
             trainer.send(pick(OTHER, "head.", "norm."))
-        self.assertEqual(graces, [70, 900, 70, 70, 70, 900])  # the check, and then the start and each batch
+        self.assertEqual(graces, [70, 900, 70, *[70, 70] * 2, 900])  # the check, the start, each tensor and each batch
         updater.from_disk(str(TINY_CHECKPOINT))
         self.assertGreater(graces.count(70), len(updater._inventory.specs))
 
     def test_bad_lists_change_nothing(self):
         server = self.start(engram_config=CONFIGS["file"])
-        updater, trainer, good = server.runner.updater, self.trainer(server), pick(OTHER, "head.")
+        updater, good = server.runner.updater, pick(OTHER, "head.")
         codes, norm = OTHER[f"{STACKED}.weight"], OTHER["norm.weight"]
         cases = {
             "stray is not part of the model": listed(good | {"stray": norm}),
@@ -212,21 +212,30 @@ class TestFromATrainer(UpdateCase):
             "no group 'other'": listed(good) | {"group_name": "other"},
         }
         for pattern, fields in cases.items():
-            with self.subTest(pattern), self.assertRaisesRegex(UpdateRefused, pattern):
-                updater.from_group(**fields)
+            with self.subTest(pattern), contextlib.closing(trainer_of(server)):
+                self.assertRaisesRegex(UpdateRefused, pattern, updater.from_group, **fields)
+                self.assertRaisesRegex(UpdateRefused, "was closed", updater.from_group, **listed(good))
         assert_follows(reply(server), GOLDEN)
-        trainer.send(good)
+        self.trainer(server).send(good)
         self.assertNotEqual(reply(server).tokens, GOLDEN.greedy_ids)
 
-    def test_scales_that_the_layout_cannot_hold(self):
-        server, uneven = self.start(wrap_ops=hopper_layouts), pick(OTHER, f"{STACKED}.")
+    def test_scales_that_need_another_layout(self):
+        even, uneven = pick(TRUE, f"{STACKED}."), pick(OTHER, f"{STACKED}.")
         uneven[f"{STACKED}.scale"] = scales = uneven[f"{STACKED}.scale"].clone()
         scales.view(torch.uint8)[0, 0] -= 30
-        with self.assertRaisesRegex(UpdateRefused, "too uneven"):
-            server.runner.updater.from_disk(str(self.checkpoint(OTHER | uneven)))
-        assert_follows(reply(server), GOLDEN, tolerance=1e-2)
-        with self.assertRaisesRegex(UpdateBroken, "too uneven"):
-            self.trainer(server).send(uneven)
+        folder, server = self.checkpoint(TRUE | uneven), self.start(wrap_ops=hopper_layouts)
+        updater, trainer, before = server.runner.updater, self.trainer(server), reply(server)
+        fresh = reply(self.start(folder, wrap_ops=hopper_layouts))
+        updater.on_layout_change = changes = mock.Mock()
+        steps = [
+            (lambda: updater.from_disk(str(folder)), fresh, 1),
+            (lambda: trainer.send(uneven), fresh, 1),
+            (lambda: trainer.send(even), before, 2),
+            (lambda: trainer.send(uneven | pick(TRUE, "layers.2.attn.wq_a.")), fresh, 3),
+        ]
+        for update, expected, count in steps:
+            update()
+            self.assertEqual((reply(server), changes.call_count), (expected, count))
 
     def test_a_trainer_that_dies_half_way(self):
         server, names = self.start(), ("head.", f"{EXPERT}.")
@@ -240,19 +249,42 @@ class TestFromATrainer(UpdateCase):
         self.assertIsNone(updater.unfit)
         assert_follows(reply(server), GOLDEN)
 
-    def test_a_trainer_that_sends_less_than_it_lists(self):
-        server, norm = self.start(), pick(OTHER, "norm.")
-        updater = server.runner.updater
-
-        def as_float32(**fields):
-            return updater.from_group(**fields | {"dtypes": ["float32"]})
-
-        with (
-            contextlib.closing(Trainer(updater.join_group, as_float32)) as trainer,
-            self.assertRaisesRegex(UpdateRefused, r"fewer bytes for norm\.weight"),
-        ):
-            trainer.send(norm)
+    def test_the_broadcasts_of_a_refused_list_are_not_taken_for_the_next(self):
+        server, norm = self.start(), TRUE["norm.weight"]
+        updater, trainer = server.runner.updater, self.trainer(server)
+        trainer.broadcast_unannounced(torch.zeros_like(norm))
+        self.assertRaisesRegex(UpdateRefused, "stray", updater.from_group, **listed({"stray": norm}))
+        self.assertRaisesRegex(UpdateRefused, "was closed", updater.from_group, **listed({"norm.weight": norm}))
         assert_follows(reply(server), GOLDEN)
+        updater.leave_group(GROUP)
+
+    def test_broadcasts_of_another_size(self):
+        server, gains = self.start(), "layers.0.hc_attn_scale"
+        cases = [(gains, OTHER[gains].bfloat16(), "fewer"), ("norm.weight", OTHER["norm.weight"].float(), "more")]
+        for name in (gains, "norm.weight", f"{STACKED}.weight", f"{STACKED}.scale", f"{EXPERT}.weight"):
+            raw = OTHER[name].flatten().view(torch.uint8)
+            cases += [(name, raw[:-missing], "fewer") for missing in (1, 3, 17) if missing < len(raw)]
+        for name, sent, word in cases:
+            with (
+                self.subTest(name, bytes=sent.nbytes),
+                contextlib.closing(trainer_of(server)) as trainer,
+                self.assertRaisesRegex(UpdateRefused, f"{word} bytes for {name}"),
+            ):
+                trainer.send({name: sent}, announced={name: TRUE[name]})
+        assert_follows(reply(server), GOLDEN)
+
+    def test_expert_codes_may_end_in_any_byte(self):
+        trainer, expert = self.trainer(self.start()), pick(TRUE, f"{EXPERT}.")
+        codes = expert[f"{EXPERT}.weight"] = expert[f"{EXPERT}.weight"].clone()
+        for last in range(256):
+            codes.view(torch.uint8)[-1, -1] = last
+            trainer.send(expert)
+
+    def test_a_slow_but_steady_trainer(self):
+        server, norms = self.start(), {name: TRUE[name] for name in TRUE if name.endswith("attn_norm.weight")}
+        trainer = self.trainer(server)
+        server.runner.updater._groups[GROUP]._timeout = datetime.timedelta(seconds=2)
+        trainer.send(norms, pause=3 / len(norms))
 
     def test_a_trainer_that_sends_nothing(self):
         server = self.start()
@@ -260,7 +292,7 @@ class TestFromATrainer(UpdateCase):
         with self.assertRaisesRegex(UpdateRefused, "already"):
             updater.join_group(GROUP, "127.0.0.1", 1, 1, 2, "gloo")
         updater._groups[GROUP]._timeout = datetime.timedelta(seconds=0.2)
-        for pattern in ("failed while receiving", "There is no group"):
+        for pattern in ("failed while receiving", "was closed"):
             with self.assertRaisesRegex(UpdateRefused, pattern):
                 updater.from_group(**listed(pick(OTHER, "head.")))
         self.assertIsNone(updater.unfit)
