@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -55,7 +56,7 @@ class GrammarCompiler:
 
 def matcher_error(matcher: LLMatcher) -> str:
     """Why a matcher is in error. Empty if that is because no text can follow."""
-    cause = matcher.get_error().partition("<state>")[0].strip()[:1000]  # a dump of the parser follows
+    cause = re.split("<state>|<backtrace>", matcher.get_error())[0].strip()[:1000]  # a dump follows
     return "" if cause == "NoExtensionBias" else cause
 
 

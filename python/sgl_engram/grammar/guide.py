@@ -91,7 +91,7 @@ class Guides:
         self._compile = None
         if compiler:
             threads = ThreadPoolExecutor(COMPILER_THREADS, "grammar")
-            self._compile = functools.lru_cache(CACHED_GRAMMARS)(functools.partial(threads.submit, compiler.matcher))
+            self._compile = functools.lru_cache(CACHED_GRAMMARS)(lambda text: threads.submit(compiler.matcher, text))
             threads.submit(lambda: compiler.tokenizer)
 
     def __call__(self, guidance: Guidance, stop_token_ids: Sequence[int]) -> Guide:

@@ -12,7 +12,7 @@ from sgl_engram.grammar.schema import Json, SchemaDocument, objects
 MAX_GRAMMAR_CHARACTERS = 1_000_000
 # Compiling takes time in the square of each of these.
 MAX_OPTIONAL_PROPERTIES = 480  # of one object; llguidance cannot follow many more in any case
-MAX_PROPERTIES = 20_000
+MAX_PROPERTIES = 10_000
 MAX_OBJECT_PROPERTIES = 5_000
 MAX_PATTERN_PROPERTIES = 100
 MAX_GBNF_RULES = 1_000

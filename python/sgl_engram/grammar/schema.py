@@ -10,6 +10,16 @@ Json = dict[str, Any]
 Branch = list[Json]  # schemas that must all hold, whose `$ref`, `allOf` and `anyOf` have been expanded
 
 MAX_EXPANDED_SCHEMAS = 200_000  # references and unions can multiply without end
+_TYPE_NAMES = {
+    str: "string",
+    int: "number",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+    list: "array",
+    dict: "object",
+}
+TYPES = frozenset(_TYPE_NAMES.values())
 ANNOTATIONS = frozenset("$schema $id id $comment $defs definitions title description default examples".split())
 _ONE_SCHEMA = frozenset("items additionalItems additionalProperties contains propertyNames not if then else".split())
 _SCHEMA_LISTS = frozenset(("allOf", "anyOf", "oneOf", "prefixItems", "items"))
@@ -41,17 +51,19 @@ class SchemaDocument:
             product = [left + right for left in product for right in factor]
         return product
 
-    def allows_non_strings(self, schema: Any) -> bool:
-        """False only if that is certain."""
+    def allowed_types(self, schema: Any) -> set[str]:
+        """It may hold a type that no valid value has, but lacks none that one has."""
 
-        def allows(part: Json) -> bool:
-            return (
-                any(name != "string" for name in types(part))
-                and ((values := literals(part)) is None or not all(isinstance(value, str) for value in values))
-                and any(map(self.allows_non_strings, keyword(part, "oneOf", list, [True])))
-            )
+        def of_part(part: Json) -> set[str]:
+            allowed = types(part)
+            if (values := literals(part)) is not None:
+                self.count(len(values))
+                allowed &= set(map(type_of, values))
+            if "oneOf" in part:
+                allowed &= self.allowed_types({"anyOf": part["oneOf"]})
+            return allowed
 
-        return any(all(map(allows, branch)) for branch in self.branches(schema))
+        return {name for branch in self.branches(schema) for name in TYPES.intersection(*map(of_part, branch))}
 
     def standalone(self, schema: Any) -> Json:
         """A document for `schema` alone, with the definitions that it reaches and without annotations."""
@@ -115,9 +127,17 @@ def keyword(schema: Json, name: str, kind: type, default: Any) -> Any:
     return value
 
 
-def types(schema: Json) -> list[Any]:
-    named = schema.get("type", ["string", "number", "boolean", "null", "array", "object"])
-    return named if isinstance(named, list) else [named]
+def types(schema: Json) -> set[str]:
+    """An integer counts as a number."""
+    named = schema.get("type", [*TYPES])
+    names = {"number" if name == "integer" else str(name) for name in (named if isinstance(named, list) else [named])}
+    if unknown := names - TYPES:
+        raise GrammarError(f"there is no type {min(unknown)[:100]!r}")
+    return names
+
+
+def type_of(value: Any) -> str:
+    return _TYPE_NAMES.get(type(value), "array")  # `Engine` may be given a tuple
 
 
 def literals(schema: Json) -> list[Any] | None:

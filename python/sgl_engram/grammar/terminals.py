@@ -130,7 +130,7 @@ class RawStrings:
 def exponent_numbers(branch: Branch) -> str | None:
     """Numbers like 1e-05, as Python prints them, from the powers of ten that lie wholly within the branch's bounds."""
     others = ("multipleOf", "enum", "const", "oneOf", "not", "if")
-    if any("number" not in types(part) or not part.keys().isdisjoint(others) for part in branch):
+    if any(not _allows_fractions(part) or not part.keys().isdisjoint(others) for part in branch):
         return None
     bounds = [(name, part[name]) for part in branch for name in _BOUNDS if type(part.get(name)) in (int, float)]
     if not bounds or any(part.get(name) is True for part in branch for name in _BOUNDS):  # draft 4's exclusive bounds
@@ -148,6 +148,11 @@ def exponent_numbers(branch: Branch) -> str | None:
         ]
         patterns += [rf"{sign}[1-9](\.\d{{1,16}})?e({'|'.join(powers)})"] if powers else []
     return _regex("|".join(patterns)) if patterns else None
+
+
+def _allows_fractions(schema: Json) -> bool:
+    named = schema.get("type", "number")
+    return named == "number" or (isinstance(named, list) and "number" in named)
 
 
 _POWERS = (*range(-40, -4), *range(16, 40))

@@ -3,7 +3,7 @@
 import json
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,12 +11,12 @@ import msgspec
 
 from sgl_engram.chat.conversation import Tool, ToolCall
 from sgl_engram.grammar.errors import GrammarError
-from sgl_engram.grammar.schema import SchemaDocument, keyword
+from sgl_engram.grammar.schema import TYPES, SchemaDocument, keyword, type_of
 
 DSML = "｜DSML｜"
 GROUNDING = tuple(f"<｜{slash}{name}｜>" for name in ("ref", "box", "point", "polygon") for slash in ("", "/"))
 
-_ATTRIBUTE = re.compile(r"""(\w+) *= *(?:"([^"]*)"|'([^']*)'|([^\s"'/>]+))""")
+_ATTRIBUTE = re.compile(r"""\b(\w++) *+= *(?:"([^"]*)"|'([^']*)'|([^\s"'/>]+))""")
 _TAG = re.compile(r" *(\w*)(.*?)(/?)[>\n]?", re.DOTALL)
 _MAX_EXPANDED_SCHEMAS = 1000  # a reply is parsed on the event loop
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -83,7 +83,7 @@ class Lexer:
         assert match
         word, rest, slash = match.groups()
         name = "calls" if word.endswith("calls") else word if word in ("invoke", "parameter") else ""
-        if not is_cut and _ATTRIBUTE.sub("", rest).strip():
+        if not is_cut and (_ATTRIBUTE.sub("", rest).strip() or not (name or body.endswith(">"))):
             return [Tag(bracket + DSML), body]
         attributes = {key: "".join(values) for key, *values in _ATTRIBUTE.findall(rest)}
         if is_cut and not (name == "invoke" and bracket == "<"):
@@ -197,24 +197,23 @@ class CallReader:
         marked, word = tag.attributes.get("string", "").lower(), text.strip()
         if marked == "true":
             return _quoted(text)
-        if marked == "false" and _is_json(word):
+        if marked == "false" and _json_type(word):
             return word
-        is_string = self._takes_only_strings(call.name, tag.attributes.get("name", ""))
-        if is_string and marked != "false":
-            return _quoted(text)
-        if not is_string and _is_json(spelled := _PYTHON_WORDS.get(word, word)):
+        allowed = self._allowed_types(call.name, tag.attributes.get("name", ""))
+        spelled = _PYTHON_WORDS.get(word, word) if marked == "false" or "string" not in allowed else word
+        if _json_type(spelled) in allowed - {"string"}:
             return spelled
-        is_broken_json = word.startswith(("{", "[", '"')) or word.lstrip("-") in ("NaN", "Infinity")
-        return None if marked == "false" and (is_broken_json or not (word or is_string)) else _quoted(text)
+        is_broken_json = word.startswith(("{", "[", '"')) or word.lstrip("-") in ("", "NaN", "Infinity")
+        return None if marked == "false" and is_broken_json else _quoted(text)
 
-    def _takes_only_strings(self, tool: str, parameter: str) -> bool:
+    def _allowed_types(self, tool: str, parameter: str) -> Set[str]:
         document = SchemaDocument(self._schemas.get(tool, {}), _MAX_EXPANDED_SCHEMAS)
         try:
             parts = [part for branch in document.branches(document.root) for part in branch]
             schemas = [own[parameter] for part in parts if parameter in (own := keyword(part, "properties", dict, {}))]
-            return bool(schemas) and not any(map(document.allows_non_strings, schemas))
+            return document.allowed_types({"anyOf": schemas or [True]})
         except (GrammarError, RecursionError):
-            return False
+            return TYPES
 
     def _lacks_arguments(self, call: _Call) -> bool:
         document = SchemaDocument(self._schemas.get(call.name, {}), _MAX_EXPANDED_SCHEMAS)
@@ -231,9 +230,8 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _is_json(text: str) -> bool:
+def _json_type(text: str) -> str | None:
     try:
-        msgspec.json.decode(text)
+        return type_of(msgspec.json.decode(text))
     except (msgspec.DecodeError, RecursionError):
-        return False
-    return True
+        return None

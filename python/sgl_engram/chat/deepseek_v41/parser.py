@@ -55,11 +55,12 @@ class DsmlParser:
             calls: list[ReplyPart] = [*self._reader.calls]
             return parts + (self._end_reasoning(keeps_calls=True) if self._undecided else []) + calls
         self._reader.finish(is_complete)
-        if not self._reader.has_begun:
-            return [*parts, *self._part("" if self._early_calls else self._newlines), *self._early_calls]
-        if not self._reader.calls and is_complete and (prose := "".join(self._reader.prose)):
-            parts += self._prose(prose)
-        return parts + self._new_calls()
+        if self._reader.calls:
+            return parts + self._new_calls()
+        if is_complete and self._reader.prose:
+            parts += self._prose("".join(self._reader.prose))
+        has_calls = self._reader.has_begun or self._early_calls
+        return [*parts, *self._part("" if has_calls else self._newlines), *self._early_calls]
 
     def _flush(self, is_complete: bool) -> list[ReplyPart]:
         """What the lexer holds. A bracket that a length limit leaves at the start of a line was to open a call."""

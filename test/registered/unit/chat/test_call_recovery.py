@@ -19,6 +19,7 @@ FILE = REPOSITORY / "python/sgl_engram/data/v41-nano/tokenizer.json"
 TOKENIZER = Tokenizer(FILE)
 TEMPLATE = DeepseekV41Template(TOKENIZER, None, "system")
 PROPERTIES = {"text": {"$ref": "#/$defs/text"}, "copies": {"type": "integer"}, "loud": {"type": "boolean"}}
+PROPERTIES["note"] = {"anyOf": [{"type": "string"}, {"type": "null"}]}
 SCHEMA = {"properties": PROPERTIES, "required": ["text"], "$defs": {"text": {"type": "string"}}}
 RULES = CallRules((Tool("jot", "", SCHEMA), Tool("rest", "", {})))
 JOT, END, END_PARAMETER = f'<{D} invoke name="jot">\n', f"</{D} invoke>\n", f"</{D} parameter>"
@@ -79,6 +80,10 @@ class RecoveryTest(unittest.TestCase):
             ("text", "buy seed", "", "buy seed"),
             ("text", "12", "", "12"),
             ("copies", "12", "", 12),
+            ("note", "12", "", "12"),
+            ("note", "null", "", None),
+            ("note", "None", "", "None"),
+            ("note", "None", as_json, None),
             ("other", '{"a": [1]}', "", {"a": [1]}),
             ("other", "{{ a }}", "", "{{ a }}"),
             ("text", "Paris", as_json, "Paris"),
@@ -105,6 +110,7 @@ class RecoveryTest(unittest.TestCase):
                 )
                 self.assertEqual(read(f"{stray}One owl, two." + calls(WHOLE)), ("", "One owl, two.", [SEED], 0))
         self.assertEqual(read(f'<{D} parameter name="a">Three owls.'), ("", "Three owls.", [], 0))
+        self.assertEqual(read(f"<{D}Owls"), ("", "Owls", [], 0))
         self.assertEqual(read(JOT + "Three owls."), ("", "Three owls.", [], 1))
 
     def test_a_final_bracket_is_delivered(self):

@@ -3,6 +3,8 @@
 With V41_TOKENIZER naming the folder of the published tokenizer, the same runs on that too, with more schemas.
 """
 
+import contextlib
+import copy
 import itertools
 import json
 import os
@@ -17,6 +19,8 @@ from sgl_engram.chat.deepseek_v41.template import DeepseekV41Template
 from sgl_engram.chat.template import ReplyStyle
 from sgl_engram.frontend.tokenizer import Detokenizer, Tokenizer
 from sgl_engram.grammar.compiler import GrammarCompiler
+from sgl_engram.grammar.errors import GrammarError
+from sgl_engram.grammar.schema import objects
 from testkit.fixtures import TINY_CHECKPOINT
 from testkit.registry import register_cpu_ci
 
@@ -204,6 +208,16 @@ class CallSchemasTest(unittest.TestCase):
         self.assertFalse(self.passes(matcher, {"b": "x", "a": "1"}))
         many = self.matcher({"properties": {f"p{at}": {} for at in range(70)}, "required": ["p69"]}, strict=False)
         self.assertEqual([self.passes(many, {"p68": 1, name: 1, "p0": 1}) for name in ("p69", "p5")], [True, False])
+
+    def test_a_malformed_schema_is_refused_and_never_crashes(self):
+        rng = random.Random(1)
+        keywords = "type enum const $ref allOf anyOf oneOf not if pattern format minLength minimum properties required"
+        for _ in range(2 * self.schemas):
+            schema, _ = tool_schema(rng)
+            junk = rng.choice([*VALUES, "#", "#a", "#/$defs/tree/type/0", "(", ")|", "(?=", "[", "\\", 10**400])
+            rng.choice(list(objects(schema)))[rng.choice(keywords.split())] = copy.deepcopy(junk)
+            with contextlib.suppress(ChatError, GrammarError):
+                self.matcher(schema, strict=rng.random() < 0.5)
 
     def test_what_cannot_be_enforced_is_named(self):
         doubling = {f"d{at}": {"allOf": [{"$ref": f"#/$defs/d{at + 1}"}] * 2} for at in range(40)} | {"d40": {}}

@@ -33,7 +33,7 @@ class CostlyGrammarsTest(FrontCase):
                 ({"tools": [tool(parameters={"properties": {"a": wide}}, strict=True)]}, "over 480 optional"),
                 ({"tools": [tool(parameters=wide, strict=True)]}, "over 480 optional"),
                 ({"json_schema": properties(5001, required=True)}, "over 5000 properties in one object"),
-                ({"json_schema": {"anyOf": [properties(400)] * 51}}, "over 20000 properties"),
+                ({"json_schema": {"anyOf": [properties(400)] * 26}}, "over 10000 properties"),
                 ({"json_schema": {"patternProperties": properties(101)["properties"]}}, "over 100 `patternProp"),
                 ({"ebnf": "".join(f'r{at} ::= "a"\n' for at in range(1001))}, "over 1000 rules"),
             ):
