@@ -10,6 +10,7 @@ from sgl_kernel_ext.hopper.device import multiprocessors
 from sgl_kernel_ext.hopper.launch import Library
 from sgl_kernel_ext.hopper.linear import QuantizedInput, TiledWeight
 from sgl_kernel_ext.ops import Shapes
+from sgl_kernel_ext.portable import attention as portable
 from sgl_kernel_ext.reference.attention import HeadProjection, Picked
 from sgl_kernel_ext.rows import Recent, Rows
 
@@ -18,8 +19,9 @@ _MAX_PICKS = 512
 _LIBRARY = Library.of("attention.cu", MAX_WINDOW=_MAX_WINDOW, MAX_PICKS=_MAX_PICKS)
 _TILE = 64
 _STREAM_HEADS = 64
-_SPLIT_HEADS = 16
-_MIN_NARROW_TILES = 24  # for each multiprocessor: that kernel's blocks are slow until several share one
+_MAX_SPLIT_TILES, _MAX_SPLIT_VALUE_TILES = 10, 12  # as in attention_split.cuh
+# The split kernel's heads for a cluster and blocks in it, fastest first.
+_SPLITS = ((8, 8), (16, 8), (8, 4), (16, 4), (32, 4), (64, 4), (8, 2), (16, 2), (32, 2))
 
 
 class _Kernel(IntEnum):
@@ -32,27 +34,26 @@ class _Kernel(IntEnum):
 
 class _Plan(NamedTuple):
     kernel: _Kernel
-    cluster: int = 1  # the blocks that share a row's tiles
+    heads: int  # of a block
+    cluster: int = 1  # the blocks that share those heads of a row
 
 
-def _plan(rows: int, heads: int, tiles: int, sms: int) -> _Plan:
-    """Share a row among the most blocks for which each still has a multiprocessor of its own."""
-    clusters = rows * -(-heads // _SPLIT_HEADS)
-    # A cluster stays within one group of about 16 multiprocessors, and one such group may be much smaller.
-    groups = sms // 16 - 1
-    for size in (10, 5, 4, 3, 2):
-        if size <= tiles and clusters <= (sms // 2 if size == 2 else groups * (16 // size)):
-            return _Plan(_Kernel.SPLIT, size)
-    if heads != _STREAM_HEADS:
-        return _Plan(_Kernel.NARROW if clusters * tiles >= _MIN_NARROW_TILES * sms else _Kernel.SPLIT)
-    if tiles <= 2 and clusters <= sms:
-        return _Plan(_Kernel.SPLIT)
-    return _Plan(_Kernel.STREAM, 2 if 2 * rows <= sms and tiles > 4 else 1)
+def _plan(rows: int, heads: int, window: int, top_k: int, sms: int) -> _Plan:
+    """Share a row among the most blocks that each still get an SM. All plans give the same bits."""
+    window_tiles, pick_tiles = -(-window // _TILE), -(-top_k // _TILE)
+    if window_tiles + pick_tiles <= _MAX_SPLIT_TILES and 2 * window_tiles + pick_tiles <= _MAX_SPLIT_VALUE_TILES:
+        for share, size in _SPLITS:
+            # A cluster stays within one GPC of about 16 SMs, and one GPC may be much smaller.
+            room = sms // 2 if size == 2 else (sms // 16 - 1) * (16 // size)
+            if rows * -(-heads // share) <= room:
+                return _Plan(_Kernel.SPLIT, share, size)
+    if heads == _STREAM_HEADS:
+        return _Plan(_Kernel.STREAM, heads)
+    return _Plan(_Kernel.NARROW, 8 if heads <= 8 else 16)
 
 
 def _plan_for(q: Tensor, window: int, picked: Picked | None) -> _Plan:
-    top_k = picked.picks.shape[1] if picked else 0
-    return _plan(len(q), q.shape[1], -(-window // _TILE) + -(-top_k // _TILE), multiprocessors(q.device))
+    return _plan(len(q), q.shape[1], window, picked.picks.shape[1] if picked else 0, multiprocessors(q.device))
 
 
 def _launch(
@@ -64,6 +65,7 @@ def _launch(
     recent: Recent,
     window: int,
     picked: Picked | None,
+    block_rows: int = 0,
 ) -> None:
     plan, quantized = _plan_for(q, window, picked), out if isinstance(out, QuantizedInput) else None
     _LIBRARY.launch(
@@ -75,6 +77,7 @@ def _launch(
         fresh=recent.fresh,
         ring=recent.ring,
         window=window,
+        block_rows=block_rows,
         pool=picked and picked.entries.pool,
         page_table=picked and picked.entries.page_table,
         picks=picked and picked.picks,
@@ -82,6 +85,7 @@ def _launch(
         quantized=quantized and quantized.memory,
         padded_rows=quantized.padded_rows if quantized else 0,
         kernel=plan.kernel,
+        block_heads=plan.heads,
         cluster=plan.cluster,
         sms=multiprocessors(q.device),
     )
@@ -92,6 +96,14 @@ def attend(
 ) -> Tensor:
     out = q.new_empty(q.shape)
     _launch(out, q, sink, rope, rows, recent, window, picked)
+    return out
+
+
+def attend_block(q: Tensor, sink: Tensor, rope: Tensor, rows: Rows, recent: Recent, window: int, block: int) -> Tensor:
+    if window + block > _MAX_WINDOW:
+        return portable.attend_block(q, sink, rope, rows, recent, window, block)
+    out = q.new_empty(q.shape)
+    _launch(out, q, sink, rope, rows, recent, window + block, None, block)
     return out
 
 
@@ -111,7 +123,7 @@ def attend_and_project(
         projection.round_input
         and isinstance(down, TiledWeight)
         and isinstance(up, TiledWeight)
-        and _plan_for(q, window, picked) == _Plan(_Kernel.STREAM)
+        and _plan_for(q, window, picked).kernel == _Kernel.STREAM
         and linear.can_quantize_result(count, groups, down)
     ):
         attended = attend(q, sink, rope, rows, recent, window, picked).view(count, groups, -1)

@@ -1,293 +1,317 @@
-// Attention for few rows. A cluster takes 16 heads of one row: its blocks share out the row's tiles, and
-// then merge their sums through each other's shared memory.
+// Attention for few rows. A cluster takes HEADS heads of one row. Its blocks split QK by tiles, exchange their maxima
+// and then their weights through distributed shared memory, and split PV by features. So no sum is split.
 #pragma once
-#include "attention_entries.cuh"
+#include "attention_packed.cuh"
 
 namespace split {
 
-constexpr int kHeads = 16;
-constexpr int kThreads = 256;
-constexpr int kMaxBlocks = 10;
-constexpr int kPadded = kTile + 8;  // keeps the rows of a [heads, entries] array in different banks
+using namespace packed;
 
-struct Shared {
-  union {
-    HalfTile tile[2];
-    float4 inbox[2 * sizeof(HalfTile) / sizeof(float4)];  // once the cluster is done with its tiles
+constexpr int kMaxTiles = 10;
+constexpr int kMaxValueTiles = 12;  // where a tile of the window counts twice, for its wider codes
+
+template <int HEADS, int BLOCKS>
+struct Block {
+  static constexpr int kGroups = HEADS / kGroup;
+  static constexpr int kWarpgroups = (kMaxTiles + BLOCKS - 1) / BLOCKS;  // each scores a tile
+  static constexpr int kThreads = 128 * kWarpgroups;
+  static constexpr int kSlices = kPanels / BLOCKS;  // of 64 features; the first warpgroups each sum one
+  static constexpr int kQ8Tiles = (kWindowTiles + BLOCKS - 1) / BLOCKS;
+  static constexpr int kLocators = 256;  // threads
+  static constexpr int kValueTurns = (kMaxTiles + kWarpgroups - 1) / kWarpgroups;
+  // Whether there is room to fetch the values along with the keys. Otherwise they take the keys' place.
+  static constexpr bool kEarlyValues = BLOCKS > 2 && HEADS < 64;
+  using Scales = uint32_t[kValueTurns][kSlices];
+  static_assert(kSlices < kWarpgroups, "the last warpgroup is free for the row sums");
+
+  __host__ __device__ static constexpr int keys_offset(int warpgroup) {
+    const int wide = warpgroup < kQ8Tiles ? warpgroup : kQ8Tiles;
+    return 8 * (wide * Q8Records::kPitch + (warpgroup - wide) * Q4Records::kPitch);
+  }
+
+  struct Values {
+    uint4 codes[2 * kSlices][kMaxValueTiles * kTile + 4];  // for each 32 features, entry by entry
+    uint16_t factors[kMaxTiles][4 * kSlices][4][8][2];     // of each block; entry 8i + 2t + j is at [t][i][j]
   };
-  float logits[4][kHeads][kPadded];  // summed over a quarter of the features each
-  bf16 weights[kHeads][kPadded];
-  float4 softmax[kMaxBlocks][kHeads];  // every block's row_max and row_sum
-  float rescale[kHeads];
-  float sink[kHeads];
-  RowEntries entries;
-  Mbarrier delivered;
-};
 
-// The first blocks of a cluster each merge the features of some warps.
-template <int BLOCKS>
-struct Mail {
-  static constexpr int kOwners = BLOCKS >= 8 ? 8 : BLOCKS >= 4 ? 4 : BLOCKS >= 2 ? 2 : 1;
-  static constexpr int kPieces = 16 / kOwners;  // of each owner
+  struct Keys {
+    Panel<HEADS> queries[kPanels];
+    uint8_t keys[keys_offset(kWarpgroups)];
+  };
 
-  // Where 8 features of a head lie: four in this place, and four 32 further on.
-  static __device__ __forceinline__ float4* place(Shared& s, int sender, int piece, int upper_heads, int lane) {
-    return s.inbox + ((sender * 2 + upper_heads) * kPieces + piece) * 64 + lane;
+  struct Shared {
+    union {
+      Keys qk;
+      struct {
+        Panel<HEADS> weights[kMaxTiles];
+        uint8_t gap[kEarlyValues ? sizeof(Keys) - kMaxTiles * sizeof(Panel<HEADS>) : 16];
+        Values values;
+      } pv;
+    };
+    union {
+      float by_warp[4][HEADS];
+      struct {
+        float row_max[HEADS], rescale[HEADS];
+      };
+    } maxima[kMaxTiles];
+    float sums[kMaxTiles][4][HEADS];  // by warp
+    float output_scales[HEADS];
+    RowEntries entries;
+    Mbarrier maxima_in, weights_in;
+  };
+
+  const Params& p;
+  Shared& s;
+  const unsigned rank = blockIdx.y, first_head = blockIdx.z * HEADS;
+  const unsigned warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
+  const int tile = rank + BLOCKS * warpgroup;
+  int tiles = 0;
+
+  __device__ __forceinline__ uint8_t* keys() const { return s.qk.keys + keys_offset(warpgroup); }
+
+  __device__ __forceinline__ void locate(Indices<kLocators>& indices) {
+    if (threadIdx.x < kLocators) indices.load(p, blockIdx.x), s.entries.locate(p, blockIdx.x, indices);
+    __syncthreads();
+    tiles = s.entries.count_tiles(p);
   }
 
-  static __device__ __forceinline__ int bytes(int heads) {
-    return BLOCKS * (kHeads + (heads > 8 ? 2 : 1) * kPieces * 64) * sizeof(float4);
+  __device__ __forceinline__ void fetch_tile() const {
+    if (tile < p.window_tiles) fetch_keys<Q8Records>(p, s.entries, tile, keys());
+    else if (tile < tiles) fetch_keys<Q4Records>(p, s.entries, tile, keys());
   }
 
-  static __device__ __forceinline__ void send(Shared& s, float4* to, float4 value, int owner) {
-    if (BLOCKS == 1) *to = value;
-    if (BLOCKS > 1) st_async(to, value, s.delivered, owner);
-  }
-};
-
-// A warp's part in the MMAs. It scores 32 entries over 4 pieces, and sums 2 pieces over all entries.
-struct Warp {
-  uint4 queries[4][2];       // [panel, pair of pieces]
-  float sums[2][4][4] = {};  // [piece, panel, value]
-  const unsigned index = threadIdx.x / 32, lane = threadIdx.x % 32;
-
-  // Rows of the MMA beyond `heads` repeat the last.
-  __device__ __forceinline__ void load_queries(const Params& p, int first_head, int heads,
-                                               uint4 (&pieces)[4][2]) const {
-    const bf16* q = p.q + blockIdx.x * p.q_stride;
+  // Calls work(turn, tile) for the tiles whose values this warpgroup brings. Two threads share an entry.
+  template <typename Work>
+  __device__ __forceinline__ void for_value_tiles(Work work) const {
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const unsigned head = first_head + min(8 * h + lane / 4, heads - 1);
-      const uint4* own = reinterpret_cast<const uint4*>(q) + (head * kHeadDim / 8 + index / 2 * 16 + lane % 4);
-#pragma unroll
-      for (int c = 0; c < 4; ++c) pieces[c][h] = __ldca(own + 4 * c);
+    for (int turn = 0; turn < kValueTurns; ++turn) {
+      if (const int tile = turn * kWarpgroups + warpgroup; tile < tiles) work(turn, tile);
     }
   }
 
-  __device__ __forceinline__ void keep_queries(const Shared& s, uint4 (&pieces)[4][2]) {
-    if (index / 2 == 3) {
-      const float4* angles = s.entries.angles + lane % 4 * 2;
-      rotate(pieces[2], angles[0], angles[1], 1.0f);
-      rotate(pieces[3], angles[8], angles[9], 1.0f);
-    }
+  // Starts to copy the block's features of every entry, and to load their scales.
+  __device__ __forceinline__ void fetch_values(Scales& scales) const {
+    const unsigned entry = threadIdx.x % 128 / 2, half = threadIdx.x % 2, piece = 2 * kSlices * rank + half;
+    for_value_tiles([&](int turn, int tile) {
+      if (turn * kWarpgroups < kWindowTiles && tile < p.window_tiles) {
+        const uint8_t* record = s.entries.window_record(tile, entry);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) queries[i / 2][i % 2] = query_operand(pieces[i % 2 * 2], pieces[i % 2 * 2 + 1], i / 2);
+        for (int i = 0; i < 2 * kSlices; ++i) {
+          const uint8_t* from = record + 32 * (piece - half + i) + 16 * half;
+          cp_async<16>(&s.pv.values.codes[i][2 * (tile * kTile + entry) + half], from);
+          if (i % 2 == 0) scales[turn][i / 2] = __ldca(record + kHeadDim + piece + i);
+        }
+      } else {
+        const uint8_t* record = s.entries.picked_record(p, tile, entry);
+#pragma unroll
+        for (int i = 0; i < 2 * kSlices; i += 2) {
+          uint4* to = &s.pv.values.codes[half + i][(p.window_tiles + tile) * kTile + entry];
+          cp_async<16>(to, record + 16 * (piece + i));
+          scales[turn][i / 2] = __ldca(reinterpret_cast<const uint16_t*>(record + kHalfDim) + piece + i);
+        }
+      }
+    });
   }
 
-  __device__ __forceinline__ void score(Shared& s) const {
-    const unsigned quarter = index / 2, first = index % 2 * 32;
-    const int offset = swizzled(first + lane % 8, quarter % 2 * 64 + lane / 8 * 16);
-    float logits[4][4] = {};
+  __device__ __forceinline__ void store_factors(const Scales& scales) const {
+    const unsigned entry = threadIdx.x % 128 / 2;
+    for_value_tiles([&](int turn, int tile) {
+      const bool in_window = turn * kWarpgroups < kWindowTiles && tile < p.window_tiles;
 #pragma unroll
-    for (int panel = 0; panel < 4; ++panel) {
+      for (int slice = 0; slice < kSlices; ++slice) {
+        const uint32_t own = scales[turn][slice];
+        const uint32_t both = in_window ? q8_factors(own * 0x10001) : q4_factors(widen_bytes(own, 0, 0, 1));
+        for (int i = 0; i < 2; ++i) {
+          const unsigned block = 4 * slice + threadIdx.x % 2 * 2 + i;
+          s.pv.values.factors[tile][block][entry / 2 % 4][entry / 8][entry % 2] = both >> 16 * i;
+        }
+      }
+    });
+  }
+
+  // Waits for the earlier kernels, and puts the queries and the block's tiles in place.
+  //
+  // Three dependent loads lead to a record, but most of what they read was written long before. So the block follows
+  // whatever indices are there while it waits, and afterwards checks them alongside its loads of records.
+  __device__ __forceinline__ void load(Scales& scales) {
+    Indices<kLocators> guessed, actual;
+    locate(guessed);
+    if (tile < tiles) s.entries.prefetch(p, tile);
+    cluster_sync_relaxed();  // a block must have started before others write to it
+    pdl_wait();
+    Queries<HEADS, kThreads / 32> queries(p, blockIdx.x, first_head);
+    if (threadIdx.x < kLocators) actual.load_picks(p, blockIdx.x), actual.load_pages(p, guessed);
+    fetch_tile();
+    if (kEarlyValues) fetch_values(scales);
+    if (__syncthreads_or(threadIdx.x < kLocators && actual.differ(guessed))) {
+      cp_async_wait_all();
+      locate(actual);
+      fetch_tile();
+      if (kEarlyValues) fetch_values(scales);
+    }
+    if (threadIdx.x == 0) {
+      const int own_tiles = (tiles + BLOCKS - 1 - rank) / BLOCKS;
+      s.maxima_in.arrive_expect_tx(tiles * sizeof(s.maxima[0]));
+      s.weights_in.arrive_expect_tx(tiles * sizeof(s.sums[0]) + (tiles - own_tiles) * sizeof(Panel<HEADS>));
+    }
+    queries.store(s.qk.queries, s.entries);
+    fence_async_proxy();
+    cp_async_wait_all();
+    __syncthreads();
+  }
+
+  // Sends a result of `reduce_entries` to every block. Lanes that hold the same one take different blocks.
+  __device__ __forceinline__ void broadcast(float (&by_warp)[4][HEADS], float2 value, Mbarrier& done) const {
+    float2* to = reinterpret_cast<float2*>(&by_warp[own_warp()][own_head(lane_g() % kGroups)]);
 #pragma unroll
-      for (int n = 0; n < 4; ++n) {
-        const uint4 keys = ldmatrix(s.tile[quarter / 2][panel] + offset + n * 8 * 128);
-        mma_bf16(logits[n], queries[panel][0], keys.x, keys.y);
-        mma_bf16(logits[n], queries[panel][1], keys.z, keys.w);
+    for (int first = 0; first < BLOCKS; first += 8 / kGroups) {
+      if (const int peer = first + lane_g() / kGroups; peer < BLOCKS) st_async(to, value, done, peer);
+    }
+  }
+
+  __device__ __forceinline__ void score(Logits<HEADS>& logits) const {
+    if (tile < p.window_tiles) gemm_qk<Q8Records>(logits, s.qk.queries, keys());
+    else gemm_qk<Q4Records>(logits, s.qk.queries, keys());
+    logits.mask(s.entries.seen(tile));
+    broadcast(s.maxima[tile].by_warp, logits.warp_max(), s.maxima_in);
+  }
+
+  // Turns the warps' maxima for a head into the online softmax's maximum and rescaling for each tile.
+  __device__ __forceinline__ void scan_maxima(int head) const {
+    float best[kMaxTiles], row_max = kNoMax;
+    s.maxima_in.wait(0);
+#pragma unroll
+    for (int i = 0; i < kMaxTiles; ++i) {
+      const auto& by_warp = s.maxima[i].by_warp;
+      best[i] = fmaxf(fmaxf(by_warp[0][head], by_warp[1][head]), fmaxf(by_warp[2][head], by_warp[3][head]));
+    }
+#pragma unroll
+    for (int i = 0; i < kMaxTiles; ++i) {  // nothing reads those past the row's tiles
+      s.maxima[i].rescale[head] = raise_max(row_max, best[i]);
+      s.maxima[i].row_max[head] = row_max;
+    }
+  }
+
+  __device__ __forceinline__ void share_weights(const Logits<HEADS>& logits) const {
+    Panel<HEADS>& weights = s.pv.weights[tile];
+    const auto row_max = [&](int group) { return read<float2>(&s.maxima[tile].row_max[own_head(group)]); };
+    const float2 sum = logits.store_weights(weights, row_max);
+    fence_async_proxy();
+    named_barrier_sync(1 + warpgroup, 128);
+    const unsigned peer = own_warp() + 4 * (threadIdx.x % 32);
+    if (peer < BLOCKS && peer != rank) tma_copy_to_peer(weights, sizeof(weights), s.weights_in, peer);
+    broadcast(s.sums[tile], sum, s.weights_in);
+  }
+
+  // A thread sums this feature of the block's and the next one, which is what a transposing load of Q4 codes gives it.
+  __device__ __forceinline__ unsigned own_feature() const {
+    return 64 * warpgroup + own_warp() / 2 * 32 + 4 * lane_g() + own_warp() % 2 * 2;
+  }
+
+  template <bool IN_WINDOW>
+  __device__ __forceinline__ Operands unpack_values(int tile) const {
+    const uint4* codes = s.pv.values.codes[own_feature() / 32];
+    const auto& own_factors = s.pv.values.factors[tile][own_feature() / 16][lane_t()];
+    const uint4 factors[2] = {read<uint4>(own_factors[0]), read<uint4>(own_factors[4])};
+    uint2 pairs[8];  // for the entries 8i + 2t and the next
+    if (IN_WINDOW) {
+      const uint8_t* own = reinterpret_cast<const uint8_t*>(codes + 2 * (tile * kTile + 2 * lane_t()));
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const uint8_t* at = own + own_feature() % 32 + i * 8 * 32;
+        const uint4 four = Q8Records::pairs(read<uint16_t>(at), read<uint16_t>(at + 32), word(factors[i / 4], i % 4));
+        pairs[i] = {four.x, four.y};
+      }
+    } else {
+      const uint4* rows = codes + (p.window_tiles + tile) * kTile + threadIdx.x % 32;
+      const uint4 nibbles[2] = {ldmatrix_trans(rows), ldmatrix_trans(rows + 32)};
+      const unsigned turn = own_warp() % 2 ? 0 : 8;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const uint32_t own = word(nibbles[i / 4], i % 4);
+        pairs[i] = Q4Records::two_pairs(__funnelshift_l(own, own, turn), __funnelshift_l(own, own, turn - 6),
+                                        word(factors[i / 4], i % 4));
       }
     }
+    Operands a;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int n = i / 2, h = i % 2;
-      float* to = &s.logits[quarter][8 * h + lane / 4][first + 8 * n + lane % 4 * 2];
-      *reinterpret_cast<float2*>(to) = {logits[n][2 * h], logits[n][2 * h + 1]};
-    }
+    for (int i = 0; i < 4; ++i) a.steps[i] = {pairs[2 * i].x, pairs[2 * i].y, pairs[2 * i + 1].x, pairs[2 * i + 1].y};
+    return a;
   }
 
-  __device__ __forceinline__ void sum(const Shared& s) {
-    const float rescale[2] = {s.rescale[lane / 4], s.rescale[lane / 4 + 8]};
+  __device__ __forceinline__ void gemm_pv(float (&acc)[HEADS / 2]) const {
+    const auto rescale = [&](int tile) {
+      scale_heads(acc, [&](int group) { return read<float2>(&s.maxima[tile].rescale[own_head(group)]); });
+    };
+    gemm<HEADS>(acc, s.pv.weights, 0, p.window_tiles, [&](int i) { return unpack_values<true>(i); }, rescale);
+    gemm<HEADS>(acc, s.pv.weights, p.window_tiles, tiles, [&](int i) { return unpack_values<false>(i); }, rescale);
+  }
+
+  __device__ __forceinline__ void find_output_scale(int head) const {
+    const float sink = p.sink[min(first_head + head, p.heads - 1)];
+    float sums[4] = {};
+#pragma unroll 2
+    for (int i = 0; i < tiles; ++i) {
 #pragma unroll
-    for (int i = 0; i < 32; ++i) sums[i / 16][i / 4 % 4][i % 4] *= rescale[i / 2 % 2];
-    const int offset = swizzled(lane % 16, index % 4 * 32 + lane / 16 * 16);
+      for (int w = 0; w < 4; ++w) sums[w] = fmaf(sums[w], s.maxima[i].rescale[head], s.sums[i][w][head]);
+    }
+    const float row_sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    s.output_scales[head] = output_scale(s.maxima[tiles - 1].row_max[head], row_sum, sink);
+  }
+
+  __device__ __forceinline__ void store(float (&acc)[HEADS / 2]) const {
+    const int feature = rank * 64 * kSlices + own_feature();
+    const float2 angle = reinterpret_cast<const float2*>(s.entries.angles)[feature % kRopeDim / 2];
+    bf16* out = p.out + (int64_t(blockIdx.x) * p.heads + first_head + own_head(0)) * kHeadDim + feature;
+    scale_heads(acc, [&](int group) { return read<float2>(&s.output_scales[own_head(group)]); });
 #pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      const uint4 weights = ldmatrix(&s.weights[lane % 16][16 * step + lane / 16 * 8]);
-#pragma unroll
-      for (int panel = 0; panel < 4; ++panel) {
-        const uint4 values = ldmatrix_trans(s.tile[index / 4][panel] + offset + step * 16 * 128);
-        mma_bf16(sums[0][panel], weights, values.x, values.y);
-        mma_bf16(sums[1][panel], weights, values.z, values.w);
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      const int group = i / 2, h = i % 2;
+      uint32_t pair = pack_bf16(acc[4 * group + h], acc[4 * group + 2 + h]);
+      if (feature >= kRopeStart) rotate(pair, angle.x, -angle.y);
+      if (first_head + own_head(group) + h < p.heads) {
+        *reinterpret_cast<uint32_t*>(out + (group * kGroup + h) * kHeadDim) = pair;
       }
     }
   }
 
-  template <int BLOCKS>
-  __device__ __forceinline__ void send(Shared& s, int rank, int heads) const {
-    using M = Mail<BLOCKS>;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int h = i / 4, c = i / 2 % 2, part = i % 2;
-      if (8 * h >= heads) break;
-      const float *low = sums[c][2 * part] + 2 * h, *high = sums[c][2 * part + 1] + 2 * h;
-      float4* to = M::place(s, rank, 2 * index % M::kPieces + c, h, lane) + 32 * part;
-      M::send(s, to, {low[0], low[1], high[0], high[1]}, 2 * index / M::kPieces);
-    }
+  __device__ __forceinline__ void run() {
+    const unsigned from_end = kThreads - 1 - threadIdx.x;  // the last warpgroup has the least to do
+    Scales scales;
+    Logits<HEADS> logits;
+    load(scales);
+    if (tile < tiles) score(logits);
+    cluster_arrive_relaxed();
+    if (kEarlyValues) store_factors(scales);
+    cluster_wait();  // the memory of the queries and keys is now free in every block
+
+    if (!kEarlyValues) fetch_values(scales);
+    if (from_end < HEADS) scan_maxima(from_end);
+    __syncthreads();
+    if (tile < tiles) share_weights(logits);
+    if (!kEarlyValues) store_factors(scales), cp_async_wait_all();
+    __syncthreads();
+    s.weights_in.wait(0);
+    cluster_arrive_relaxed();
+
+    float acc[HEADS / 2] = {};
+    if (warpgroup < kSlices) gemm_pv(acc);
+    else if (from_end < HEADS) find_output_scale(from_end);
+    __syncthreads();
+    if (warpgroup < kSlices) store(acc);
+    cluster_wait();  // until every block has its weights, copies may be reading this one's
   }
 };
 
-// The online softmax. 16 threads share a head, and each takes 4 entries of every tile.
-struct Softmax {
-  float row_max = kNoMax, row_sum = 0;
-  const unsigned head = threadIdx.x / 16, first = threadIdx.x % 16 * 4;
-
-  __device__ __forceinline__ void online_softmax(Shared& s, int seen) {
-    float x[4] = {}, best = -INFINITY;
-#pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      const float4 part = *reinterpret_cast<const float4*>(&s.logits[quarter][head][first]);
-      x[0] += part.x, x[1] += part.y, x[2] += part.z, x[3] += part.w;
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) x[i] = int(first) + i < seen ? x[i] * kLogitScale : -INFINITY, best = fmaxf(best, x[i]);
-#pragma unroll
-    for (int apart = 1; apart < 16; apart *= 2) best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, apart));
-    const float risen = fmaxf(row_max, best), rescale = exp2_approx(row_max - risen);
-    row_max = risen;
-    row_sum *= rescale;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) x[i] = exp2_approx(x[i] - row_max), row_sum += x[i];
-    *reinterpret_cast<uint2*>(&s.weights[head][first]) = {pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3])};
-    if (first == 0) s.rescale[head] = rescale;
-  }
-
-  template <int BLOCKS>
-  __device__ __forceinline__ void send(Shared& s, int rank) {
-#pragma unroll
-    for (int apart = 1; apart < 16; apart *= 2) row_sum += __shfl_xor_sync(ALL_LANES, row_sum, apart);
-    const int owner = threadIdx.x % 16;
-    if (owner < Mail<BLOCKS>::kOwners) Mail<BLOCKS>::send(s, &s.softmax[rank][head], {row_max, row_sum}, owner);
-  }
-};
-
-// The result for 8 features of a head, from every block's sums.
-template <int BLOCKS>
-__device__ __forceinline__ uint4 merge(Shared& s, int piece, int head, int feature) {
-  float row_max = kNoMax, row_sum = 0, sums[8] = {};
-#pragma unroll
-  for (int sender = 0; sender < BLOCKS; ++sender) row_max = fmaxf(row_max, s.softmax[sender][head].x);
-#pragma unroll
-  for (int sender = 0; sender < BLOCKS; ++sender) {
-    const float4* from = Mail<BLOCKS>::place(s, sender, piece, head / 8, threadIdx.x % 32);
-    const float4 low = from[0], high = from[32];
-    const float values[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-    const float share = exp2_approx(s.softmax[sender][head].x - row_max);
-    row_sum += share * s.softmax[sender][head].y;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) sums[i] += share * values[i];
-  }
-  const float f = output_scale(row_max, row_sum, s.sink[head]);
-  uint4 result = {pack_bf16(sums[0] * f, sums[1] * f), pack_bf16(sums[2] * f, sums[3] * f),
-                  pack_bf16(sums[4] * f, sums[5] * f), pack_bf16(sums[6] * f, sums[7] * f)};
-  if (feature >= kRopeStart) {
-    const float4* angles = s.entries.angles + (feature - kRopeStart) / 4;
-    rotate(result.x, result.y, angles[0], -1.0f);
-    rotate(result.z, result.w, angles[1], -1.0f);
-  }
-  return result;
-}
-
-__device__ __forceinline__ void unpack_recent(Shared& s, int tile) {
-  Q8Piece pieces[4];
-  load_recent(pieces, s.entries, tile, threadIdx.x / 128);
-  unpack(pieces, s.tile[threadIdx.x / 128]);
-}
-
-__device__ __forceinline__ void unpack_first_tile(const Params& p, Shared& s, int tiles) {
-  const int tile = blockIdx.y, half = threadIdx.x / 128;
-  if (tile < p.window_tiles) {
-    unpack_recent(s, tile);
-  } else if (tile < tiles) {
-    Q4Piece pieces[4];
-    load_picked(pieces, p, own_picks(p, s.entries, tile), half);
-    unpack(pieces, s.tile[half]);
-  }
-}
-
-__device__ __forceinline__ int locate(const Params& p, Shared& s, Indices<kThreads>& indices) {
-  indices.load(p, blockIdx.x);
-  s.entries.locate(p, blockIdx.x, indices);
-  __syncthreads();
-  return s.entries.count_tiles(p);
-}
-
-// Waits for the earlier kernels, puts the queries and the block's first tile in place, and counts the row's tiles.
-//
-// Three loads in a row lead to a record, but most of what they read was written long before. So the block follows
-// whatever indices are there while it waits, and afterwards checks them alongside its first loads of records.
-template <int BLOCKS>
-__device__ __forceinline__ int begin(const Params& p, Shared& s, Warp& warp, int first_head, int heads) {
-  Indices<kThreads> guessed, actual;
-  int tiles = locate(p, s, guessed);
-  if (BLOCKS > 1) s.entries.prefetch<kThreads>(p, blockIdx.y, tiles, BLOCKS);
-  pdl_wait();
-  uint4 queries[4][2];
-  warp.load_queries(p, first_head, heads, queries);
-  actual.load_picks(p, blockIdx.x);
-  actual.load_pages(p, guessed);
-  unpack_first_tile(p, s, tiles);
-  if (__syncthreads_or(actual.differ(guessed))) {
-    tiles = locate(p, s, actual);
-    unpack_first_tile(p, s, tiles);
-    __syncthreads();
-  }
-  warp.keep_queries(s, queries);
-  return tiles;
-}
-
-// Runs through every `step`th tile from the block's first. The next picked records load while a tile is multiplied.
-__device__ __forceinline__ void attend_tiles(const Params& p, Shared& s, Warp& warp, Softmax& softmax, int tiles,
-                                             int step) {
-  const int half = threadIdx.x / 128;
-#pragma unroll 1
-  for (int tile = blockIdx.y; tile < tiles; tile += step) {
-    const int next = tile + step;
-    Q4Piece picked[4];
-    if (next >= p.window_tiles && next < tiles) load_picked(picked, p, own_picks(p, s.entries, next), half);
-    warp.score(s);
-    __syncthreads();
-    softmax.online_softmax(s, s.entries.seen(tile));
-    __syncthreads();
-    warp.sum(s);
-    if (next >= tiles) return;
-    __syncthreads();
-    next < p.window_tiles ? unpack_recent(s, next) : unpack(picked, s.tile[half]);
-    __syncthreads();
-  }
-}
-
-// The grid is [rows, BLOCKS, groups of kHeads heads].
-template <int BLOCKS>
-__global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ Params p) {
-  using M = Mail<BLOCKS>;
+// The grid is [rows, BLOCKS, shares of HEADS heads].
+template <int HEADS, int BLOCKS>
+__global__ void __launch_bounds__(Block<HEADS, BLOCKS>::kThreads, BLOCKS > 2 && HEADS < 64 ? 2 : 1)
+    attend(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) uint8_t memory[];
-  Shared& s = *reinterpret_cast<Shared*>(memory);
-  const int row = blockIdx.x, rank = blockIdx.y;
-  const int first_head = blockIdx.z * kHeads, heads = min(kHeads, p.heads - first_head);
+  auto& s = *reinterpret_cast<typename Block<HEADS, BLOCKS>::Shared*>(memory);
   pdl_launch_dependents();
-  if (threadIdx.x < heads) s.sink[threadIdx.x] = p.sink[first_head + threadIdx.x];
-  if (BLOCKS > 1 && threadIdx.x == 0) {
-    s.delivered.init(1);
-    s.delivered.arrive_expect_tx(M::bytes(heads));
-    fence_barrier_init();
-  }
-  Warp warp;
-  Softmax softmax;
-  const int tiles = begin<BLOCKS>(p, s, warp, first_head, heads);
-  attend_tiles(p, s, warp, softmax, tiles, BLOCKS);
-
-  // The tiles' reads are complete, so the barrier need not order memory.
-  BLOCKS > 1 ? cluster_sync_relaxed() : __syncthreads();
-  warp.send<BLOCKS>(s, rank, heads);
-  softmax.send<BLOCKS>(s, rank);
-  if (rank >= M::kOwners) return;
-  BLOCKS > 1 ? s.delivered.wait(0) : __syncthreads();
-  for (unsigned i = warp.index; i < (heads > 8 ? 2 : 1) * M::kPieces; i += kThreads / 32) {
-    const int piece = i % M::kPieces, head = i / M::kPieces * 8 + warp.lane / 4;
-    const int feature = (rank * M::kPieces + piece) * 32 + warp.lane % 4 * 8;
-    bf16* out = p.out + (int64_t(row) * p.heads + first_head + head) * kHeadDim + feature;
-    if (head < heads) *reinterpret_cast<uint4*>(out) = merge<BLOCKS>(s, piece, head, feature);
-  }
+  if (threadIdx.x == 0) s.maxima_in.init(1), s.weights_in.init(1), fence_barrier_init();
+  Block<HEADS, BLOCKS>{p, s}.run();
 }
 
 }  // namespace split

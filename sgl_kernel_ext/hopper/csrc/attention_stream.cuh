@@ -1,9 +1,7 @@
 // Attention for many rows of 64 heads. Each block streams its rows' tiles through four warpgroups: one unpacks them,
 // one scores them against the queries, and two sum the weighted values, half of the features each.
-//
-// With BLOCKS = 2, a cluster has a single row, of which each block takes every other tile.
 #pragma once
-#include "attention_entries.cuh"
+#include "attention_tiles.cuh"
 #include "linear_input.cuh"
 
 namespace stream {
@@ -17,30 +15,22 @@ using Stage = PipelineState<2>;
 
 // What the QK warps hand to the PV warps with a tile.
 struct Scores {
-  float rescales[kHeads];    // for the sums so far, since a maximum may have risen
+  float rescales[kHeads];  // for the sums so far, since a maximum may have risen
   float2 softmax[kHeads];  // row_max and row_sum, with a row's last tile
   Mbarrier ready, consumed;
 };
 
 struct Shared {
-  union {
-    HalfTile slots[kSlots];
-    float4 inbox[33][128];  // the other block's sums and softmax, thread by thread
-  };
+  HalfTile slots[kSlots];
   HalfTile queries;  // their first half; the second stays in registers, which spares bandwidth here
   uint8_t weights[2][kPanelBytes];
   RowEntries entries[kRowsInFlight];
   Scores scores[2];
   float sink[kHeads];
-  Mbarrier located[kRowsInFlight], unpacked[kSlots], freed[kSlots], inbox_free, delivered;
+  Mbarrier located[kRowsInFlight], unpacked[kSlots], freed[kSlots];
 };
 
 static_assert(sizeof(Shared) <= 195 * 1024, "any more leaves too little L1 cache for the loads in flight");
-
-template <int BLOCKS>
-__device__ __forceinline__ int first_tile() {
-  return BLOCKS == 1 ? 0 : blockIdx.y;
-}
 
 // The rows of this block.
 struct RowCursor {
@@ -61,15 +51,14 @@ __device__ __forceinline__ void arrive_as_warp(Mbarrier& barrier) {
 __device__ __forceinline__ unsigned own_head() { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4; }
 
 // The QK warps publish the tiles to the tensor cores: here, that fence would wait for the loads in flight.
-template <int BLOCKS>
 __device__ __forceinline__ void unpack_rows(const Params& p, Shared& s) {
   Slot slot;
   for (RowCursor row; row.index() < p.rows; ++row.turn) {
     const RowEntries& entries = row.entries(s);
     row.located(s).wait(row.turn / kRowsInFlight % 2);
-    int tile = first_tile<BLOCKS>();
+    int tile = 0;
 #pragma unroll 1
-    for (; tile < p.window_tiles; tile += BLOCKS) {
+    for (; tile < p.window_tiles; ++tile) {
 #pragma unroll 1
       for (int half = 0; half < 2; ++half, slot.advance()) {
         Q8Piece pieces[4];
@@ -92,15 +81,15 @@ __device__ __forceinline__ void unpack_rows(const Params& p, Shared& s) {
     load_picked(pieces[0], p, own_picks(p, entries, tile), 0);
     load_picked(pieces[1], p, own_picks(p, entries, tile + arrived(0)), 1);
 #pragma unroll 1
-    for (; tile < tiles; tile += BLOCKS) {
+    for (; tile < tiles; ++tile) {
 #pragma unroll
       for (int half = 0; half < 2; ++half, slot.advance()) {
         s.freed[slot.stage].wait(slot.parity ^ 1);
         unpack<0, 2>(pieces[half], s.slots[slot.stage]);
-        const uint4 next = own_picks(p, entries, min(tile + BLOCKS, tiles - 1));  // now that there are registers for it
+        const uint4 next = own_picks(p, entries, min(tile + 1, tiles - 1));  // now that there are registers for it
         unpack<2, 4>(pieces[half], s.slots[slot.stage]);
         arrive_as_warp(s.unpacked[slot.stage]);
-        if (tile + BLOCKS + arrived(half ^ 1) < tiles) load_picked(pieces[half], p, next, half);
+        if (tile + 1 + arrived(half ^ 1) < tiles) load_picked(pieces[half], p, next, half);
       }
     }
   }
@@ -125,22 +114,20 @@ __device__ __forceinline__ void load_queries(const Params& p, Shared& s, RowCurs
   for (int c = 0; c < 8; ++c) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      stmatrix(s.queries[lane / 8] + swizzled(own_head() / 16 * 16 + lane % 8, 16 * c) + h * 8 * 128,
-                     pieces[c][h]);
+      stmatrix(s.queries[lane / 8] + swizzled(own_head() / 16 * 16 + lane % 8, 16 * c) + h * 8 * 128, pieces[c][h]);
     }
   }
   load_query_half(p, row.index(), 1, pieces);
   named_barrier_sync(2, 128);
   row.located(s).wait(row.turn / kRowsInFlight % 2);
   const float4* angles = row.entries(s).angles + lane % 4 * 2;
-  rotate(pieces[6], angles[0], angles[1], 1.0f);
-  rotate(pieces[7], angles[8], angles[9], 1.0f);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) rotate(pieces[6 + i / 2][i % 2], angles + i / 2 * 8, 1.0f);
 #pragma unroll
   for (int i = 0; i < 16; ++i) operands[i / 4][i % 4] = query_operand(pieces[i % 4 * 2], pieces[i % 4 * 2 + 1], i / 4);
 }
 
-__device__ __forceinline__ void gemm_qk(Shared& s, Slot& slot, const uint4 (&operands)[4][4],
-                                              float (&logits)[32]) {
+__device__ __forceinline__ void gemm_qk(Shared& s, Slot& slot, const uint4 (&operands)[4][4], float (&logits)[32]) {
   const uint64_t queries = smem_descriptor(s.queries);
 #pragma unroll
   for (int half = 0; half < 2; ++half, slot.advance()) {
@@ -150,22 +137,23 @@ __device__ __forceinline__ void gemm_qk(Shared& s, Slot& slot, const uint4 (&ope
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      const int offset = (i / 4 * kPanelBytes + i % 4 * 32) / 16;
+      const int offset = (i % 4 * kPanelBytes + i / 4 * 32) / 16;
       if (half == 0) wgmma_bf16(logits, queries + offset, keys + offset, i > 0);
-      if (half == 1) wgmma_bf16(logits, operands[i / 4][i % 4], keys + offset, true);
+      if (half == 1) wgmma_bf16(logits, operands[i % 4][i / 4], keys + offset, true);
     }
     wgmma_commit();
   }
 }
 
-// One step of the online softmax for a thread's two heads. Turns logits into weights.
+// One tile of the online softmax for a thread's two heads. Turns logits into weights.
 __device__ __forceinline__ void online_softmax(float (&logits)[32], float (&row_max)[2], float (&row_sum)[2], int seen,
-                                      Scores& scores) {
+                                               Scores& scores) {
   const int quad_lane = threadIdx.x % 4;
   if (seen < kTile) {
 #pragma unroll
     for (int i = 0; i < 32; ++i) logits[i] = i / 4 * 8 + i % 2 < seen - 2 * quad_lane ? logits[i] : -INFINITY;
   }
+  float rescale[2];
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     float best = -INFINITY;
@@ -173,14 +161,16 @@ __device__ __forceinline__ void online_softmax(float (&logits)[32], float (&row_
     for (int j = 0; j < 8; ++j) best = fmaxf(best, fmaxf(logits[4 * j + 2 * h], logits[4 * j + 2 * h + 1]));
     best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 1));
     best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 2));
-    const float rescale = raise_max(row_max[h], best * kLogitScale);
-    row_sum[h] *= rescale;
-    if (quad_lane == 0) scores.rescales[own_head() + 8 * h] = rescale;
+    rescale[h] = raise_max(row_max[h], best);
+    if (quad_lane == 0) scores.rescales[own_head() + 8 * h] = rescale[h];
   }
 #pragma unroll
-  for (int i = 0; i < 32; ++i) {
-    logits[i] = exp2_approx(logits[i] * kLogitScale - row_max[i / 2 % 2]);
-    row_sum[i / 2 % 2] += logits[i];
+  for (int i = 0; i < 32; ++i) logits[i] = softmax_weight(logits[i], row_max[i / 2 % 2]);
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    const auto two = [&](int j) { return logits[4 * j + 2 * h] + logits[4 * j + 2 * h + 1]; };
+    const auto eight = [&](int j) { return (two(j) + two(j + 1)) + (two(j + 2) + two(j + 3)); };
+    row_sum[h] = fmaf(row_sum[h], rescale[h], eight(0) + eight(4));
   }
 }
 
@@ -203,7 +193,6 @@ __device__ __forceinline__ void store_softmax(Scores& scores, const float (&row_
   }
 }
 
-template <int BLOCKS>
 __device__ __forceinline__ void score_rows(const Params& p, Shared& s) {
   Slot slot;
   Stage at;
@@ -213,7 +202,7 @@ __device__ __forceinline__ void score_rows(const Params& p, Shared& s) {
     float row_max[2] = {kNoMax, kNoMax}, row_sum[2] = {};
     const int tiles = row.entries(s).count_tiles(p);
 #pragma unroll 1
-    for (int tile = first_tile<BLOCKS>(); tile < tiles; tile += BLOCKS, at.advance()) {
+    for (int tile = 0; tile < tiles; ++tile, at.advance()) {
       Scores& scores = s.scores[at.stage];
       float logits[32];
       gemm_qk(s, slot, operands, logits);
@@ -222,7 +211,7 @@ __device__ __forceinline__ void score_rows(const Params& p, Shared& s) {
       wgmma_wait(logits);
       online_softmax(logits, row_max, row_sum, seen, scores);
       store_weights(s.weights[at.stage], logits);
-      if (tile + BLOCKS >= tiles) store_softmax(scores, row_max, row_sum);
+      if (tile + 1 >= tiles) store_softmax(scores, row_max, row_sum);
       arrive_as_warp(scores.ready);
     }
   }
@@ -271,42 +260,11 @@ __device__ __forceinline__ void store_result(const Out& out, Shared& s, RowCurso
       piece[h] = {pack_bf16(v[0] * f, v[1] * f), pack_bf16(v[32] * f, v[33] * f), pack_bf16(v[64] * f, v[65] * f),
                   pack_bf16(v[96] * f, v[97] * f)};
     }
-    if (c >= 6 && half == 1) rotate(piece, angles[8 * (c - 6)], angles[8 * (c - 6) + 1], -1.0f);
+    if (c >= 6 && half == 1) {
+      for (uint4& features : piece) rotate(features, angles + 8 * (c - 6), -1.0f);
+    }
 #pragma unroll
     for (int h = 0; h < 2; ++h) writer.put(h, c, piece[h]);
-  }
-}
-
-// Each block of a pair finishes one half of the features, and sends its sums for the other.
-__device__ __forceinline__ void send_sums(Shared& s, const float (&sums)[128], const float2 (&softmax)[2]) {
-  const unsigned thread = threadIdx.x % 128, peer = blockIdx.y ^ 1;
-  s.inbox_free.wait(0);
-#pragma unroll
-  for (int i = 0; i < 32; ++i) {
-    st_async(&s.inbox[i][thread], {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]}, s.delivered,
-                 peer);
-  }
-  st_async(&s.inbox[32][thread], {softmax[0].x, softmax[0].y, softmax[1].x, softmax[1].y}, s.delivered, peer);
-}
-
-__device__ __forceinline__ void merge_sums(Shared& s, float (&sums)[128], float2 (&softmax)[2]) {
-  const unsigned thread = threadIdx.x % 128;
-  if (thread == 0) s.delivered.arrive_expect_tx(sizeof(s.inbox)), s.inbox_free.arrive_remote(blockIdx.y ^ 1);
-  s.delivered.wait(0);
-  float own[2], other[2];
-#pragma unroll
-  for (int h = 0; h < 2; ++h) {
-    const float2 theirs = reinterpret_cast<const float2*>(&s.inbox[32][thread])[h];
-    const float row_max = fmaxf(softmax[h].x, theirs.x);
-    own[h] = exp2_approx(softmax[h].x - row_max), other[h] = exp2_approx(theirs.x - row_max);
-    softmax[h] = {row_max, own[h] * softmax[h].y + other[h] * theirs.y};
-  }
-#pragma unroll
-  for (int i = 0; i < 32; ++i) {
-    const float4 theirs = s.inbox[i][thread];
-    float* ours = sums + 4 * i;
-    ours[0] = own[0] * ours[0] + other[0] * theirs.x, ours[1] = own[0] * ours[1] + other[0] * theirs.y;
-    ours[2] = own[1] * ours[2] + other[1] * theirs.z, ours[3] = own[1] * ours[3] + other[1] * theirs.w;
   }
 }
 
@@ -332,45 +290,40 @@ __device__ __forceinline__ void gemm_pv(const uint8_t* panel, const HalfTile& ti
   wgmma_commit();
 }
 
-template <int BLOCKS, typename Out>
+template <typename Out>
 __device__ __forceinline__ void sum_rows(const Params& p, const Out& out, Shared& s, int half) {
   int slot = half;
   Stage at;
   if (half == 0) locate_row(p, s, {0});
   for (RowCursor row; row.index() < p.rows; ++row.turn) {
     // There is time for this while the QK warps load the queries.
-    if (BLOCKS == 1 && half == 1) locate_row(p, s, {row.turn + 1});
+    if (half == 1) locate_row(p, s, {row.turn + 1});
     row.located(s).wait(row.turn / kRowsInFlight % 2);
     const int tiles = row.entries(s).count_tiles(p);
     float sums[128] = {};
     float2 softmax[2];
 #pragma unroll 1
-    for (int tile = first_tile<BLOCKS>(); tile < tiles; tile += BLOCKS, at.advance(), slot = (slot + 2) % kSlots) {
+    for (int tile = 0; tile < tiles; ++tile, at.advance(), slot = (slot + 2) % kSlots) {
       Scores& scores = s.scores[at.stage];
       scores.ready.wait(at.parity);
       fence_async_proxy();  // the weights; the QK warps have less time to spare
       const float rescale[2] = {scores.rescales[own_head()], scores.rescales[own_head() + 8]};
-      if (tile >= BLOCKS && __any_sync(ALL_LANES, rescale[0] < 1 || rescale[1] < 1)) {
+      if (tile > 0 && __any_sync(ALL_LANES, rescale[0] < 1 || rescale[1] < 1)) {
 #pragma unroll
         for (int i = 0; i < 128; ++i) sums[i] *= rescale[i / 2 % 2];
       }
       gemm_pv(s.weights[at.stage], s.slots[slot], sums);
-      if (tile + BLOCKS >= tiles) softmax[0] = scores.softmax[own_head()], softmax[1] = scores.softmax[own_head() + 8];
+      if (tile + 1 >= tiles) softmax[0] = scores.softmax[own_head()], softmax[1] = scores.softmax[own_head() + 8];
       wgmma_wait(sums);
       arrive_as_warp(s.freed[slot]);
       arrive_as_warp(scores.consumed);
-    }
-    if (BLOCKS == 2) {
-      if (half != blockIdx.y) return send_sums(s, sums, softmax);
-      s.scores[at.stage ^ 1].consumed.wait(at.parity ^ at.stage ^ 1);  // of the last tile
-      merge_sums(s, sums, softmax);
     }
     store_result(out, s, row, half, sums, softmax);
   }
 }
 
 // `out` is where the bfloat16 result goes, or the `NextInput` into which it is quantised.
-template <int BLOCKS, typename Out>
+template <typename Out>
 __global__ void __launch_bounds__(kThreads, 1)
     attend(const __grid_constant__ Params p, const __grid_constant__ Out out) {
   extern __shared__ __align__(1024) uint8_t memory[];
@@ -379,21 +332,20 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (Scores& scores : s.scores) scores.ready.init(4), scores.consumed.init(8);
     for (int i = 0; i < kSlots; ++i) s.unpacked[i].init(4), s.freed[i].init(4);
     for (Mbarrier& located : s.located) located.init(4);
-    s.inbox_free.init(1), s.delivered.init(1);
   }
   pdl_launch_dependents();
   if (threadIdx.x < kHeads) s.sink[threadIdx.x] = p.sink[threadIdx.x];
-  BLOCKS == 1 ? __syncthreads() : cluster_sync();
+  __syncthreads();
   pdl_wait();
   const int group = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
   if (group < 2) {
     setmaxnreg_inc<160>();
-    sum_rows<BLOCKS>(p, out, s, group);
+    sum_rows(p, out, s, group);
   } else if (group == 2) {
-    score_rows<BLOCKS>(p, s);
+    score_rows(p, s);
   } else {
     setmaxnreg_dec<64>();
-    unpack_rows<BLOCKS>(p, s);
+    unpack_rows(p, s);
   }
 }
 

@@ -23,6 +23,13 @@ __device__ __forceinline__ void cluster_sync_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 
+// Its two halves, for work in between.
+__device__ __forceinline__ void cluster_arrive_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+__device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
 // A barrier among some warps of a block. Id 0 is __syncthreads.
 __device__ __forceinline__ void named_barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
@@ -105,6 +112,14 @@ __device__ __forceinline__ void tma_multicast(void* to, const void* from, int by
       : "memory");
 }
 
+// Copies shared memory to the same place in the block of this rank, counted by that block's `done`.
+__device__ __forceinline__ void tma_copy_to_peer(const void* from, int bytes, Mbarrier& done, int rank) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   peer_address(from, rank)),
+               "r"(shared_address(from)), "r"(bytes), "r"(peer_address(&done, rank))
+               : "memory");
+}
+
 __device__ __forceinline__ void tma_prefetch_l2(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
@@ -114,6 +129,14 @@ __device__ __forceinline__ void st_async(float4* to, float4 value, Mbarrier& don
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
                    peer_address(to, rank)),
                "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(peer_address(&done, rank))
+               : "memory");
+}
+
+// The same for two floats.
+__device__ __forceinline__ void st_async(float2* to, float2 value, Mbarrier& done, int rank) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(
+                   peer_address(to, rank)),
+               "f"(value.x), "f"(value.y), "r"(peer_address(&done, rank))
                : "memory");
 }
 

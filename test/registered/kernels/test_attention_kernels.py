@@ -1,5 +1,6 @@
 """The attention kernels against the reference, on caches whose unseen memory is poisoned."""
 
+import itertools
 import unittest
 from dataclasses import dataclass, replace
 from unittest import mock
@@ -13,6 +14,7 @@ import triton.language as tl
 from sgl_kernel_ext.formats import Q4C, Q8
 from sgl_kernel_ext.hopper import attention as hopper
 from sgl_kernel_ext.hopper import linear
+from sgl_kernel_ext.hopper.device import multiprocessors
 from sgl_kernel_ext.ops import Ops, Shapes
 from sgl_kernel_ext.portable import attention as portable
 from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
@@ -36,12 +38,16 @@ class Layer:
     top_k: int = 512
     ratio: int = 2
     per_page: int = 32
-    sharpness: float = 1.0  # the logits' spread
+    sharpness: float = 1.0  # the logits' spread, for values of size 1
+    size: float = 1.0  # of the values
+    same_sign: bool = False  # of all queries and values
 
 
 TINY = Layer(heads=8, width=128, rope=32, window=32, ring=32, top_k=16, per_page=2)
 ODD = Layer(heads=6, width=96, rope=16, window=40, ring=47, top_k=36, ratio=1, per_page=3, sharpness=4.0)
 REAL = Layer()
+# Like the published model's extremes: logits near 100 from varied signs or from one, and outputs of several hundred.
+EXTREMES = [{"sharpness": 40.0}, {"sharpness": 0.07, "size": 150.0, "same_sign": True}]
 
 # A sequence's first position, its rows and its floor.
 SHORT = [(0, 3, 0), (70, 2, 0), (200, 2, 190)]
@@ -62,11 +68,12 @@ def make_rows(sequences):
     return Rows(table)[1:]  # as in a trimmed layer, the fields are strided and barely aligned
 
 
-def make_records(block_format, count, width):
+def make_records(block_format, count, layer):
     """Neighbouring blocks differ in scale, some so far that their codes are subnormal."""
-    scales = 2 ** torch.randint(-3, 2, (count, width // 16), device=DEVICE).float()
+    scales = layer.size * 2 ** torch.randint(-3, 2, (count, layer.width // 16), device=DEVICE).float()
     scales[:, 1] *= 2.0**-9
-    return block_format.pack((torch.randn(count, width, device=DEVICE) * scales.repeat_interleave(16, 1)).bfloat16())
+    values = torch.randn(count, layer.width, device=DEVICE) * scales.repeat_interleave(16, 1)
+    return block_format.pack((values.abs() if layer.same_sign else values).bfloat16())
 
 
 def poisoned(*shape):
@@ -77,8 +84,8 @@ def make_recent(layer, sequences, rows):
     ring = poisoned(len(sequences) + 1, layer.ring, Q8.record_bytes(layer.width))
     for slot, (first, _, floor) in enumerate(sequences):
         positions = torch.arange(max(floor, first - layer.window + 1), first, device=DEVICE)
-        ring[len(sequences) - slot, positions % layer.ring] = make_records(Q8, len(positions), layer.width)
-    return Recent(make_records(Q8, len(rows), layer.width), ring)
+        ring[len(sequences) - slot, positions % layer.ring] = make_records(Q8, len(positions), layer)
+    return Recent(make_records(Q8, len(rows), layer), ring)
 
 
 def make_picked(layer, slots, rows):
@@ -92,19 +99,47 @@ def make_picked(layer, slots, rows):
     picks = picks.where(picks < visible[:, None], -1).int()
     used = torch.zeros(paged.pool.shape[:2], dtype=torch.bool, device=DEVICE)
     used[paged.locate(rows.slots[:, None].expand_as(picks)[picks >= 0], picks[picks >= 0])] = True
-    paged.pool[used] = make_records(Q4C, int(used.sum()), layer.width)
+    paged.pool[used] = make_records(Q4C, int(used.sum()), layer)
     return reference.Picked(paged, picks)
 
 
 def make_inputs(layer, sequences):
     torch.manual_seed(len(sequences))
     rows = make_rows(sequences)
-    q = (layer.sharpness * torch.randn(len(rows), layer.heads + 1, layer.width, device=DEVICE)).bfloat16()[:, 1:]
+    q = layer.sharpness * torch.randn(len(rows), layer.heads + 1, layer.width, device=DEVICE)
+    q = (q.abs() if layer.same_sign else q).bfloat16()[:, 1:]
     sink = 3 * torch.randn(layer.heads, device=DEVICE)
     angles = 7 * torch.rand(int(rows.positions.max()) + 1, layer.rope // 2, device=DEVICE)
     rope = torch.stack([angles.cos(), angles.sin()], -1)
     picked = make_picked(layer, len(sequences) + 1, rows) if layer.top_k else None
     return q, sink, rope, rows, make_recent(layer, sequences, rows), layer.window, picked
+
+
+def first_rows(inputs, count):
+    q, sink, rope, rows, recent, window, picked = inputs
+    picked = picked and replace(picked, picks=picked.picks[:count])
+    return q[:count], sink, rope, rows[:count], replace(recent, fresh=recent.fresh[:count]), window, picked
+
+
+def decoded_alone(inputs, row):
+    """One row as a step of its own, with its window in a ring of another size, and its picks in pages of one entry."""
+    q, sink, rope, rows, recent, window, picked = inputs
+    own, position = slice(row, row + 1), int(rows.positions[row])
+    ring = poisoned(1, window + 3, recent.ring.shape[2])
+    places = torch.arange(position - window + 1, position, device=DEVICE) % ring.shape[1]
+    ring[0, places] = recent.look_back(rows, window, own)[0, :-1]
+    if picked:
+        paged = picked.entries
+        pool = paged.pool[paged.page_table[rows.slots[row]]].flatten(0, 1)[:, None]
+        table = torch.arange(len(pool), dtype=torch.int32, device=DEVICE)[None]
+        picked = reference.Picked(Paged(pool, table, paged.ratio), picked.picks[own])
+    alone = Rows(rows.table[:, own].clone())
+    alone.table[1:4] = 0
+    return q[own], sink, rope, alone, Recent(recent.fresh[own], ring), window, picked
+
+
+def same_bits(a, b):
+    return torch.equal(a.view(torch.int16), b.view(torch.int16))
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["to", "source"])
@@ -132,16 +167,32 @@ class AttentionCase(unittest.TestCase):
         rounded, exact = op(q, *others), op(q.float(), *others)
         assert_as_exact_as_reference(actual, rounded, exact)
         # The whole's error would hide one head that misses an entry.
-        errors = (actual.float() - exact).norm(dim=-1) / exact.norm(dim=-1)
-        rounding = (rounded.float() - exact).norm(dim=-1) / exact.norm(dim=-1)
+        sizes = exact.norm(dim=-1).clamp_min(1e-15)  # a sink can outweigh every entry
+        errors, rounding = ((result.float() - exact).norm(dim=-1) / sizes for result in (actual, rounded))
         self.assertLess((errors - rounding).max().item(), 2**-8)
-        # Weights are rounded relative to the running peak, where the reference has the final one.
+        self.assertLess(abs(((actual.float() - rounded.float()) * exact).sum() / exact.square().sum()), 5e-4)  # bias
+        # Weights are rounded relative to the running maximum, where the reference has the final one.
         self.assertLess(relative_error(actual, rounded), 1.25 * relative_error(rounded, exact))
 
     def check(self, layer, sequences):
         with self.subTest(layer=layer, sequences=len(sequences)):
             inputs = make_inputs(layer, sequences)
             self.assert_right(self.kernel(layer)(*inputs), *inputs)
+
+    def check_rows_alone(self, layer, sequences, counts=()):
+        """Rows get the same bits in a mixed step, in its first `counts` rows, and decoded alone."""
+        inputs, kernel = make_inputs(layer, sequences), self.kernel(layer)
+        together = kernel(*inputs)
+        for count in counts:
+            self.assertTrue(same_bits(kernel(*first_rows(inputs, count)), together[:count]), (layer, count))
+        for row in range(len(together) - 1, -1, -(len(together) // 12 + 1)):
+            self.assertTrue(same_bits(kernel(*decoded_alone(inputs, row))[0], together[row]), (layer, row))
+
+    def check_blocks(self, kernel, layer, count=1):
+        # A block's first row sees one more position of the ring than a causal row does.
+        wider = replace(layer, window=layer.window + 1, top_k=0)
+        inputs = (*make_inputs(wider, [(0, 5, 0), (7, 5, 0), (300, 5, 0)] * count)[:5], layer.window, 5)
+        self.assert_right(kernel(*inputs), *inputs, op=reference.attend_block)
 
     def check_padding(self, layer, sequences):
         """A padding row full of NaN changes no other row."""
@@ -175,14 +226,16 @@ class TestPortable(AttentionCase):
 
     def test_blocks(self):
         for layer in (TINY, ODD, REAL) if DEVICE == "cuda" else (TINY, ODD):
-            # A block's first row sees one more position of the ring than a causal row does.
-            wider = replace(layer, window=layer.window + 1, top_k=0)
-            inputs = (*make_inputs(wider, [(0, 5, 0), (7, 5, 0), (300, 5, 0)])[:5], layer.window, 5)
-            self.assert_right(portable.attend_block(*inputs), *inputs, op=reference.attend_block)
+            self.check_blocks(portable.attend_block, layer)
+
+    def test_a_row_gets_the_same_bits_alone(self):
+        for layer, sequences in [(TINY, MIXED), (REAL, MIXED), (replace(REAL, heads=8), MIXED)] * (DEVICE == "cuda"):
+            self.check_rows_alone(layer, sequences, (1, 16, 17))
+        self.check_rows_alone(TINY, [(70, 3, 0)], [1])
 
     @unittest.skipUnless(DEVICE == "cuda", "needs a GPU")
     def test_long_sequences(self):
-        for layer in (TINY, ODD, REAL):
+        for layer in (TINY, ODD, REAL, *(replace(REAL, **changes) for changes in EXTREMES)):
             self.check(layer, MIXED)
 
     @unittest.skipUnless(DEVICE == "cuda", "needs a GPU")
@@ -201,6 +254,19 @@ class TestHopper(AttentionCase):
             self.check(REAL, decoding(count))
             self.check(replace(REAL, top_k=0), decoding(count))
 
+    def test_a_row_gets_the_same_bits_on_either_side_of_every_change_of_plan(self):
+        sequences, sms = [*decoding(40), (1300, 6, 0), *MIXED], multiprocessors(torch.device(DEVICE))
+        for heads, changes in itertools.product((64, 32, 16, 8), ({"sharpness": 3.0}, {"top_k": 0}, *EXTREMES)):
+            layer = replace(REAL, heads=heads, **changes)
+            plans = [hopper._plan(count, heads, layer.window, layer.top_k, sms) for count in range(1, 340)]
+            ends = [count for count, pair in enumerate(itertools.pairwise(plans), 1) if len(set(pair)) > 1]
+            self.assertGreater(len(ends), 1)
+            self.check_rows_alone(layer, sequences, [sms, sms + 1, *ends, *(end + 1 for end in ends)])
+
+    def test_blocks(self):
+        for heads, count in itertools.product((64, 8), (1, 3, 20)):
+            self.check_blocks(hopper.attend_block, replace(REAL, heads=heads), count)
+
     def test_layers(self):
         for changes in (
             {},
@@ -211,6 +277,7 @@ class TestHopper(AttentionCase):
             {"heads": 22, "sharpness": 8.0},
             {"window": 133, "sharpness": 8.0},
             {"window": 20, "top_k": 0},
+            *EXTREMES,
         ):
             for sequences in (SHORT, MIXED):
                 self.check(replace(REAL, **changes), sequences)
@@ -228,7 +295,7 @@ class TestHopper(AttentionCase):
             self.check_replay(layer, sequences)
 
     def test_layers_on_the_kernel_for_few_heads(self):
-        with mock.patch.object(hopper, "_plan", return_value=hopper._Plan(hopper._Kernel.NARROW)):
+        with mock.patch.object(hopper, "_plan", return_value=hopper._Plan(hopper._Kernel.NARROW, 16)):
             for changes in (
                 {"heads": 16, "ratio": 1, "per_page": 256, "sharpness": 3.0},
                 {"heads": 5, "ring": 128, "per_page": 1, "top_k": 100},
