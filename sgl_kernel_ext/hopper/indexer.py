@@ -1,4 +1,4 @@
-"""The indexer's scores and picks on Hopper. Pages and counts outside the CUDA kernels' limits go to Triton."""
+"""The indexer on Hopper. Picks beyond the CUDA kernel's limits go to Triton, which agrees exactly."""
 
 import torch
 from torch import Tensor
@@ -21,9 +21,6 @@ _HELD_COLUMNS = 8192  # by each block of a cluster
 def index_scores(
     queries: Tensor, weights: Tensor, rows: Rows, keys: Paged, columns: int, candidates: Candidates | None
 ) -> Tensor:
-    per_page = keys.pool.shape[1]
-    if per_page < _BLOCK or per_page.bit_count() != 1:
-        return portable.index_scores(queries, weights, rows, keys, columns, candidates)
     scores = portable.empty_scores(queries, columns)
     _SCORES.launch(
         "index_scores",
@@ -79,4 +76,5 @@ def pick_libraries(shapes: Shapes) -> list[Library]:
 
 def score_libraries(shapes: Shapes) -> list[Library]:
     fits = pick_libraries(shapes) and (shapes.index_heads, shapes.index_dim) == (32, 128)
+    fits = fits and shapes.page_size.bit_count() == 1
     return [_SCORES] if fits else []

@@ -31,7 +31,7 @@ struct Params {
   const uint8_t* pool;
   bf16* scores;
   int64_t weights_stride, table_stride, candidates_stride, scores_stride;
-  int rows, columns, ratio, page_shift;  // a page has 2^page_shift pieces
+  int rows, columns, ratio, page_shift;  // a page has 2^page_shift pieces, or entries if it is smaller than a piece
 };
 
 // A row's head weights, first as they come and then divided by `scale`, so that sums over heads fit float16.
@@ -65,10 +65,13 @@ struct Run {
   const int* blocks;  // null where column c is entry c
 
   __device__ Run(const Params& p, int row) : row(row), slot(p.slots[row]), blocks(nullptr) {
-    const int place = p.candidates ? 0 : p.before[row] % RUN_ROWS;
-    rows = p.candidates ? 1 : min(min(RUN_ROWS - place, p.after[row] + 1), p.rows - row);
+    int place = p.before[row] % RUN_ROWS;
+    rows = min(min(RUN_ROWS - place, p.after[row] + 1), p.rows - row);
     seen = (p.positions[row] + rows) / p.ratio;
-    if (p.candidates && seen > p.columns) blocks = p.candidates + row * p.candidates_stride;
+    if (p.candidates && seen > p.columns) {  // only then do the rows' candidates leave out blocks, and so differ
+      place = 0, rows = 1, seen = (p.positions[row] + 1) / p.ratio;
+      if (seen > p.columns) blocks = p.candidates + row * p.candidates_stride;
+    }
     seen = min(seen, p.columns);
     groups = (rows + GROUP_ROWS - 1) / GROUP_ROWS;
     cost = seen > 0 && (place == 0 || row == 0) ? (tiles() + SETUP_TILES) * groups : 0;
@@ -178,7 +181,7 @@ struct Keys {
 };
 
 // Copies tiles into a ring of stages, ahead of their use. A warp copies and reads only its own four pieces.
-template <int STAGES>
+template <int STAGES, bool SMALL_PAGES>
 struct KeyStream {
   const Params& p;
   const Run& run;
@@ -200,7 +203,23 @@ struct KeyStream {
     return page << p.page_shift | (piece & ((1 << p.page_shift) - 1));
   }
 
+  // Where a page is smaller than a piece, each thread copies one entry.
+  __device__ __forceinline__ void fetch_entry(unsigned i) const {
+    int entry = (first + i) * TILE + threadIdx.x;
+    if (first + i < end && entry < run.seen) {
+      const int newest = (p.positions[run.row] + 1) / p.ratio - 1;
+      if (run.blocks) entry = min(max(run.blocks[entry / PIECE], 0) * PIECE + entry % PIECE, newest);
+      const int64_t page = p.page_table[run.slot * p.table_stride + (entry >> p.page_shift)];
+      const uint8_t* from = p.pool + (page << p.page_shift | (entry & ((1 << p.page_shift) - 1))) * RECORD_BYTES;
+      uint8_t* to = stages + i % STAGES * STAGE_BYTES + threadIdx.x * RECORD_BYTES;
+#pragma unroll
+      for (int offset = 0; offset < RECORD_BYTES; offset += 4) cp_async<4>(to + offset, from + offset);
+    }
+    cp_async_commit();
+  }
+
   __device__ __forceinline__ void fetch(unsigned i) {
+    if (SMALL_PAGES) return fetch_entry(i);
     const int part = threadIdx.x % 8;
     if (i % 8 == 0) pieces = locate(first + i + part);
     const int piece = __shfl_sync(ALL_LANES, pieces, i % 8, 8);
@@ -257,10 +276,11 @@ __device__ __forceinline__ __half2 add_across(__half2 lower, __half2 upper, int 
 }
 
 // One row: the MMA's 32 columns are its heads, of which each of four lanes sums eight.
+template <bool SMALL_PAGES>
 __device__ __forceinline__ void score_single(const Params& p, const Run& run, int first, int end, Shared& shared) {
   QueryBlock query;
   query.load(p, run.row);
-  KeyStream<SINGLE_STAGES> stream(p, run, shared.single.stages, first, end);
+  KeyStream<SINGLE_STAGES, SMALL_PAGES> stream(p, run, shared.single.stages, first, end);
   shared.weights[0].raw[threadIdx.x / 4] = query.store(shared.single.query, threadIdx.x / 4);
   commit_queries(shared.weights, 1);
   __half2 weights[4];
@@ -319,10 +339,11 @@ __device__ __forceinline__ uint32_t score_pair(const uint32_t (&dots)[32], const
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
+template <bool SMALL_PAGES>
 __device__ __forceinline__ void score_run(const Params& p, const Run& run, int first, int end, Shared& shared) {
   if (threadIdx.x < run.rows)
     tma_prefetch_l2(p.queries + int64_t(run.row + threadIdx.x) * HEADS * DIM, 2 * QUERY_BYTES);
-  KeyStream<1> stream(p, run, shared.run.stage, first, end);
+  KeyStream<1, SMALL_PAGES> stream(p, run, shared.run.stage, first, end);
   store_queries(p, run, shared);
   const uint32_t unrotate = __funnelshift_l(0x76543210, 0x76543210, threadIdx.x / 4 * 8);  // undoes `Keys::column`
 
@@ -377,6 +398,7 @@ struct WorkRange {
   }
 };
 
+template <bool SMALL_PAGES>
 __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) score(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
@@ -392,8 +414,8 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) score(const __grid_con
     const Run run(p, work.row);
     const int first = run.tiles_within(work.begin - work.offset), end = run.tiles_within(work.end - work.offset);
     if (run.cost > 0 && first < end) {
-      if (run.rows == 1) score_single(p, run, first, end, shared);
-      else score_run(p, run, first, end, shared);
+      if (run.rows == 1) score_single<SMALL_PAGES>(p, run, first, end, shared);
+      else score_run<SMALL_PAGES>(p, run, first, end, shared);
       __syncthreads();
     }
     work.row += run.rows, work.offset += run.cost;
@@ -419,6 +441,9 @@ extern "C" int index_scores(const IndexScoresArgs& a, cudaStream_t stream) {
   p.weights_stride = a.weights.stride[0], p.table_stride = a.page_table.stride[0];
   p.candidates_stride = a.candidates.stride[0], p.scores_stride = a.scores.stride[0];
   p.rows = a.scores.size[0], p.columns = a.scores.size[1], p.ratio = a.ratio;
-  p.page_shift = __builtin_ctzll(a.pool.size[1] / PIECE);
-  return launch(score, {dim3(BLOCKS_PER_SM * a.sms), dim3(THREADS), sizeof(Shared)}, stream, p);
+  const int per_page = a.pool.size[1];
+  if (per_page & (per_page - 1)) return cudaErrorInvalidValue;
+  p.page_shift = __builtin_ctz(per_page < PIECE ? per_page : per_page / PIECE);
+  const LaunchConfig config{dim3(BLOCKS_PER_SM * a.sms), dim3(THREADS), sizeof(Shared)};
+  return launch(per_page < PIECE ? score<true> : score<false>, config, stream, p);
 }

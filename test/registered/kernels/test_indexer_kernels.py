@@ -1,5 +1,5 @@
 import unittest
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from testkit.kernels import DEVICE, assert_as_exact_as_reference
 
@@ -124,6 +124,43 @@ class Checks:
                 args = (make_scores(kind, len(rows), columns).where(seen, torch.nan), rows, ratio, size, count)
                 torch.testing.assert_close(self.kernels.pick_blocks(*args), reference.pick_blocks(*args))
 
+    def check_rows_alone(self, sequences, shape, top_k, size, count):
+        """Scores, and picks by every route, are the same in a mixed step and for a row alone on pages of one entry."""
+        kernels, rows, keys = self.kernels, make_rows(sequences), make_keys(sequences, shape.dim, *astuple(shape)[2:])
+        queries = Q4I.round(uneven_vectors(len(rows), shape.heads, shape.dim))
+        weights, visible = torch.randn(len(rows), shape.heads, device=DEVICE).bfloat16(), keys.visible(rows)
+
+        def run(part, rows, keys, columns):
+            scores = kernels.index_scores(queries[part], weights[part], rows, keys, columns, None)
+            picks = kernels.pick_entries(scores, rows, keys.ratio, top_k, None)
+            candidates = Candidates(kernels.pick_blocks(scores, rows, keys.ratio, size, count), size)
+            later = kernels.index_scores(queries[part], weights[part], rows, keys, size * count, candidates)
+            seen = seen_columns(size * count, keys.visible(rows), candidates)
+            self.assertTrue(later[seen].equal(scores.gather(1, candidates.entries().clamp(0, columns - 1))[seen]))
+            return scores, picks, candidates.blocks, kernels.pick_entries(later, rows, keys.ratio, top_k, candidates)
+
+        scores, *together = run(slice(None), rows, keys, 3 * int(visible.max()))
+        every = torch.arange(top_k, device=DEVICE)
+        self.assertTrue(together[0][visible <= top_k].equal(every.where(every < visible[visible <= top_k, None], -1)))
+        self.assertTrue(together[2][visible <= size * count].equal(together[0][visible <= size * count]))
+        for row in range(len(rows) - 1, -1, -(len(rows) // 60 + 1)):
+            alone = Rows.build(positions=rows.positions[row : row + 1], slots=rows.slots.new_zeros(1))
+            pool, seen = keys.pool[keys.page_table[rows.slots[row]]].flatten(0, 1)[:, None], int(visible[row])
+            own_keys = Paged(pool, torch.arange(len(pool), dtype=torch.int32, device=DEVICE)[None], keys.ratio)
+            own_scores, *own = run(slice(row, row + 1), alone, own_keys, max(seen, 1))
+            self.assertTrue(own_scores[0, :seen].equal(scores[row, :seen]), row)
+            self.assertTrue(all(a[0].equal(b[row]) for a, b in zip(own, together, strict=True)), row)
+        # The fewer the rows, the more blocks share the picking of each.
+        for rows_here in (2, 16, 17, 33, 34, 66, 67) * (len(rows) > 67):
+            _, *own = run(slice(rows_here), rows[:rows_here], keys, int(visible.max()))
+            self.assertTrue(all(a.equal(b[:rows_here]) for a, b in zip(own, together, strict=True)), rows_here)
+
+    @on_gpu
+    def test_a_row_gets_the_same_bits_alone(self):
+        streams = [(70_000 - 997 * i, 1 + i % 6) for i in range(40)]
+        self.check_rows_alone([*streams, (0, 600), (16_300, 150), (0, 1)], Shape(), 512, 8, 2048)
+        self.check_rows_alone([*streams, (1000, 60), (32_700, 150)], Shape(per_page=32, ratio=2), 512, 8, 2048)
+
     @on_gpu
     def test_scores_in_decode(self):
         self.check_scores([(4095, 1)], columns=1 << 20)
@@ -228,6 +265,9 @@ class PortableTest(Checks, unittest.TestCase):
         self.check_scores([(0, 2), (150, 2)], Shape(heads=8, dim=64, per_page=1, ratio=2), columns=80)
         self.check_scores([(3, 1), (70, 3)], Shape(heads=6, dim=96, per_page=6), blocks=(3, 5))
 
+    def test_a_row_of_small_shapes_gets_the_same_bits_alone(self):
+        self.check_rows_alone([(3, 1), (23, 2), (90, 1)], Shape(heads=8, dim=64, per_page=4), 8, 4, 6)
+
     def test_picks_of_small_shapes(self):
         self.check_entries([(0, 1), (32, 2), (2300, 1)], 1151, 16, ratio=2)
         self.check_entries([(5, 1), (60, 2)], 27, 16, blocks=(3, 9), kinds=["normal", "ties"])
@@ -238,9 +278,11 @@ class PortableTest(Checks, unittest.TestCase):
 class HopperTest(Checks, unittest.TestCase):
     kernels = hopper
 
-    def test_pages_and_strides_that_it_leaves_to_triton(self):
-        self.check_scores([(100, 5)], Shape(per_page=2))
-        self.check_scores([(100, 5)], Shape(per_page=24))
+    def test_pages_smaller_than_a_block(self):
+        self.check_scores([(100, 5), (700, 1)], Shape(per_page=2))
+        self.check_scores([(100, 5), (700, 1)], Shape(per_page=4), blocks=(8, 20))
+
+    def test_strides_that_it_leaves_to_triton(self):
         self.check_entries([(1000, 3)], 1003, 512, kinds=["normal"])
 
 
