@@ -106,6 +106,7 @@ class Ops:
 
     mask_tokens = staticmethod(sampling.mask_tokens)
     sample = staticmethod(sampling.sample)
+    logprobs = staticmethod(sampling.logprobs)
 
     def __init__(self, kernels: Kernels | None = None, providers: Mapping[str, str] | None = None) -> None:
         vars(self).update(kernels or {})

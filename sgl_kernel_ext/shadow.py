@@ -201,6 +201,11 @@ def _compare_draws(tally: Tally, args: Any, result: Tensor, expected: Tensor, _e
     tally.mismatches += int(((drawn - due).abs() > _NEAR_TIE).sum())
 
 
+def _compare_logprobs(tally: Tally, _args: Any, *outputs: tuple[Tensor, Tensor, Tensor]) -> None:
+    tally.add(*(torch.cat([named, top], 1).nan_to_num(neginf=0) for named, top, _ in outputs))
+    tally.mismatches += not torch.equal(outputs[0][2], outputs[1][2])
+
+
 _COMPARISONS: dict[str, Callable[..., None]] = {
     "window_records": _compare_records,
     "index_scores": _compare_scores,
@@ -210,6 +215,7 @@ _COMPARISONS: dict[str, Callable[..., None]] = {
     "experts": _compare_experts,
     "plain_experts": _compare_plain_experts,
     "sample": _compare_draws,
+    "logprobs": _compare_logprobs,
 }
 
 

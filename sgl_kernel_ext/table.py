@@ -19,6 +19,7 @@ from sgl_kernel_ext.portable import (
     hyper,
     indexer,
     linear,
+    logprobs,
     masks,
     ngram,
     norm,
@@ -46,7 +47,7 @@ PORTABLE = _by_name(
     *(attention.attend, attention.attend_block),
     *(indexer.index_queries, indexer.index_scores, indexer.pick_entries, indexer.pick_blocks),
     *(engram.engram_hash, engram.engram_advance, engram.engram_gather, engram.engram_gate, ngram.ngram_hash),
-    *(masks.mask_tokens, sampling.sample),
+    *(masks.mask_tokens, sampling.sample, logprobs.logprobs),
 )
 
 # CUDA, in front of those on Hopper. Each key lists the libraries that its kernels need for a model's shapes, or none
@@ -56,7 +57,9 @@ _HOPPER: dict[Callable[[Shapes], list[Library]], Kernels] = {
     hopper_linear.dense_libraries: _by_name(hopper_linear.dense),
     hopper_hyper.libraries: _by_name(hopper_hyper.hyper_mix, hopper_hyper.hyper_step, hopper_hyper.hyper_advance),
     hopper_experts.libraries: _by_name(prepare_experts, hopper_experts.experts),
-    hopper_attention.libraries: _by_name(hopper_attention.attend, hopper_attention.attend_and_project),
+    hopper_attention.libraries: _by_name(
+        hopper_attention.attend, hopper_attention.attend_block, hopper_attention.attend_and_project
+    ),
     hopper_indexer.score_libraries: _by_name(hopper_indexer.index_scores),
     hopper_indexer.pick_libraries: _by_name(hopper_indexer.pick_entries, hopper_indexer.pick_blocks),
 }

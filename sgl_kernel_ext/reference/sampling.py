@@ -1,4 +1,4 @@
-"""Drawing tokens, with noise that depends only on (seed, position, token id)."""
+"""Drawing tokens, with noise that depends only on (seed, position, token id), and scoring them."""
 
 from dataclasses import dataclass
 
@@ -77,3 +77,18 @@ def sample(logits: Tensor, draws: Draws) -> Tensor:
     if not greedy.all():
         tokens = tokens.where(greedy, _draw((logits - peak) / draws.temperatures.where(~greedy, 1)[:, None], draws))
     return tokens.where(peak[:, 0].isfinite(), NO_TOKEN).int()
+
+
+def top_tokens(logits: Tensor, count: int) -> Tensor:
+    """int64 [rows, count]: the best tokens, best first. Ties go to the lowest id, which `topk` does not promise."""
+    if count == 0:
+        return logits.new_empty(len(logits), 0, dtype=torch.int64)
+    bits = logits.nan_to_num(torch.inf, torch.inf, -torch.inf).view(torch.int32)
+    ordered = bits.where(bits >= 0, -(bits & 0x7FFFFFFF)).long()
+    return ((ordered << 32) - torch.arange(logits.shape[1], device=logits.device)).topk(count).indices
+
+
+def logprobs(logits: Tensor, token_ids: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
+    """float32 [rows, vocabulary] -> the logprobs of int64 `token_ids` [rows, n], and the `top` best with their ids."""
+    every, top_ids = logits.log_softmax(-1), top_tokens(logits, top)
+    return every.gather(1, token_ids), every.gather(1, top_ids), top_ids

@@ -146,7 +146,7 @@ class ModelRunner:
             else:
                 tokens, logits = self.sampler(logits, block)
                 self.feed_back(tokens, block)
-            sampled.append(SampledTokens(block, logits, tokens))
+            sampled.append(SampledTokens(self.ops, block, logits, tokens))
         spans = output.batch.spans
         return PendingStep(spans, sampled, output.routing, output.prompt_logprobs, verified, self._nearly_done)
 
@@ -233,7 +233,7 @@ class ModelRunner:
         following = upload(span.req.prompt[first + 1 : end + 1], torch.int32, self._device)
         tiles = zip(hidden.split(SCORED_ROWS_AT_ONCE), following.split(SCORED_ROWS_AT_ONCE), strict=True)
         asked = [span.req.logprobs] if span.req.logprobs else []
-        return [Scores(self.model.logits(tile), ids, asked * len(ids)) for tile, ids in tiles]
+        return [Scores(self.ops, self.model.logits(tile), ids, asked * len(ids)) for tile, ids in tiles]
 
 
 def _first_tail_stage(shape: StepShape) -> int:

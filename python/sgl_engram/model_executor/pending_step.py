@@ -13,20 +13,21 @@ from sgl_engram.protocol.messages import TokenLogprobs
 from sgl_engram.sampling.block import Block
 from sgl_engram.sampling.logprobs import OutputScores, Scores
 from sgl_engram.speculative.speculator import Verified
+from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.transfer import download, mark, upload
 
 
 class SampledTokens:
     """A block's tokens [spans, width], and their logprobs for the spans that report them."""
 
-    def __init__(self, block: Block, logits: Tensor, tokens: Tensor) -> None:
+    def __init__(self, ops: Ops, block: Block, logits: Tensor, tokens: Tensor) -> None:
         self._spans, self._tokens = block.spans, download(tokens)
         rows = [row for row, span in enumerate(block.spans) if span.req.logprobs]
         self._scores = None
         if rows:
             index = upload(rows, torch.int64, tokens.device)
             reqs = [block.spans[row].req for row in rows for _ in range(tokens.shape[1])]
-            self._scores = OutputScores(logits[index].flatten(0, 1), tokens[index].flatten(), reqs)
+            self._scores = OutputScores(ops, logits[index].flatten(0, 1), tokens[index].flatten(), reqs)
 
     def read(self) -> dict[int, tuple[list[int], list[TokenLogprobs]]]:
         """By request id."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from sgl_engram.batch.req import Req
 from sgl_engram.protocol.messages import LogprobParams, TokenLogprobs
 from sgl_engram.sampling.sampling_masks import SamplingMasks
+from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.transfer import download, upload
 
 IMPOSSIBLE = torch.finfo(torch.float32).min  # for a token that a grammar bars: JSON has no infinity
@@ -19,17 +20,16 @@ MASKED_ROWS_AT_ONCE = 32  # sorting a row takes ten times its size
 class Scores:
     """The scores of `tokens` [rows] under `logits` [rows, vocabulary], with the extras that each row asks for."""
 
-    def __init__(self, logits: Tensor, tokens: Tensor, asked: Sequence[LogprobParams]) -> None:
+    def __init__(self, ops: Ops, logits: Tensor, tokens: Tensor, asked: Sequence[LogprobParams]) -> None:
         self._asked = asked
-        logprobs = logits.log_softmax(-1)
-        top = logprobs.topk(max(params.top for params in asked))
-        token_ids = np.zeros((len(asked), max(len(params.token_ids) for params in asked)), np.int64)
-        for row, params in zip(token_ids, asked, strict=True):
+        token_ids = np.zeros((len(asked), 1 + max(len(params.token_ids) for params in asked)), np.int64)
+        for row, params in zip(token_ids[:, 1:], asked, strict=True):
             row[: len(params.token_ids)] = params.token_ids
-        named = upload(token_ids, torch.int64, logits.device)
-        own = logprobs.gather(1, tokens.clamp_min(0).long()[:, None])[:, 0]
-        others = top.values.clamp_min(IMPOSSIBLE), logprobs.gather(1, named).clamp_min(IMPOSSIBLE)
-        self._columns = [download(column) for column in (own, top.indices, *others)]
+        wanted = upload(token_ids, torch.int64, logits.device)
+        wanted[:, 0] = tokens.clamp_min(0)
+        named, top, top_ids = ops.logprobs(logits, wanted, max(params.top for params in asked))
+        others = top.clamp_min(IMPOSSIBLE), named[:, 1:].clamp_min(IMPOSSIBLE)
+        self._columns = [download(column) for column in (named[:, 0].contiguous(), top_ids, *others)]
 
     def read(self) -> list[TokenLogprobs]:
         """Rows are cut before they become lists, so that each costs only what it asked for."""
@@ -51,7 +51,7 @@ class OutputScores:
     `logits` is overwritten.
     """
 
-    def __init__(self, logits: Tensor, tokens: Tensor, reqs: Sequence[Req]) -> None:
+    def __init__(self, ops: Ops, logits: Tensor, tokens: Tensor, reqs: Sequence[Req]) -> None:
         asked = [req.logprobs or LogprobParams() for req in reqs]
         self._masked_rows = [row for row, params in enumerate(asked) if params.sampling_mask]
         self._masks = []
@@ -62,7 +62,7 @@ class OutputScores:
         temperatures = [(req.sampling.temperature or 1) if p.with_temperature else 1 for req, p in zip(reqs, asked)]
         if any(temperature != 1 for temperature in temperatures):
             logits /= upload(temperatures, torch.float32, logits.device)[:, None]
-        self._scores = Scores(logits, tokens, asked)
+        self._scores = Scores(ops, logits, tokens, asked)
 
     def read(self) -> list[TokenLogprobs]:
         scores = self._scores.read()

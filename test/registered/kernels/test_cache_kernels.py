@@ -9,7 +9,8 @@ import torch
 from sgl_kernel_ext.formats import Q4C, Q4I, Q8
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.portable import cache
-from sgl_kernel_ext.rows import NEVER, Paged, Recent
+from sgl_kernel_ext.portable.norm import rms_norm
+from sgl_kernel_ext.rows import NEVER, Paged, Recent, Rows
 from testkit.op_cases import EPS, ON_GPU, assert_rounds_like_reference, make_rows, randn, replayed, strided
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
@@ -105,6 +106,31 @@ class TestCacheKernels(unittest.TestCase):
                 args = spread(len(self.rows), width), randn(width), EPS, make_rope(features), self.rows
                 paged = make_paged(per_page, Q4I.record_bytes(width), ratio)
                 self.assert_stores_alike("store_index_keys", args, paged, flips=1e-4)
+
+    def test_a_row_gets_the_same_bits_alone(self):
+        """Alone, it also has a ring and pages of other sizes. The norm before these ops is checked with them."""
+        (width, features), rows = WIDTHS[-1], self.rows
+        x, norm, rope, pairs = spread(len(rows), width), randn(width), make_rope(features), spread(len(rows), 2 * width)
+        x[:, 3] *= 2**12  # a massive activation
+        pairs, ring = pairs.float(), randn(SLOTS, 7, 2 * width, dtype=torch.float32)
+
+        def run(part, rows, recent, per_page):
+            pooled = cache.pool_groups(recent, rows, 2, norm, EPS)
+            results = [rms_norm(x[part], norm, EPS), cache.window_records(x[part], norm, EPS, rope, rows), pooled]
+            latents = make_paged(per_page, Q4C.record_bytes(width), 1)
+            keys = make_paged(per_page, Q4I.record_bytes(64 + 64 * ON_GPU), 1)
+            cache.store_compressed(x[part], rope, rows, latents)
+            cache.store_index_keys(x[part, : 64 + 64 * ON_GPU], norm[: 64 + 64 * ON_GPU], EPS, rope, rows, keys)
+            stored = [paged.pool[paged.locate(rows.slots, rows.positions)] for paged in (latents, keys)]
+            return [result.view(torch.uint8) for result in results + stored]
+
+        together = run(slice(None), rows, Recent(pairs, ring), 64)
+        earlier = Recent(pairs, ring).look_back(rows, 2)[:, :1]
+        for row in (rows.positions >= rows.write_from).nonzero()[:: 1 + 20 * ON_GPU, 0].tolist():
+            own = slice(row, row + 1)
+            alone = Rows.build(positions=rows.positions[own], slots=rows.slots[own])
+            results = run(own, alone, Recent(pairs[own], earlier[row].repeat(SLOTS, 3, 1)), 1)
+            self.assertEqual([a[0].equal(b[row]) for a, b in zip(results, together, strict=True)], [True] * 5)
 
 
 if __name__ == "__main__":

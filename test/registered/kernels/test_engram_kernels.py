@@ -93,6 +93,19 @@ class TestEngramKernels(unittest.TestCase):
                 assert_rounds_like_reference(actual, *expected)
                 self.assertTrue(actual[in_image].equal(streams[in_image]))
 
+    def test_the_gate_gives_a_row_the_same_bits_alone(self):
+        """Hashes and gathers equal their references exactly, so they need no such test."""
+        rows, width = (300, 5120) if ON_GPU else (3, 160)
+        streams, projected, weights = randn(rows, 4, width), randn(rows, 5 * width).abs(), randn(2, 4, width).abs()
+        streams[0] = streams[0].abs() * 1e5  # as in the row of BOS
+        in_image = torch.zeros(rows, dtype=torch.bool, device=DEVICE)
+        together = engram.engram_gate(streams, projected, *weights, in_image, EPS)
+        exact = Ops.engram_gate(streams.float(), projected, *weights, in_image, EPS)
+        self.assertLess(((together - exact).norm(dim=2) / exact.norm(dim=2)).max(), 2**-8)
+        for own in (slice(row, row + 1) for row in range(0, rows, 1 + 16 * ON_GPU)):
+            alone = engram.engram_gate(streams[own], projected[own], *weights, in_image[own], EPS)
+            self.assertTrue(alone.equal(together[own]))
+
 
 if __name__ == "__main__":
     unittest.main()

@@ -1,10 +1,12 @@
 import dataclasses
+import itertools
 import unittest
 
 from testkit.kernels import DEVICE
 
 import torch
 
+from sgl_kernel_ext.portable.logprobs import logprobs
 from sgl_kernel_ext.portable.sampling import sample
 from sgl_kernel_ext.reference import sampling as reference
 from sgl_kernel_ext.reference.sampling import NO_TOKEN, Draws
@@ -81,6 +83,13 @@ class SampleTest(unittest.TestCase):
         self.assertEqual((sample(logits, draws) == NO_TOKEN).tolist(), [True, True, True, False] * 2)
         self.check(logits, draws)
 
+    def test_a_row_draws_the_same_token_alone(self):
+        together = sample(self.logits, self.draws)
+        for row in range(0, len(together), 3):
+            own = [field[row : row + 1] for field in dataclasses.astuple(self.draws)[:-1]]
+            alone = Draws(*own, filtered=bool(own[1] > 0 or own[2] < 1))
+            self.assertEqual(sample(self.logits[row : row + 1].clone(), alone), together[row])
+
     @unittest.skipUnless(ON_GPU, "needs a GPU")
     def test_a_graph_follows_its_inputs(self):
         draws = dataclasses.replace(make_draws([(1.0, 0, 1.0, 0.01)] * len(self.logits)), filtered=False)
@@ -91,6 +100,38 @@ class SampleTest(unittest.TestCase):
         draws.positions.add_(1)
         graph.replay()
         self.assertEqual(tokens.tolist(), reference.sample(self.logits, draws).tolist())
+
+
+class LogprobsTest(unittest.TestCase):
+    def setUp(self):
+        torch.manual_seed(0)
+        self.logits = torch.randn(6 * REPEATS, VOCABULARY + 3, device=DEVICE)[:, 3:] * 4
+        self.logits[0::3] = self.logits[0::3].round().clamp_max(11)  # ties, and zeros of both signs
+        self.logits[1, 5:], self.logits[2] = -torch.inf, self.logits[2] + 100
+        self.logits[3].clamp_(max=0)
+        self.ids = torch.randint(VOCABULARY, (len(self.logits), 130), device=DEVICE)
+
+    def test_against_float64_and_a_stable_sort(self):
+        exact = self.logits.double().log_softmax(-1)
+        for op, top in itertools.product((logprobs, reference.logprobs), (0, 9, 65)):
+            order = self.logits.argsort(descending=True, stable=True)[:, :top]
+            named, values, ids = op(self.logits, self.ids, top)
+            self.assertTrue(ids.equal(order))
+            for actual, wanted in [(named, self.ids), (values, order)]:
+                torch.testing.assert_close(actual.double(), exact.gather(1, wanted), rtol=2e-7, atol=4e-6)
+
+    def test_a_row_gets_the_same_bits_alone_whatever_the_others_ask_for(self):
+        alone = [logprobs(self.logits[row, None].clone(), self.ids[row, None, :1], 3) for row in range(6)]
+        for top in (4, 64, 65) if ON_GPU else (4, 65):
+            for together, own in zip(logprobs(self.logits, self.ids, top), map(torch.cat, zip(*alone)), strict=True):
+                self.assertTrue(together[:6, : own.shape[1]].equal(own))
+
+    def test_a_broken_row_gets_nan_and_valid_ids(self):
+        logits = self.logits[:3]
+        logits[0, 2100], logits[1], logits[2] = torch.nan, torch.nan, -torch.inf
+        named, _, ids = logprobs(logits, self.ids[:3], 4)
+        self.assertTrue(named.isnan().all())
+        self.assertTrue(ids.equal(reference.top_tokens(logits, 4)))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,9 @@ register_cuda_ci(est_time=120, stage="base-b", runner_config="1-gpu-small")
 SPECULATE = {"speculative_algorithm": "dspark", "speculative_verify": "static"}  # so that the draft's ops run too
 OTHER_FAMILIES = {"add_rms_norm", "softmax_route", "sort_routes", "plain_experts", "zero_experts"}
 OTHER_FAMILIES |= {"rotate_and_store", "paged_attend"}
-RUN_OPS = {op for op in OP_NAMES if not op.startswith(("prepare_", "ngram_"))} - OTHER_FAMILIES - {"mask_tokens"}
+RUN_OPS = (
+    {op for op in OP_NAMES if not op.startswith(("prepare_", "ngram_"))} - OTHER_FAMILIES - {"mask_tokens", "logprobs"}
+)
 FAITHFUL = {name: getattr(Ops, name) for name in OP_NAMES}
 
 

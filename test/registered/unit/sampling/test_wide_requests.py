@@ -11,6 +11,7 @@ from sgl_engram.protocol.messages import Generate, LogprobParams, SamplingParams
 from sgl_engram.sampling import penalties
 from sgl_engram.sampling.block import Block
 from sgl_engram.sampling.logprobs import Scores
+from sgl_kernel_ext.ops import Ops
 from testkit.registry import register_cpu_ci
 
 register_cpu_ci(est_time=2, suite="base-a-test-cpu")
@@ -58,7 +59,7 @@ class TestScores(unittest.TestCase):
         a, b, c, d = logits[0].log_softmax(0).tolist()
         asked = [LogprobParams(None, 3, (2,)), LogprobParams(), LogprobParams(None, 1, (3, 0))]
         self.assertEqual(
-            Scores(logits, torch.tensor([0, 1, 2]), asked).read(),
+            Scores(Ops(), logits, torch.tensor([0, 1, 2]), asked).read(),
             [
                 TokenLogprobs(a, [3, 1, 2], [d, b, c], [c]),
                 TokenLogprobs(b, [], [], []),
