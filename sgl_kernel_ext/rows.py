@@ -12,7 +12,7 @@ from torch import Tensor
 
 Result = TypeVar("Result")
 
-NEVER = 2**31 - 1  # as `write_from`: a row that writes no paged entry
+NEVER = 2**31 - 1  # past any row; as `write_from`, a row that writes no paged entry
 
 
 @dataclass(frozen=True)

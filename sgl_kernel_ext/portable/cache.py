@@ -20,7 +20,15 @@ def _store_scales(after_codes: tl.tensor, scales: tl.tensor, COUNT: tl.constexpr
     tl.store(after_codes + blocks, scales.to(tl.uint8), blocks < COUNT)
 
 
-@triton.jit(do_not_specialize_on_alignment=["positions"])
+@triton.jit
+def _report(values: tl.tensor, non_finite: tl.tensor, slot: tl.tensor, before: tl.tensor) -> None:
+    """A masked atomic for each value, so that finite rows pay for no reduction."""
+    faulty = (values.to(tl.int32, bitcast=True) & 0x7F800000) == 0x7F800000
+    zeros = tl.zeros(values.shape, tl.int32)
+    tl.atomic_min(non_finite + slot + zeros, before + zeros, faulty, sem="relaxed")
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions", "slots", "before"])
 def _window_records(
     kv: tl.tensor,
     kv_stride: int,
@@ -28,6 +36,9 @@ def _window_records(
     eps: float,
     rope: tl.tensor,
     positions: tl.tensor,
+    slots: tl.tensor,
+    before: tl.tensor,
+    non_finite: tl.tensor | None,
     records: tl.tensor,
     ROPE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -39,15 +50,20 @@ def _window_records(
     weight = tl.load(norm + columns, inside, other=0.0)
     pdl_wait(PDL)
     angles = rope + tl.load(positions + row).to(tl.int64) * ROPE
+    slot, preceding = tl.load(slots + row), tl.load(before + row)
     x = normalize(tl.load(kv + row * kv_stride + columns, inside, other=0.0).to(tl.float32), weight, eps, WIDTH)
     x = rotate(x.to(tl.float32), angles, columns - (WIDTH - ROPE), ROPE, False)
     codes, scales = quantize_q8(tl.reshape(x, [BLOCK // 32, 32]))
     record = records + row * (WIDTH + WIDTH // 32)
     tl.store(record + columns, tl.reshape(codes, [BLOCK]).to(tl.uint8), inside)
     _store_scales(record + WIDTH, scales, WIDTH // 32)
+    if non_finite is not None:
+        _report(x, non_finite, slot, preceding)
 
 
-def window_records(kv: Tensor, norm: Tensor, eps: float, rope: Tensor, rows: Rows) -> Tensor:
+def window_records(
+    kv: Tensor, norm: Tensor, eps: float, rope: Tensor, rows: Rows, non_finite: Tensor | None = None
+) -> Tensor:
     count, width = kv.shape
     records = kv.new_empty(count, Q8.record_bytes(width), dtype=torch.uint8)
     _window_records[(count,)](
@@ -57,6 +73,9 @@ def window_records(kv: Tensor, norm: Tensor, eps: float, rope: Tensor, rows: Row
         eps,
         rope,
         rows.positions,
+        rows.slots,
+        rows.before,
+        non_finite,
         records,
         2 * rope.shape[1],
         **row_options(width, per_warp=128),
@@ -156,7 +175,7 @@ def pool_groups(recent: Recent, rows: Rows, ratio: int, norm: Tensor, eps: float
 
 @triton.jit(
     do_not_specialize=["table_stride"],
-    do_not_specialize_on_alignment=["positions", "slots", "write_from", "page_table"],
+    do_not_specialize_on_alignment=["positions", "slots", "before", "write_from", "page_table"],
 )
 def _store_entries(
     x: tl.tensor,
@@ -166,7 +185,9 @@ def _store_entries(
     rope: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
+    before: tl.tensor,
     write_from: tl.tensor,
+    non_finite: tl.tensor | None,
     pool: tl.tensor,
     page_table: tl.tensor,
     table_stride: int,
@@ -196,21 +217,32 @@ def _store_entries(
         pairs = tl.arange(0, BLOCK // 2)
         tl.store(record + pairs, pack_nibbles(tl.reshape(codes, [BLOCK])), pairs < WIDTH // 2)
         _store_scales(record + WIDTH // 2, scales, WIDTH // PER_SCALE)
+        if non_finite is not None:
+            _report(rotated, non_finite, slot, tl.load(before + row))
 
 
 def _store(
-    x: Tensor, norm: Tensor | None, eps: float, rope: Tensor, rows: Rows, paged: Paged, form: BlockFormat
+    x: Tensor,
+    norm: Tensor | None,
+    eps: float,
+    rope: Tensor,
+    rows: Rows,
+    paged: Paged,
+    form: BlockFormat,
+    non_finite: Tensor | None,
 ) -> None:
-    fields = (rows.positions, rows.slots, rows.write_from)
+    fields = (rows.positions, rows.slots, rows.before, rows.write_from, non_finite)
     pages = (paged.pool, paged.page_table, paged.page_table.stride(0))
     sizes = (paged.pool.shape[1], paged.ratio, 2 * rope.shape[1], form.block)
     options = row_options(x.shape[1], per_warp=128)
     _store_entries[(len(x),)](x, x.stride(0), norm, eps, rope, *fields, *pages, *sizes, **options, **pdl_launch())
 
 
-def store_compressed(latent: Tensor, rope: Tensor, rows: Rows, paged: Paged) -> None:
-    _store(latent, None, 0.0, rope, rows, paged, Q4C)
+def store_compressed(latent: Tensor, rope: Tensor, rows: Rows, paged: Paged, non_finite: Tensor | None = None) -> None:
+    _store(latent, None, 0.0, rope, rows, paged, Q4C, non_finite)
 
 
-def store_index_keys(keys: Tensor, norm: Tensor, eps: float, rope: Tensor, rows: Rows, paged: Paged) -> None:
-    _store(keys, norm, eps, rope, rows, paged, Q4I)
+def store_index_keys(
+    keys: Tensor, norm: Tensor, eps: float, rope: Tensor, rows: Rows, paged: Paged, non_finite: Tensor | None = None
+) -> None:
+    _store(keys, norm, eps, rope, rows, paged, Q4I, non_finite)

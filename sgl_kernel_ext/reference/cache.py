@@ -1,15 +1,29 @@
-"""Making and storing cache records. An input's rows may be strided; its last axis is contiguous."""
+"""Making and storing cache records. An input's rows may be strided; its last axis is contiguous.
+
+Packed records cannot hold a NaN or an infinity, so the ops that pack them report one in `non_finite`, int32 [slots]:
+a slot's value is lowered to `rows.before` of each of its rows that has one.
+"""
 
 from torch import Tensor
 
-from sgl_kernel_ext.formats import Q4C, Q4I, Q8
+from sgl_kernel_ext.formats import Q4C, Q4I, Q8, BlockFormat
 from sgl_kernel_ext.reference.norm import rms_norm, rotate
-from sgl_kernel_ext.rows import Paged, Recent, Rows
+from sgl_kernel_ext.rows import NEVER, Paged, Recent, Rows
 
 
-def window_records(kv: Tensor, norm: Tensor, eps: float, rope: Tensor, rows: Rows) -> Tensor:
+def window_records(
+    kv: Tensor, norm: Tensor, eps: float, rope: Tensor, rows: Rows, non_finite: Tensor | None = None
+) -> Tensor:
     """[rows, head_dim] -> the Q8 records that serve as both key and value."""
-    return Q8.pack(rotate(rms_norm(kv, norm, eps), rope, rows.positions))
+    values = rotate(rms_norm(kv, norm, eps), rope, rows.positions)
+    _report(values, rows, slice(None), non_finite)
+    return Q8.pack(values)
+
+
+def _report(values: Tensor, rows: Rows, packed: Tensor | slice, non_finite: Tensor | None) -> None:
+    if non_finite is not None:
+        faulty = rows.before[packed].masked_fill(values[packed].isfinite().all(-1), NEVER)
+        non_finite.scatter_reduce_(0, rows.slots[packed].long(), faulty, "amin")
 
 
 def store_recent(recent: Recent, rows: Rows) -> None:
@@ -42,16 +56,22 @@ def _group_starts(rows: Rows, ratio: int) -> Tensor:
     return rows.positions // ratio * ratio
 
 
-def _store(records: Tensor, rows: Rows, paged: Paged) -> None:
+def _store(
+    values: Tensor, rope: Tensor, rows: Rows, paged: Paged, form: BlockFormat, non_finite: Tensor | None
+) -> None:
+    values = rotate(values, rope, rows.once(_group_starts, paged.ratio))
     writes = rows.once(_writes, paged.ratio).nonzero()[:, 0]
-    paged.pool[paged.locate(rows.slots[writes], rows.positions[writes] // paged.ratio)] = records[writes]
+    _report(values, rows, writes, non_finite)
+    paged.pool[paged.locate(rows.slots[writes], rows.positions[writes] // paged.ratio)] = form.pack(values)[writes]
 
 
-def store_compressed(latent: Tensor, rope: Tensor, rows: Rows, paged: Paged) -> None:
+def store_compressed(latent: Tensor, rope: Tensor, rows: Rows, paged: Paged, non_finite: Tensor | None = None) -> None:
     """Rows that end a group store `latent` [rows, head_dim] as Q4C, rotated to the group's first position."""
-    _store(Q4C.pack(rotate(latent, rope, rows.once(_group_starts, paged.ratio))), rows, paged)
+    _store(latent, rope, rows, paged, Q4C, non_finite)
 
 
-def store_index_keys(keys: Tensor, norm: Tensor, eps: float, rope: Tensor, rows: Rows, paged: Paged) -> None:
+def store_index_keys(
+    keys: Tensor, norm: Tensor, eps: float, rope: Tensor, rows: Rows, paged: Paged, non_finite: Tensor | None = None
+) -> None:
     """Rows that end a group store `keys` [rows, index_dim] as Q4I, normalised and rotated likewise."""
-    _store(Q4I.pack(rotate(rms_norm(keys, norm, eps), rope, rows.once(_group_starts, paged.ratio))), rows, paged)
+    _store(rms_norm(keys, norm, eps), rope, rows, paged, Q4I, non_finite)

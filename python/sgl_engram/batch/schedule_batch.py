@@ -106,5 +106,5 @@ class SpanResult:
     logprobs: list[TokenLogprobs]  # of those tokens, if they are reported
     prompt_logprobs: list[TokenLogprobs]  # one for each scored position
     routing: Routing | None  # of the span's last rows that count, at least of those routed
-    finite: bool = True  # False if logits were not, which voids the rest
+    finite: bool = True  # False if logits or KV were not, which voids the rest
     drafted: Drafted | None = None

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from sgl_engram.configs.state import Record, StateSpec
-from sgl_kernel_ext.rows import Paged
-from sgl_kernel_ext.transfer import upload
+from sgl_kernel_ext.rows import NEVER, Paged
+from sgl_kernel_ext.transfer import download, upload
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,19 @@ class StatePools:
             for ring in spec.rings
             if ring.spans_pages
         }
+        # By slot: the first of this step's rows whose KV was not finite, which packed records would hide.
+        self.non_finite = torch.full((slots,), NEVER, dtype=torch.int32, device=device)
         self.tokens = None  # by position, with room for the one drawn after the longest sequence
         if spec.keeps_tokens:
             self.tokens = torch.zeros(slots, sizes.longest_sequence + 1, dtype=torch.int32, device=device)
         for paged in self.paged.values():
             paged.pool[padding_page] = 0
+
+    def take_non_finite(self) -> Tensor:
+        """A host copy, once the work queued so far is done. The next step starts afresh."""
+        taken = download(self.non_finite)
+        self.non_finite.fill_(NEVER)
+        return taken
 
     def map_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
         self.page_table[slot, first : first + len(pages)] = upload(np.array(pages), torch.int32, self.device)

@@ -148,7 +148,15 @@ class ModelRunner:
                 self.feed_back(tokens, block)
             sampled.append(SampledTokens(self.ops, block, logits, tokens))
         spans = output.batch.spans
-        return PendingStep(spans, sampled, output.routing, output.prompt_logprobs, verified, self._nearly_done)
+        return PendingStep(
+            spans,
+            sampled,
+            self.pools.take_non_finite(),
+            output.routing,
+            output.prompt_logprobs,
+            verified,
+            self._nearly_done,
+        )
 
     def feed_back(self, tokens: Tensor, block: Block) -> None:
         """Make tokens [spans, 1] the spans' next inputs."""

@@ -14,6 +14,7 @@ from sgl_engram.sampling.block import Block
 from sgl_engram.sampling.logprobs import OutputScores, Scores
 from sgl_engram.speculative.speculator import Verified
 from sgl_kernel_ext.ops import Ops
+from sgl_kernel_ext.rows import NEVER
 from sgl_kernel_ext.transfer import download, mark, upload
 
 
@@ -51,6 +52,7 @@ class PendingStep:
 
     spans: list[Span]
     sampled: list[SampledTokens]
+    non_finite: Tensor  # by slot: the first of its rows whose KV was not finite
     routing: dict[int, Tensor]  # by request id, as is the next
     prompt_logprobs: dict[int, list[Scores]] = field(default_factory=dict)
     verified: Verified | None = None  # of the first spans
@@ -60,12 +62,13 @@ class PendingStep:
     def wait(self) -> list[SpanResult]:
         self._arrival()
         sampled = {number: own for block in self.sampled for number, own in block.read().items()}
-        results = []
+        results, non_finite = [], self.non_finite.numpy()
         for span, (kept, drafted) in zip(self.spans, self._verdicts(), strict=False):
             number = span.req.id
             tokens, logprobs = sampled.get(number, ([], []))
             scored = [row for scores in self.prompt_logprobs.get(number, ()) for row in scores.read()]
             finite = min(tokens[:kept], default=0) >= 0 and all(math.isfinite(row.logprob) for row in scored)
+            finite &= bool(non_finite[span.run.allocation.slot] >= (kept or NEVER))  # rejected drafts do not count
             routing = self.routing[number].numpy()[:kept] if number in self.routing else None
             results.append(SpanResult(tokens[:kept], logprobs[:kept], scored, routing, finite, drafted))
         return results

@@ -8,7 +8,7 @@ from sgl_engram.batch.schedule_batch import Span, SpanResult
 from sgl_engram.mem_cache.routing_pool import RoutingPool
 from sgl_engram.protocol.messages import Finish, Output
 
-NOT_FINITE = Finish("error", "The model's logits were not finite, or left no token to draw.")
+NOT_FINITE = Finish("error", "The model's logits or KV were not finite, or left no token to draw.")
 
 
 def ending(req: Req, finish: Finish) -> Output:

@@ -63,6 +63,23 @@ class TestCacheKernels(unittest.TestCase):
                 differ = replayed(cache.window_records, *args) != Ops.window_records(*args)
                 self.assertLess(differ.float().mean(), 1e-4)  # a last-bit difference in a norm can flip a code
 
+    def test_values_that_are_not_finite_are_reported(self):
+        """Rows 0 and 1 are slot 2's. Slot 1 has rows 3 to 9, and stores no entries for the first three."""
+        rope, norm, values = make_rope(16), randn(96), spread(len(self.rows), 96)
+        values[1, 0] = values[4, 95] = values[9, 5] = torch.nan
+        values[7, 40] = -torch.inf
+        compressed, index = (make_paged(2, form.record_bytes(96), 1) for form in (Q4C, Q4I))
+        calls = [
+            ("window_records", (values, norm, EPS, rope, self.rows), 1),
+            ("store_compressed", (values, rope, self.rows, compressed), 4),
+            ("store_index_keys", (values, norm, EPS, rope, self.rows, index), 4),
+        ]
+        for name, args, first in calls:
+            for ops in (cache, Ops):
+                non_finite = torch.full((SLOTS,), NEVER, dtype=torch.int32, device=DEVICE)
+                getattr(ops, name)(*args, non_finite)
+                self.assertEqual(non_finite.tolist(), [NEVER, first, 1, NEVER, NEVER, NEVER], (name, ops))
+
     def test_q8_is_exact(self):
         """With inputs of 1 and no rotation, the norm's weight reaches the quantiser unchanged."""
         rope = torch.tensor([1.0, 0.0], device=DEVICE).repeat(1, 8, 1)

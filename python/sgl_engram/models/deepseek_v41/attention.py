@@ -32,7 +32,8 @@ class Attention:
         """[rows, hidden] -> the same, and the selection that the next layer inherits."""
         ops, config, rows, indexer = self._ops, self._config, step.rows, self._indexer
         low_rank_q, kv = ops.linear(x, self._wq_a_wkv).split([config.q_lora_rank, config.head_dim], 1)
-        fresh = ops.window_records(kv, self._kv_norm, config.rms_norm_eps, self._rope, rows)
+        non_finite = step.pools.non_finite if self._layer < config.num_hidden_layers else None  # a draft only guesses
+        fresh = ops.window_records(kv, self._kv_norm, config.rms_norm_eps, self._rope, rows, non_finite=non_finite)
         low_rank_q = ops.rms_norm(low_rank_q, self._q_norm, config.rms_norm_eps)
         picking = indexer and step.streams.fork(lambda: indexer(x, low_rank_q, selection.blocks, step))
         q = ops.linear(low_rank_q, self._wq_b).unflatten(1, (-1, config.head_dim))

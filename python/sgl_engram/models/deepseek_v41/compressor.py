@@ -23,11 +23,13 @@ class Compressor:
 
     def __call__(self, x: Tensor, step: Step) -> None:
         """Store a compressed entry and an index key for each group that x [rows, hidden] completes."""
-        ops, rows, paged = self._ops, step.rows, step.pools.paged
+        ops, rows, paged, non_finite = self._ops, step.rows, step.pools.paged, step.pools.non_finite
         latent = self._latent(x, step)
-        ops.store_compressed(latent, self._rope, rows, paged[kv_pool(self._layer)])
+        ops.store_compressed(latent, self._rope, rows, paged[kv_pool(self._layer)], non_finite=non_finite)
         keys = ops.dense(latent, self._wk)
-        ops.store_index_keys(keys, self._k_norm, self._eps, self._rope, rows, paged[index_pool(self._layer)])
+        ops.store_index_keys(
+            keys, self._k_norm, self._eps, self._rope, rows, paged[index_pool(self._layer)], non_finite=non_finite
+        )
 
     def _latent(self, x: Tensor, step: Step) -> Tensor:
         ops = self._ops
