@@ -14,6 +14,7 @@ import os
 import resource
 import statistics
 import time
+import types
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -108,7 +109,8 @@ class Bench:
             self.runner, self.plan = start_runner(args, self.config)
             self.memory_gib = self._memory()
             written.result()
-        del self.runner.updater  # it would keep the model's own tables on the GPU, where others need the room
+        # The real one would keep the model's own tables on the GPU, where others need the room.
+        self.runner.updater = types.SimpleNamespace(check_files=lambda: None)
         self.checkpoint = Checkpoint(folder, pinned=True)
 
     def _memory(self) -> dict[str, float]:

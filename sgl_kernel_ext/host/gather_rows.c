@@ -6,6 +6,8 @@
 #include <pthread.h>
 #include <sched.h>
 #include <semaphore.h>
+#include <setjmp.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -60,6 +62,7 @@ typedef struct {
   uint8_t* out;              // a row is its fields side by side
   _Atomic int32_t* missing;  // for each part of `out`, the rows that it still lacks
   ThreadPool* pool;
+  _Atomic int64_t failed;  // some row could not be read, and holds anything
 } Table;
 
 typedef struct {
@@ -101,7 +104,7 @@ static void request_pages(const Table* table, int64_t begin, int64_t end) {
   }
 }
 
-static void copy_rows(const Table* table, int64_t begin, int64_t end) {
+static __attribute__((noinline)) void copy_rows(const Table* table, int64_t begin, int64_t end) {
   uint8_t* out = table->out + begin * table->row_bytes;
   for (int64_t ahead = begin; ahead < end + PREFETCH_ROWS; ahead++) {
     for (int64_t field = 0; field < table->fields_per_row; field++) {
@@ -117,14 +120,44 @@ static void copy_rows(const Table* table, int64_t begin, int64_t end) {
   }
 }
 
+// Reading a mapped file that has shrunk, or whose disk fails, raises SIGBUS. A thread that is copying rows jumps back
+// out, and any other SIGBUS goes to the previous handler.
+static pthread_key_t recovery_point;
+static struct sigaction previous_action;
+
+static void on_bus_error(int signal) {
+  sigjmp_buf* point = pthread_getspecific(recovery_point);
+  if (point) siglongjmp(*point, 1);
+  sigaction(signal, &previous_action, NULL);
+  raise(signal);
+}
+
+static __attribute__((constructor)) void catch_bus_errors(void) {
+  pthread_key_create(&recovery_point, NULL);
+  // With SA_NODEFER the signal mask needs no restoring, which would take a system call for each run.
+  sigaction(SIGBUS, &(struct sigaction){.sa_handler = on_bus_error, .sa_flags = SA_NODEFER}, &previous_action);
+}
+
+static bool try_copy_rows(const Table* table, int64_t begin, int64_t end) {
+  sigjmp_buf point;
+  if (sigsetjmp(point, 0)) {
+    pthread_setspecific(recovery_point, NULL);
+    return false;
+  }
+  pthread_setspecific(recovery_point, &point);
+  copy_rows(table, begin, end);
+  pthread_setspecific(recovery_point, NULL);
+  return true;
+}
+
 // `read` follows the thread's pages_read(). Returns whether there was a run left.
-static bool take_run(const Table* table, int64_t* read) {
+static bool take_run(Table* table, int64_t* read) {
   ThreadPool* pool = table->pool;
   const uint64_t cursor = atomic_fetch_add(&pool->cursor, RUN);
   const int64_t begin = (uint32_t)cursor, end = min(begin + RUN, cursor >> 32), before = *read;
   if (begin >= end) return false;
   if (pool->cold_runs > 0) request_pages(table, begin, end);
-  copy_rows(table, begin, end);
+  if (!try_copy_rows(table, begin, end)) table->failed = true;
   table->missing[begin / PART_ROWS] -= end - begin;
   *read = pages_read();
   // Requesting a run's pages costs about as much as one fault, so it pays only if runs miss more than one each.
@@ -135,7 +168,7 @@ static bool take_run(const Table* table, int64_t* read) {
 
 // Returns once the first part is complete. The next lookup must wait until no part lacks a row.
 void gather_rows(const Job* job) {
-  const Table* table = job->table;
+  Table* table = job->table;
   ThreadPool* pool = table->pool;
   for (int64_t row = 0; row < job->count; row += PART_ROWS)
     table->missing[row / PART_ROWS] = min(job->count - row, PART_ROWS);
@@ -147,7 +180,7 @@ void gather_rows(const Job* job) {
 }
 
 static void* work(void* shared) {
-  const Table* table = shared;
+  Table* table = shared;
   while (!table->pool->stopping) {
     sem_wait(&table->pool->calls);
     for (int64_t read = pages_read(); take_run(table, &read);) continue;

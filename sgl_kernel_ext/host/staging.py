@@ -41,6 +41,7 @@ class _Table(ctypes.Structure):
         ("out", ctypes.c_void_p),
         ("missing", ctypes.c_void_p),
         ("pool", ctypes.c_void_p),
+        ("failed", ctypes.c_int64),
     ]
 
 
@@ -98,6 +99,11 @@ class HostGather:
         # Not at exit, when a lookup may still be queued.
         weakref.finalize(self, extension.stop_pool, ctypes.byref(self._table)).atexit = False
 
+    @property
+    def failed(self) -> bool:
+        """Whether any row so far lay in a mapped file that could not be read."""
+        return bool(self._table.failed)
+
     def repoint(self, members: Members) -> None:
         """They must have the shapes of the first ones."""
         self._sources = [field for fields in members for field in fields]
@@ -152,6 +158,10 @@ class RowStager:
             return staged
 
         return self._stream.fork(stage)
+
+    @property
+    def failed(self) -> bool:
+        return self._gather.failed
 
     def repoint(self, members: Members) -> None:
         self._gather.repoint(members)

@@ -5,14 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from sgl_engram.configs.ranks import WHOLE, Share
 from sgl_engram.configs.table_placement import Placement
 from sgl_engram.distributed.groups import Parallel
+from sgl_engram.layers.mapped_files import MappedMatrix
 from sgl_kernel_ext.formats import Q8
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.weights import Fp4Experts, Fp8Weight, lasting_empty
@@ -51,8 +50,8 @@ class WeightSource(Protocol):
 
 
 class CheckpointFiles(Protocol):
-    def map(self, name: str) -> NDArray[np.uint8]:
-        """A matrix where it is stored, [rows, row bytes], read-only. Nothing is read before it is touched."""
+    def map(self, name: str) -> MappedMatrix:
+        """A matrix where it is stored, as rows of bytes. Nothing is read yet."""
 
     def dtype(self, name: str) -> torch.dtype:
         """A plain tensor's stored dtype; uint8 for codes and scales."""
@@ -102,7 +101,8 @@ class PackedWeight(NamedTuple):
 
 class MappedTable(NamedTuple):
     dtypes: dict[str, torch.dtype]  # by name
-    repoint: Callable[..., None]
+    repoint: Callable[..., None]  # takes each name's `MappedMatrix` in a new checkpoint
+    check: Callable[[], None]  # raises if any row so far came from a file that has changed
 
 
 @dataclass
@@ -212,11 +212,11 @@ class Weights:
         """The same for a table of plain rows, which are converted to the dtype of `values`."""
         self._fill([Part(f"{self.prefix}{name}.weight", "table rows", values, (rows, values.shape[1]), (own.start, 0))])
 
-    def follow_files(self, names: Sequence[str], repoint: Callable[..., None]) -> None:
-        """For tensors that are read through `files.map`: an update calls `repoint` with their new mappings."""
+    def follow_files(self, names: Sequence[str], repoint: Callable[..., None], check: Callable[[], None]) -> None:
+        """For tensors that are read through `files.map`."""
         assert self.files is not None
         dtypes = {self.prefix + name: self.files.dtype(self.prefix + name) for name in names}
-        self.loaded.mapped.append(MappedTable(dtypes, repoint))
+        self.loaded.mapped.append(MappedTable(dtypes, repoint, check))
 
     def _fill(self, parts: Sequence[Part]) -> None:
         self.source.fill(parts)

@@ -152,6 +152,7 @@ class ModelRunner:
             spans,
             sampled,
             self.pools.take_non_finite(),
+            self.updater.check_files,
             output.routing,
             output.prompt_logprobs,
             verified,

@@ -53,6 +53,7 @@ class PendingStep:
     spans: list[Span]
     sampled: list[SampledTokens]
     non_finite: Tensor  # by slot: the first of its rows whose KV was not finite
+    check_files: Callable[[], None]  # raises if the step read weights from a file that has changed
     routing: dict[int, Tensor]  # by request id, as is the next
     prompt_logprobs: dict[int, list[Scores]] = field(default_factory=dict)
     verified: Verified | None = None  # of the first spans
@@ -61,6 +62,7 @@ class PendingStep:
 
     def wait(self) -> list[SpanResult]:
         self._arrival()
+        self.check_files()
         sampled = {number: own for block in self.sampled for number, own in block.read().items()}
         results, non_finite = [], self.non_finite.numpy()
         for span, (kept, drafted) in zip(self.spans, self._verdicts(), strict=False):

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.layers.engram.tables.pages import advise
+from sgl_engram.layers.mapped_files import FileStamp, MappedMatrix
 from sgl_engram.layers.weights import Part
 from sgl_engram.model_loader.headers import StoredTensor, read_headers
 from sgl_engram.model_loader.inventory import PLAIN_DTYPES, Inventory, list_problems
@@ -53,15 +54,13 @@ class Checkpoint:
         for read in reads:  # only now, so that after a failure none is still writing
             read.result()
 
-    def map(self, name: str) -> NDArray[np.uint8]:
+    def map(self, name: str) -> MappedMatrix:
         stored = self.tensors[name]
+        rows = stored.shape[0]
         try:
-            with stored.file.open("rb") as stream:
-                mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+            return MappedMatrix(stored.file, stored.stamp, stored.offset, rows, stored.nbytes // rows)
         except OSError as error:
             raise StartupError(f"cannot map tensor {name} from {stored.file}: {error.strerror}") from None
-        mapping.madvise(mmap.MADV_RANDOM)  # or each row would bring megabytes of its neighbours
-        return np.frombuffer(mapping, np.uint8, stored.nbytes, stored.offset).reshape(stored.shape[0], -1)
 
     def dtype(self, name: str) -> torch.dtype:
         return PLAIN_DTYPES.get(self.tensors[name].dtype, torch.uint8)
@@ -113,10 +112,13 @@ class Checkpoint:
         stored = self.tensors[name]
         try:
             complete = (_read_run if rows.shape[1] == pitch else _copy_strips)(stored, start, pitch, rows)
+            stamp = FileStamp.of(stored.file.stat())
         except OSError as error:
             raise StartupError(f"cannot read tensor {name} from {stored.file}: {error.strerror}") from None
         if not complete:
             raise StartupError(f"tensor {name} is truncated: {stored.file} shrank while it was read")
+        if stamp != stored.stamp:
+            raise StartupError(f"{stored.file} was changed while it was read")
 
 
 def _read_run(stored: StoredTensor, start: int, _pitch: int, rows: NDArray[np.uint8]) -> bool:

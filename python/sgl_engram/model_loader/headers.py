@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.text_files import read_json
 from sgl_engram.configs.units import show_bytes
+from sgl_engram.layers.mapped_files import FileStamp
 
 INDEX_FILE = "model.safetensors.index.json"
 _ONLY_FILE = "model.safetensors"
@@ -21,6 +22,7 @@ _MAX_NAME_LENGTH = 255
 @dataclass(frozen=True)
 class StoredTensor:
     file: Path
+    stamp: FileStamp  # when its header was read
     dtype: str
     shape: tuple[int, ...]
     offset: int
@@ -45,7 +47,7 @@ def _shards(folder: Path) -> list[Path]:
         if files := sorted(folder.glob("*.safetensors")):
             return files
         raise StartupError(f"{folder} has no .safetensors file; --load-format dummy needs none")
-    if _size(index) > _MAX_INDEX_BYTES:
+    if _stamp(index).size > _MAX_INDEX_BYTES:
         raise StartupError(f"{index} is larger than {show_bytes(_MAX_INDEX_BYTES)}")
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
@@ -68,10 +70,10 @@ def _is_file(file: Path) -> bool:
         raise StartupError(f"cannot read {file}: {error.strerror}") from None
 
 
-def _size(file: Path) -> int:
+def _stamp(file: Path) -> FileStamp:
     if not _is_file(file):  # opening a pipe would wait for ever
         raise StartupError(f"{file} is not a file, or is a link to none")
-    return file.stat().st_size
+    return FileStamp.of(file.stat())
 
 
 def _check_name(name: str, file: Path) -> None:
@@ -82,7 +84,8 @@ def _check_name(name: str, file: Path) -> None:
 
 def _read_header(file: Path) -> dict[str, StoredTensor]:
     """The library does not give offsets, but checks that the tensors fill the end of the file without gaps."""
-    end, tensors = _size(file), {}
+    stamp = _stamp(file)
+    end, tensors = stamp.size, {}
     try:
         file.open("rb").close()  # the library reports any failure to open as a missing file
         with safe_open(file, "numpy") as shard:
@@ -92,7 +95,7 @@ def _read_header(file: Path) -> dict[str, StoredTensor]:
                 dtype, shape = entry.get_dtype(), tuple(entry.get_shape())
                 nbytes = math.prod(shape) * _bits(dtype) // 8
                 end -= nbytes
-                tensors[name] = StoredTensor(file, dtype, shape, end, nbytes)
+                tensors[name] = StoredTensor(file, stamp, dtype, shape, end, nbytes)
     except OSError as error:
         raise StartupError(f"cannot read {file}: {error.strerror or error}") from None
     except SafetensorError as error:

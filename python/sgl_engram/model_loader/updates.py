@@ -53,6 +53,7 @@ class WeightUpdater:
     ) -> None:
         self._args, self._config, self._inventory, self._token_map = args, config, loader.inventory, token_map
         self._device, self._host, self._layout = device, parallel.host, parallel.layout
+        self._peers = parallel.peers
         self._writer, self._mapped = WeightWriter(loader.loaded, device), loader.loaded.mapped
         self._in_files = [name for mapped in self._mapped for name in mapped.dtypes]
         self._groups: dict[str, TrainerGroup] = {}
@@ -91,6 +92,19 @@ class WeightUpdater:
             return f"A weight update is incomplete: {entry.label} has come without {entry.partner}."
         return None
 
+    def check_files(self) -> None:
+        """Before a step's results are used: raises if a table's file has changed under it, which ends the server."""
+        problem, layout = "", self._layout
+        try:
+            for table in self._mapped:
+                table.check()
+        except StartupError as error:
+            problem = str(error)
+        if self._mapped and layout.machine.count % layout.attention.count:  # other machines' files count too
+            problem = max(self._peers.all_gather(problem.encode(errors="replace"))).decode()
+        if problem:
+            raise StartupError(problem)
+
     def from_disk(self, model_path: str) -> None:
         names = self._inventory.specs
         with self._on_all_ranks():
@@ -103,8 +117,8 @@ class WeightUpdater:
         with self._on_all_ranks(names):
             self._writing = True
             self._writer.write(Checksummed(checkpoint, self._identity), names)
-            for mapped, arrays in zip(self._mapped, mappings, strict=True):
-                mapped.repoint(*arrays)
+            for mapped, matrices in zip(self._mapped, mappings, strict=True):
+                mapped.repoint(*matrices)
             self._checksum_the_rest(checkpoint)
         self._waiting, self._dirty = {}, set()
         logger.info("The weights are now those of %s.", model_path)

@@ -136,7 +136,9 @@ class TestPlacements(Tables):
         with (self.folder / "model.safetensors").open("rb") as stream:
             os.fsync(stream.fileno())
         files.drop_cache()
-        gather = staging.HostGather([[files.map("t.weight"), files.map("t.scale")]], threads=4, pinned=False)
+        gather = staging.HostGather(
+            [[files.map("t.weight").array, files.map("t.scale").array]], threads=4, pinned=False
+        )
         for count in (700, 0, 1, 65, 20001, len(gather.ids)):
             ids = gather.ids.random_(self.ROWS)[:count].numpy()
             gather.out.zero_()
@@ -224,13 +226,13 @@ class TestInterleavedMembers(unittest.TestCase):
 
     def test_a_table_follows_new_files(self):
         table, files = self.load(self.write([torch.bfloat16] * 3), "file"), self.write([torch.bfloat16] * 3)
-        [(names, repoint)] = self.weights.loaded.mapped
+        [(names, repoint, _)] = self.weights.loaded.mapped
         repoint(*map(files.map, names))
         self.assertTrue(self.read(table).equal(self.expected))
 
     def test_native_threads_gather_from_every_member_of_the_newest_files(self):
         old, new = (
-            [[files.map(f"{name}.weight")] for name in self.MEMBERS]
+            [[files.map(f"{name}.weight").array] for name in self.MEMBERS]
             for files in [self.write([torch.bfloat16] * 3), self.write([torch.bfloat16] * 3)]
         )
         gather = staging.HostGather(old, threads=1, pinned=False)
@@ -256,7 +258,9 @@ class TestFarRows(Tables):
 
     def test_native_threads_gather_there(self):
         files = Checkpoint(self.folder, False)
-        gather = staging.HostGather([[files.map("t.weight"), files.map("t.scale")]], threads=1, pinned=False)
+        gather = staging.HostGather(
+            [[files.map("t.weight").array, files.map("t.scale").array]], threads=1, pinned=False
+        )
         gather.ids[:3000] = torch.tensor(self.FILLED)
         np.testing.assert_array_equal(gathered(gather, 3000), np.hstack([self.codes, self.scales]))
 

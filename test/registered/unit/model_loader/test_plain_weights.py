@@ -61,7 +61,7 @@ class TestPlainWeights(unittest.TestCase):
             values, files = torch.empty(3, 12, dtype=weights.dtype), weights.source
             weights.fill_plain_table("q", 8, range(2, 5), values)
             self.assert_same(values, t["q"][2:5])
-            mapped = torch.tensor(files.map("q.weight")).view(files.dtype("q.weight"))
+            mapped = torch.tensor(files.map("q.weight").array).view(files.dtype("q.weight"))
             self.assert_same(mapped.to(weights.dtype), t["q"])
 
 

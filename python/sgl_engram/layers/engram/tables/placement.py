@@ -13,18 +13,17 @@ from sgl_engram.configs.units import show_bytes
 from sgl_engram.distributed.shared_memory import open_shared_memory
 from sgl_engram.layers.engram.tables.pages import Pages, whole_pages
 from sgl_engram.layers.engram.tables.readers import (
-    CpuStager,
     DirectTable,
+    FileStager,
     PinnedTable,
     ShardedTable,
     StagedTable,
-    Stager,
     Table,
 )
 from sgl_engram.layers.engram.tables.storage import Fp8Rows, StoredTable
 from sgl_engram.layers.weights import Weights
 from sgl_kernel_ext.host.driver import HostAccessError, pin
-from sgl_kernel_ext.host.staging import Members, RowStager
+from sgl_kernel_ext.host.staging import RowStager
 
 logger = logging.getLogger(__name__)
 
@@ -96,16 +95,12 @@ class _TableLoader:
         dtype, *others = {files.dtype(weights.prefix + name) for name in names}
         if others:
             raise StartupError(f"{self._title} cannot be read from its file: its tensors differ in dtype.")
-
-        def by_member(*mappings: NDArray[np.uint8]) -> Members:
-            count = len(stored.form.fields)
-            return [mappings[first : first + count] for first in range(0, len(mappings), count)]
-
         try:
-            stager = self._stager(by_member(*(files.map(weights.prefix + name) for name in names)), polling=True)
+            matrices = [files.map(weights.prefix + name) for name in names]
+            stager = FileStager(matrices, len(stored.form.fields), weights.device, self._cores)
         except HostAccessError as error:
             raise StartupError(f"{self._title} cannot be read from its file: {error}.") from None
-        weights.follow_files(names, lambda *mappings: stager.repoint(by_member(*mappings)))
+        weights.follow_files(names, stager.repoint, stager.check)
         self._log("file", "read from the checkpoint as needed, through the page cache and without huge pages")
         return StagedTable(stored.form.stored_as(dtype), stager)
 
@@ -156,7 +151,7 @@ class _TableLoader:
             problems.append(f"cannot be pinned: {error}")
         if weights.device.type == "cuda":
             try:
-                tables.append(StagedTable(self.stored.form, self._stager([[records]], polling=False)))
+                tables.append(StagedTable(self.stored.form, RowStager([[records]], self._cores, polling=False)))
             except HostAccessError as error:
                 problems.append(f"cannot be staged by the host: {error}")
         if not tables:
@@ -166,11 +161,9 @@ class _TableLoader:
             logger.warning("%s %s. As a fallback, %s all its rows.", self._title, problems[0], other)
         return PinnedTable(*tables) if len(tables) == 2 else tables[0]
 
-    def _stager(self, members: Members, polling: bool) -> Stager:
-        if self.weights.device.type != "cuda":
-            return CpuStager(members)
-        cores = len(os.sched_getaffinity(0)) // self.weights.parallel.layout.machine.count
-        return RowStager(members, cores, polling)
+    @property
+    def _cores(self) -> int:
+        return len(os.sched_getaffinity(0)) // self.weights.parallel.layout.machine.count
 
     def _sharded(self, shard: Table, own: range) -> Table:
         parallel = self.weights.parallel

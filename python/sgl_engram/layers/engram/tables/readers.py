@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sgl_engram.configs.errors import StartupError
 from sgl_engram.distributed.groups import Parallel
 from sgl_engram.layers.engram.tables.storage import RowFormat
+from sgl_engram.layers.mapped_files import MappedMatrix
 from sgl_engram.layers.step import Step
-from sgl_kernel_ext.host.staging import Members
+from sgl_kernel_ext.host.staging import Members, RowStager
 
 # The GPU reads this many rows of host memory in about 0.1 ms, and meanwhile kernels that need all of it have to wait.
 _MAX_DIRECT_ROWS = 3072
@@ -28,9 +30,6 @@ class Table(Protocol):
 class Stager(Protocol):
     def start(self, ids: Tensor) -> Callable[[], Tensor]:
         """int64 [count] -> what gives uint8 [count, row bytes] on the same device: a row's fields side by side."""
-
-    def repoint(self, members: Members) -> None:
-        """Read other memory of the same shapes from now on, in captured graphs too. No lookup may be under way."""
 
 
 @dataclass(frozen=True)
@@ -57,19 +56,41 @@ class StagedTable:
         return lambda: self.form.gather(staging().split(list(self.form.fields.values()), 1), in_order)
 
 
-@dataclass
-class CpuStager:
-    members: Members
+class FileStager:
+    """Rows from the checkpoint's files. `matrices` are each member's `fields`, one member after another."""
 
-    def repoint(self, members: Members) -> None:
-        self.members = members
+    def __init__(self, matrices: Sequence[MappedMatrix], fields: int, device: torch.device, cores: int) -> None:
+        self._matrices, self._fields = matrices, fields
+        self._to_gpu = RowStager(self._arrays(), cores, polling=True) if device.type == "cuda" else None
 
     def start(self, ids: Tensor) -> Callable[[], Tensor]:
-        rows, owners = np.divmod(ids.numpy(), len(self.members))
-        staged = np.empty((len(ids), sum(field.shape[1] for field in self.members[0])), np.uint8)
-        for index, fields in enumerate(self.members):
-            staged[owners == index] = np.hstack([field[rows[owners == index]] for field in fields])
+        if self._to_gpu:
+            return self._to_gpu.start(ids)
+        members = self._members()
+        rows, owners = np.divmod(ids.numpy(), len(members))
+        staged = np.empty((len(ids), sum(field.array.shape[1] for field in members[0])), np.uint8)
+        for index, fields in enumerate(members):
+            staged[owners == index] = np.hstack([field.read(rows[owners == index]) for field in fields])
         return lambda: torch.from_numpy(staged)
+
+    def repoint(self, *matrices: MappedMatrix) -> None:
+        """Read other files of the same shapes from now on, in captured graphs too. No lookup may be under way."""
+        self._matrices = matrices
+        if self._to_gpu:
+            self._to_gpu.repoint(self._arrays())
+
+    def check(self) -> None:
+        for matrix in self._matrices:
+            matrix.check()
+        if self._to_gpu and self._to_gpu.failed:
+            files = " or ".join(sorted({str(matrix.file) for matrix in self._matrices}))
+            raise StartupError(f"cannot read {files}, which is being served: the disk reported an error")
+
+    def _members(self) -> list[Sequence[MappedMatrix]]:
+        return [self._matrices[at : at + self._fields] for at in range(0, len(self._matrices), self._fields)]
+
+    def _arrays(self) -> Members:
+        return [[field.array for field in fields] for fields in self._members()]
 
 
 @dataclass(frozen=True)

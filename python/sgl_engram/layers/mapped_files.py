@@ -1,0 +1,77 @@
+"""Tensors that are served from the checkpoint's own files, which must not change meanwhile."""
+
+import mmap
+import os
+import weakref
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sgl_engram.configs.errors import StartupError
+
+
+class FileStamp(NamedTuple):
+    size: int
+    modified_ns: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Self:
+        return cls(status.st_size, status.st_mtime_ns)
+
+
+class MappedMatrix:
+    """The file stays open, so deleting it, or renaming another over it, does no harm."""
+
+    def __init__(self, file: Path, stamp: FileStamp, offset: int, rows: int, row_bytes: int) -> None:
+        self.file, self._stamp, self._offset = file, stamp, offset
+        self._descriptor = os.open(file, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._status = os.fstat(self._descriptor)
+        self._metadata = self._read_metadata(self._status)
+        self.check()
+        mapping = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        mapping.madvise(mmap.MADV_RANDOM)  # or each row would bring megabytes of its neighbours
+        os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+        # Reading this raises SIGBUS if the file has shrunk, so only code that catches the signal may.
+        self.array = np.frombuffer(mapping, np.uint8, rows * row_bytes, offset).reshape(rows, row_bytes)
+
+    def read(self, rows: NDArray[np.int64]) -> NDArray[np.uint8]:
+        """By system calls, which report what the mapping would signal."""
+        width = self.array.shape[1]
+        try:
+            data = b"".join(os.pread(self._descriptor, width, self._offset + row * width) for row in rows.tolist())
+        except OSError as error:
+            raise self._unreadable(error) from None
+        if len(data) < len(rows) * width:
+            raise self._changed()
+        return np.frombuffer(data, np.uint8).reshape(len(rows), width)
+
+    def check(self) -> None:
+        """Raises unless all that has been read so far is of the original file. Writes change its times first."""
+        try:
+            status = os.fstat(self._descriptor)
+        except OSError as error:
+            raise self._unreadable(error) from None
+        if FileStamp.of(status) != self._stamp:
+            raise self._changed()
+        if status.st_ctime_ns != self._status.st_ctime_ns:  # `cp -p` can restore the other time, but not this one
+            metadata = self._read_metadata(status)
+            if metadata == self._metadata:
+                raise self._changed()
+            self._status, self._metadata = status, metadata
+
+    def _read_metadata(self, status: os.stat_result) -> tuple[int, ...]:
+        """What else moves the time of the last status change: links, permissions, and the file's name."""
+        has_its_name = self.file.exists() and os.path.samestat(self.file.stat(), status)
+        return status.st_nlink, status.st_mode, status.st_uid, status.st_gid, has_its_name
+
+    def _changed(self) -> StartupError:
+        return StartupError(
+            f"{self.file} was changed while it was being served. Write new weights to a new folder, and load them "
+            "with /update_weights_from_disk."
+        )
+
+    def _unreadable(self, error: OSError) -> StartupError:
+        return StartupError(f"cannot read {self.file}, which is being served: {error.strerror}")
