@@ -79,6 +79,9 @@ WEATHER = tool(
 
 
 def picture(colour, size=(64, 64)):
-    file = io.BytesIO()
-    PIL.Image.new("RGB", size, colour).save(file, "PNG")
+    return data_url(PIL.Image.new("RGB", size, colour))
+
+
+def data_url(image):
+    image.save(file := io.BytesIO(), "PNG")
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()

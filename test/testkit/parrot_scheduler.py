@@ -73,9 +73,10 @@ class Parrot:
 
 
 class Scheduler:
-    def __init__(self, channel, row_width, grace):
+    def __init__(self, channel, row_width, grace, parrot):
         self.channel = channel
         self.grace = grace
+        self.parrot = parrot
         self.row_width = row_width
         self.running = {}
         self.paused = False
@@ -93,7 +94,7 @@ class Scheduler:
     def handle(self, message):
         match message:
             case m.Generate():
-                self.running[message.id] = Parrot(message, self.row_width)
+                self.running[message.id] = self.parrot(message, self.row_width)
             case m.Cancel():
                 for key in message.ids:
                     self.running.pop(key, None)
@@ -138,7 +139,7 @@ def give_up(channel, reason):
     raise SystemExit(1)
 
 
-def serve(args, channel, _rendezvous):
+def serve(args, channel, _rendezvous, parrot=Parrot):
     match os.environ.get("PARROT_START"):
         case "hang":
             channel.send(m.Starting("Preening"))
@@ -150,7 +151,7 @@ def serve(args, channel, _rendezvous):
         case "helper":
             subprocess.Popen(["sleep", "600"])
     config = ModelConfig.load(args)
-    scheduler = Scheduler(channel, config.num_layers * config.experts_per_token, args.weight_update_timeout)
+    scheduler = Scheduler(channel, config.num_layers * config.experts_per_token, args.weight_update_timeout, parrot)
     channel.send(m.Ready("cpu", args.max_total_tokens or POOL_TOKENS, 256, {"sample": "parrot"}))
     while True:
         scheduler.turn()

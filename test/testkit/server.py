@@ -66,7 +66,7 @@ class Server:
         with ThreadPoolExecutor(len(bodies)) as pool:
             return list(pool.map(lambda body: self.post(path, body), bodies))
 
-    def stream(self, path, body):
+    def stream(self, path, body, ends_with_done=True):
         """Yields the JSON of each event before `[DONE]`. Closing the generator disconnects."""
         with self._exchange("POST", path, {**body, "stream": True}, None) as response:
             assert response.status == 200, f"{path} answered {response.status}: {response.read()!r}"
@@ -75,7 +75,7 @@ class Server:
                     return
                 if line.startswith(b"data: "):
                     yield json.loads(line.removeprefix(b"data: "))
-            raise AssertionError(f"the stream ended without [DONE]\n{_tail(self.log_path)}")
+            assert not ends_with_done, f"the stream ended without [DONE]\n{_tail(self.log_path)}"
 
     def _expect_success(self, method, path, body):
         with self._exchange(method, path, body, None) as response:

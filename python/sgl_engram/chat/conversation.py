@@ -12,6 +12,10 @@ class ChatError(ValueError):
     """The model's template cannot express a conversation. The message is meant for the client."""
 
 
+class PromptTooLongError(ChatError):
+    """The prompt has more characters than the context's tokens could spell."""
+
+
 @dataclass(frozen=True)
 class ImagePart:
     """An image that has not been read yet. Without a `source`, it is the one uploaded earlier under `uuid`."""
@@ -36,20 +40,22 @@ ReplyPart = Reasoning | str | ToolCall  # a string is the answer's text
 
 
 @dataclass(frozen=True)
-class Message:
-    role: Role
-    parts: tuple[str | ImagePart, ...] = ()
-    reasoning: str = ""  # only an assistant message has reasoning and calls
-    calls: tuple[ToolCall, ...] = ()
-    call_id: str = ""  # the call that a tool message answers
-
-
-@dataclass(frozen=True)
 class Tool:
     name: str
     description: str
     parameters: Schema
     strict: bool = False  # whether calls must match `parameters`
+    deferred: bool = False  # whether it is left out of the opening list, and shown only by a message
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    parts: tuple[str | ImagePart, ...] = ()
+    reasoning: str = ""  # only an assistant message has reasoning and calls
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str | None = None  # the call that a tool message answers
+    tools: tuple[Tool, ...] = ()  # that a system message shows in mid-conversation
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,7 @@ class Conversation:
     answer_format: Schema | Literal["json_object"] | None = None
     continues: bool = False  # whether the last message, an assistant's, is left open
     options: Mapping[str, Any] = field(default_factory=dict)  # variables for the template
+    drops_empty_system: bool = False  # DeepSeek does so in Chat Completions, and not in the other protocols
 
     @property
     def has_images(self) -> bool:

@@ -58,6 +58,7 @@ class ChatCall:
 
     async def events(self, manager: TokenizerManager, generation: Generation) -> AsyncIterator[list[Json]]:
         writer = ChatCompletionWriter(manager, self._request, generation)
+        yield writer.opening()
         async for updates in ChatStream(generation).updates():
             if chunks := [chunk for update in updates for chunk in writer.events(update)]:
                 yield chunks

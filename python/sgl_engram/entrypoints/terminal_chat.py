@@ -105,7 +105,9 @@ def _show(chunks: Iterator[Json]) -> Json:
     for chunk in chunks:
         if "error" in chunk:
             raise ChatFailed(chunk["error"]["message"])
-        counts.append((time.perf_counter(), chunk["usage"]["completion_tokens"]))
+        tokens = chunk["usage"]["completion_tokens"]
+        if tokens or chunk["choices"][0]["finish_reason"]:  # chunks also come while the request waits
+            counts.append((time.perf_counter(), tokens))
         delta = chunk["choices"][0]["delta"]
         if thought := delta.get("reasoning_content"):
             text = CONTROL_CHARACTERS.sub("", thought)

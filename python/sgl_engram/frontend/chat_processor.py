@@ -6,10 +6,10 @@ import time
 
 from msgspec.structs import replace
 
-from sgl_engram.chat.conversation import ChatError
+from sgl_engram.chat.conversation import ChatError, PromptTooLongError
 from sgl_engram.chat.template import RenderedPrompt, ReplyStyle
 from sgl_engram.frontend.chat_request import ChatRequest
-from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.errors import ContextOverflowError, RequestError, TooManyTokensError
 from sgl_engram.frontend.input_processor import InputProcessor, PreparedPrompt
 from sgl_engram.frontend.requests import ImageInput
 from sgl_engram.protocol.messages import Guidance
@@ -20,8 +20,9 @@ DEFAULT_NEW_TOKENS = 2**17
 class ChatProcessor:
     """Its methods may be slow, and may run on any thread."""
 
-    def __init__(self, inputs: InputProcessor) -> None:
+    def __init__(self, inputs: InputProcessor, context_len: int) -> None:
         self._inputs = inputs
+        self._context_len = context_len
 
     def render(self, chat: ChatRequest) -> RenderedPrompt:
         """Reads no image."""
@@ -29,12 +30,15 @@ class ChatProcessor:
         limit, scope = self._inputs.max_characters, chat.prompt.cache_scope
         try:
             template.check(conversation)
-            if (length := conversation.characters) > limit:
-                raise ChatError(f"The conversation's {length} characters cannot fit the context.")
+            if conversation.characters > limit:
+                raise PromptTooLongError
             if ids := chat.prompt.input_ids:
                 images = template.render(conversation, limit, scope).images if conversation.has_images else []
                 return RenderedPrompt(ids, images, reasoning=ids[-1] == template.reasoning_start)
             return template.render(conversation, limit, scope)
+        except (PromptTooLongError, TooManyTokensError):
+            cause = "The conversation's characters cannot fit, so its tokens were not counted."
+            raise ContextOverflowError(cause, self._context_len + 1, self._context_len) from None
         except ChatError as error:
             raise RequestError(str(error)) from None
 

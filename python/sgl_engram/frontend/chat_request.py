@@ -1,5 +1,6 @@
 """A protocol-independent chat request, and its validation."""
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 
@@ -10,6 +11,10 @@ from sgl_engram.frontend.errors import RequestError
 from sgl_engram.frontend.requests import Prompt
 
 MAX_SCHEMA_BYTES = 2**22  # rendering a schema takes a hundred times its size
+
+
+def orphan_result(call_id: str) -> RequestError:
+    return RequestError(f"The tool result for {call_id[:100]!r} answers no open call of the turn before it.")
 
 
 @dataclass(frozen=True)
@@ -33,11 +38,9 @@ class ChatRequest:
         for message in messages:
             if message.role == "assistant":
                 unanswered = Counter(call.id for call in message.calls)
-            elif message.role == "tool":
+            elif message.call_id is not None:
                 if not unanswered[message.call_id]:
-                    raise RequestError(
-                        f"The tool result for {message.call_id[:100]!r} answers no open call of the turn before it."
-                    )
+                    raise orphan_result(message.call_id)
                 unanswered[message.call_id] -= 1
 
     @property
@@ -45,10 +48,12 @@ class ChatRequest:
         return self.prompt.sampling_params.is_constrained or not self.rules.are_free
 
     def _check_schemas(self) -> None:
-        schemas = [self.conversation.answer_format, *(tool.parameters for tool in self.conversation.tools)]
+        tools = [*self.conversation.tools, *(tool for message in self.conversation.messages for tool in message.tools)]
+        schemas = [self.conversation.answer_format, *(tool.parameters for tool in tools)]
         try:
-            size = len(msgspec.json.encode(schemas))
+            sizes = itertools.accumulate(len(msgspec.json.encode(schema)) for schema in schemas)
+            too_large = any(size > MAX_SCHEMA_BYTES for size in sizes)
         except (UnicodeEncodeError, RecursionError) as error:
             raise RequestError(f"A schema cannot be rendered: {error}.") from None
-        if size > MAX_SCHEMA_BYTES:
+        if too_large:
             raise RequestError(f"The schemas of a request may have {MAX_SCHEMA_BYTES} bytes in all.")

@@ -16,6 +16,18 @@ class RequestError(ApiError, ValueError):
         super().__init__(message, status)
 
 
+class ContextOverflowError(RequestError):
+    """The request needs at least `tokens`, and `limit` fit. Agents match this wording to compact their history."""
+
+    def __init__(self, cause: str, tokens: int, limit: int) -> None:
+        super().__init__(f"This model's maximum context length is {limit} tokens. {cause}")
+        self.cause, self.tokens, self.limit = cause, tokens, limit
+
+
+class TooManyTokensError(RequestError):
+    """A text is over the tokenizer's own limit."""
+
+
 class ServerError(ApiError, RuntimeError):
     """The server is at fault, busy or stopping."""
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.errors import ContextOverflowError, RequestError
 from sgl_engram.frontend.lru import SharedLru
 from sgl_engram.frontend.requests import ImageInput
 from sgl_engram.multimodal.canvas import prepare_image
@@ -65,7 +65,7 @@ class PromptImages:
                 raise RequestError(f"Image {index}: {error}") from None
             tokens, pixels = tokens + image.length, pixels + len(image.pixels)
             if tokens > self._config.context_len:
-                raise RequestError(f"The images alone overflow the context of {self._config.context_len} tokens.")
+                raise ContextOverflowError("The images alone overflow the context.", tokens, self._config.context_len)
             check_pixels(pixels)
         return [images[index] for index in range(len(inputs))]
 

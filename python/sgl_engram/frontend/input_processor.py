@@ -15,7 +15,7 @@ from sgl_engram.chat.registry import load_template
 from sgl_engram.chat.template import ChatTemplate, ReplyParser
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.errors import ContextOverflowError, RequestError
 from sgl_engram.frontend.grammars import Grammars, check_grammar_characters
 from sgl_engram.frontend.images import PromptImages, check_pixels
 from sgl_engram.frontend.requests import MAX_BIASES, MAX_STOP_REGEXES, Prompt, SamplingOptions, in_prompt
@@ -220,7 +220,7 @@ class InputProcessor:
         if self._args.allow_auto_truncate:
             text = text[: self.max_characters]
         if len(text) > self.max_characters:
-            raise RequestError(f"The prompt's {len(text)} characters cannot fit a context of {limit} tokens.")
+            raise ContextOverflowError(f"The prompt's {len(text)} characters cannot fit.", limit + 1, limit)
         return tokenizer.encode(text)
 
     def _new_tokens(self, options: SamplingOptions, length: int, default: int) -> int:
@@ -231,10 +231,8 @@ class InputProcessor:
         elif self._args.allow_auto_truncate and length < limit:
             wanted = min(wanted, limit - length)
         if length + wanted > limit:
-            raise RequestError(
-                f"The prompt's {length} tokens and {wanted} new tokens make {length + wanted}, "
-                f"but {limited_by} holds only {limit}."
-            )
+            total = f"The prompt's {length} tokens and {wanted} new tokens make {length + wanted}"
+            raise ContextOverflowError(f"{total}, but {limited_by} holds only {limit}.", length + wanted, limit)
         if options.min_new_tokens > wanted:
             raise RequestError(f"The reply cannot have at least {options.min_new_tokens} tokens and at most {wanted}.")
         return wanted

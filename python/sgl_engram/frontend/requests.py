@@ -206,7 +206,9 @@ def parse_prompt(row: dict[str, Any]) -> Prompt:
 
 def in_prompt(error: RequestError, index: int, prompts: int) -> RequestError:
     """`error`, saying which prompt of a batch it is about."""
-    return RequestError(f"Prompt {index}: {error}") if prompts > 1 else error
+    if prompts > 1:
+        error.args = (f"Prompt {index}: {error}",)
+    return error
 
 
 def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import tokenizers
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.tokenizer_spec import SPACE, is_sentencepiece, read_tokenizer
-from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.errors import RequestError, TooManyTokensError
 from sgl_engram.frontend.escaping import Escaper
 from sgl_engram.frontend.lru import SharedLru
 
@@ -142,7 +142,7 @@ def _count_in_slices(model: tokenizers.Tokenizer, texts: list[str]) -> None:
 
 def _check_count(count: int) -> None:
     if count > MAX_TOKENS:
-        raise RequestError(f"The text has more than the limit of {MAX_TOKENS} tokens.")
+        raise TooManyTokensError(f"The text has more than the limit of {MAX_TOKENS} tokens.")
 
 
 class Detokenizer:

@@ -23,6 +23,7 @@ from sgl_engram.frontend.live_samples import LiveSamples
 from sgl_engram.frontend.metrics import Metrics
 from sgl_engram.frontend.replies import GenerateReplies
 from sgl_engram.frontend.requests import Prompt, SamplingOptions
+from sgl_engram.frontend.response_store import ResponseStore
 from sgl_engram.frontend.sample import Sample
 from sgl_engram.frontend.thread_pools import ThreadPools
 from sgl_engram.frontend.tokenizer import Tokenizer
@@ -60,7 +61,8 @@ class TokenizerManager:
         self.config = config
         self.tokenizer = tokenizer
         self.inputs = InputProcessor(args, config, tokenizer, ready.max_total_tokens)
-        self.chat_processor = ChatProcessor(self.inputs)
+        self.chat_processor = ChatProcessor(self.inputs, config.context_len)
+        self.responses = ResponseStore(args)
         self.closed: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # its result is the reason
         self.draining = False  # whether its server takes no more requests
         self.metrics = Metrics(args, ready) if args.enable_metrics else None

@@ -1,22 +1,27 @@
-"""Rendering with deepseek-recipe, which alone decides what a prompt keeps and in what order."""
+"""DeepSeek-V4.1's chat template: the prompt's ids, the grammar of calls and the parser of replies."""
 
 import dataclasses
-import itertools
 import re
-import uuid
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from sgl_engram.chat.conversation import CallRules, ChatError, Conversation, ImagePart, Message, Schema
+from sgl_engram.chat.conversation import (
+    CallRules,
+    ChatError,
+    Conversation,
+    ImagePart,
+    Message,
+    PromptTooLongError,
+    Schema,
+)
 from sgl_engram.chat.deepseek_v41.grammar import call_grammar
 from sgl_engram.chat.deepseek_v41.markup import DSML, GROUNDING, Markers
 from sgl_engram.chat.deepseek_v41.parser import DsmlParser
+from sgl_engram.chat.deepseek_v41.recipe import render_pieces
 from sgl_engram.chat.template import RenderedPrompt, ReplyStyle, TextEncoder
 
-if TYPE_CHECKING:
-    import deepseek_recipe
-
+SYSTEM = "<｜System｜>"
 EFFORTS = {"minimal": 50, "low": 50, "medium": 75, "high": 75, "xhigh": 75, "max": 100}
+KEEPS_REASONING = {"drop_thinking": False, "preserve_thinking": True}  # the options, and the value of each that does
 
 
 class DeepseekV41Template:
@@ -32,32 +37,30 @@ class DeepseekV41Template:
         self.reasoning_start, self.reasoning_end = think, end_think
 
     def check(self, conversation: Conversation) -> None:
-        conversation.refuse_unknown_options(set())
+        conversation.refuse_unknown_options(KEEPS_REASONING.keys())
+        if wrong := [name for name, value in conversation.options.items() if not isinstance(value, bool)]:
+            raise ChatError(f"`chat_template_kwargs.{wrong[0]}` must be true or false.")
 
     def render(self, conversation: Conversation, max_characters: int, cache_scope: str) -> RenderedPrompt:
-        messages = self._without_developer(conversation)
-        images: list[ImagePart] = []
-        # The library takes the first spellings of the image token in a text for its images. No client can spell this.
-        mark = uuid.uuid4().hex
+        # The last one counts, since a request's options come after the server's defaults.
+        keep_reasoning = [False, *(value == KEEPS_REASONING[name] for name, value in conversation.options.items())][-1]
         try:
-            rendered = _render(conversation, messages, images, mark)
+            texts, controls = render_pieces(conversation, self._messages(conversation, keep_reasoning), keep_reasoning)
         except (UnicodeEncodeError, OverflowError, RecursionError) as error:
             raise ChatError(f"The conversation cannot be rendered: {error}.") from None
-        prompt, ranges = rendered.prompt, rendered.special_ranges
-        if (length := len(prompt) - len(mark) * len(images)) > max_characters:
-            raise ChatError(f"The conversation's {length} characters cannot fit the context.")
-        edges = [0, *(edge for span in ranges for edge in span), len(prompt)]
-        pieces = [prompt[start:end] for start, end in itertools.pairwise(edges)]
-        texts, controls = pieces[::2], pieces[1::2]
-        if conversation.thinking:  # the effort is the first number after the system token
+        if sum(map(len, texts)) > max_characters:
+            raise PromptTooLongError
+        if conversation.thinking and controls[1] == SYSTEM:  # the effort is the first number after that token
             effort = conversation.effort
             texts[2] = re.sub(r"\d+", str(EFFORTS[effort] if isinstance(effort, str) else effort), texts[2], count=1)
+        control_ids = {control: self._control_id(control) for control in set(controls)}
         first, *rest = self._encoder.encode_plain(texts, cache_scope)
         ids = list(first)
         for control, text_ids in zip(controls, rest):
-            ids += [self._placeholder() if control == mark else self._control_id(control), *text_ids]
-        kept = [images[int(source.url or "")] for source in rendered.image_sources]
-        return RenderedPrompt(ids, kept, reasoning=controls[-1] == "<think>")
+            ids.append(control_ids[control])
+            ids += text_ids
+        images = [control for control in controls if isinstance(control, ImagePart)]
+        return RenderedPrompt(ids, images, reasoning=controls[-1] == "<think>")
 
     def call_grammar(self, rules: CallRules, answer: Schema | None, loose_schemas: bool) -> str:
         try:
@@ -68,58 +71,21 @@ class DeepseekV41Template:
     def parser(self, style: ReplyStyle) -> DsmlParser:
         return DsmlParser(self._markers, style)
 
-    def _control_id(self, spelling: str) -> int:
-        if (token := self._encoder.token_id(spelling)) is None:
-            raise ChatError(f"Chat needs the token {spelling}, which this tokenizer lacks.")
+    def _control_id(self, control: str | ImagePart) -> int:
+        if isinstance(control, ImagePart):
+            if self._image_token is None:
+                raise ChatError("This model takes no images.")
+            return self._image_token
+        if (token := self._encoder.token_id(control)) is None:
+            raise ChatError(f"Chat needs the token {control}, which this tokenizer lacks.")
         return token
 
-    def _placeholder(self) -> int:
-        if self._image_token is None:
-            raise ChatError("This model takes no images.")
-        return self._image_token
-
-    def _without_developer(self, conversation: Conversation) -> list[Message]:
-        messages = conversation.messages
-        if self._developer_role == "user" and conversation.thinking and not conversation.tools:
+    def _messages(self, conversation: Conversation, keep_reasoning: bool) -> list[Message]:
+        """Those that the prompt keeps, with no developer role. As a user's, one goes when past reasoning does."""
+        messages, role = conversation.messages, self._developer_role
+        if role == "user" and conversation.thinking and not conversation.tools and not keep_reasoning:
             last = max((at for at, turn in enumerate(messages) if turn.role in ("user", "developer")), default=0)
             messages = tuple(turn for at, turn in enumerate(messages) if turn.role != "developer" or at >= last)
-        role = self._developer_role
-        return [dataclasses.replace(turn, role=role) if turn.role == "developer" else turn for turn in messages]
-
-
-def _render(
-    conversation: Conversation, messages: Sequence[Message], images: list[ImagePart], mark: str
-) -> "deepseek_recipe.RenderedPrompt":
-    """Appends every image to `images`. The library sees only its index there, in the place of a URL."""
-    try:
-        import deepseek_recipe as recipe
-    except ImportError:
-        raise ChatError("Chat needs the deepseek-recipe package, which this server lacks.") from None
-
-    def convert(message: Message, is_open: bool) -> recipe.Message:
-        text = "\n\n".join(part if isinstance(part, str) else mark for part in message.parts)
-        own = [part for part in message.parts if isinstance(part, ImagePart)]
-        sources = [recipe.UrlImageSource(str(len(images) + offset)) for offset in range(len(own))]
-        images.extend(own)
-        if message.role == "system":
-            return recipe.SystemMessage(text, sources, image_token=mark)
-        if message.role == "user":
-            return recipe.UserMessage(text, sources, image_token=mark)
-        if message.role == "tool":
-            return recipe.ToolMessage(text, message.call_id, sources, image_token=mark)
-        if sources:
-            raise ChatError(f"A message with the role {message.role} cannot hold an image.")
-        if message.role == "latest_reminder":
-            return recipe.LatestReminderMessage(text)
-        calls = [recipe.ToolCall(call.id, call.name, call.arguments) for call in message.calls]
-        return recipe.AssistantMessage(text, message.reasoning, calls or None, prefix=is_open)
-
-    answer = conversation.answer_format
-    converted = recipe.Conversation(
-        [convert(turn, conversation.continues and at == len(messages) - 1) for at, turn in enumerate(messages)],
-        thinking_mode=bool(conversation.thinking),
-        tools=[recipe.ToolDefinition(tool.name, tool.description, tool.parameters) for tool in conversation.tools],
-        response_format="json_object" if answer == "json_object" else "text",
-        response_schema=answer if isinstance(answer, dict) else None,
-    )
-    return recipe.DeepseekV41Encoding().render_conversation(converted)
+        renamed = (dataclasses.replace(turn, role=role) if turn.role == "developer" else turn for turn in messages)
+        droppable = ((), ("",)) if conversation.drops_empty_system else ()
+        return [turn for turn in renamed if turn.role != "system" or turn.parts not in droppable]

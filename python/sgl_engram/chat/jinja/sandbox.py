@@ -12,7 +12,7 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from sgl_engram.chat.conversation import ChatError
+from sgl_engram.chat.conversation import ChatError, PromptTooLongError
 
 
 class SandboxedTemplate:
@@ -34,7 +34,7 @@ class SandboxedTemplate:
         with _as_chat_error():
             for piece in self._template.generate(variables):
                 if (length := length + len(piece)) > max_characters:
-                    _refuse("its prompt cannot fit the context")
+                    raise PromptTooLongError
                 pieces.append(piece)
         return "".join(pieces)
 
@@ -54,6 +54,8 @@ def _as_chat_error() -> Iterator[None]:
     try:
         yield
         return
+    except PromptTooLongError:
+        raise
     except ChatError as error:
         cause = f"refuses this conversation: {error}"
     except jinja2.TemplateSyntaxError as error:

@@ -7,7 +7,7 @@ import orjson
 from sgl_engram.chat.conversation import Reasoning, ReplyPart, ToolCall
 from sgl_engram.entrypoints.dialects.writer import ERROR_TYPES, dropped_calls_extension, routing_extension
 from sgl_engram.frontend.chat_stream import ChatUpdate
-from sgl_engram.frontend.errors import ApiError
+from sgl_engram.frontend.errors import ApiError, ContextOverflowError
 from sgl_engram.frontend.replies import Json
 from sgl_engram.frontend.sample import Sample
 from sgl_engram.frontend.tokenizer_manager import TokenizerManager
@@ -18,26 +18,34 @@ OWN_ERROR_TYPES = ERROR_TYPES | {413: "request_too_large", 503: "overloaded_erro
 SIGNATURE = "unsigned"  # clients drop thinking that has none, and the model needs it back
 
 
-def anthropic_error(message: str, status: int) -> Json:
-    kind = OWN_ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+def anthropic_error(error: ApiError) -> Json:
+    kind = OWN_ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    message = str(error)
+    if isinstance(error, ContextOverflowError):  # Claude Code compacts on this wording, and reads the two numbers
+        message = f"prompt is too long: {error.tokens} tokens > {error.limit} maximum. {error.cause}"
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 class MessagesWriter:
-    def __init__(self, manager: TokenizerManager) -> None:
+    def __init__(self, manager: TokenizerManager, sample: Sample) -> None:
         self._args = manager.args
+        self._sample = sample
         self._index = -1  # of the latest block
         self._open: type[ReplyPart] | None = None  # what the open block holds
 
     def whole(self, updates: Sequence[ChatUpdate]) -> Json:
         (update,) = updates
         content = {"content": list(map(_block, update.parts))}
-        return self._message(update.sample) | content | _stop(update) | _extensions(update.sample)
+        return self._message() | content | _stop(update) | _extensions(update.sample)
+
+    def opening(self) -> list[Json]:
+        return [{"type": "message_start", "message": self._message()}]
+
+    def keep_alive(self) -> list[Json]:
+        return [{"type": "ping"}]
 
     def events(self, update: ChatUpdate) -> list[Json]:
         events: list[Json] = []
-        if update.is_first:
-            events.append({"type": "message_start", "message": self._message(update.sample)})
         for part in update.parts:
             if type(part) is not self._open:
                 events += self._close_block()
@@ -47,12 +55,12 @@ class MessagesWriter:
             if isinstance(part, ToolCall):
                 events += self._close_block()
         if update.finish:
-            last = {"type": "message_delta", "delta": _stop(update), "usage": self._usage(update.sample)}
+            last = {"type": "message_delta", "delta": _stop(update), "usage": self._usage()}
             events += [*self._close_block(), last | _extensions(update.sample), {"type": "message_stop"}]
         return events
 
     def failure(self, error: ApiError) -> list[Json]:
-        return [anthropic_error(str(error), error.status)]
+        return [anthropic_error(error)]
 
     def _close_block(self) -> list[Json]:
         kind, self._open = self._open, None
@@ -62,12 +70,13 @@ class MessagesWriter:
     def _event(self, stage: str, **fields: Json) -> Json:
         return {"type": f"content_block_{stage}", "index": self._index, **fields}
 
-    def _message(self, sample: Sample) -> Json:
-        head = {"id": sample.rid, "type": "message", "role": "assistant", "model": self._args.model_name}
-        return head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage(sample)}
+    def _message(self) -> Json:
+        head = {"id": self._sample.rid, "type": "message", "role": "assistant", "model": self._args.model_name}
+        return head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
 
-    def _usage(self, sample: Sample) -> Json:
+    def _usage(self) -> Json:
         """Here, cached tokens are not among the input tokens."""
+        sample = self._sample
         cached = sample.cached_tokens if self._args.enable_cache_report else 0
         return {
             "input_tokens": len(sample.prepared.input_ids) - cached,

@@ -1,10 +1,11 @@
 """Reading a request of OpenAI's Chat Completions."""
 
+from dataclasses import replace
 from typing import Any, get_args
 
 from msgspec import Struct
 
-from sgl_engram.chat.conversation import Conversation, ImagePart, Message, Role, Schema, Tool
+from sgl_engram.chat.conversation import ImagePart, Message, Role, Schema, Tool, ToolCall
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.dialects.fields import (
     SHARED_FIELDS,
@@ -15,13 +16,14 @@ from sgl_engram.entrypoints.dialects.fields import (
     ToolChoice,
     ToolList,
     answer_format,
+    call_arguments,
     call_rules,
     chat_prompt,
     image_part,
     one_of,
-    past_call,
     required,
     sampling_options,
+    without_billing_line,
 )
 from sgl_engram.entrypoints.dialects.thinking import THINKING_FIELDS, read_thinking
 from sgl_engram.frontend.chat_request import ChatRequest
@@ -44,11 +46,17 @@ class ImageUrl(Struct):
     url: str | None = None
 
 
+class File(Struct):
+    file_data: str | None = None
+
+
 class ContentPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
     image_url: str | ImageUrl | None = None
+    file_data: str | None = None  # as DeepSeek has it
+    file: File | None = None  # as OpenAI has it
     uuid: Label | None = None
 
 
@@ -119,7 +127,10 @@ def read_chat_completion(fields: Json, args: ServerArgs) -> tuple[ChatRequest, C
     if not continues and messages and messages[-1].role == "assistant" and not messages[-1].calls:
         messages[-1] = Message("user", messages[-1].parts)
     rules = call_rules([_tool(f"tools[{at}]", tool) for at, tool in enumerate(request.tools)], _choice(request))
-    thinking, answer = read_thinking(fields, args), answer_format("response_format", request.response_format)
+    wanted = request.response_format
+    if wanted and wanted.type == "regex":
+        fields, wanted = fields | {"regex": required("response_format.regex", wanted.regex)}, None
+    thinking, answer = read_thinking(fields, args), answer_format("response_format", wanted)
     prompt = chat_prompt(
         fields,
         "chatcmpl-",
@@ -129,9 +140,7 @@ def read_chat_completion(fields: Json, args: ServerArgs) -> tuple[ChatRequest, C
         top_logprobs_num=request.top_logprobs,
         **{name: fields.get(name) for name in META_INFO_FIELDS},
     )
-    conversation = Conversation(
-        tuple(messages), rules.tools, thinking.on, thinking.effort, answer, continues, thinking.options
-    )
+    conversation = replace(thinking.conversation(messages, rules, answer, continues), drops_empty_system=True)
     return ChatRequest(conversation, rules, prompt, thinking.budget, request.separate_reasoning), request
 
 
@@ -144,17 +153,23 @@ def _message(name: str, turn: ChatMessage) -> Message:
     if role != "assistant":
         if turn.tool_calls:
             raise RequestError(f"`{name}` has `tool_calls`, but is not an assistant's.")
-        call_id = required(f"{name}.tool_call_id", turn.tool_call_id) if role == "tool" else ""
-        return Message(role, parts, call_id=call_id)
+        call_id = required(f"{name}.tool_call_id", turn.tool_call_id) if role == "tool" else None
+        return Message(role, without_billing_line(parts) if role in ("system", "developer") else parts, call_id=call_id)
     calls = []
     for at, call in enumerate(turn.tool_calls or ()):
         function = _function(f"{name}.tool_calls[{at}]", call)
-        calls.append(past_call(required(f"{name}.tool_calls[{at}].id", call.id), function.name, function.arguments))
+        call_id = required(f"{name}.tool_calls[{at}].id", call.id)
+        calls.append(ToolCall(call_id, function.name, call_arguments(function.arguments)))
     return Message(role, parts, turn.reasoning_content or turn.reasoning or "", tuple(calls))
 
 
 def _part(name: str, part: ContentPart) -> str | ImagePart:
-    if one_of(f"{name}.type", part.type, ("text", "image_url", "refusal")) != "image_url":
+    kind = one_of(f"{name}.type", part.type, ("text", "image_url", "refusal", "file"))
+    if kind == "file":
+        return image_part(
+            name, required(f"{name}.file_data", part.file.file_data if part.file else part.file_data), part.uuid
+        )
+    if kind != "image_url":
         return required(f"{name}.text", part.refusal or part.text)
     return image_part(name, part.image_url.url if isinstance(part.image_url, ImageUrl) else part.image_url, part.uuid)
 

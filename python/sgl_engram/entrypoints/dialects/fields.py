@@ -1,16 +1,15 @@
 """Request fields that several protocols share."""
 
-import itertools
 import json
 import re
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from msgspec import Meta, Struct
 
-from sgl_engram.chat.conversation import CallRules, ImagePart, Message, Schema, Tool, ToolCall
+from sgl_engram.chat.conversation import CallRules, ImagePart, Message, Schema, Tool
 from sgl_engram.frontend.errors import RequestError
 from sgl_engram.frontend.requests import (
     UNSUPPORTED_INPUTS,
@@ -28,8 +27,9 @@ from sgl_engram.frontend.requests import (
 T = TypeVar("T")
 Word = TypeVar("Word", bound=str)
 
+MAX_TOOLS = 1024
 MessageList = Annotated[list[T], Meta(max_length=65536)]
-ToolList = Annotated[list[T], Meta(max_length=1024)]
+ToolList = Annotated[list[T], Meta(max_length=MAX_TOOLS)]
 AnswerFormat = Schema | Literal["json_object"] | None
 
 # Fields that mean what they do in /generate.
@@ -59,7 +59,8 @@ FOREIGN_SAMPLING = (
     "include_stop_str_in_output",
 )
 MODES = ("auto", "none", "required")
-TOOL_NAME = re.compile(r'[^"<>\s]{1,256}')
+TOOL_NAME = re.compile(r'[^"<>\s]{1,512}')
+BILLING_LINE = re.compile(r"(?i:x-anthropic-billing-header).{0,4096}?(?=\n|You are|\Z)\s*")
 
 
 class StreamOptions(Struct):
@@ -77,6 +78,7 @@ class Format(Struct):
     type: str
     json_schema: NamedSchema | None = None
     schema: Schema | None = None
+    regex: str | None = None
 
 
 class RenamedSampling(Struct):
@@ -165,25 +167,31 @@ def image_part(name: str, source: str | None, upload: Label | None) -> ImagePart
     return ImagePart(source or None, upload or None)
 
 
-def past_call(call_id: str, name: str, arguments: Any) -> ToolCall:
+def call_arguments(arguments: Any) -> str:
+    """A past call's arguments as JSON text. Clients write none as null or as an empty string."""
     try:
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     except RecursionError:
         raise RequestError("The arguments of a past call are nested too deeply.") from None
-    return ToolCall(call_id, name, text if text.strip() else "{}")
+    return "{}" if arguments is None or not text or text.isspace() else text
 
 
-def merge_assistant_runs(messages: Iterable[Message]) -> list[Message]:
-    """Joins each run of assistant messages, for protocols in which one turn may come in pieces."""
-    turns: list[Message] = []
-    for role, run in itertools.groupby(messages, lambda message: message.role):
-        pieces = list(run)
-        if role == "assistant":
-            parts = tuple(part for piece in pieces for part in piece.parts)
-            reasoning = "\n\n".join(piece.reasoning for piece in pieces if piece.reasoning)
-            pieces = [Message(role, parts, reasoning, tuple(call for piece in pieces for call in piece.calls))]
-        turns += pieces
-    return turns
+def without_billing_line(parts: tuple[str | ImagePart, ...]) -> tuple[str | ImagePart, ...]:
+    """Claude Code begins its system prompt with a line that changes in every request, and so defeats the cache."""
+    match parts:
+        case (str(first), *others) if line := BILLING_LINE.match(first):
+            return (first[line.end() :], *others) if line.end() < len(first) else tuple(others)
+    return parts
+
+
+def only_offered(messages: Iterable[Message], rules: CallRules) -> Iterator[Message]:
+    """A message shows only the tools that `tool_choice` leaves, and goes if it has nothing else to say."""
+    offered = {tool.name for tool in rules.tools}
+    for message in messages:
+        if not message.tools:
+            yield message
+        elif (tools := tuple(tool for tool in message.tools if tool.name in offered)) or any(message.parts):
+            yield replace(message, tools=tools)
 
 
 def call_rules(tools: Sequence[Tool], choice: ToolChoice) -> CallRules:
@@ -192,7 +200,7 @@ def call_rules(tools: Sequence[Tool], choice: ToolChoice) -> CallRules:
     for tool in tools:
         if not TOOL_NAME.fullmatch(tool.name):
             raise RequestError(
-                f"A tool cannot be named {tool.name[:100]!r}: use up to 256 characters, and no spaces, quotes or <>."
+                f"A tool cannot be named {tool.name[:100]!r}: use up to 512 characters, and no spaces, quotes or <>."
             )
         if tool.name in names:
             raise RequestError(f"Two tools are named {tool.name}.")

@@ -1,13 +1,14 @@
 """The thinking switch, effort and budget. Every protocol takes every spelling, since clients mix them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
 
+from sgl_engram.chat.conversation import CallRules, Conversation, Message
 from sgl_engram.configs.reasoning_effort import parse_effort
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.entrypoints.dialects.fields import first_given, one_of
+from sgl_engram.entrypoints.dialects.fields import AnswerFormat, first_given, one_of, only_offered
 from sgl_engram.frontend.errors import RequestError
 from sgl_engram.frontend.requests import checked
 
@@ -20,6 +21,12 @@ class Thinking(NamedTuple):
     effort: str | int
     budget: int | None
     options: dict[str, Any]  # the rest of `chat_template_kwargs`
+
+    def conversation(
+        self, messages: Iterable[Message], rules: CallRules, answer: AnswerFormat, continues: bool = False
+    ) -> Conversation:
+        shown = tuple(only_offered(messages, rules))
+        return Conversation(shown, rules.tools, self.on, self.effort, answer, continues, self.options)
 
 
 class _TemplateOptions(Struct, frozen=True):
@@ -72,18 +79,6 @@ def read_thinking(fields: Mapping[str, Any], args: ServerArgs) -> Thinking:
         raise RequestError(
             f"The reasoning effort cannot be {str(asked or defaults.reasoning_effort)[:100]!r}: {error}."
         ) from None
-    on = first_given(
-        options.thinking,
-        options.enable_thinking,
-        one_of("thinking.type", switch.type, ("enabled", "adaptive", "disabled")) != "disabled" if switch else None,
-        given.enable_thinking,
-        given.reasoning.enabled,
-        None if effort is None else effort != "none",
-        defaults.thinking,
-        defaults.enable_thinking,
-        None if default_effort is None else default_effort != "none",
-        args.default_thinking or None,
-    )
     budget = first_given(
         options.thinking_budget,
         switch.budget_tokens if switch else None,
@@ -91,10 +86,22 @@ def read_thinking(fields: Mapping[str, Any], args: ServerArgs) -> Thinking:
         given.thinking_token_budget,
         given.max_thinking_tokens,
         given.reasoning.max_tokens,
-        defaults.thinking_budget,
+    )
+    on = first_given(
+        options.thinking,
+        options.enable_thinking,
+        one_of("thinking.type", switch.type, ("enabled", "adaptive", "disabled")) != "disabled" if switch else None,
+        given.enable_thinking,
+        given.reasoning.enabled,
+        None if effort is None else effort != "none",
+        bool(budget) or None,
+        defaults.thinking,
+        defaults.enable_thinking,
+        None if default_effort is None else default_effort != "none",
+        args.default_thinking or None,
     )
     if effort is None or effort == "none":
         effort = parse_effort(args.default_reasoning_effort if default_effort in (None, "none") else default_effort)
     named = [*server_options.items(), *(fields.get("chat_template_kwargs") or {}).items()]
     others = {name: value for name, value in named if name not in options.__struct_fields__ and value is not None}
-    return Thinking(on, effort, budget, others)
+    return Thinking(on, effort, first_given(budget, defaults.thinking_budget), others)

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Protocol
 
 from sgl_engram.frontend.chat_stream import ChatStream, ChatUpdate
-from sgl_engram.frontend.errors import ApiError
+from sgl_engram.frontend.errors import ApiError, ContextOverflowError
 from sgl_engram.frontend.generation import Generation
 from sgl_engram.frontend.replies import Json
 from sgl_engram.frontend.sample import Sample
@@ -19,7 +19,13 @@ class ReplyWriter(Protocol):
 
     def whole(self, updates: Sequence[ChatUpdate]) -> Json: ...
 
+    def opening(self) -> list[Json]:
+        """The first events of a stream, which are sent before any token."""
+
     def events(self, update: ChatUpdate) -> list[Json]: ...
+
+    def keep_alive(self) -> list[Json]:
+        """Events that add nothing to the reply. Clients' idle timers ignore comment lines."""
 
     def failure(self, error: ApiError) -> list[Json]:
         """The events that end a stream which has failed."""
@@ -30,19 +36,21 @@ async def full_reply(generation: Generation, writer: ReplyWriter) -> Json:
     return await generation.written(lambda: writer.whole(updates))
 
 
-async def event_batches(stream: ChatStream, writer: ReplyWriter) -> AsyncIterator[list[Json]]:
-    """Yields the events that are ready together, and raises no `ApiError`. A batch is empty while a call is written."""
+async def event_batches(generation: Generation, writer: ReplyWriter) -> AsyncIterator[list[Json]]:
+    """Yields the events that are ready together, and raises no `ApiError`."""
+    yield writer.opening()
     try:
-        async for updates in stream.updates():
+        async for updates in ChatStream(generation).updates():
             yield [event for update in updates for event in writer.events(update)]
     except ApiError as error:
         yield writer.failure(error)
 
 
-def error_body(message: str, status: int) -> Json:
+def openai_error(error: ApiError) -> Json:
     """Both SGLang's clients and OpenAI's can read this."""
-    kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return {"error": {"message": message, "type": kind, "code": status}}
+    kind = ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
+    code = "context_length_exceeded" if isinstance(error, ContextOverflowError) else error.status
+    return {"error": {"message": str(error), "type": kind, "code": code}}
 
 
 def completion_usage(samples: Sequence[Sample], report_cache: bool) -> Json:

@@ -6,6 +6,7 @@ import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -18,8 +19,8 @@ from starlette.types import Receive, Scope, Send
 
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.dialects.anthropic_reply import anthropic_error
-from sgl_engram.entrypoints.dialects.writer import error_body
-from sgl_engram.entrypoints.http import admin, chat, loads, native, openai_completions, openapi, tokenizing
+from sgl_engram.entrypoints.dialects.writer import openai_error
+from sgl_engram.entrypoints.http import admin, chat, loads, native, openai_completions, openapi, responses, tokenizing
 from sgl_engram.entrypoints.http.access import Access, check_access
 from sgl_engram.entrypoints.http.access_log import CAUSE, AccessLog
 from sgl_engram.entrypoints.http.admin import Handler
@@ -42,12 +43,17 @@ ROUTES: list[tuple[str, str, Access, Handler]] = [
     ("/generate", "POST PUT", Access.USER, native.generate),
     ("/tokenize /v1/tokenize", "POST", Access.USER, tokenizing.tokenize),
     ("/detokenize /v1/detokenize", "POST", Access.USER, tokenizing.detokenize),
+    ("/tokenizer_info", "GET", Access.USER, tokenizing.tokenizer_info),
     ("/v1/completions", "POST", Access.USER, openai_completions.completions),
     ("/v1/chat/completions", "POST", Access.USER, chat.chat_completions),
-    ("/v1/responses", "POST", Access.USER, chat.responses),
+    ("/v1/responses", "POST", Access.USER, responses.create),
+    ("/v1/responses/input_tokens", "POST", Access.USER, responses.count_tokens),
+    ("/v1/responses/{id}", "GET", Access.USER, responses.retrieve),
+    ("/v1/responses/{id}", "DELETE", Access.USER, responses.delete),
     ("/v1/messages", "POST", Access.USER, chat.messages),
     ("/v1/messages/count_tokens", "POST", Access.USER, chat.count_tokens),
     ("/v1/models", "GET", Access.USER, openai_completions.models),
+    ("/v1/models/{id:path}", "GET", Access.USER, openai_completions.model),
     ("/model_info /get_model_info", "GET", Access.USER, native.model_info),
     ("/get_weight_version /weight_version", "GET", Access.USER, native.weight_version),
     ("/server_info /get_server_info", "GET", Access.USER, native.server_info),
@@ -60,7 +66,7 @@ ROUTES: list[tuple[str, str, Access, Handler]] = [
     ("/health_generate", "GET", Access.OPEN, native.health_generate),
     *((paths, methods, Access.ADMIN, handler) for paths, methods, handler in admin.ROUTES),
 ]
-GENERATING = {native.generate, openai_completions.completions, chat.chat_completions, chat.responses, chat.messages}
+GENERATING = {native.generate, openai_completions.completions, chat.chat_completions, responses.create, chat.messages}
 
 
 def build_app(args: ServerArgs, manager: Callable[[], TokenizerManager]) -> Starlette:
@@ -74,7 +80,7 @@ def build_app(args: ServerArgs, manager: Callable[[], TokenizerManager]) -> Star
     ]
     middleware = [Middleware(AccessLog)]
     if guard.origins:
-        cors = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["x-request-id"]}
+        cors: dict[str, Any] = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["x-request-id"]}
         middleware.append(Middleware(CORSMiddleware, guard.origins, allow_private_network=True, **cors))
     handlers = dict.fromkeys((ApiError, HTTPException), _refuse)
     return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
@@ -106,11 +112,12 @@ class Endpoint:
         self.guard.check(request.headers, request.method, is_admin=self.access is Access.ADMIN)
         check_access(self.access, request.headers, self.args)
         try:
-            exchange = Exchange(await read_fields(await self.bodies.receive(request)), request.query_params, send)
+            fields = await read_fields(await self.bodies.receive(request))
         except ApiError:
             if self.handler is admin.update_from_group:
                 await self.manager().admin.close_groups()
             raise
+        exchange = Exchange(fields, request.query_params, request.path_params, send)
         log_body(exchange.fields)
         answering = asyncio.ensure_future(self._answer(self.manager(), exchange))
         leaving = asyncio.ensure_future(request.receive())  # the body has been read, so only a disconnect can follow
@@ -132,14 +139,12 @@ class Endpoint:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
+    headers = error.headers if isinstance(error, HTTPException) else None
     if isinstance(error, HTTPException):
-        message, status = f"{error.detail}: {request.method} {request.scope['path']}", error.status_code
-        headers = error.headers
-    else:
-        assert isinstance(error, ApiError)
-        message, status, headers = str(error), error.status, None
-    shape = anthropic_error if request.scope["path"].startswith("/v1/messages") else error_body
+        error = ApiError(f"{error.detail}: {request.method} {request.scope['path']}", error.status_code)
+    assert isinstance(error, ApiError)
+    shape = anthropic_error if request.scope["path"].startswith("/v1/messages") else openai_error
     is_admin = getattr(request.scope.get("endpoint"), "access", None) is Access.ADMIN
-    request.scope[CAUSE] = loggable(message, may_quote_prompt=status in (400, 422) and not is_admin)
-    outcome = {"success": False, "message": message} if is_admin else {}  # where trainers look
-    return JSONResponse(shape(message, status) | outcome, status, headers)
+    request.scope[CAUSE] = loggable(str(error), may_quote_prompt=error.status in (400, 422) and not is_admin)
+    outcome = {"success": False, "message": str(error)} if is_admin else {}  # where trainers look
+    return JSONResponse(shape(error) | outcome, error.status, headers)

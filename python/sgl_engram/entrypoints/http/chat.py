@@ -1,4 +1,4 @@
-"""The routes of the three chat protocols. A long conversation is slow to read, so that is done off the event loop."""
+"""The routes of Chat Completions and Messages. A long conversation is slow to read, so a thread reads it."""
 
 import asyncio
 
@@ -6,12 +6,9 @@ from sgl_engram.entrypoints.dialects.anthropic_reply import MessagesWriter
 from sgl_engram.entrypoints.dialects.anthropic_request import read_messages
 from sgl_engram.entrypoints.dialects.chat_completions_reply import ChatCompletionWriter
 from sgl_engram.entrypoints.dialects.chat_completions_request import read_chat_completion
-from sgl_engram.entrypoints.dialects.responses_reply import ResponsesWriter
-from sgl_engram.entrypoints.dialects.responses_request import read_response
 from sgl_engram.entrypoints.dialects.writer import ReplyWriter, event_batches, full_reply
 from sgl_engram.entrypoints.http.exchange import Exchange
 from sgl_engram.entrypoints.http.lazy_json import LazyList
-from sgl_engram.frontend.chat_stream import ChatStream
 from sgl_engram.frontend.generation import Generation
 from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 
@@ -23,17 +20,10 @@ async def chat_completions(manager: TokenizerManager, exchange: Exchange) -> Non
         await _answer(exchange, generation, writer, request.stream, named=False)
 
 
-async def responses(manager: TokenizerManager, exchange: Exchange) -> None:
-    chat, request = await asyncio.to_thread(read_response, exchange.fields, manager.args)
-    with await manager.submit_chat(chat, exchange.bootstrap) as generation:
-        writer = ResponsesWriter(manager, exchange.fields, generation.samples[0], LazyList)
-        await _answer(exchange, generation, writer, request.stream, named=True)
-
-
 async def messages(manager: TokenizerManager, exchange: Exchange) -> None:
     chat, request = await asyncio.to_thread(read_messages, exchange.fields, manager.args)
     with await manager.submit_chat(chat, exchange.bootstrap) as generation:
-        await _answer(exchange, generation, MessagesWriter(manager), request.stream, named=True)
+        await _answer(exchange, generation, MessagesWriter(manager, generation.samples[0]), request.stream, named=True)
 
 
 async def count_tokens(manager: TokenizerManager, exchange: Exchange) -> None:
@@ -43,6 +33,6 @@ async def count_tokens(manager: TokenizerManager, exchange: Exchange) -> None:
 
 async def _answer(exchange: Exchange, generation: Generation, writer: ReplyWriter, streamed: bool, named: bool) -> None:
     if streamed:
-        await exchange.stream(event_batches(ChatStream(generation), writer), named)
+        await exchange.stream(event_batches(generation, writer), writer.keep_alive, named)
     else:
         await exchange.reply(await full_reply(generation, writer))

@@ -1,29 +1,28 @@
 """One HTTP request and its response: JSON in, and JSON or server-sent events out."""
 
 import asyncio
-import time
-from collections.abc import AsyncIterator, Iterable, Mapping
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 
 import numpy as np
 import orjson
 from starlette.types import Send
 
-from sgl_engram.entrypoints.dialects.writer import error_body
+from sgl_engram.entrypoints.dialects.writer import openai_error
 from sgl_engram.entrypoints.http.lazy_json import LazyList, encode, fill
 from sgl_engram.frontend.bootstrap import BootstrapInfo
 from sgl_engram.frontend.errors import ApiError, RequestError
+from sgl_engram.frontend.replies import Json
 
 # Each of these takes two bytes to send and some hundred to hold, and they are built on the event loop.
 MAX_CONTAINERS = 2**19
 MAX_STRINGS = 2**21
 
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-KEEP_ALIVE_SECONDS = 5
+KEEP_ALIVE_SECONDS = 5  # the longest silence of a stream
 WRITE_BYTES = 2**17
 
 
-async def read_fields(body: bytearray) -> dict[str, Any]:
+async def read_fields(body: bytearray) -> Json:
     """The body's JSON object. No body counts as an empty object."""
     if len(body) > MAX_CONTAINERS:
         await asyncio.to_thread(_check_counts, body)
@@ -53,9 +52,10 @@ def _check_counts(body: bytearray) -> None:
 class Exchange:
     """A route's handler reads `fields` and `query`, and answers once, by `reply` or `stream`."""
 
-    def __init__(self, fields: dict[str, Any], query: Mapping[str, str], send: Send) -> None:
+    def __init__(self, fields: Json, query: Mapping[str, str], path: Mapping[str, str], send: Send) -> None:
         self.fields = fields
         self.query = query
+        self.path = path  # the parameters in the route's path
         self.bootstrap: BootstrapInfo | None = None  # on the routes that generate
         self._send = send
 
@@ -67,23 +67,42 @@ class Exchange:
     async def reply_bytes(self, body: bytes, kind: bytes) -> None:
         await self._reply([body], kind)
 
-    async def stream(self, event_batches: AsyncIterator[list[dict[str, Any]]], named: bool = False) -> None:
-        """Sends each batch of events in one write. While the client is not reading, `event_batches` is not read either.
+    async def stream(
+        self, batches: AsyncIterator[list[Json]], keep_alive: Callable[[], list[Json]] = list, named: bool = False
+    ) -> None:
+        """Sends each batch of events in one write. While the client is not reading, `batches` is not read either.
 
-        `named` events are labelled with their `type`, and no `[DONE]` follows them.
+        A stream that has been silent for a while gets the events of `keep_alive`, or else a comment line. `named`
+        events are labelled with their `type`, and no `[DONE]` follows them.
         """
         await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        last, written = b"" if named else b"data: [DONE]\n\n", time.monotonic()
+        writing, writes = asyncio.Lock(), 0
+
+        async def write(events: list[Json]) -> None:
+            nonlocal writes
+            lists: list[LazyList] = []
+            body = b"".join([_event(event, named, lists) for event in events]) or b": working\n\n"
+            async with writing:
+                await self._write(await fill(body, lists) if lists else [body], more=True)
+            writes += 1
+
+        async def break_silences() -> None:
+            while True:
+                before = writes
+                await asyncio.sleep(KEEP_ALIVE_SECONDS / 2)
+                if writes == before and not writing.locked():
+                    await write(keep_alive())
+
+        timer = asyncio.create_task(break_silences())
         try:
-            async for events in event_batches:
-                if events or time.monotonic() - written > KEEP_ALIVE_SECONDS:
-                    lists: list[LazyList] = []
-                    body = b"".join([_event(event, named, lists) for event in events]) or b": working\n\n"
-                    await self._write(await fill(body, lists) if lists else [body], more=True)
-                    written = time.monotonic()
+            async for events in batches:
+                if events:
+                    await write(events)
         except ApiError as error:
-            last = _event(error_body(str(error), error.status), False, []) + last
-        await self._write([last], more=False)
+            await write([openai_error(error)])
+        finally:
+            timer.cancel()
+        await self._write([b"" if named else b"data: [DONE]\n\n"], more=False)
 
     async def _reply(self, pieces: list[bytes | bytearray], kind: bytes) -> None:
         headers = [(b"content-type", kind), (b"content-length", b"%d" % sum(map(len, pieces)))]
@@ -103,6 +122,6 @@ class Exchange:
         await self._send({"type": "http.response.body", "body": body, "more_body": more})
 
 
-def _event(content: dict[str, Any], named: bool, lists: list[LazyList]) -> bytes:
+def _event(content: Json, named: bool, lists: list[LazyList]) -> bytes:
     data = b"data: %b\n\n" % encode(content, lists)
     return b"event: %b\n%b" % (content["type"].encode(), data) if named else data

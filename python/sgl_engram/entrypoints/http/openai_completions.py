@@ -46,10 +46,21 @@ class CompletionRequest(Struct):
 
 
 async def models(manager: TokenizerManager, exchange: Exchange) -> None:
+    await exchange.reply({"object": "list", "data": [_model_card(manager)]})
+
+
+async def model(manager: TokenizerManager, exchange: Exchange) -> None:
+    card, name = _model_card(manager), exchange.path["id"]
+    if name != card["id"]:
+        raise RequestError(f"No model is named {name[:100]!r}. This server has {card['id']!r}.", 404)
+    await exchange.reply(card)
+
+
+def _model_card(manager: TokenizerManager) -> Json:
     name = manager.args.model_name
     # Routers recognise the dialect by `owned_by`.
     card = {"id": name, "object": "model", "created": 0, "owned_by": "sglang", "root": name}
-    await exchange.reply({"object": "list", "data": [card | {"max_model_len": manager.config.context_len}]})
+    return card | {"max_model_len": manager.config.context_len}
 
 
 async def completions(manager: TokenizerManager, exchange: Exchange) -> None:
@@ -60,7 +71,7 @@ async def completions(manager: TokenizerManager, exchange: Exchange) -> None:
     with await manager.submit(prompts, DEFAULT_NEW_TOKENS, exchange.bootstrap) as generation:
         replies = CompletionReplies(manager, request, generation)
         if request.stream:
-            await exchange.stream(replies.chunks())
+            await exchange.stream(replies.chunks(), replies.keep_alive)
         else:
             await exchange.reply(await replies.whole())
 
@@ -88,7 +99,7 @@ def _prompts(request: CompletionRequest, fields: Json) -> list[Prompt]:
 
 class CompletionReplies:
     def __init__(self, manager: TokenizerManager, request: CompletionRequest, generation: Generation) -> None:
-        self._request = request
+        self._options = request.stream_options or StreamOptions()
         self._generation = generation
         self._report_cache = manager.args.enable_cache_report
         self._choices = [Choice(sample, request, manager.tokenizer) for sample in generation.samples]
@@ -109,18 +120,20 @@ class CompletionReplies:
         )
 
     async def chunks(self) -> AsyncIterator[list[Json]]:
-        options = self._request.stream_options or StreamOptions()
         async for samples in self._generation:
-            yield [self._chunk(sample, bool(options.continuous_usage_stats)) for sample in samples]
+            yield [self._chunk(sample, self._choices[sample.index].read()) for sample in samples]
         if extension := routing_extension(self._generation.samples[0]):
             yield [self._head | {"choices": []} | extension]
-        if options.include_usage:
+        if self._options.include_usage:
             yield [self._head | {"choices": [], "usage": self._usage(self._generation.samples)}]
 
-    def _chunk(self, sample: Sample, with_usage: bool) -> Json:
-        raise_if_failed(sample)
-        usage = self._usage([sample]) if with_usage else None
-        return self._head | {"choices": [self._choices[sample.index].read()], "usage": usage}
+    def keep_alive(self) -> list[Json]:
+        waiting = next((sample for sample in self._generation.samples if not sample.ending), None)
+        return [self._chunk(waiting, self._choices[waiting.index].empty())] if waiting else []
+
+    def _chunk(self, sample: Sample, choice: Json) -> Json:
+        usage = self._usage([sample]) if self._options.continuous_usage_stats else None
+        return self._head | {"choices": [choice], "usage": usage}
 
     def _usage(self, samples: Sequence[Sample]) -> Json:
         return completion_usage(samples, self._report_cache)
@@ -139,8 +152,15 @@ class Choice:
         self._speller = Detokenizer(tokenizer, skip_special_tokens) if tokenizer else None
 
     def read(self) -> Json:
-        delta, ending = self._sample.read(), self._sample.ending
-        echoes = self._is_first and self._request.echo
+        raise_if_failed(self._sample)
+        is_first, self._is_first = self._is_first, False
+        return self._render(self._sample.read(), is_first)
+
+    def empty(self) -> Json:
+        return self._render(Delta(), is_first=False)
+
+    def _render(self, delta: Delta, is_first: bool) -> Json:
+        ending, echoes = self._sample.ending, is_first and self._request.echo
         choice: Json = {
             "index": self._sample.index,
             "text": self._echo() + delta.text if echoes else delta.text,
@@ -150,8 +170,7 @@ class Choice:
         }
         if self._request.return_token_ids or self._tokenizer is None:
             choice["token_ids"] = delta.token_ids
-            choice["prompt_token_ids"] = self._sample.prepared.input_ids if self._is_first else None
-        self._is_first = False
+            choice["prompt_token_ids"] = self._sample.prepared.input_ids if is_first else None
         return choice
 
     def _echo(self) -> str:

@@ -34,6 +34,7 @@ BODIES: dict[str, Sequence[type]] = {
     "/v1/completions": (CompletionRequest, *_SAMPLING),
     "/v1/chat/completions": (ChatCompletionRequest, *_CHAT),
     "/v1/responses": (ResponsesRequest, *_CHAT),
+    "/v1/responses/input_tokens": (ResponsesRequest, ThinkingFields),
     "/v1/messages": (MessagesRequest, *_CHAT),
     "/v1/messages/count_tokens": (MessagesRequest, ThinkingFields),
     "/abort_request": (admin.AbortRequest,),
@@ -59,7 +60,7 @@ def describe(routes: Iterable[tuple[str, str, Access, object]]) -> Json:
         for name in names.split():
             path = re.sub(r":\w+}", "}", name)  # Starlette's converters
             for method in methods.lower().split():
-                paths.setdefault(path, {})[method] = _operation(path, access, body if method != "get" else [])
+                paths.setdefault(path, {})[method] = _operation(path, access, body if method in ("post", "put") else [])
     return {
         "openapi": "3.1.0",
         "info": {"title": "sgl-engram", "version": __version__},

@@ -1,13 +1,15 @@
-"""/tokenize and /detokenize."""
+"""/tokenize, /detokenize and /tokenizer_info."""
 
 import asyncio
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from sgl_engram.chat.jinja.files import find_template, special_tokens
+from sgl_engram.configs.errors import StartupError
 from sgl_engram.entrypoints.dialects.chat_completions_request import read_chat_completion
 from sgl_engram.entrypoints.http.exchange import Exchange
-from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.errors import RequestError, ServerError
 from sgl_engram.frontend.replies import Json
 from sgl_engram.frontend.requests import MAX_PROMPTS, checked
 from sgl_engram.frontend.tokenizer import MAX_TOKENS
@@ -30,7 +32,25 @@ async def tokenize(manager: TokenizerManager, exchange: Exchange) -> None:
 
 
 async def detokenize(manager: TokenizerManager, exchange: Exchange) -> None:
-    await exchange.reply({"text": await asyncio.to_thread(_decode, manager, exchange.fields)})
+    text = await asyncio.to_thread(_decode, manager, exchange.fields)
+    await exchange.reply({"text": text, "prompt": text})  # SGLang's name, and vLLM's, which lm-eval reads
+
+
+async def tokenizer_info(manager: TokenizerManager, exchange: Exchange) -> None:
+    await exchange.reply(await asyncio.to_thread(_describe, manager))
+
+
+def _describe(manager: TokenizerManager) -> Json:
+    tokenizer, config = manager.inputs.tokenizer_for("/tokenizer_info"), manager.config
+    assert config.tokenizer_file
+    folder = config.tokenizer_file.parent
+    try:
+        tokens, template = special_tokens(folder), find_template(manager.args.chat_template, folder)
+    except StartupError as error:
+        raise ServerError(str(error), 500) from None
+    eos = next(map(tokenizer.token_name, config.eos_token_ids), None)
+    defaults = {"bos_token": None, "eos_token": eos, "pad_token": None}
+    return defaults | tokens | {"chat_template": template, "model_max_length": config.context_len}
 
 
 async def _tokenize_texts(manager: TokenizerManager, fields: Json) -> Json:

@@ -132,6 +132,10 @@ class RenderingTest(FrontCase):
             ({"chat_template_kwargs": {"enable_thinking": True}, "reasoning_effort": "none"}, 75),
             ({"output_config": {"effort": "max"}}, 100),
             ({"enable_thinking": True}, 75),
+            ({"chat_template_kwargs": {"thinking_budget": 256}}, 75),
+            ({"reasoning": {"max_tokens": 256}}, 75),
+            ({"thinking_budget": 0}, None),
+            ({"thinking_budget": 256, "reasoning_effort": "none"}, None),
             ({"reasoning": {"enabled": False, "effort": "low"}}, None),
         ]:
             self.assertEqual(await self.effort(**fields), effort, fields)
@@ -143,7 +147,7 @@ class RenderingTest(FrontCase):
         self.assertEqual(message.guidance, Guidance(None, END_THINK, 9))
         message = await self.submit(HELLO | {"reasoning": {"enabled": True, "max_tokens": 7}})
         self.assertEqual(message.guidance, Guidance(None, END_THINK, 7))
-        for name in ("plain_default", "prefix_continuation_thinking"):
+        for name in ("system_thinking_off", "prefix_continuation_thinking"):
             self.assertIsNone((await self.submit(CASES[name]["request"] | {"thinking_budget": 9})).guidance)
 
     async def test_sampling_is_as_sent_even_when_thinking(self):
@@ -188,6 +192,7 @@ class RenderingTest(FrontCase):
             ({"reasoning_effort": 1.0}, "effort"),
             ({"thinking_budget": -1}, "thinking_budget"),
             ({"chat_template_kwargs": {"preserve": True}}, "preserve"),
+            ({"chat_template_kwargs": {"drop_thinking": "no"}}, "drop_thinking"),
             ({"tools": [tool(), tool()]}, "Two tools"),
             ({"tools": [tool('a">')]}, "named"),
             ({"tools": [tool(parameters=deep)]}, "nesting"),
@@ -204,14 +209,16 @@ class RenderingTest(FrontCase):
             ({"logprob_start_len": 0}, "return_meta_info"),
         ]:
             await self.assert_refused(HELLO | fields, cause)
-        await self.assert_refused({"input": "x", "previous_response_id": "a"}, "previous_response_id", read_response)
-        await self.assert_refused({"input": "x", "tools": [{"type": "web_search"}]}, "web_search", read_response)
+        await self.assert_refused({"input": "x", "conversation": "a"}, "conversation", read_response)
+        await self.assert_refused(
+            HELLO | {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_", read_messages
+        )
         for read in (read_response, read_messages):
             misplaced = {"input": "x", "response_format": {"type": "json_object"}}
             await self.assert_refused(HELLO | misplaced, "response_format", read)
         await self.assert_refused(HELLO | {"n": 2}, "`n`", read_messages)
-        document = {"role": "user", "content": [{"type": "document"}]}
-        await self.assert_refused({"messages": [document]}, "document", read_messages)
+        upload = {"role": "user", "content": [{"type": "container_upload"}]}
+        await self.assert_refused({"messages": [upload]}, r"messages\[0\].content\[0\].type", read_messages)
 
 
 class ImagesTest(FrontCase):

@@ -10,6 +10,7 @@ import orjson
 from sgl_engram.entrypoints.dialects.anthropic_reply import MessagesWriter
 from sgl_engram.entrypoints.dialects.chat_completions_reply import ChatCompletionWriter
 from sgl_engram.entrypoints.dialects.responses_reply import ResponsesWriter
+from sgl_engram.entrypoints.dialects.responses_request import ResponsesOptions
 from sgl_engram.frontend.chat_stream import ChatStream
 from sgl_engram.protocol.messages import Finish, Output
 from testkit.chat import EOS, D, calls, ids, invoke, parameter, plain_ids, tool, user
@@ -83,10 +84,10 @@ class RepliesTest(FrontCase):
         manager, generation = self.manager, self.generation
         writers = [
             ChatCompletionWriter(manager, self.request, generation),
-            MessagesWriter(manager),
-            ResponsesWriter(manager, {}, generation.samples[0]),
+            MessagesWriter(manager, generation.samples[0]),
+            ResponsesWriter(manager, ResponsesOptions(True, False, {}), {}, {"id": "r"}, generation.samples[0], list),
         ]
-        stream, events, done = ChatStream(generation), [[], [], []], 0
+        stream, events, done = ChatStream(generation), [writer.opening() for writer in writers], 0
         updates = stream.updates()
         while done < len(tokens) and not generation.samples[0].ending:
             burst = tokens[done : done + rng.choice([1, 1, 2, 5, 20])] if rng else tokens

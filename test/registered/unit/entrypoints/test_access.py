@@ -19,6 +19,7 @@ OPEN = {"/health", "/health_generate", "/ready", "/metrics"}
 HARMLESS = re.compile(
     r"/generate|/openapi.json|(/v1)?/(de)?tokenize|/(get_)?(model_info|server_info|weight_version)|/get_load"
     r"|/v1/(completions|chat/completions|responses|messages|messages/count_tokens|models|loads)"
+    r"|/tokenizer_info|/v1/models/{id:path}|/v1/responses/(input_tokens|{id})"  # only its owner knows a response's id
 )
 STRANGERS = {}, {"Authorization": "Bearer é"}, {"Authorization": "Basic us3r"}, {"x-api-key": ""}
 USER, ADMIN = {"Authorization": "bearer us3r"}, {"X-Api-Key": "adm1n"}

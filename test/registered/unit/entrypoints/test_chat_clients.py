@@ -219,7 +219,7 @@ class ClientsTest(unittest.TestCase):
     def test_the_terminal_client_survives_a_narrow_encoding_and_a_closed_pipe(self):
         with mock.patch.dict(os.environ, PYTHONIOENCODING="ascii"):
             done = self.terminal("é\n", "--api-key", KEY, "--max-tokens", "8")
-        self.assertEqual((done.returncode, done.stdout[:10]), (0, "<?User?>??"))
+        self.assertEqual((done.returncode, done.stdout[:10]), (0, "<?User?>?<"))
         reader, writer = os.pipe()
         os.close(reader)
         with os.fdopen(writer, "w") as closed:
@@ -232,15 +232,15 @@ class ClientsTest(unittest.TestCase):
 
 
 class KeepAliveTest(unittest.IsolatedAsyncioTestCase):
-    async def test_a_long_silence_is_broken_by_a_comment(self):
-        async def bursts():
+    async def test_a_stream_with_no_event_of_its_own_for_a_silence_gets_a_comment(self):
+        bodies = asyncio.Queue()
+
+        async def batches():
+            self.assertEqual([await bodies.get() for _ in range(2)], [None, b": working\n\n"])
             yield []
 
-        for seconds, expected in ((3600, b""), (-1, b": working\n\n")):
-            send = mock.AsyncMock()
-            with mock.patch.object(exchange, "KEEP_ALIVE_SECONDS", seconds):
-                await exchange.Exchange({}, {}, send).stream(bursts(), named=True)
-            self.assertEqual(b"".join(call.args[0].get("body", b"") for call in send.await_args_list), expected)
+        with mock.patch.object(exchange, "KEEP_ALIVE_SECONDS", 0.01):
+            await exchange.Exchange({}, {}, {}, lambda message: bodies.put(message.get("body"))).stream(batches())
 
 
 class EngineTest(unittest.TestCase):

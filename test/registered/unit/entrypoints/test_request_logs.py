@@ -73,7 +73,7 @@ class DefaultLogTest(unittest.TestCase):
     def test_the_description_has_every_route_and_the_fields_of_their_structs(self):
         response = self.client.get("/openapi.json")
         paths, schemas = response.json()["paths"], response.json()["components"]["schemas"]
-        self.assertEqual(len(paths), sum(len(names.split()) for names, *_ in ROUTES))
+        self.assertEqual(paths.keys(), {path.replace(":path", "") for names, *_ in ROUTES for path in names.split()})
         self.assertLessEqual(BODIES.keys(), paths.keys())
         self.assertLessEqual(set(re.findall(r'"#/components/schemas/([^"]+)"', response.text)), schemas.keys())
         for path, fields in {

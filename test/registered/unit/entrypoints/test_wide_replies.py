@@ -8,7 +8,7 @@ import tracemalloc
 import unittest
 from unittest import mock
 
-from sgl_engram.entrypoints.http import chat, exchange, lazy_json, native, openai_completions
+from sgl_engram.entrypoints.http import chat, exchange, lazy_json, native, openai_completions, responses
 from sgl_engram.frontend.requests import parse_generate
 from sgl_engram.protocol import listening
 from testkit.front_case import FrontCase
@@ -28,7 +28,7 @@ CALLS = [
     ),
     (openai_completions.completions, {"prompt": [5], "logprobs": TOP, "max_tokens": TOKENS}),
     (chat.chat_completions, {"messages": TALK, "logprobs": True, "top_logprobs": TOP, "max_tokens": TOKENS}),
-    (chat.responses, {"input": TALK, "top_logprobs": TOP, "max_output_tokens": TOKENS}),
+    (responses.create, {"input": TALK, "top_logprobs": TOP, "max_output_tokens": TOKENS}),
 ]
 
 
@@ -41,7 +41,7 @@ class TestWideReplies(FrontCase):
             writes.append(message.get("body", b""))
 
         self.sent.clear()
-        answering = asyncio.create_task(handler(self.manager, exchange.Exchange(fields | SAYS, {}, send)))
+        answering = asyncio.create_task(handler(self.manager, exchange.Exchange(fields | SAYS, {}, {}, send)))
         while not self.sent and not answering.done():
             await asyncio.sleep(0.001)
         tokenizer = self.manager.tokenizer
