@@ -1,4 +1,8 @@
-"""Process groups and their collectives. A group of one needs no `torch.distributed`."""
+"""Process groups and their collectives. A group of one needs no `torch.distributed`.
+
+NCCL and gloo only move bytes. Their own reductions round after each rank, in an order that depends on the message's
+size, so a row's sum would depend on its batch.
+"""
 
 import contextlib
 import re
@@ -12,6 +16,15 @@ from torch.nn.functional import pad
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.ranks import RankLayout
+from sgl_kernel_ext.rank_sum import sum_in_order
+
+# Up to this size a collective's latency dominates, so one that moves more bytes beats two.
+ONE_SHOT_BYTES = 256 << 10
+
+
+def reduction_bytes(layout: RankLayout, tensor_bytes: int) -> int:
+    """The scratch memory of a sum over ranks: a padded copy, what is received, and the result."""
+    return 0 if layout.tp_size == 1 else 3 * tensor_bytes + 2 * layout.tp_size * ONE_SHOT_BYTES
 
 
 @contextlib.contextmanager
@@ -31,26 +44,39 @@ class Group:
     handle: dist.ProcessGroup | None = None
 
     @property
+    def size(self) -> int:
+        return self.handle.size() if self.handle else 1
+
+    @property
     def capturable(self) -> bool:
         return self.handle is None or dist.get_backend(self.handle) == "nccl"
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """In place."""
-        if self.handle:
-            dist.all_reduce(tensor, group=self.handle)
-        return tensor
+        """The sum in float32 and in rank order, which has the same bits by either route."""
+        if self.handle is None:
+            return tensor
+        if self.size == 2 or tensor.nbytes <= ONE_SHOT_BYTES:  # two ranks move the same bytes either way
+            return sum_in_order(self.all_gather(tensor))
+        own = self.reduce_scatter(_split(tensor.reshape(1, -1), self.size))
+        return self.all_gather(own).flatten()[: tensor.numel()].view(tensor.shape)
 
-    def broadcast(self, tensor: Tensor) -> Tensor:
-        """The first rank's, in place."""
+    def reduce_scatter(self, parts: Tensor) -> Tensor:
+        """[ranks, ...] -> [...]: rank i gets the sum of every rank's `parts[i]`, in float32 and in rank order."""
+        received = parts.new_empty(parts.shape)
+        dist.all_to_all_single(bytes_of(received), bytes_of(parts.contiguous()), group=self.handle)
+        return sum_in_order(received)
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
+        """In place. `source` is an index in this group."""
         if self.handle:
-            dist.broadcast(tensor, group=self.handle, group_src=0)
+            dist.broadcast(bytes_of(tensor), group=self.handle, group_src=source)
         return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """[...] -> [ranks, ...]."""
         if self.handle is None:
             return tensor[None]
-        gathered = tensor.new_empty(self.handle.size(), *tensor.shape)
+        gathered = tensor.new_empty(self.size, *tensor.shape)
         if self.capturable:
             dist.all_gather_into_tensor(gathered, tensor.contiguous(), group=self.handle)
         else:
@@ -71,23 +97,21 @@ class HostGroup:
         return gathered
 
     @_reporting_lost_rank()
-    def all_gather(self, data: bytes) -> list[bytes]:
-        sizes = [size for (size,) in self.all_gather_integers([len(data)])]
-        if not any(sizes):
-            return [b""] * len(sizes)
-        gathered = Group(self.handle).all_gather(_tensor(data.ljust(max(sizes), b"\0")))
-        return [row[:size].numpy().tobytes() for row, size in zip(gathered, sizes, strict=True)]
+    def all_gather(self, data: bytes, inline: int = 0) -> list[bytes]:
+        """Each rank's data. It takes one round if none is longer than `inline`, which all ranks must agree on."""
+        group, first = Group(self.handle), len(data).to_bytes(8, "little") + data[:inline].ljust(inline, b"\0")
+        gathered = []
+        for rank, row in enumerate(group.all_gather(_tensor(first)).numpy()):
+            size = int.from_bytes(row[:8], "little")
+            gathered.append(row[8 : 8 + size].tobytes())
+            if size > inline:
+                rest = _tensor(data[inline:size].ljust(size - inline, b"\0"))
+                gathered[-1] += group.broadcast(rest, rank).numpy().tobytes()
+        return gathered
 
-    @_reporting_lost_rank()
     def broadcast(self, data: bytes) -> bytes:
         """The first rank's data."""
-        if self.handle is None:
-            return data
-        group = Group(self.handle)
-        size = int(group.broadcast(torch.tensor(len(data))))
-        if not size:
-            return b""
-        return group.broadcast(_tensor(data.ljust(size, b"\0")[:size])).numpy().tobytes()
+        return self.all_gather(data)[0]
 
     def barrier(self) -> None:
         self.all_gather_integers([0])
@@ -112,9 +136,28 @@ class Parallel:
         return self.dp.all_gather(pad(rows, (0, 0, 0, common - len(rows)), value=filler)).flatten(0, 1)
 
     def dp_reduce_scatter(self, gathered: Tensor, count: int) -> Tensor:
-        """Sum all ranks' partial results for the gathered rows, and keep this group's `count`."""
-        first = self.layout.requests.of(len(gathered)).start
-        return self.world.all_reduce(gathered)[first : first + count]
+        """Sum all ranks' partial results for the gathered rows. Each group gets its own first `count`."""
+        if self.layout.dp_size == 1:
+            return self.world.all_reduce(gathered)[:count]
+        blocks, ranks = gathered.reshape(self.layout.dp_size, -1), self.attention.size
+        if ranks == 1:
+            own = self.world.reduce_scatter(blocks)
+        elif blocks[0].nbytes <= ONE_SHOT_BYTES:
+            own = self.world.reduce_scatter(blocks[:, None].expand(-1, ranks, -1).flatten(0, 1))
+        else:
+            own = self.attention.all_gather(self.world.reduce_scatter(_split(blocks, ranks))).flatten()
+        return own[: count * gathered.shape[1]].view(count, gathered.shape[1])
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    """A flat view of a contiguous tensor."""
+    return tensor.view(-1).view(torch.uint8)
+
+
+def _split(blocks: Tensor, parts: int) -> Tensor:
+    """[blocks, size] -> [blocks * parts, size / parts], padding each block with zeros if it has to."""
+    padding = -blocks.shape[1] % parts
+    return (pad(blocks, (0, padding)) if padding else blocks).reshape(len(blocks) * parts, -1)
 
 
 def _tensor(data: bytes) -> Tensor:

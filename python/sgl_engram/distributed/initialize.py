@@ -2,7 +2,6 @@
 
 import datetime
 import ipaddress
-import json
 import logging
 import os
 import socket
@@ -12,31 +11,11 @@ import torch.distributed as dist
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.ranks import Rendezvous
-from sgl_engram.configs.server_args import ServerArgs, flag_name
-from sgl_engram.distributed.groups import Group, HostGroup, Parallel
+from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.distributed.consistency import check_settings
+from sgl_engram.distributed.groups import ONE_SHOT_BYTES, Group, HostGroup, Parallel
 
 logger = logging.getLogger(__name__)
-
-_MAY_DIFFER = {
-    "model_path",
-    "tokenizer_path",
-    "chat_template",
-    "allowed_local_media_path",
-    "served_model_name",
-    "base_gpu_id",
-    "node_rank",
-    "dist_init_addr",
-    "host",
-    "port",
-    "nccl_port",
-    "ssl_certfile",
-    "ssl_keyfile",
-    "allowed_hosts",
-    "allowed_origins",
-    "log_level",
-    "log_level_http",
-    "log_requests",
-}
 
 
 def pick_device(args: ServerArgs, rank: int) -> torch.device:
@@ -60,7 +39,7 @@ def init_distributed(args: ServerArgs, rendezvous: Rendezvous, device: torch.dev
     timeout = datetime.timedelta(seconds=args.dist_timeout)
     _connect(rendezvous, layout.tp_size, timeout)
     host = HostGroup(dist.group.WORLD)
-    _check_settings(args, host)
+    check_settings(args, host)
 
     where = str(torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else args.node_rank).encode()
     places = host.all_gather(where)
@@ -83,8 +62,9 @@ def init_distributed(args: ServerArgs, rendezvous: Rendezvous, device: torch.dev
     world = Group(split(consecutive(layout.tp_size), backend))
     attention = world if layout.dp_size == 1 else Group(split(consecutive(heads), backend))
     dp = world if heads == 1 else Group(split([range(i, layout.tp_size, heads) for i in range(heads)], backend))
-    for group in (world, attention, dp):  # NCCL allocates on first use, which has to precede the memory plan
-        group.all_reduce(torch.zeros(1, device=device))
+    for group in (world, attention, dp):  # NCCL connects on first use, which must precede the memory plan and graphs
+        if group.handle:
+            group.reduce_scatter(group.all_gather(torch.zeros(ONE_SHOT_BYTES, device=device)))
     peers = host if layout.dp_size == 1 else HostGroup(split(consecutive(heads), "gloo"))
     machine = HostGroup(split(consecutive(layout.machine.count), "gloo"))
     return Parallel(layout, world, attention, dp, host, peers, machine), places.count(where)
@@ -107,12 +87,3 @@ def _connect(rendezvous: Rendezvous, ranks: int, timeout: datetime.timedelta) ->
         dist.init_process_group("gloo", store=store, rank=rendezvous.rank, world_size=ranks, timeout=timeout)
     except (OSError, RuntimeError) as error:
         raise StartupError(f"The {ranks} ranks did not meet at {rendezvous.host}:{rendezvous.port}: {error}") from None
-
-
-def _check_settings(args: ServerArgs, host: HostGroup) -> None:
-    """Every rank runs its own scheduler, and they only stay in step if they are set up alike."""
-    settings = args.public() | {"engram_config": args.table_placement}  # a placement has several spellings
-    first, *others = map(json.loads, host.all_gather(json.dumps(settings).encode()))
-    differing = {name for other in others for name in first if other.get(name) != first[name]} - _MAY_DIFFER
-    if differing:
-        raise StartupError(f"The machines were given different {', '.join(map(flag_name, sorted(differing)))}.")

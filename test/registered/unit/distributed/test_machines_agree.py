@@ -11,7 +11,7 @@ from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.table_placement import HOST_TABLE, fold_variables
-from sgl_engram.distributed import initialize
+from sgl_engram.distributed import consistency
 from sgl_engram.distributed.groups import HostGroup, Parallel
 from sgl_engram.model_executor import startup
 from sgl_engram.model_loader.headers import read_headers
@@ -64,7 +64,7 @@ class TestSettingsAgree(unittest.TestCase):
         host, said = mock.Mock(), []
         host.all_gather = lambda own: said.append(own) or said
         for value in values:
-            initialize._check_settings(ServerArgs(**{name: value}, **FLAGS), host)
+            consistency.check_settings(ServerArgs(**{name: value}, **FLAGS), host)
 
     def test_paths_may_differ(self):
         for name in ("model_path", "tokenizer_path", "chat_template", "allowed_local_media_path"):
