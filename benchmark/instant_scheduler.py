@@ -16,7 +16,6 @@ from sgl_engram.protocol.channel import SchedulerChannel
 from sgl_engram.protocol.messages import Ready
 from sgl_engram.scheduler.event_loop import EventLoop
 from sgl_engram.scheduler.grammar_queue import GrammarQueue
-from sgl_engram.scheduler.rank_link import RankLink
 from sgl_engram.scheduler.ranks import Ranks
 from sgl_engram.scheduler.scheduler import Scheduler
 
@@ -45,9 +44,9 @@ class _InstantRunner:
 
 
 def serve(args: ServerArgs, channel: SchedulerChannel, _rendezvous: Rendezvous) -> None:
-    spec, link = StateSpec((), (), Cone(40, 128, 20)), RankLink(channel, Parallel())
+    spec = StateSpec((), (), Cone(40, 128, 20))
     memory = KVCacheManager(StatePools(spec, SIZES, torch.device("cpu")), None, caching=True)
     channel.send(Ready("cpu", SIZES.pages * SIZES.page_size, SIZES.slots, {}))
-    scheduler = Scheduler(args, spec.cone, 8192, memory, None, link.send)
-    loop = EventLoop(scheduler, _InstantRunner(), Ranks(Parallel(), spec.cone.layers + 1))
-    loop.run(link, GrammarQueue(Guides(None), HostGroup()))
+    scheduler = Scheduler(args, spec.cone, 8192, memory, None, channel.send)
+    loop = EventLoop(scheduler, _InstantRunner(), Ranks(Parallel(), spec.cone.layers + 1, channel))
+    loop.run(GrammarQueue(Guides(None), HostGroup()))

@@ -2,6 +2,7 @@
 
 import importlib.util
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 
 from testkit.chat_goldens import chat_as_generate, chat_goldens
 from testkit.fixtures import text_goldens
@@ -29,6 +30,8 @@ class SplitCase(unittest.TestCase):
     BACKEND = "tcp"
     PREFILL = ("--tp-size", 2)
     DECODE = ("--speculative-algorithm", "DSPARK", "--speculative-verify", "static")
+    ROUTER = ()
+    HITS_ARE_CERTAIN = True
 
     @classmethod
     def setUpClass(cls):
@@ -43,10 +46,17 @@ class SplitCase(unittest.TestCase):
         decode = half("decode", "--page-size", 32, *common, *cls.DECODE, tokens=2048)
         cls.prefill, cls.decode = start_together(cls.enterClassContext, prefill, decode)
         cls.pair = Pair(cls.prefill, cls.decode)
-        cls.router = cls.enterClassContext(launch_router(*pd_workers([cls.prefill], [cls.decode])))
+        cls.router = cls.enterClassContext(
+            launch_router(*pd_workers([cls.prefill], [cls.decode]), *cls.ROUTER, groups=2 if cls.ROUTER else 1)
+        )
+        cls.pool = cls.enterClassContext(ThreadPoolExecutor(4))
 
     def tearDown(self):
         wait_until_idle(self.prefill, self.decode)
+
+    def assert_hit(self, info, tokens):
+        if self.HITS_ARE_CERTAIN:
+            self.assertEqual(info["cached_tokens"], tokens)
 
     def test_every_text_prompt_with_all_its_results_and_then_as_a_hit(self):
         salt = fresh_salt()
@@ -54,7 +64,7 @@ class SplitCase(unittest.TestCase):
         self.assertEqual(any("spec_verify_ct" in reply for reply in replies), "DSPARK" in self.DECODE)
         self.decode.post("/flush_cache")  # so that the cached pages have to travel
         for name, hit in (("len33", 32), ("len300", 296), ("len301", 296)):
-            self.assertEqual(check_alone(self.router, GOLDENS[name], **ROUTING, **salt)["cached_tokens"], hit)
+            self.assert_hit(check_alone(self.router, GOLDENS[name], **ROUTING, **salt), hit)
 
     def test_every_chat_and_image_prompt_and_then_as_a_hit(self):
         for (golden, native, messages), hit in zip(chat_goldens("exact").values(), (32, 40, 72), strict=True):
@@ -63,4 +73,4 @@ class SplitCase(unittest.TestCase):
             assert_exact(self.router.post("/generate", request), request, golden)
             request = request_for(golden, model=MODEL, **salt)
             assert_exact(reply := chat_as_generate(self.router, messages, request), request, golden)
-            self.assertEqual(reply["meta_info"]["cached_tokens"], hit)
+            self.assert_hit(reply["meta_info"], hit)

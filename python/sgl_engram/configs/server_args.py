@@ -123,7 +123,7 @@ class ServerArgs:
         None, "Hosts and networks, besides loopback, that decode may dial."
     )
     disaggregation_bootstrap_timeout: Seconds = _flag(300.0, "Seconds that a request waits for its other half.")
-    disaggregation_waiting_timeout: Seconds = _flag(300.0, "Seconds from then until its state must have arrived.")
+    disaggregation_waiting_timeout: Seconds = _flag(300.0, "Seconds from asking for its state until that has arrived.")
 
     # The API
     host: Text = _flag("127.0.0.1", "The address to listen on.")
@@ -175,10 +175,6 @@ class ServerArgs:
             self.speculative_dspark_block_size or self.speculative_verify != "adaptive"
         ):
             raise StartupError("The other --speculative flags need --speculative-algorithm DSPARK.")
-        if self.speculative_algorithm != "none" and self.attn_dp_size > 1:
-            raise StartupError("--speculative-algorithm cannot be combined with --attn-dp-size.")
-        if self.disaggregation_mode != "null" and self.attn_dp_size > 1:
-            raise StartupError("--disaggregation-mode cannot be combined with --attn-dp-size.")
         if self.kv_cache_dtype != "auto" and self.dtype == "float32":
             raise StartupError(f"--kv-cache-dtype {self.kv_cache_dtype} contradicts --dtype float32.")
         if (self.hicache_ratio or self.hicache_size) and self.enable_hierarchical_cache is False:

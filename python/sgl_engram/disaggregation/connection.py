@@ -1,225 +1,229 @@
-"""One connection between the halves of a request: framing, authentication and deadlines."""
+"""The one connection between a decode server and a prefill server: framing, authentication and the heartbeat."""
 
 import asyncio
 import contextlib
 import hmac
+import itertools
+import logging
 import secrets
 import socket
-from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections import deque
+from collections.abc import Coroutine, Sequence
+from typing import Any, Generic, NoReturn, TypeVar
 
 import msgspec
 
 from sgl_engram.disaggregation import frames
+from sgl_engram.disaggregation.errors import HandoffError
 from sgl_engram.disaggregation.frames import Frame
 
-SILENCE_S = 5.0  # a peer that is quiet for this long is taken for dead
-_BEAT_S = _LINGER_S = 1.0
-_LENGTH_BYTES, _REASON_LENGTH = 4, 2048
-_STRANGER_BYTES, _PEER_BYTES = 1 << 14, 1 << 28  # the largest frame before and after authentication
+logger = logging.getLogger(__name__)
 
+# Time is counted in ticks of this process's loop, so that its own stalls are not held against a peer.
+TICK_S = 0.5
+SILENCE_S = 5.0  # a peer that sends nothing for this long is taken for dead
+_HANDSHAKE_S, _LINGER_S = 30.0, 1.0
+_LENGTH_BYTES, _BUFFER_BYTES = 4, 1 << 16
+_STRANGER_BYTES, _PEER_BYTES = 1 << 14, 1 << 28  # the largest frame before and after authentication
+_DECODER: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
+
+T = TypeVar("T")
 F = TypeVar("F", bound=Frame)
 
 
-class HandoffError(Exception):
-    """Its message and status are meant for the client."""
+class Mailbox(Generic[T]):
+    """A queue from any thread to one task, which is woken once for each batch."""
 
-    def __init__(self, message: str, status: frames.Status = 502) -> None:
-        super().__init__(message)
-        self.status: frames.Status = status
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop, self._items, self._filled, self._signalled = loop, deque[T](), asyncio.Event(), False
 
-    @classmethod
-    def from_ending(cls, cause: BaseException) -> "HandoffError":
-        if isinstance(cause, HandoffError):
-            return cause
-        return cls("the request was aborted", None) if isinstance(cause, asyncio.CancelledError) else cls(repr(cause))
+    def put(self, item: T) -> None:
+        self._items.append(item)
+        if not self._signalled:
+            self._signalled = True
+            self._loop.call_soon_threadsafe(self._filled.set)
 
-
-@contextlib.asynccontextmanager
-async def deadline(seconds: float, complaint: str) -> AsyncIterator[None]:
-    try:
-        async with asyncio.timeout(seconds):
-            yield
-    except TimeoutError:
-        raise HandoffError(f"{complaint} within {seconds:g} s", 504) from None
-
-
-@dataclass(frozen=True)
-class Timeouts:
-    bootstrap: float  # until both halves of a request have come
-    waiting: float  # from then until its state has arrived
-
-
-class Credentials:
-    def __init__(self, secret: str, identify: Callable[[str], dict[str, str]], version: str) -> None:
-        """`identify` describes the model as it is now, given its weights' version."""
-        self.secret, self._identify, self.identity = secret, identify, identify(version)
-
-    def relabel(self, version: str) -> None:
-        self.identity = self._identify(version)
-
-    def proof(self, role: bytes, *nonces: bytes) -> bytes:
-        return hmac.digest(self.secret.encode(), b"".join([role, *nonces]), "sha256")
-
-    def check_identity(self, decode: dict[str, str]) -> None:
-        for name, value in self.identity.items():
-            if (theirs := decode.get(name)) != value:
-                raise HandoffError(f"the servers differ in {name}: prefill has {value!r} and decode {theirs!r}")
+    async def take(self) -> list[T]:
+        await self._filled.wait()
+        self._filled.clear()
+        self._signalled = False
+        return [self._items.popleft() for _ in range(len(self._items))]
 
 
 class Connection:
-    def __init__(self, sock: socket.socket) -> None:
-        sock.setblocking(False)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._socket, self._loop = sock, asyncio.get_running_loop()
-        self._writing = asyncio.Lock()
-        self._torn = False  # whether a frame was left half written
-        self._limit = _STRANGER_BYTES
+    """Any thread may `post`, even before there is a socket. All else belongs to the loop."""
 
-    @classmethod
-    async def connect(cls, host: str, port: int) -> "Connection":
-        """Only a name's lookup holds a thread, so an unreachable host delays no request for another."""
-        loop, failure = asyncio.get_running_loop(), None
-        async with deadline(SILENCE_S, f"the prefill server at {host}:{port} did not answer"):
-            try:
-                addresses = await _resolve(host, port)
-            except (OSError, UnicodeError) as error:
-                addresses, failure = [], error
-            for family, *_, address in addresses:
-                try:
-                    with socket.socket(family) as sock:
-                        sock.setblocking(False)
-                        await loop.sock_connect(sock, address)
-                        return cls(socket.socket(fileno=sock.detach()))
-                except OSError as error:
-                    failure = error
-        raise HandoffError(f"the prefill server at {host}:{port} cannot be reached: {failure}")
+    def __init__(self, loop: asyncio.AbstractEventLoop, sock: socket.socket | None = None) -> None:
+        self.ping = frames.Ping(paused=False)  # what the heartbeat says
+        self._loop, self._outbox = loop, Mailbox[tuple[bytes | memoryview, ...]](loop)
+        self._socket = _prepared(sock) if sock else None
+        self._buffer, self._unread = memoryview(bytearray(_BUFFER_BYTES)), memoryview(b"")
+        self._unsent, self._drained = 0, asyncio.Event()  # of the chunks' bytes
+        self._authenticated, self._established = False, asyncio.Event()
+        self._reading = self._writing = False
+        self._silent_ticks = 0
 
-    async def send(self, frame: Frame, payload: memoryview | bytes = b"") -> None:
-        """Waits for as long as the peer does not read, so someone must be receiving meanwhile."""
-        async with self._writing:
-            if self._torn:
-                raise HandoffError("a frame to the other server was cut short")
-            self._torn = True
-            try:
-                for part in filter(len, (_encode(frame), payload)):
-                    await self._loop.sock_sendall(self._socket, part)
-            except OSError:
-                raise HandoffError("the other server hung up") from None
-            self._torn = False
+    def post(self, frame: Frame) -> None:
+        self._outbox.put((encode_frame(frame),))
+
+    async def send_chunk(self, chunk: frames.Chunk, payload: memoryview) -> None:
+        """Waits while another chunk's worth is unsent, so that no other frame queues behind much."""
+        self._outbox.put((encode_frame(chunk), payload))
+        self._unsent += len(payload)
+        while self._unsent > frames.CHUNK_BYTES:
+            self._drained.clear()
+            await self._drained.wait()
 
     async def receive(self) -> Frame:
-        while True:
-            length = int.from_bytes(await self._read(_LENGTH_BYTES), "little")
-            if length > self._limit:
-                raise HandoffError(f"the other server sent a frame of {length} bytes")
-            try:
-                frame: Frame = _DECODER.decode(await self._read(length))
-            except (msgspec.DecodeError, ValueError, RecursionError) as error:
-                raise HandoffError(f"the other server sent a bad frame: {error}") from None
-            if isinstance(frame, frames.Refusal):
-                raise HandoffError(f"the other server says: {frame.message}", frame.status)
-            if not isinstance(frame, frames.Ping) or self._limit == _STRANGER_BYTES:
-                return frame
-
-    async def expect(self, kind: type[F]) -> F:
-        frame = await self.receive()
-        if not isinstance(frame, kind):
-            raise HandoffError(f"the other server sent {type(frame).__name__} in place of {kind.__name__}")
+        length = int.from_bytes(await self._read(_LENGTH_BYTES), "little")
+        if length > (_PEER_BYTES if self._authenticated else _STRANGER_BYTES):
+            raise HandoffError(f"the other server sent a frame of {length} bytes")
+        try:
+            frame: Frame = _DECODER.decode(await self._read(length))
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            raise HandoffError(f"the other server sent a bad frame: {error}") from None
+        if isinstance(frame, frames.Close):
+            raise HandoffError.from_peer(frame.message, frame.status)
         return frame
 
     async def read_into(self, view: memoryview) -> None:
         while view:
-            try:
-                async with asyncio.timeout(SILENCE_S):
-                    count = await self._loop.sock_recv_into(self._socket, view)
-            except TimeoutError:
-                raise HandoffError(f"the other server was silent for {SILENCE_S:g} s", 504) from None
-            except OSError:
-                count = 0
-            if not count:
-                raise HandoffError("the other server hung up")
+            if not self._unread and len(view) >= _BUFFER_BYTES:
+                count = await self._recv_into(view)
+            else:
+                self._unread = self._unread or self._buffer[: await self._recv_into(self._buffer)]
+                count = min(len(view), len(self._unread))
+                view[:count], self._unread = self._unread[:count], self._unread[count:]
             view = view[count:]
 
-    async def welcome(self, own: Credentials) -> frames.Hello:
-        """The prefill side's handshake."""
-        nonce = secrets.token_bytes(16)
-        await self.send(frames.Challenge(frames.VERSION, nonce))
-        async with deadline(SILENCE_S, "no greeting came"):
-            hello = await self.expect(frames.Hello)
-        self._authenticate(hello.proof, own.proof(b"decode", nonce, hello.nonce))
-        await self.send(frames.Welcome(own.proof(b"prefill", nonce, hello.nonce)))
-        return hello
-
-    async def greet(
-        self, own: Credentials, room: tuple[int, int], digests: dict[str, bytes], wanted: list[str]
-    ) -> None:
+    async def dial(self, host: str, port: int, secret: str, settings: dict[str, str], wanted: list[str]) -> None:
         """The decode side's handshake."""
-        challenge, nonce = await self.expect(frames.Challenge), secrets.token_bytes(16)
+        self._socket = await _connect(host, port)
+        challenge, nonce = await self._expect(frames.Challenge), secrets.token_bytes(16)
         if challenge.version != frames.VERSION:
             raise HandoffError(f"prefill speaks hand-off version {challenge.version} and decode {frames.VERSION}")
-        await self.send(
-            frames.Hello(nonce, own.proof(b"decode", challenge.nonce, nonce), own.identity, room, digests, wanted)
+        await self._send(
+            encode_frame(frames.Hello(nonce, proof(secret, b"decode", challenge.nonce, nonce), settings, wanted))
         )
-        self._authenticate((await self.expect(frames.Welcome)).proof, own.proof(b"prefill", challenge.nonce, nonce))
+        welcome = await self._expect(frames.Welcome)
+        self._authenticate(welcome.proof, proof(secret, b"prefill", challenge.nonce, nonce))
+        self._established.set()
 
-    @contextlib.asynccontextmanager
-    async def beating(self) -> AsyncIterator[None]:
-        async def beat() -> None:
-            with contextlib.suppress(HandoffError):  # whoever is receiving will say why
-                while True:
-                    await asyncio.sleep(_BEAT_S)
-                    await self.send(frames.Ping())
+    async def accept(self, secret: str) -> frames.Hello:
+        """The prefill side's handshake."""
+        nonce = secrets.token_bytes(16)
+        await self._send(encode_frame(frames.Challenge(frames.VERSION, nonce)))
+        hello = await self._expect(frames.Hello)
+        self._authenticate(hello.proof, proof(secret, b"decode", nonce, hello.nonce))
+        await self._send(encode_frame(frames.Welcome(proof(secret, b"prefill", nonce, hello.nonce))))
+        self._established.set()
+        return hello
 
-        task = asyncio.create_task(beat())
-        try:
-            yield
-        finally:
+    async def run(self, *tasks: Coroutine[None, None, None]) -> HandoffError:
+        """Runs `tasks`, which start with the handshake, until one fails. Then it closes, and returns the cause."""
+        running = [asyncio.create_task(task) for task in (*tasks, self._write_posted(), self._watch())]
+        await asyncio.wait(running, return_when=asyncio.FIRST_EXCEPTION)
+        for task in running:
             task.cancel()
+        outcomes = await asyncio.gather(*running, return_exceptions=True)
+        error = next(outcome for outcome in outcomes if isinstance(outcome, Exception))
+        if not isinstance(error, HandoffError):
+            logger.error("A hand-off connection failed.", exc_info=error)
+            error = HandoffError(repr(error), 500)
+        self._close(error)
+        return error
 
-    def close(self, reason: HandoffError | None = None) -> None:
-        """Tells the peer the reason, if that takes no waiting."""
-        self._loop.remove_writer(self._socket.fileno())
-        with contextlib.suppress(OSError):
-            if reason and not self._torn:
-                self._socket.send(_encode(frames.Refusal(str(reason)[:_REASON_LENGTH], reason.status)))
-            self._socket.shutdown(socket.SHUT_WR)
-        # Closing with bytes unread would reset the connection, and the peer would lose the reason.
-        self._loop.add_reader(self._socket.fileno(), self._discard)
-        self._loop.call_later(_LINGER_S, self._release)
+    async def _write_posted(self) -> NoReturn:
+        await self._established.wait()
+        while True:
+            parts = [part for parts in await self._outbox.take() for part in parts]
+            for is_large, group in itertools.groupby(parts, lambda part: len(part) >= _BUFFER_BYTES):
+                for data in group if is_large else [b"".join(group)]:
+                    await self._send(data)
+            self._unsent -= sum(len(part) for part in parts if isinstance(part, memoryview))
+            self._drained.set()
 
-    def _discard(self) -> None:
-        with contextlib.suppress(OSError):
-            if self._socket.recv(1 << 16):
-                return
-        self._release()
+    async def _watch(self) -> NoReturn:
+        for tick in itertools.count(1):
+            await asyncio.sleep(TICK_S)
+            self._silent_ticks += self._reading
+            if self._silent_ticks * TICK_S > SILENCE_S:
+                raise HandoffError(f"the other server was silent for {SILENCE_S:g} s", 504)
+            if self._authenticated:
+                self.post(self.ping)
+            elif tick * TICK_S > _HANDSHAKE_S:
+                break
+        raise HandoffError(f"the handshake did not end within {_HANDSHAKE_S:g} s", 504)
 
-    def _release(self) -> None:
-        if self._socket.fileno() >= 0:
-            self._loop.remove_reader(self._socket.fileno())
-            self._socket.close()
+    async def _expect(self, kind: type[F]) -> F:
+        if not isinstance(frame := await self.receive(), kind):
+            raise HandoffError(f"the other server sent {type(frame).__name__} in place of {kind.__name__}")
+        return frame
 
-    def _authenticate(self, proof: bytes, expected: bytes) -> None:
-        if not hmac.compare_digest(proof, expected):
+    def _authenticate(self, given: bytes, expected: bytes) -> None:
+        if not hmac.compare_digest(given, expected):
             raise HandoffError("the servers differ in --disaggregation-secret")
-        self._limit = _PEER_BYTES
+        self._authenticated = True
+
+    async def _send(self, data: bytes | memoryview) -> None:
+        assert self._socket
+        self._writing = True
+        with contextlib.suppress(OSError):  # the reader will find out, and perhaps be told why
+            await self._loop.sock_sendall(self._socket, data)
+        self._writing = False
 
     async def _read(self, count: int) -> bytearray:
-        buffer = bytearray(count)
-        await self.read_into(memoryview(buffer))
-        return buffer
+        await self.read_into(memoryview(data := bytearray(count)))
+        return data
+
+    async def _recv_into(self, view: memoryview) -> int:
+        assert self._socket
+        await asyncio.sleep(0)  # a socket that always has data would keep the heartbeat from its turn
+        self._reading, count = True, 0
+        with contextlib.suppress(OSError):
+            count = await self._loop.sock_recv_into(self._socket, view)
+        if not count:
+            raise HandoffError("the other server hung up")
+        self._reading, self._silent_ticks = False, 0
+        return count
+
+    def _close(self, reason: HandoffError) -> None:
+        """Tells the peer the reason, if that takes no waiting."""
+        if self._socket:
+            with contextlib.suppress(OSError):
+                if not (self._writing or self._unsent):
+                    self._socket.send(encode_frame(frames.Close(str(reason), reason.status)))
+                self._socket.shutdown(socket.SHUT_WR)
+            # Closing with bytes unread resets the connection, and the peer could lose the reason.
+            self._loop.call_later(_LINGER_S, self._socket.close)
 
 
-_DECODER: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
+def proof(secret: str, role: bytes, *nonces: bytes) -> bytes:
+    return hmac.digest(secret.encode(), b"".join([role, *nonces]), "sha256")
 
 
-async def _resolve(host: str, port: int) -> Sequence[tuple[Any, ...]]:
-    with contextlib.suppress(socket.gaierror):
-        return socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
-    return await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
-
-
-def _encode(frame: Frame) -> bytes:
+def encode_frame(frame: Frame) -> bytes:
     body = msgspec.msgpack.encode(frame)
     return len(body).to_bytes(_LENGTH_BYTES, "little") + body
+
+
+def _prepared(sock: socket.socket) -> socket.socket:
+    sock.setblocking(False)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return sock
+
+
+async def _connect(host: str, port: int) -> socket.socket:
+    loop, failure = asyncio.get_running_loop(), None
+    try:
+        addresses: Sequence[tuple[Any, ...]] = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        addresses, failure = [], error
+    for family, *_, address in addresses:
+        try:
+            with socket.socket(family) as sock:
+                await asyncio.wait_for(loop.sock_connect(_prepared(sock), address), SILENCE_S)
+                return _prepared(socket.socket(fileno=sock.detach()))
+        except OSError as error:
+            failure = error
+    raise HandoffError(f"the prefill server at {host}:{port} cannot be reached: {str(failure) or 'no answer'}")

@@ -1,15 +1,23 @@
 """A sequence's state by logical position, whatever the page size, ring size or rank count on either side."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sgl_engram.configs.state import Record, StateSpec
-from sgl_engram.disaggregation.connection import HandoffError
-from sgl_engram.disaggregation.frames import Piece
+from sgl_engram.distributed.groups import bytes_of
 
 _RECORDS_AT_ONCE = 16384
+
+
+class Piece(NamedTuple):
+    """Consecutive entries of a pool, or positions of a ring in all its layers."""
+
+    name: str
+    start: int
+    stop: int
 
 
 def pool_pieces(spec: StateSpec, start: int, stop: int) -> Iterator[Piece]:
@@ -47,23 +55,24 @@ class KVStaging:
 
     def __init__(self, spec: StateSpec, length: int, device: torch.device, pinned: bool) -> None:
         whole = [*(Piece(pool.name, 0, length // pool.ratio) for pool in spec.pools), *ring_pieces(spec, length)]
-        self._parts = {piece.name: (piece, allocate(spec, piece, device, pinned)) for piece in whole}
-        self._filled = {piece.name: piece.start for piece in whole}
+        self._parts = {piece.name: (piece.start, allocate(spec, piece, device, pinned)) for piece in whole}
+        self._unfilled: dict[str, Tensor] = {}
+        self.rewind()
 
     @property
     def complete(self) -> bool:
-        return all(self._filled[name] == whole.stop for name, (whole, _) in self._parts.items())
+        return not any(map(len, self._unfilled.values()))
 
-    def claim(self, piece: Piece) -> Tensor:
-        """Where the next piece goes."""
-        if (
-            self._filled.get(piece.name) != piece.start
-            or not piece.start < piece.stop <= self._parts[piece.name][0].stop
-        ):
-            raise HandoffError("the prefill server sent state that does not fit the prompt")
-        self._filled[piece.name] = piece.stop
-        return self.records(piece)
+    def rewind(self) -> None:
+        self._unfilled = {name: bytes_of(records) for name, (_, records) in self._parts.items() if len(records)}
+
+    def claim(self, name: str, size: int) -> Tensor | None:
+        """Where the next bytes of a pool or ring go, or None if they do not fit."""
+        if (unfilled := self._unfilled.get(name)) is None or size > len(unfilled):
+            return None
+        self._unfilled[name] = unfilled[size:]
+        return unfilled[:size]
 
     def records(self, piece: Piece) -> Tensor:
-        whole, tensor = self._parts[piece.name]
-        return tensor[piece.start - whole.start : piece.stop - whole.start]
+        first, records = self._parts[piece.name]
+        return records[piece.start - first : piece.stop - first]

@@ -1,27 +1,29 @@
-"""The decode server reads each piece out of the prefill server's memory, by RDMA where there is any."""
+"""The decode server reads each chunk out of the prefill server's memory, by RDMA where there is any."""
 
 import asyncio
 import contextlib
 import functools
+import itertools
+import math
 import secrets
 import time
-import weakref
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from nixl_cu12._api import nixl_agent, nixl_agent_config
 from torch import Tensor
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.disaggregation import frames
-from sgl_engram.disaggregation.connection import SILENCE_S, Connection, HandoffError, deadline
-from sgl_engram.disaggregation.transport import bytes_of
+from sgl_engram.disaggregation.connection import SILENCE_S, Connection
+from sgl_engram.disaggregation.errors import HandoffError
 
-BUFFER_BYTES, BUFFERS_IN_USE = 4 << 20, 8
+BUFFERS_IN_USE = 8
 _UNCLAIMED_S = 60.0  # by then a reader has long given up, and will drop whatever it may still get
-_BLINK_S, _EAGER_S, _NAP_S, _IDLE_S = 2e-5, 0.005, 0.001, 0.05
+_EAGER_POLLS, _EAGER_POLL_S, _POLL_S, _IDLE_S = 64, 2e-5, 0.001, 0.05
 
 
 @dataclass
@@ -39,64 +41,63 @@ class NixlTransport:
         self.staging = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._in_use, self._notices = asyncio.Semaphore(BUFFERS_IN_USE), dict[bytes, bool]()
-        self._resting: set[asyncio.Task[None]] = set()
-        self._ordered: weakref.WeakSet[Connection] = weakref.WeakSet()
+        self._settling: set[asyncio.Task[None]] = set()
         try:
             self._agent = nixl_agent(secrets.token_hex(16), nixl_agent_config(enable_prog_thread=False))
             self._free = [self._register() for _ in range(BUFFERS_IN_USE)]
         except Exception as error:  # NIXL's errors have no common base
             raise StartupError(f"NIXL cannot start on {device}; check UCX_NET_DEVICES and UCX_TLS: {error}") from None
 
-    async def send(self, connection: Connection, piece: frames.Piece, records: Tensor) -> None:
-        await connection.send(piece)
-        for part in bytes_of(records).split(BUFFER_BYTES):
-            async with self._lease() as buffer:
-                await self._copy(buffer, buffer.memory[: len(part)], part)
-                ticket, gpu = secrets.token_bytes(16), buffer.memory.device.index
-                self._notices[ticket] = False
-                buffer.settled = functools.partial(self._was_read, ticket, time.monotonic() + _UNCLAIMED_S)
-                await connection.send(
-                    frames.RemoteBuffer(self._agent.get_agent_metadata(), buffer.memory.data_ptr(), gpu, ticket)
+    async def send(self, connection: Connection, chunk: frames.Chunk, data: Tensor) -> None:
+        """Returns before the chunk has been read, so that several are under way."""
+        buffer = await self._lease()
+        try:
+            await self._copy(buffer, buffer.memory[: len(data)], data)
+            ticket, memory = secrets.token_bytes(16), buffer.memory
+            self._notices[ticket] = False
+            buffer.settled = functools.partial(self._was_read, ticket, time.monotonic() + _UNCLAIMED_S)
+            remote = frames.RemoteBuffer(
+                self._agent.get_agent_metadata(), memory.data_ptr(), memory.device.index, ticket
+            )
+            connection.post(replace(chunk, remote=remote))
+        finally:
+            self._release(buffer)
+
+    async def receive(self, _connection: Connection, chunk: frames.Chunk, data: Tensor) -> None:
+        if chunk.remote is None:
+            raise HandoffError("the prefill server did not say where to read the state")
+        buffer = await self._lease()
+        try:
+            read = _Read(self._agent, chunk.remote, buffer.memory[: len(data)])
+            buffer.settled = read.has_ended
+            if not await _until(read.has_ended, SILENCE_S):
+                raise HandoffError(
+                    f"NIXL did not bring the state: the other server was silent for {SILENCE_S:g} s", 504
                 )
-                async with deadline(2 * SILENCE_S, "the decode server did not read the state"):
-                    await _until(buffer.settled)
+            if read.state != "DONE":
+                raise HandoffError(f"NIXL could not read the state: {read.state}")
+            await self._copy(buffer, data, buffer.memory[: len(data)])
+        finally:
+            self._release(buffer)
 
-    async def receive(self, connection: Connection, records: Tensor) -> None:
-        if self._stream and connection not in self._ordered:
-            self._ordered.add(connection)  # steps that are still queued may have had the staging memory before
-            self._stream.wait_stream(torch.cuda.default_stream(self.staging))
-        for part in bytes_of(records).split(BUFFER_BYTES):
-            remote = await connection.expect(frames.RemoteBuffer)
-            async with self._lease() as buffer:
-                read = _Read(self._agent, remote, buffer.memory[: len(part)])
-                buffer.settled = read.has_ended
-                async with deadline(SILENCE_S, "NIXL did not bring the state"):
-                    await _until(read.has_ended)
-                if read.state != "DONE":
-                    raise HandoffError(f"NIXL could not read the state: {read.state}")
-                await self._copy(buffer, part, buffer.memory[: len(part)])
+    async def _lease(self) -> _Buffer:
+        await self._in_use.acquire()
+        return self._free.pop() if self._free else self._register()
 
-    @contextlib.asynccontextmanager
-    async def _lease(self) -> AsyncIterator[_Buffer]:
-        """A buffer that a failed hand-off leaves unsettled rests until it is, and a new one stands in for it."""
-        async with self._in_use:
-            buffer = self._free.pop() if self._free else self._register()
-            try:
-                yield buffer
-            finally:
-                if buffer.settled():
-                    self._free.append(buffer)
-                else:
-                    self._resting.add(task := asyncio.create_task(self._rest(buffer)))
-                    task.add_done_callback(self._resting.discard)
+    def _release(self, buffer: _Buffer) -> None:
+        self._settling.add(task := asyncio.create_task(self._settle(buffer)))
+        task.add_done_callback(self._settling.discard)
 
-    async def _rest(self, buffer: _Buffer) -> None:
+    async def _settle(self, buffer: _Buffer) -> None:
+        """A buffer that a lost peer leaves unsettled is set aside until it is, and a new one stands in for it."""
+        await _until(buffer.settled, SILENCE_S)
+        self._in_use.release()
         while not buffer.settled():
             await asyncio.sleep(_IDLE_S)
         self._free.append(buffer)
 
     def _register(self) -> _Buffer:
-        memory = torch.empty(BUFFER_BYTES, dtype=torch.uint8, device=self.staging)
+        memory = torch.empty(frames.CHUNK_BYTES, dtype=torch.uint8, device=self.staging)
         if self._stream:
             torch.cuda.default_stream(self.staging).synchronize()  # queued steps may have had this memory before
         self._agent.register_memory(memory)
@@ -114,7 +115,7 @@ class NixlTransport:
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
             target.copy_(source)
         if self._stream:
-            for tensor in (target, source):
+            for tensor in (tensor for tensor in (target, source) if tensor.is_cuda):
                 tensor.record_stream(self._stream)
             buffer.settled = self._stream.record_event().query
             await _until(buffer.settled)
@@ -141,8 +142,14 @@ class _Read:
         return self.state != "PROC"
 
 
-async def _until(condition: Callable[[], bool]) -> None:
-    began = time.monotonic()
-    while not condition():
-        time.sleep(_BLINK_S)  # the loop has no timer this short, and spinning would take the core and the GIL
-        await asyncio.sleep(0 if time.monotonic() - began < _EAGER_S else _NAP_S)
+async def _until(condition: Callable[[], bool], seconds: float = math.inf) -> bool:
+    """Whether it came true in time. Polls are counted, so that a stall of this process is not held against a peer."""
+    for poll in itertools.count(-_EAGER_POLLS):
+        if condition():
+            return True
+        if poll * _POLL_S > seconds:
+            break
+        if poll < 0:
+            time.sleep(_EAGER_POLL_S)  # the loop has no timer this short, and spinning would take the core and the GIL
+        await asyncio.sleep(0 if poll < 0 else _POLL_S)
+    return False

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sgl_engram.configs.model_config import ModelConfig
-from sgl_engram.disaggregation.connection import HandoffError
+from sgl_engram.disaggregation.errors import HandoffError
 from sgl_engram.protocol.messages import Generate, LogprobParams, Output, SamplingMask, TokenLogprobs
 
 

@@ -1,6 +1,5 @@
 """Making a server one half of a prefill/decode pair."""
 
-import functools
 import hashlib
 import logging
 import os
@@ -12,18 +11,16 @@ from sgl_engram.configs.allowed_hosts import AllowedHosts
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.disaggregation.connection import Credentials, Timeouts
+from sgl_engram.disaggregation.channel import Endpoint
 from sgl_engram.disaggregation.decode import KVReceiver
 from sgl_engram.disaggregation.pool_copies import Exporter, Importer
 from sgl_engram.disaggregation.prefill import KVSender
 from sgl_engram.disaggregation.transport import TcpTransport, Transport
 from sgl_engram.model_executor.model_runner import ModelRunner
 from sgl_engram.protocol.channel import Channel
-from sgl_engram.protocol.listening import allow_many_connections, listen
+from sgl_engram.protocol.listening import listen
 
 logger = logging.getLogger(__name__)
-
-_BACKLOG = 4096
 
 
 def disaggregate(
@@ -32,27 +29,24 @@ def disaggregate(
     """The channel that the event loop uses in place of the front's, and what it calls between steps."""
     if args.disaggregation_mode == "null":
         return channel, None, None
-    decodes = args.disaggregation_mode == "decode"
+    decodes, spec = args.disaggregation_mode == "decode", runner.pools.spec
     if runner.parallel.layout.rank:
-        divided = any(pool.heads > 1 for pool in runner.pools.spec.pools)
-        if decodes:
-            return channel, Importer(runner, None), None
-        return channel, None, Exporter(runner, None) if divided else None
-    allow_many_connections()
-    identify = functools.partial(_identity, args, config, runner)
-    own = Credentials(args.disaggregation_secret or "", identify, args.weight_version)
-    if not own.secret and not _is_local(args):
+        return (channel, Importer(runner, None), None) if decodes else (channel, None, Exporter(runner, None))
+    if not args.disaggregation_secret and not _is_local(args):
         logger.warning("Without --disaggregation-secret, anyone on the network can pose as the other server.")
-    transport = _transport(args, runner.pools.device)
-    timeouts = Timeouts(args.disaggregation_bootstrap_timeout, args.disaggregation_waiting_timeout)
+    device = runner.pools.device
+    own = Endpoint(
+        args, _settings(args, config, device), lambda: runner.updater.identity, _transport(args, device), device
+    )
     if decodes:
-        hosts = AllowedHosts(args.disaggregation_allowed_hosts or "")
-        gate = KVReceiver(channel, runner.pools, config, own, transport, hosts, timeouts)
-        return gate, Importer(runner, gate), None
-    listener = listen(args.host, args.disaggregation_bootstrap_port, _BACKLOG)
+        receiver = KVReceiver(channel, own, spec, config)
+        receiver.start()
+        return receiver, Importer(runner, receiver), None
+    listener = listen(args.host, args.disaggregation_bootstrap_port)
     logger.info("Decode servers are awaited on port %d.", listener.getsockname()[1])
-    source = KVSender(channel, runner.pools.spec, listener, own, transport, timeouts)
-    return source, None, Exporter(runner, source)
+    sender = KVSender(channel, own, spec, listener)
+    sender.start()
+    return sender, None, Exporter(runner, sender)
 
 
 def _is_local(args: ServerArgs) -> bool:
@@ -72,14 +66,12 @@ def _transport(args: ServerArgs, device: torch.device) -> Transport:
     return NixlTransport(device)
 
 
-def _identity(args: ServerArgs, config: ModelConfig, runner: ModelRunner, version: str) -> dict[str, str]:
-    """Releases may share a config, so a few of the weights are part of a model's name."""
-    sample = runner.model.embed(torch.arange(64, device=runner.pools.device))
-    shape = msgspec.json.encode(msgspec.structs.replace(config.family, vision=None, drafts=0, draft_context=False))
+def _settings(args: ServerArgs, config: ModelConfig, device: torch.device) -> dict[str, str]:
+    """What shapes the state besides the weights, which may change and so are checked for each request."""
+    family = msgspec.json.encode(msgspec.structs.replace(config.family, vision=None, drafts=0, draft_context=False))
     return {
-        "model": hashlib.sha256(shape + sample.float().cpu().numpy().tobytes()).hexdigest()[:16],
-        "--weight-version": version,
-        "--dtype": str(sample.dtype).removeprefix("torch."),
+        "model config": hashlib.sha256(family).hexdigest()[:16],
+        "--dtype": config.dtype(args, device.type),
         "--round-wo-a-input": str(args.round_wo_a_input),
         "bounded replay": str(args.decoder_replay == "bounded"),
         "--disaggregation-transfer-backend": args.disaggregation_transfer_backend,

@@ -1,4 +1,4 @@
-"""How the bytes of a piece travel."""
+"""How the bytes of a chunk travel."""
 
 from typing import Protocol
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sgl_engram.disaggregation.connection import Connection
-from sgl_engram.disaggregation.frames import Piece
+from sgl_engram.disaggregation.frames import Chunk
 
 
 class Transport(Protocol):
@@ -15,10 +15,10 @@ class Transport(Protocol):
     @property
     def staging(self) -> torch.device: ...
 
-    async def send(self, connection: Connection, piece: Piece, records: Tensor) -> None: ...
+    async def send(self, connection: Connection, chunk: Chunk, data: Tensor) -> None: ...
 
-    async def receive(self, connection: Connection, records: Tensor) -> None:
-        """Fill `records`, of the piece that has just been announced."""
+    async def receive(self, connection: Connection, chunk: Chunk, data: Tensor) -> None:
+        """Fill `data` with the chunk whose frame has just been read."""
 
 
 class TcpTransport:
@@ -26,12 +26,8 @@ class TcpTransport:
 
     staging = torch.device("cpu")
 
-    async def send(self, connection: Connection, piece: Piece, records: Tensor) -> None:
-        await connection.send(piece, bytes_of(records).numpy().data)
+    async def send(self, connection: Connection, chunk: Chunk, data: Tensor) -> None:
+        await connection.send_chunk(chunk, data.numpy().data)
 
-    async def receive(self, connection: Connection, records: Tensor) -> None:
-        await connection.read_into(bytes_of(records).numpy().data)
-
-
-def bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.view(-1).view(torch.uint8)
+    async def receive(self, connection: Connection, _chunk: Chunk, data: Tensor) -> None:
+        await connection.read_into(data.numpy().data)

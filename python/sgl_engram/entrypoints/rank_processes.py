@@ -50,6 +50,10 @@ class SchedulerProcess:
             start_new_session=True,  # Ctrl-C is for the front to handle
         )
 
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
     async def receive(self) -> list[ToFront]:
         """The next messages other than heartbeats. An exit without a message becomes a `Failed`."""
         while True:

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Iterable
 
-from msgspec.structs import replace
-
 from sgl_engram.frontend.errors import ServerError
 from sgl_engram.frontend.generation import Generation
 from sgl_engram.frontend.metrics import Metrics
@@ -101,7 +99,7 @@ class LiveSamples:
         self._held.clear()
 
     def _dispatch(self, key: int) -> None:
-        self._send(replace(self._held.pop(key), weight_epoch=self.weights.weight_epoch))
+        self._send(self._held.pop(key))
 
     def _end(self, ids: list[int], ending: Ending) -> None:
         for key in ids:

@@ -70,7 +70,7 @@ class TokenizerManager:
         self._send = send
         self._controls = ControlCalls(send)
         self._live = LiveSamples(send, SetWeightVersion(args.weight_version, 0), self.metrics, args.stream_interval)
-        self.admin = ServerAdmin(args.model_path, self._controls, self._live, self._abort)
+        self.admin = ServerAdmin(args, self._controls, self._live, self._abort)
         self.threads = ThreadPools()
         self._ids = itertools.count()
         self._preparing: dict[int, list[str]] = {}  # for each request not yet sent, the rid prefixes aborted meanwhile
@@ -184,7 +184,7 @@ class TokenizerManager:
             "max_total_num_tokens": self.ready.max_total_tokens,
             "chosen_kernels": dict(self.ready.kernels),
             # Trainers compare these with what they would have launched.
-            "dp_size": self.args.attn_dp_size,
+            "dp_size": 1,  # whole replicas. The router's --dp-aware multiplies it by attn_dp_size
             "enable_dp_attention": self.args.attn_dp_size > 1,
             "pp_size": 1,
             "gpu_id_step": 1,

@@ -9,6 +9,7 @@ from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.state import StateSpec
 from sgl_engram.configs.units import show_bytes
+from sgl_engram.distributed.groups import reduction_bytes
 from sgl_engram.mem_cache.host_pools import HostSizes, staging_bytes
 from sgl_engram.mem_cache.state_pools import PoolSizes
 from sgl_engram.model_executor.available_memory import AvailableMemory
@@ -69,6 +70,7 @@ def plan_memory(
     rows = chunk + max(slots, min(slots, MAX_SPECULATING) * (1 + config.drafts))
     scratch = _scratch_bytes(config, rows * args.attn_dp_size, slots, longest, dtype) + _RUNTIME_BYTES[device]
     scratch += staging_bytes(spec, page_size) * wants_host_cache(args, device)
+    scratch += reduction_bytes(args.layout(0), rows * args.attn_dp_size * config.family.hidden_size * dtype.itemsize)
     per_slot = spec.slot_bytes(page_size) + 4 * (config.vocab_size + -(-longest // page_size))
     per_slot += 4 * (longest + 1) * spec.keeps_tokens
     uses = {

@@ -15,6 +15,7 @@ from sgl_engram.configs.ranks import ALONE, Rendezvous
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.table_placement import HOST_TABLE
 from sgl_engram.configs.units import show_bytes
+from sgl_engram.distributed.consistency import check_platforms
 from sgl_engram.distributed.initialize import init_distributed, pick_device
 from sgl_engram.layers.engram.vocabulary import load_token_map
 from sgl_engram.mem_cache.state_pools import StatePools
@@ -63,6 +64,7 @@ def start_runner(
         except LibraryError as error:
             raise StartupError(str(error)) from error
         chosen, packing = _log_choice(ops), Layout.of(ops)
+        check_platforms(device, ops.providers, parallel.host)
         ops = wrap_ops(ops) if wrap_ops else ops
     with phase("Checking the model"):
         if args.table_placement != "gpu" and not config.family.tables and not rendezvous.rank:

@@ -81,6 +81,11 @@ class WeightUpdater:
         return str(self._identity)
 
     @property
+    def known_identity(self) -> str | None:
+        """`identity`, unless that would have to read tables first."""
+        return None if self._unread_tables else self.identity
+
+    @property
     def unfit(self) -> str | None:
         """Why the model must not run, if its weights are a mixture."""
         if self._dirty:

@@ -33,9 +33,12 @@ class Channel(Protocol):
 
     def send(self, message: ToFront) -> None: ...
 
+    def wake(self) -> None:
+        """From any thread: ends the wait of this `receive`, or of the next."""
+
 
 class SchedulerChannel:
-    """The scheduler's end. Use it from one thread."""
+    """The scheduler's end. Use it from one thread, but for `wake`."""
 
     def __init__(self, address: str) -> None:
         self._context = zmq.Context()
@@ -43,13 +46,16 @@ class SchedulerChannel:
         self._socket.set_hwm(0)
         self._socket.setsockopt(zmq.RECONNECT_IVL, -1)  # whoever takes the address after the front is a stranger
         self._socket.connect(address)
+        self._wakeup, self._poller = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), zmq.Poller()
+        for source in (self._socket, self._wakeup):
+            self._poller.register(source, zmq.POLLIN)
         self._encoder = msgspec.msgpack.Encoder()
         self._decoder: msgspec.msgpack.Decoder[ToScheduler] = msgspec.msgpack.Decoder(ToScheduler)
 
     def receive(self, timeout: float) -> list[ToScheduler]:
         """Everything that is waiting. If nothing is, waits up to `timeout` seconds for something."""
-        if timeout > 0:
-            self._socket.poll(math.ceil(timeout * 1000))
+        if timeout > 0 and self._wakeup in dict(self._poller.poll(math.ceil(timeout * 1000))):
+            os.eventfd_read(self._wakeup)
         messages = []
         while _is_readable(self._socket):
             messages.append(self._decoder.decode(self._socket.recv()))
@@ -58,6 +64,9 @@ class SchedulerChannel:
     def send(self, message: ToFront) -> None:
         with contextlib.suppress(zmq.Again):  # the front is gone, and this process is about to follow it
             self._socket.send(self._encoder.encode(message), zmq.NOBLOCK)
+
+    def wake(self) -> None:
+        os.eventfd_write(self._wakeup, 1)
 
     def close(self) -> None:
         self._context.destroy(linger=LAST_WORDS_MS)

@@ -88,10 +88,9 @@ class Generate(Struct, frozen=True, tag=True):
     priority: int = 0  # higher is admitted first
     images: list[Image] = []
     guidance: Guidance | None = None
-    dp_rank: int | None = None  # which data-parallel group serves it; by default, the least busy
+    dp_rank: int | None = None  # which data-parallel group serves it; by default, rank 0 chooses
     room: BootstrapRoom | None = None  # on a prefill or decode server
     prefilled: Prefilled | None = None  # added on a decode server once the state has arrived
-    weight_epoch: int = 0  # the latest `SetWeightVersion.weight_epoch` when it was sent
     batch_index: int = 0  # its place among the samples of its API request
 
 
@@ -125,8 +124,12 @@ class Describe(Struct, frozen=True, tag=True):
     """Change nothing. The reply shows that the scheduler's loop is turning."""
 
 
-class FailUnmatched(Struct, frozen=True, tag=True):
-    """On a prefill or decode server, fail the requests whose other half has not come."""
+class HoldHandoffs(Struct, frozen=True, tag=True):
+    """Before a prefill or decode server's update: start no more requests. Fails while the scheduler still has some."""
+
+
+class ReleaseHandoffs(Struct, frozen=True, tag=True):
+    refusal: str | None  # if the weights must not be run: why the requests that were held fail
 
 
 class SetWeightVersion(Struct, frozen=True, tag=True):
@@ -180,9 +183,11 @@ class StopProfile(Struct, frozen=True, tag=True):
     pass
 
 
-# Every rank does a chore with no step in flight. It may take long, and does not concern the scheduler's state.
+# Every rank runs a maintenance command with no step in flight. It may take long.
 MaintenanceCommand = LoadWeights | ReceiveWeights | JoinGroup | LeaveGroup | CloseGroups | StartProfile | StopProfile
-Command = FlushCache | Pause | Continue | Describe | FailUnmatched | SetWeightVersion | MaintenanceCommand
+Command = (
+    FlushCache | Pause | Continue | Describe | HoldHandoffs | ReleaseHandoffs | SetWeightVersion | MaintenanceCommand
+)
 
 
 class Control(Struct, frozen=True, tag=True):
@@ -310,7 +315,8 @@ class ControlReply(Struct, frozen=True, tag=True):
     load: Load
     error: str | None = None
     group_loads: list[Load] = []  # of each data-parallel group, if there are several
-    unfit: str | None = None  # after a chore: why the weights must not be run, if they must not
+    unfit: str | None = None  # after maintenance: why the weights must not be run, if they must not
+    weights_changed: bool = False  # by a maintenance command
 
 
 ToFront = Starting | Ready | Failed | Heartbeat | Outputs | ControlReply

@@ -14,7 +14,9 @@ from sgl_engram.model_executor.memory_plan import MemoryPlan
 from sgl_engram.model_executor.model_runner import ModelRunner
 from sgl_engram.model_executor.speculation_costs import measure_costs
 from sgl_engram.model_executor.startup import phase
+from sgl_engram.protocol.channel import Channel
 from sgl_engram.protocol.messages import ToFront
+from sgl_engram.scheduler.dp_router import DataParallelRouter
 from sgl_engram.scheduler.event_loop import EventLoop
 from sgl_engram.scheduler.ranks import Ranks
 from sgl_engram.scheduler.scheduler import Scheduler
@@ -37,7 +39,11 @@ class Assembly:
                 self._costs = measure_costs(runner.speculator, runner, config.vocab_size)
 
     def event_loop(
-        self, send: Callable[[ToFront], None], importer: Importer | None = None, exporter: Exporter | None = None
+        self,
+        send: Callable[[ToFront], None],
+        importer: Importer | None = None,
+        exporter: Exporter | None = None,
+        ranks: Ranks | None = None,
     ) -> EventLoop:
         """One whose scheduler takes all of the pools to be free."""
         args, config, runner = self._args, self._config, self._runner
@@ -49,4 +55,10 @@ class Assembly:
         kv_cache = KVCacheManager(pools, routing, not args.disable_radix_cache, self.host_pools)
         policy = VerifyPolicy(speculator.block, speculator.max_requests, self._costs) if speculator else None
         scheduler = Scheduler(args, pools.spec.cone, self._chunk, kv_cache, policy, send)
-        return EventLoop(scheduler, runner, Ranks(runner.parallel, len(runner.model.stages)), importer, exporter)
+        return EventLoop(scheduler, runner, ranks or self.ranks(None), importer, exporter)
+
+    def ranks(self, front: Channel | None) -> Ranks:
+        args, runner, sizes = self._args, self._runner, self._runner.pools.sizes
+        cached_tokens = 0 if args.disable_radix_cache else sizes.pages * sizes.page_size
+        router = DataParallelRouter(args.attn_dp_size, args.page_size, cached_tokens) if args.attn_dp_size > 1 else None
+        return Ranks(runner.parallel, len(runner.model.stages), front, router)

@@ -26,9 +26,8 @@ class Batcher:
         self.chunked_reqs: list[Req] = []  # running requests whose prefill is not all launched, by admission
         self._weight_epoch = 0
 
-    def add(self, req: Req, sent_in_epoch: int) -> None:
-        """State that another server has computed may be as old as its request. All else is computed from now on."""
-        _date(req, sent_in_epoch if req.prefilled else self._weight_epoch)
+    def add(self, req: Req) -> None:
+        _date(req, self._weight_epoch)
         self.waiting.add(req)
 
     def enter_epoch(self, weight_epoch: int) -> None:
@@ -37,8 +36,7 @@ class Batcher:
             self._weight_epoch = weight_epoch
             self._kv_cache.flush()
             for req in self.waiting:
-                if not req.prefilled:
-                    _date(req, weight_epoch)
+                _date(req, weight_epoch)
 
     def next_prefills(self, streaming: bool) -> list[Span]:
         """Prompts in order, unless the first is too long for one step and shorter ones can pass it.
@@ -111,7 +109,7 @@ class Batcher:
         """Send a running request back to wait. None of its rows may be in flight."""
         self.release(req)
         req.retractions += 1
-        self.add(req, self._weight_epoch)
+        self.add(req)
 
     def _fill(self, budget: PrefillBudget, reqs: Iterator[Req]) -> list[Span]:
         """`reqs` may admit a request as it yields it, so it is only asked while there is room."""

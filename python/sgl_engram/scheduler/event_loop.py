@@ -8,10 +8,9 @@ from torch.profiler import record_function
 
 from sgl_engram.disaggregation.pool_copies import Exporter, Importer
 from sgl_engram.model_executor.runner import Runner
-from sgl_engram.protocol.messages import Control, ControlReply, MaintenanceCommand
+from sgl_engram.protocol.messages import Control, MaintenanceCommand
 from sgl_engram.scheduler.grammar_queue import GrammarQueue
 from sgl_engram.scheduler.maintenance import Maintenance
-from sgl_engram.scheduler.rank_link import RankLink
 from sgl_engram.scheduler.ranks import Ranks
 from sgl_engram.scheduler.scheduler import Scheduler
 
@@ -25,30 +24,31 @@ class EventLoop:
     exporter: Exporter | None = None  # on a prefill server
     _others_decoded = False  # other data-parallel groups, in the last step
 
-    def run(self, link: RankLink, grammars: GrammarQueue, maintenance: Maintenance | None = None) -> NoReturn:
-        scheduler = self.scheduler
+    def run(self, grammars: GrammarQueue, maintenance: Maintenance | None = None) -> NoReturn:
         gc.freeze()  # a full collection would walk everything that loading made, in the middle of a step
         while True:
-            for message, guide in grammars.sift(link.receive(scheduler.busy or grammars.busy)):
-                if maintenance and isinstance(message, Control) and isinstance(message.command, MaintenanceCommand):
-                    scheduler.collect()
-                    error = maintenance.do(message.command)
-                    link.send(ControlReply(message.id, scheduler.load(), error, unfit=maintenance.unfit))
-                else:
-                    scheduler.handle(message, guide)
-            stepped = self.step()
-            if maintenance:
-                maintenance.end_round(stepped)
+            self.run_round(grammars, maintenance)
+
+    def run_round(self, grammars: GrammarQueue, maintenance: Maintenance | None) -> None:
+        scheduler = self.scheduler
+        for message, guide in grammars.sift(self.ranks.receive(scheduler.busy or grammars.busy)):
+            if maintenance and isinstance(message, Control) and isinstance(message.command, MaintenanceCommand):
+                scheduler.collect()
+                self.ranks.send(maintenance.answer(message.id, message.command, scheduler.load()))
+            else:
+                scheduler.handle(message, guide)
+        stepped = self.step()
+        if maintenance:
+            maintenance.end_round(stepped)
 
     def step(self) -> bool:
         """Queue the next step, then collect the one before it while the device works. False if there was none."""
-        scheduler, runner = self.scheduler, self.runner
+        scheduler, runner, importer, exporter = self.scheduler, self.runner, self.importer, self.exporter
         scheduler.begin_step()
-        if self.importer and (arrivals := scheduler.admit_prefilled()):
-            scheduler.take([span for span, _ in arrivals], self.importer.load(arrivals))
-
         batch = scheduler.next_batch(self._others_decoded)
-        shape = self.ranks.agree(batch)
+        arrivals = scheduler.admit_prefilled() if importer else []
+        copies = importer.plan(arrivals) if importer else exporter.plan(batch.prefills) if exporter else []
+        shape, copies = self.ranks.agree(batch, copies, scheduler.busy)
         self._others_decoded = shape.decoding and not batch.decodes
         pending = None
         if shape.rows:
@@ -57,13 +57,15 @@ class EventLoop:
                 if batch.needs_masks:
                     scheduler.collect()
                 pending = runner.sample(output)
-            if self.exporter:
-                self.exporter.export(batch.prefills)
+        if exporter:
+            exporter.export(copies)
+        if importer and copies:
+            scheduler.take([span for span, _ in arrivals], importer.load(copies, arrivals))
         scheduler.advance(pending if batch else None)
-        if pending:
+        if pending and not self.ranks.relays_outputs:
             pending.wait_until_nearly_done()  # so that requests that arrive meanwhile can join the very next step
         return pending is not None
 
     def drain(self) -> None:
-        while self.scheduler.busy:
+        while self.scheduler.busy or self.ranks.any_group_busy:
             self.step()

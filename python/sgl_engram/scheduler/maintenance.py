@@ -8,7 +8,7 @@ from collections.abc import Callable
 from sgl_engram.model_executor.model_runner import ModelRunner
 from sgl_engram.model_loader.updates import UpdateBroken, UpdateRefused
 from sgl_engram.protocol import messages
-from sgl_engram.protocol.messages import HEARTBEAT_SECONDS, Heartbeat, MaintenanceCommand
+from sgl_engram.protocol.messages import HEARTBEAT_SECONDS, ControlReply, Heartbeat, Load, MaintenanceCommand
 from sgl_engram.scheduler.profiler import ProfileError, Profiler
 
 logger = logging.getLogger(__name__)
@@ -22,9 +22,11 @@ class Maintenance:
         self._heartbeat_due = self._grace = 0.0
         runner.updater.on_progress = self._heartbeat
 
-    @property
-    def unfit(self) -> str | None:
-        return self._runner.updater.unfit
+    def answer(self, number: int, command: MaintenanceCommand, load: Load) -> ControlReply:
+        updater = self._runner.updater
+        before, error = updater.known_identity, self.do(command)
+        changed = before is None or before != updater.known_identity
+        return ControlReply(number, load, error, unfit=updater.unfit, weights_changed=changed)
 
     def end_round(self, stepped: bool) -> None:
         self._heartbeat()

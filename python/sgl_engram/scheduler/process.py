@@ -23,7 +23,6 @@ from sgl_engram.scheduler.event_loop import EventLoop
 from sgl_engram.scheduler.grammar_queue import GrammarQueue
 from sgl_engram.scheduler.maintenance import Maintenance
 from sgl_engram.scheduler.profiler import Profiler
-from sgl_engram.scheduler.rank_link import RankLink
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +40,12 @@ def serve(args: ServerArgs, channel: SchedulerChannel, rendezvous: Rendezvous) -
             with phase("Warming up"):
                 _warm_up(assembly.event_loop(lambda _: None), config, plan)
         front, importer, exporter = disaggregate(args, config, runner, channel)
-        link = RankLink(front, runner.parallel)
-        loop = assembly.event_loop(link.send, importer, exporter)
+        ranks = assembly.ranks(front)
+        loop = assembly.event_loop(ranks.send, importer, exporter, ranks)
         runner.parallel.host.barrier()
         channel.send(Ready(pools.device.type, sizes.pages * sizes.page_size, sizes.slots, runner.ops.providers))
         maintenance = Maintenance(runner, Profiler(runner.parallel, pools.device), channel.send)
-        loop.run(link, GrammarQueue(assembly.guides, runner.parallel.peers), maintenance)
+        loop.run(GrammarQueue(assembly.guides, runner.parallel.peers), maintenance)
     except Exception as error:
         if not isinstance(error, StartupError):
             logger.exception("The scheduler failed.")

@@ -55,7 +55,7 @@ class Scheduler:
         match message:
             case messages.Generate():
                 req = self._reqs[message.id] = Req(message, next(self._arrivals), guide)
-                self._batcher.add(req, message.weight_epoch)
+                self._batcher.add(req)
             case messages.Cancel():
                 for known in filter(None, map(self._reqs.get, message.ids)):
                     self._drop(known)

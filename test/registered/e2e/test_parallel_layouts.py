@@ -70,13 +70,18 @@ class TestDataParallelAttention(unittest.TestCase):
         ):
             assert_exact(reply, request, GOLDENS[name])
 
+    def test_a_conversation_returns_to_the_group_that_has_its_prefix(self):
+        salt = fresh_salt()
+        check_alone(self.server, GOLDENS["len300"], routed_dp_rank=1, **salt)
+        self.assertEqual(check_alone(self.server, GOLDENS["len300"], **salt)["cached_tokens"], 256)
+
     def test_requests_are_spread_and_commands_reach_every_group(self):
         def cached_tokens():
             return self.server.load()["num_cached_tokens"]
 
         self.server.post("/flush_cache")
         request = request_for(GOLDENS["len300"])
-        request["sampling_params"]["n"] = 2
+        request["sampling_params"] |= {"n": 6, "max_new_tokens": 2}  # too many for the group that has the prefix
         self.server.post("/generate", request)
         self.assertEqual(cached_tokens(), 2 * 256)
         self.server.post("/flush_cache")

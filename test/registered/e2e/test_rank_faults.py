@@ -5,13 +5,16 @@ import itertools
 import os
 import signal
 import socket
+import sys
 import tempfile
 import unittest
 from pathlib import Path
 
+from sgl_engram.entrypoints.scheduler_main import SUBSTITUTE_VARIABLE
+from testkit.diverging_scheduler import TRIGGER
 from testkit.processes import children, is_running, wait_until
 from testkit.registry import register_cpu_ci
-from testkit.replies import greedy
+from testkit.replies import greedy, serve
 from testkit.server import HOST, launch_server
 
 register_cpu_ci(est_time=35, suite="base-b-test-cpu")
@@ -88,6 +91,19 @@ class TestRankFaults(unittest.TestCase):
             os.kill(ranks[1], signal.SIGKILL)
             self.assertEqual(list(stream)[-1]["error"]["code"], 503)
             self.assertEqual(server.process.wait(120), 1)
+
+
+class TestDivergence(unittest.TestCase):
+    def test_a_rank_that_draws_another_token_stops_the_server_and_is_named(self):
+        env = {SUBSTITUTE_VARIABLE: "testkit.diverging_scheduler", "PYTHONPATH": os.pathsep.join(sys.path)}
+        with serve("--tp-size", 2, env=env) as server:
+            request = greedy([5, 6], 3)
+            request["sampling_params"]["logit_bias"] = {TRIGGER: -100}
+            server.post("/generate", request)
+            request["sampling_params"]["logit_bias"] = {TRIGGER: 100}
+            response = server.request("POST", "/generate", request)
+            self.assertEqual((response.status, server.process.wait(120)), (503, 1))
+            self.assertIn("rank 1 has drawn other tokens than rank 0", server.log())
 
 
 if __name__ == "__main__":

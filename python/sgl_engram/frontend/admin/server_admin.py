@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, ParamSpec
 
 from sgl_engram.configs.flags import PROFILE_FOLDER
+from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.frontend.admin import requests
 from sgl_engram.frontend.control import ControlCalls
 from sgl_engram.frontend.errors import RequestError
@@ -23,9 +24,9 @@ logger = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 Fields = Mapping[str, Any]
+PauseMode = Literal["abort", "retract", "in_place"]
 
 RETRY_SECONDS = 0.05
-MATCH_SECONDS = 5.0  # how long an update waits for a request's other half, which the other server may be holding
 
 
 def _shielded(work: Callable[P, Coroutine[Any, Any, str]]) -> Callable[P, Coroutine[Any, Any, str]]:
@@ -44,12 +45,13 @@ class ServerAdmin:
     """The methods that take `fields` read them as their routes do, and return a message for the caller."""
 
     def __init__(
-        self, model_path: str, controls: ControlCalls, live: LiveSamples, abort: Callable[[str], None]
+        self, args: ServerArgs, controls: ControlCalls, live: LiveSamples, abort: Callable[[str], None]
     ) -> None:
-        self.model_path = model_path
+        self.model_path, self._disaggregated = args.model_path, args.disaggregation_mode != "null"
         self._controls, self._live, self._abort = controls, live, abort
         self._update_lock = asyncio.Lock()  # generation cannot resume while it is held
-        self._paused = self._update_open = False
+        self._paused: PauseMode | None = None
+        self._update_open = False
         self._unfit: str | None = None  # why the weights must not be run
 
     @property
@@ -70,7 +72,7 @@ class ServerAdmin:
             await asyncio.sleep(RETRY_SECONDS)
 
     @_shielded
-    async def pause(self, mode: Literal["abort", "retract", "in_place"]) -> str:
+    async def pause(self, mode: PauseMode) -> str:
         if mode == "abort":
             self._abort("")
         await self._pause(mode)
@@ -84,7 +86,7 @@ class ServerAdmin:
             if self._unfit:
                 raise RequestError(self._unfit)
             await self._controls.call(messages.Continue())
-            self._paused = False
+            self._paused = None
         return "Generation goes on."
 
     @_shielded
@@ -138,7 +140,7 @@ class ServerAdmin:
                 raise RequestError("No weight update is open. Call /begin_weight_update first.")
             self._update_open = False
             logger.info("The weight update is closed.")
-            self._release()
+            await self._release()
             if self._unfit:
                 raise RequestError(self._unfit)
         return "The update is complete."
@@ -167,9 +169,9 @@ class ServerAdmin:
         await self._run(messages.StopProfile())
         return "The traces are written."
 
-    async def _pause(self, mode: Literal["abort", "retract", "in_place"]) -> None:
+    async def _pause(self, mode: PauseMode) -> None:
         await self._controls.call(messages.Pause(mode))
-        self._paused = True
+        self._paused = mode
 
     async def _run(self, command: messages.MaintenanceCommand) -> None:
         if error := (await self._controls.command(command)).error:
@@ -188,32 +190,36 @@ class ServerAdmin:
                     if reply.unfit:
                         await self._set_version(None, flush=True)
                     raise RequestError(reply.error)
-                await self._set_version(request.weight_version, request.flush_cache)
+                # Only `in_place` lets state outlive its weights, and never where it would go on to another server.
+                may_keep = not reply.weights_changed or (self._paused == "in_place" and not self._disaggregated)
+                await self._set_version(request.weight_version, request.flush_cache or not may_keep)
                 if isinstance(command, messages.LoadWeights):
                     self.model_path = command.model_path
                 if request.keep_pause:
                     await self._pause("in_place")
             finally:
-                self._release()
+                await self._release()
 
     async def _drain(self, abort: bool) -> None:
         """Holds new requests back, and returns once no step can run."""
         self._live.holding = True
         if abort:
             self._live.abort_sent()
-        try:
-            await asyncio.wait_for(self._until_drained(), MATCH_SECONDS)
-        except TimeoutError:
-            await self._controls.call(messages.FailUnmatched())
-            await self._until_drained()
-
-    async def _until_drained(self) -> None:
-        while self._live.sent and not self._paused:
+        while await self._has_running() and not self._paused:
             await asyncio.sleep(RETRY_SECONDS)
 
-    def _release(self) -> None:
+    async def _has_running(self) -> bool:
+        """Hand-offs that the scheduler has not seen wait out the update, since the other server may be holding them."""
+        if self._disaggregated:
+            return bool((await self._controls.call(messages.HoldHandoffs())).error)
+        return bool(self._live.sent)
+
+    async def _release(self) -> None:
         if not self._update_open:
-            self._live.release(None if self._paused else self._unfit)
+            refusal = None if self._paused else self._unfit
+            self._live.release(refusal)
+            if self._disaggregated:
+                await self._controls.call(messages.ReleaseHandoffs(refusal))
 
     async def _set_version(self, version: str | None, flush: bool) -> None:
         before = self._live.weights

@@ -1,4 +1,4 @@
-"""Damaged frames, from a peer that has passed the handshake, end their own request and nothing else."""
+"""Damaged frames, from a peer that has passed the handshake, end that peer's requests and nothing else."""
 
 import contextlib
 import copy
@@ -70,23 +70,30 @@ class TestDamagedFrames(unittest.TestCase):
     def answer_decode(self, results, draw=None):
         """Plays a prefill server, with one frame damaged if there is a `draw`. Returns decode's reply."""
         spec, length = self.decode.runner.pools.spec, len(GOLDEN.input_ids)
-        pieces = [*pool_pieces(spec, 0, length), *ring_pieces(spec, length)]
-        script = [(piece, bytes(allocate(spec, piece, "meta").nbytes)) for piece in pieces]
-        script = [(frames.Matched(), b""), *script, *((frames.Results(output), b"") for output in results)]
+        request = request_for(self.prefill, GOLDEN.input_ids, 1)
+        sizes = {
+            each.name: allocate(spec, each, "meta").nbytes
+            for each in [*pool_pieces(spec, 0, length), *ring_pieces(spec, length)]
+        }
+        script = [
+            (frames.Matched(request.id), b""),
+            (frames.Begin(request.id, self.decode.handoffs._weights), b""),
+            *((frames.Chunk(request.id, name, size), bytes(size)) for name, size in sizes.items()),
+            *((frames.Results(request.id, output), b"") for output in results),
+        ]
         damaged = draw and draw.choice([draw.randrange(len(script)), len(script) - 1])
         tape = b"".join(wire(f, draw if at == damaged else None) + rest for at, (f, rest) in enumerate(script))
 
         def play(listener):
             with listener.accept()[0] as peer, contextlib.suppress(OSError):
                 peer.sendall(wire(frames.Challenge(frames.VERSION, b"")))
-                peer.sendall(wire(frames.Welcome(self.prefill.gate._own.proof(b"prefill", read(peer).nonce))) + tape)
+                peer.sendall(wire(frames.Welcome(connection.proof("", b"prefill", read(peer).nonce))) + tape)
                 peer.shutdown(socket.SHUT_WR)
                 while peer.recv(1 << 16):
                     pass
 
         with socket.create_server(("127.0.0.1", 0)) as listener:
             threading.Thread(target=play, args=(listener,), daemon=True).start()
-            request = request_for(self.prefill, GOLDEN.input_ids, 1)
             reply = self.decode.accept(replace(request, room=replace(request.room, port=listener.getsockname()[1])))
             turn_until(lambda: reply.finish, self.decode)
         return reply
@@ -116,15 +123,23 @@ class TestDamagedFrames(unittest.TestCase):
             self.assertEqual((reply.tokens, reply.finish.status), ([], 502), results)
 
     def test_from_a_decode_server(self):
-        own = self.decode.gate._own
-        impatient = mock.patch.object(self.prefill.gate, "_timeouts", connection.Timeouts(0.02, 300))
+        settings = self.decode.handoffs._own.settings
+        self.enterContext(mock.patch.object(connection, "TICK_S", 0.01))
         for seed in range(ROUNDS):
             draw, request = random.Random(seed), request_for(self.prefill, [5], 1)
             reply = self.prefill.accept(request)
-            with impatient, socket.create_connection(("127.0.0.1", self.prefill.port)) as peer:
-                proof, room = own.proof(b"decode", read(peer).nonce), (request.room.number, 0)
-                hello = frames.Hello(b"", proof, own.identity, room, request_digests(request), ["windows"])
-                peer.sendall(wire(hello, draw) + wire(frames.Start(), draw))
+            with (
+                mock.patch.object(self.prefill, "step"),  # the peer leaves before any state could be sent
+                self.prefill.impatient(bootstrap=0.02),
+                socket.create_connection(("127.0.0.1", self.prefill.port)) as peer,
+            ):
+                script = [
+                    frames.Hello(b"", connection.proof("", b"decode", read(peer).nonce), settings, ["windows"]),
+                    frames.Open(0, (request.room.number, 0), request_digests(request)),
+                    frames.Start(0),
+                ]
+                damaged = draw.choice(script)
+                peer.sendall(b"".join(wire(frame, draw if frame is damaged else None) for frame in script))
                 peer.shutdown(socket.SHUT_WR)
                 turn_until(lambda reply=reply: reply.finish, self.prefill)
             self.assertIn(reply.finish.status, (400, 502, 504), reply.finish)

@@ -1,9 +1,13 @@
 """A request split between two servers gets the single server's answer, or a prompt error on both."""
 
+import contextlib
 import importlib.util
 import random
 import socket
+import tempfile
+import time
 import unittest
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -11,7 +15,7 @@ import torch
 from msgspec.structs import replace
 
 from sgl_engram.configs.allowed_hosts import AllowedHosts
-from sgl_engram.disaggregation import connection
+from sgl_engram.disaggregation import connection, frames
 from sgl_engram.disaggregation import decode as decode_side
 from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
 from sgl_engram.models.deepseek_v41.dspark import DSpark
@@ -20,16 +24,19 @@ from sgl_engram.protocol.messages import (
     Continue,
     Control,
     Describe,
-    FailUnmatched,
+    Finish,
     FlushCache,
+    HoldHandoffs,
     Pause,
     RejectRooms,
+    ReleaseHandoffs,
     SetWeightVersion,
 )
-from testkit.fixtures import golden_tensors, text_goldens
+from testkit.fixtures import TINY_CHECKPOINT, golden_tensors, text_goldens
 from testkit.pair import Half, hand_off, request_for, turn_until
 from testkit.registry import register_cpu_ci, register_cuda_ci
 from testkit.replies import assert_close
+from testkit.trainer import read_tensors, retrained, write_checkpoint
 
 register_cpu_ci(est_time=40, suite="base-a-test-cpu")
 register_cuda_ci(est_time=40, stage="base-b", runner_config="1-gpu-small")
@@ -37,11 +44,25 @@ register_cuda_ci(est_time=40, stage="base-b", runner_config="1-gpu-small")
 GOLDENS = text_goldens()
 
 
+def peers_of(half):
+    peers = half.handoffs._peers
+    return list(peers.values() if isinstance(peers, dict) else peers)
+
+
+def open_sockets():
+    count = 0
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            count += str(link.readlink()).startswith("socket:")
+    return count
+
+
 class PairTest(unittest.TestCase):
     FLAGS = {}
 
     @classmethod
     def setUpClass(cls):
+        cls.enterClassContext(mock.patch.object(connection, "TICK_S", 0.2))
         cls.prefill = Half("prefill", chunked_prefill_size=101, enable_return_routed_experts=True, **cls.FLAGS)
         cls.decode = Half("decode", page_size=32, enable_return_routed_experts=True, **cls.FLAGS)
 
@@ -49,8 +70,9 @@ class PairTest(unittest.TestCase):
         halves = self.prefill, self.decode
         for half in halves:
             half.turn()
-        turn_until(lambda: not any(half.gate._open or half.scheduler.busy for half in halves), *halves)
-        self.assertEqual((self.prefill.gate.exports, self.decode.gate._arrived, self.decode.gate._staged), ({}, {}, 0))
+        turn_until(lambda: not any(half.handoffs._handoffs or half.scheduler.busy for half in halves), *halves)
+        sender, receiver = (half.handoffs for half in halves)
+        self.assertFalse(sender._runs or sender._early or sender._scheduled or receiver._scheduled or receiver._staged)
 
     def request(self, name="len33", tokens=6, **asks):
         return request_for(self.prefill, GOLDENS[name].input_ids, tokens, **asks)
@@ -58,6 +80,80 @@ class PairTest(unittest.TestCase):
     def assert_golden(self, reply, name, tokens=6):
         self.assertEqual(reply.tokens, GOLDENS[name].greedy_ids[:tokens], reply.finish)
         assert_close(reply.logprobs, GOLDENS[name].greedy_logprobs[:tokens])
+
+
+class TestNewWeights(PairTest):
+    """Both servers start each test on other weights, and the goldens are those of the weights that they are given."""
+
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        folder = cls.enterClassContext(tempfile.TemporaryDirectory())
+        cls.old = write_checkpoint(folder, TINY_CHECKPOINT, retrained(read_tensors(TINY_CHECKPOINT)))
+
+    def setUp(self):
+        for half in (self.prefill, self.decode):
+            half.update(self.old)
+        self.asked = self.request("len301", prompt_start=0)
+
+    def update_and_check(self, mode):
+        halves, reply = (self.prefill, self.decode), self.decode.replies.expect(self.asked.id)
+        for half in halves:
+            half.command(Pause(mode))
+        for half in halves:
+            half.update(TINY_CHECKPOINT)
+        for half in halves:
+            half.command(Continue())
+        turn_until(lambda: reply.finish and self.prefill.replies[self.asked.id].finish, *halves)
+        self.assert_golden(reply, "len301")
+        assert_close(reply.prompt_logprobs, GOLDENS["len301"].next_logprobs)
+        self.assert_golden(hand_off(*halves, self.request("len301"))[0], "len301")  # from the caches
+
+    def test_a_prompt_that_is_half_sent_starts_over(self):
+        for mode in ("retract", "in_place"):
+            self.setUp()
+            self.prefill.accept(self.asked), self.decode.accept(self.asked)
+            with mock.patch.object(self.prefill, "step"):
+                turn_until(lambda: self.decode.handoffs._staged, self.prefill, self.decode)
+            self.prefill.turn(), self.prefill.turn()
+            with mock.patch.object(self.prefill, "step"):
+                state = lambda: self.decode.handoffs._handoffs[self.asked.id].state  # noqa: E731
+                turn_until(lambda state=state: state() and state().outputs, self.prefill, self.decode)
+            self.update_and_check(mode)
+
+    def test_state_in_decodes_queue_is_computed_again(self):
+        self.prefill.accept(self.asked), self.decode.accept(self.asked)
+        with mock.patch.object(self.decode, "step"):
+            turn_until(lambda: self.decode.scheduler.busy, self.prefill, self.decode)
+        self.update_and_check("retract")
+
+    def test_state_that_arrives_during_decodes_pause_is_computed_again(self):
+        stub, _ = self.prefill.accept(self.asked), self.decode.accept(self.asked)
+        with mock.patch.object(self.prefill, "step"):
+            turn_until(lambda: self.decode.handoffs._staged, self.prefill, self.decode)
+        self.decode.command(Pause("retract"))
+        turn_until(lambda: stub.finish, self.prefill, self.decode)
+        self.update_and_check("retract")
+
+    def test_a_prompt_that_ran_before_its_other_half_came_runs_again(self):
+        self.prefill.accept(self.asked)
+        self.prefill.turn()
+        self.prefill.drain()
+        self.decode.command(Pause("retract"))
+        self.prefill.command(Pause("retract"))
+        self.decode.accept(self.asked)
+        self.update_and_check("retract")
+
+    def test_an_update_waits_only_for_what_the_scheduler_has(self):
+        lonely, running = self.request(), self.request(tokens=20)
+        self.decode.accept(lonely), self.prefill.accept(running)
+        reply = self.decode.accept(running)
+        turn_until(lambda: reply.tokens, self.prefill, self.decode)
+        self.assertEqual(self.decode.command(HoldHandoffs()).error, "1 requests are running.")
+        turn_until(lambda: reply.finish, self.decode)
+        self.assertIsNone(self.decode.command(HoldHandoffs()).error)
+        self.decode.command(ReleaseHandoffs("Half done."))
+        self.assertEqual(self.decode.replies[lonely.id].finish, Finish("error", "Half done.", 503))
 
 
 class TestAnswers(PairTest):
@@ -163,6 +259,21 @@ class TestAnswers(PairTest):
         self.assertEqual([list(each[:2]) for each in (sent, received)], [[1, 4 * values]] * 2)
         self.assertTrue(sent[2] > 0 < received[2])
 
+    def test_a_batch_does_not_keep_staging_from_a_later_request(self):
+        requests = [
+            *(replace(self.request("len1", 1), batch_index=index) for index in range(8)),
+            self.request("len2", 1),
+        ]
+        with mock.patch.object(decode_side, "STAGED_BYTES", 1):
+            *batch, later = [self.decode.accept(request) for request in requests]
+            self.prefill.command(Pause("in_place"))
+            stubs = [self.prefill.accept(request) for request in requests]
+            turn_until(lambda: any(len(peer.matched) >= 8 for peer in peers_of(self.decode)), self.prefill, self.decode)
+            self.prefill.command(Continue())
+            turn_until(lambda: later.finish, self.prefill, self.decode)
+            self.assertLessEqual(sum(bool(reply.finish) for reply in batch), 3)
+            turn_until(lambda: all(reply.finish for reply in batch + stubs), self.prefill, self.decode)
+
     def test_staging_is_taken_in_turn(self):
         with mock.patch.object(decode_side, "STAGED_BYTES", 1):
             for reply in hand_off(self.prefill, self.decode, *(self.request() for _ in range(3))):
@@ -181,19 +292,19 @@ class TestFaults(PairTest):
                 request = replace(self.request("len700"), cache_salt=f"{id(other)} {turns}")
                 aborting.accept(request)
                 reply = other.accept(request)
-                turn_until(lambda request=request: request.id in self.prefill.gate.exports, self.prefill, self.decode)
+                turn_until(lambda: self.prefill.handoffs._runs, self.prefill, self.decode)
                 for _ in range(turns):
                     self.prefill.turn()
                 aborting.inbox.append(Cancel([request.id]))
                 turn_until(lambda reply=reply: reply.finish, self.prefill, self.decode)
-                self.assertRegex(reply.finish.message, "aborted|hung up")
+                self.assertRegex(reply.finish.message, "aborted")
         self.assert_golden(hand_off(self.prefill, self.decode, self.request())[0], "len33")
 
     def test_a_refusal_reaches_a_half_that_comes_later(self):
         for refusing, other in [(self.prefill, self.decode), (self.decode, self.prefill)]:
             request = self.request()
             refusing.inbox.append(RejectRooms([request.room], "too long"))
-            turn_until(lambda request=request: (request.room.number, 0) in self.prefill.gate._rooms, refusing)
+            turn_until(lambda request=request: (request.room.number, 0) in self.prefill.handoffs._unmatched, refusing)
             self.assert_fails(other.accept(request), 400, "too long")
 
     def test_an_abort_before_decode_has_dialled(self):
@@ -215,66 +326,76 @@ class TestFaults(PairTest):
         steps = self.prefill.scheduler.load().num_steps
         stubs = [self.prefill.accept(request) for request in requests]
         turn_until(lambda: self.prefill.scheduler.load().num_steps > steps, self.prefill)
-        self.assertEqual(list(self.prefill.gate.exports), [first.id])
+        self.assertEqual([run.handoff.request.id for run in self.prefill.handoffs._runs.values()], [first.id])
         replies = [self.decode.accept(request) for request in (second, first)]
         turn_until(lambda: all(reply.finish for reply in stubs + replies), self.prefill, self.decode)
         self.assert_golden(replies[0], "len17")
         self.assert_golden(replies[1], "len33")
-        self.assertEqual(self.prefill.gate._early, set())
-
-    def test_a_prompt_that_ran_early_on_older_weights_runs_again(self):
-        """Its peer comes only after the update, so the handshake cannot tell."""
-        norm, request = self.prefill.runner.model._layers[0].attn_hc.norm, self.request()
-        norm.neg_()
-        steps, stub = self.prefill.scheduler.load().num_steps, self.prefill.accept(request)
-        turn_until(lambda: self.prefill.scheduler.load().num_steps > steps, self.prefill)
-        self.prefill.inbox.append(Control(0, Pause("retract")))
-        self.prefill.turn()
-        norm.neg_()
-        self.prefill.inbox += [Control(0, SetWeightVersion("default", 1)), Control(0, Continue())]
-        self.prefill.turn()
-        reply = self.decode.accept(request)
-        turn_until(lambda: stub.finish and reply.finish, self.prefill, self.decode)
-        self.assert_golden(reply, "len33")
 
     def test_a_prefill_that_is_alive_but_stuck(self):
-        self.prefill.inbox.append(Control(0, Pause("in_place")))
         for impatient in (self.prefill, self.decode):
-            with mock.patch.object(impatient.gate, "_timeouts", connection.Timeouts(300, 0.05)):
+            with impatient.impatient(waiting=0.05), mock.patch.object(self.prefill, "step"):
                 request = self.request()
                 for reply in [half.accept(request) for half in (self.prefill, self.decode)]:
                     self.assert_fails(reply, 504, "the state .* within 0.05 s")
-        self.prefill.inbox.append(Control(0, Continue()))
 
     def test_a_half_that_never_comes(self):
         for impatient, alone in [(self.prefill, self.prefill), (self.prefill, self.decode), (self.decode, self.decode)]:
-            with mock.patch.object(impatient.gate, "_timeouts", connection.Timeouts(0.05, 300)):
+            with impatient.impatient(bootstrap=0.05):
                 self.assert_fails(alone.accept(self.request()), 504, "did not come within 0.05 s")
 
-    def test_an_update_ends_only_the_halves_that_are_alone(self):
-        for updating, other in [(self.prefill, self.decode), (self.decode, self.prefill)]:
-            met, lonely = self.request(), self.request("len17")
-            self.prefill.inbox.append(Control(0, Pause("in_place")))
-            stub, reply, alone = self.prefill.accept(met), self.decode.accept(met), updating.accept(lonely)
-            turn_until(lambda: self.decode.gate._staged, self.prefill, self.decode)
-            updating.inbox.append(Control(0, FailUnmatched()))
-            self.assert_fails(alone, 503, "A weight update began")
-            self.prefill.inbox.append(Control(0, Continue()))
-            ends = stub, reply, other.accept(lonely)
-            turn_until(lambda ends=ends: all(each.finish for each in ends), self.prefill, self.decode)
-            self.assert_golden(reply, "len33")
-            self.assertEqual(ends[2].finish.reason, "abort")
+    def test_no_deadline_runs_during_either_servers_pause(self):
+        hand_off(self.prefill, self.decode, self.request())
+        for paused, other in [(self.prefill, self.decode), (self.decode, self.prefill)]:
+            paused.command(Pause("in_place"))
+            turn_until(lambda other=other: any(peer.paused for peer in peers_of(other)), other)
+            request = self.request()
+            with other.impatient(bootstrap=2 * connection.TICK_S):
+                other.accept(request)
+                other.turn()
+            time.sleep(4 * connection.TICK_S)
+            paused.accept(request)
+            paused.command(Continue())
+            turn_until(lambda request=request: self.decode.replies[request.id].finish, self.prefill, self.decode)
+            self.assert_golden(self.decode.replies[request.id], "len33")
+
+    def test_a_stuck_prefill_server_keeps_no_staging_from_another(self):
+        stuck = Half("prefill")
+        with mock.patch.object(decode_side, "STAGED_BYTES", 1), mock.patch.object(stuck, "step"):
+            request = request_for(stuck, [5, 6], 2)
+            stuck.accept(request), self.decode.accept(request)
+            turn_until(lambda: self.decode.handoffs._staged, stuck, self.decode)
+            self.assert_golden(hand_off(self.prefill, self.decode, self.request())[0], "len33")
+        self.decode.inbox.append(Cancel([request.id]))
+
+    def test_waiting_requests_share_one_connection_and_reach_no_scheduler(self):
+        hand_off(self.prefill, self.decode, self.request())
+        sockets, requests = open_sockets(), [self.request("len1") for _ in range(3000)]
+        with mock.patch.object(self.prefill, "step"):
+            for request in requests:
+                self.prefill.accept(request), self.decode.accept(request)
+            started, peer = 256, self.decode.handoffs._peers["127.0.0.1", self.prefill.port]
+            turn_until(lambda: len(peer.matched) == len(requests) - started, self.prefill, self.decode)
+            turn_until(lambda: self.prefill.scheduler.load().num_waiting_reqs >= started, self.prefill)
+            self.assertLessEqual(self.prefill.scheduler.load().num_waiting_reqs, started + 1)  # one may run early
+            self.assertLessEqual(open_sockets(), sockets)
+            self.assertFalse(self.decode.scheduler.busy)
+            self.assertEqual(
+                [half.command(Describe()).load.num_waiting_reqs for half in (self.prefill, self.decode)], [3000] * 2
+            )
+            self.decode.inbox.append(Cancel([request.id for request in requests]))
+            turn_until(lambda: not self.prefill.handoffs._handoffs, self.prefill, self.decode)
 
     def test_peers_that_differ(self):
         cases = {"weight_version": "2", "dtype": "bfloat16", "disaggregation_secret": "x", "load_format": "dummy"}
         for (flag, value), named in zip(
-            cases.items(), ["--weight-version", "--dtype", "--disaggregation-secret", "model"], strict=True
+            cases.items(), ["--weight-version", "--dtype", "--disaggregation-secret", "model weights"], strict=True
         ):
             decode = Half("decode", disable_cuda_graph=True, **{flag: value})
             request = self.request()
-            self.assert_fails(decode.accept(request), 502, f"differ in {named}", decode)
-            if flag != "disaggregation_secret":  # a stranger has no say in any room
-                self.assert_fails(self.prefill.accept(request), 502, f"differ in {named}")
+            halves = [decode] if flag == "disaggregation_secret" else [decode, self.prefill]  # a stranger has no say
+            for reply in [half.accept(request) for half in halves]:
+                self.assert_fails(reply, 502, f"differ in {named}", decode)
 
     def test_a_new_weight_version_is_refused_until_both_have_it(self):
         def relabel(half, version):
@@ -300,7 +421,7 @@ class TestFaults(PairTest):
                 self.assert_fails(reply, 400, f"different .*{named}")
 
     def test_a_silent_peer_and_an_absent_one(self):
-        with socket.create_server(("127.0.0.1", 0)) as mute, mock.patch.object(connection, "SILENCE_S", 0.05):
+        with socket.create_server(("127.0.0.1", 0)) as mute, mock.patch.object(connection, "SILENCE_S", 1):
             port, request = mute.getsockname()[1], self.request()
             self.assert_fails(
                 self.decode.accept(replace(request, room=replace(request.room, port=port))), 504, "silent"
@@ -327,21 +448,20 @@ class TestNixl(PairTest):
     @classmethod
     def setUpClass(cls):
         cls.enterClassContext(mock.patch.dict("os.environ", UCX_TLS="tcp", UCX_NET_DEVICES="lo"))
-        cls.enterClassContext(mock.patch("sgl_engram.disaggregation.nixl_transport.BUFFER_BYTES", 10_001))
+        cls.enterClassContext(mock.patch.object(frames, "CHUNK_BYTES", 10_001))
         super().setUpClass()
 
     def test_a_delayed_read_keeps_its_buffers_from_a_newcomer(self):
-        source, target = (half.gate._transport for half in (self.prefill, self.decode))
-        other, request = Half("prefill", **self.FLAGS), self.request("len17")
+        source, target = (half.handoffs._own.transport for half in (self.prefill, self.decode))
+        other, request, buffers = Half("prefill", **self.FLAGS), self.request("len17"), len(target._free)
         with mock.patch.object(source._agent, "get_new_notifs", return_value={}):  # without it, nothing is served
             stub, _ = self.prefill.accept(request), self.decode.accept(request)
-            idle = list(target._free)
-            turn_until(lambda: len(target._free) < len(idle), self.prefill, self.decode)
+            turn_until(lambda: len(target._free) < buffers, self.prefill, self.decode)
             self.decode.inbox.append(Cancel([request.id]))
             turn_until(lambda: stub.finish, self.prefill, self.decode)
             newcomer = hand_off(other, self.decode, request_for(other, GOLDENS["len33"].input_ids, 6))
-            self.assertEqual([len(transport._free) for transport in (source, target)], [len(idle) - 1] * 2)
-        turn_until(lambda: len(source._free) == len(target._free) == len(idle))
+            self.assertLess(len(target._free), buffers)
+        turn_until(lambda: min(len(source._free), len(target._free)) >= buffers)
         self.assert_golden(newcomer[0], "len33")
         self.assert_golden(hand_off(self.prefill, self.decode, self.request())[0], "len33")
 

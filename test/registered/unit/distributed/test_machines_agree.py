@@ -7,6 +7,8 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
+import torch
+
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
@@ -75,6 +77,19 @@ class TestSettingsAgree(unittest.TestCase):
         self.compare('{"placement":"cpu"}', fold_variables(None, {HOST_TABLE: "1"}))
         with self.assertRaisesRegex(StartupError, "different --engram-config"):
             self.compare('{"placement": "cpu"}', '{"placement": "disk"}')
+
+
+class TestPlatformsAgree(unittest.TestCase):
+    def compare(self, change):
+        """Rank 1 of three says of itself what `change` makes of the others' words."""
+        host = mock.Mock(all_gather=lambda own: [own, json.dumps(json.loads(own) | change).encode(), own])
+        consistency.check_platforms(torch.device("cpu"), {"linear": "hopper"}, host)
+
+    def test_the_odd_rank_is_named(self):
+        self.compare({})
+        for name in ("their device", "torch", "sgl-engram", "the kernel for linear"):
+            with self.assertRaisesRegex(StartupError, f"differ in {name}: rank 1 has other and rank 0 has"):
+                self.compare({name: "other"})
 
 
 if __name__ == "__main__":

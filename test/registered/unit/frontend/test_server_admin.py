@@ -2,7 +2,6 @@
 
 import asyncio
 import unittest
-from unittest import mock
 
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
@@ -78,19 +77,23 @@ class TestServerAdmin(unittest.IsolatedAsyncioTestCase):
         self.finish_requests()
         await self.complete(update)
         self.assertEqual(self.sent[1:3], [m.LoadWeights("new"), m.SetWeightVersion("2", weight_epoch=1)])
-        self.assertEqual((self.sent[0].weight_epoch, self.sent[3].weight_epoch), (0, 1))
         self.finish_requests()
         self.assertEqual([(await self.meta_info(each))["weight_version"] for each in (earlier, later)], ["1", "2"])
         for info in (self.manager.model_info(), await self.manager.server_info()):
             self.assertEqual((info["model_path"], info["weight_version"]), ("new", "2"))
 
-    @mock.patch.object(server_admin, "MATCH_SECONDS", 0)
-    async def test_an_update_does_not_wait_long_for_a_half_that_the_other_server_holds(self):
-        await self.submit()
-        opening = await self.begin(self.admin.begin_update({}))
-        self.assertEqual((self.kinds(), opening.done()), (["Generate", "FailUnmatched"], False))
-        self.finish_requests()
-        await opening
+    async def test_only_in_place_on_a_whole_server_keeps_what_other_weights_cached(self):
+        for mode, pause, epoch in [
+            ("null", None, 1),
+            ("null", "retract", 1),
+            ("null", "in_place", 0),
+            ("prefill", "in_place", 1),
+        ]:
+            self.start(disaggregation_mode=mode)
+            if pause:
+                await self.admin.pause(pause)
+            await self.complete(self.admin.update_from_disk(DISK | {"flush_cache": False}), weights_changed=True)
+            self.assertIn(m.SetWeightVersion("2", epoch), self.sent)
 
     async def test_abort_all_requests_spares_those_that_come_later(self):
         earlier = await self.submit()

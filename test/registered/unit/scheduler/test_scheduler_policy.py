@@ -6,10 +6,7 @@ from sgl_engram.protocol.messages import (
     Cancel,
     Continue,
     FlushCache,
-    Generate,
     Pause,
-    Prefilled,
-    SamplingParams,
     SetWeightVersion,
 )
 from sgl_engram.scheduler.prefill_budget import MAX_SCORES
@@ -161,16 +158,6 @@ class TestCaching(unittest.TestCase):
             server.command(command)
         server.drain()
         self.assertEqual(server.runner.launched[1].spans[0].run.plan.cached, 0)
-
-    def test_state_that_another_server_computed_keeps_its_era(self):
-        server, prefilled = HashServer(), Prefilled(0, [], 0)
-        server.scheduler.handle(Generate(0, [1], SamplingParams(2), prefilled=prefilled))
-        server.command(SetWeightVersion("new weights", 1))
-        for number, (handed, weight_epoch) in enumerate([(prefilled, 0), (prefilled, 1), (None, 0)], 1):
-            server.scheduler.handle(
-                Generate(number, [1], SamplingParams(2), prefilled=handed, weight_epoch=weight_epoch)
-            )
-        self.assertEqual([req.cache_key.weight_epoch for req in server.scheduler._batcher.waiting], [0, 0, 1, 1])
 
     def test_cached_pages_gain_the_routing_of_their_duplicates(self):
         server = HashServer()
