@@ -74,7 +74,7 @@ class ServerArgs:
     page_size: int = _flag(64, "Tokens in a KV page: a power of two up to 256.")
     schedule_policy: Literal["fcfs", "lpm"] = _flag("fcfs", "Admit by arrival, or longest cached prefix first.")
     mixed_prefill_size: Positive = _flag(
-        1024, "Most prompt tokens in a step while requests decode. A token that skips layers counts for less."
+        1792, "Most prompt tokens in a step while requests decode. A token that skips layers counts for less."
     )
     prefill_decode_interval: Count | None = _flag(
         None, "Keep prefill chunks out of decode steps, and take this many decode steps between two chunks."

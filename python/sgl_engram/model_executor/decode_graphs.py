@@ -8,6 +8,7 @@ import torch
 from sgl_engram.batch.forward_batch import DecodeInputs, ForwardBatch, padding_rows
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.stages import run_stages
+from sgl_engram.model_executor.tail_event import TailEvent
 from sgl_engram.models.base import Features, Model
 from sgl_kernel_ext.graphs import Buckets, bucket_for
 from sgl_kernel_ext.rows import Rows
@@ -16,9 +17,15 @@ from sgl_kernel_ext.streams import Streams
 
 class DecodeGraphs:
     def __init__(
-        self, model: Model, pools: StatePools, buckets: Sequence[int], pool: tuple[int, int], streams: Streams
+        self,
+        model: Model,
+        pools: StatePools,
+        buckets: Sequence[int],
+        pool: tuple[int, int],
+        streams: Streams,
+        tail: TailEvent,
     ) -> None:
-        self._model, self._pools, self.buckets = model, pools, buckets
+        self._model, self._pools, self._tail, self.buckets = model, pools, tail, buckets
         rows = padding_rows(pools.padding_slot, buckets[-1], pools.device)
         self._padding = DecodeInputs(rows, torch.zeros_like(rows.slots))
         self._inputs = {
@@ -38,4 +45,4 @@ class DecodeGraphs:
 
     def _forward(self, size: int, longest: int, streams: Streams) -> Features | None:
         model, batch = self._model, ForwardBatch.decode(self._inputs[size], len(self._model.stages), longest)
-        return run_stages(model, self._pools, batch, model.embed(batch.input_ids), decoding=True, streams=streams)
+        return run_stages(model, self._pools, batch, model.embed(batch.input_ids), streams, self._tail, decoding=True)

@@ -1,7 +1,6 @@
 """Queueing one step on the device, without waiting for it or for the step before it."""
 
 import gc
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -21,6 +20,7 @@ from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingMana
 from sgl_engram.model_executor.pending_step import PendingStep, SampledTokens, fetch_routing
 from sgl_engram.model_executor.stage_graphs import StageGraphs
 from sgl_engram.model_executor.stages import run_stages
+from sgl_engram.model_executor.tail_event import TailEvent
 from sgl_engram.model_loader.updates import WeightUpdater
 from sgl_engram.models.base import Features, Model
 from sgl_engram.sampling.block import Block
@@ -32,8 +32,6 @@ from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.rows import Rows
 from sgl_kernel_ext.streams import SideStreams, Streams
 from sgl_kernel_ext.transfer import download, mark, upload
-
-_TAIL_STAGES, _TAIL_ROWS = 12, 16384  # either keeps a GPU busy for several milliseconds
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ class ModelRunner:
         self.graph_pool: tuple[int, int] | None = None
         self.decode_graphs: DecodeGraphs | None = None
         self.stage_graphs: StageGraphs | None = None
-        self._nearly_done: Callable[[], None] = lambda: None  # of the latest forward that ran stage by stage
+        self._tail = TailEvent(self._device)
 
     @torch.inference_mode()
     def capture_graphs(self, decode_buckets: Sequence[int], stage_buckets: Sequence[int]) -> None:
@@ -82,7 +80,7 @@ class ModelRunner:
                 self.stage_graphs = StageGraphs(self.model, self.pools, stage_buckets, pool)
             if decode_buckets:
                 buckets = sorted({*decode_buckets, *(self.speculator.row_buckets if self.speculator else ())})
-                self.decode_graphs = DecodeGraphs(self.model, self.pools, buckets, pool, streams)
+                self.decode_graphs = DecodeGraphs(self.model, self.pools, buckets, pool, streams, self._tail)
                 if self.speculator:
                     self.speculator.capture(pool, streams)
         self.updater.on_layout_change = lambda: self._capture_again(decode_buckets, stage_buckets)
@@ -156,7 +154,7 @@ class ModelRunner:
             output.routing,
             output.prompt_logprobs,
             verified,
-            self._nearly_done,
+            self._tail.wait,
         )
 
     def feed_back(self, tokens: Tensor, block: Block) -> None:
@@ -193,22 +191,8 @@ class ModelRunner:
 
     def _run_stages(self, batch: ForwardBatch, embedded: Tensor, shape: StepShape) -> Features | None:
         batch, decoding = batch.padded_to(shape, self.pools.padding_slot), not shape.prefilling
-        tail = _first_tail_stage(shape)
-
-        def mark_tail(stage: int) -> None:
-            if stage == tail:
-                self._nearly_done = mark()
-
-        return run_stages(
-            self.model,
-            self.pools,
-            batch,
-            embedded,
-            decoding=decoding,
-            streams=Streams(),
-            graphs=self.stage_graphs,
-            before_stage=mark_tail,
-        )
+        model, pools, graphs = self.model, self.pools, self.stage_graphs
+        return run_stages(model, pools, batch, embedded, Streams(), self._tail, decoding=decoding, graphs=graphs)
 
     def _decode_block(
         self, batch: ScheduleBatch, decodes: DecodeInputs | None, proposal: Proposal | None
@@ -243,12 +227,6 @@ class ModelRunner:
         tiles = zip(hidden.split(SCORED_ROWS_AT_ONCE), following.split(SCORED_ROWS_AT_ONCE), strict=True)
         asked = [span.req.logprobs] if span.req.logprobs else []
         return [Scores(self.ops, self.model.logits(tile), ids, asked * len(ids)) for tile, ids in tiles]
-
-
-def _first_tail_stage(shape: StepShape) -> int:
-    """From this stage on, the device has just enough work left for the host to prepare the next step in."""
-    rows_left = itertools.accumulate(reversed(shape.rows[-_TAIL_STAGES:]))
-    return len(shape.rows) - min(sum(rows < _TAIL_ROWS for rows in rows_left) + 1, _TAIL_STAGES, len(shape.rows))
 
 
 def _fetch_drafts(proposal: Proposal) -> Callable[[], list[list[int]]]:

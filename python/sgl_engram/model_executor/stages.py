@@ -11,6 +11,7 @@ from sgl_engram.batch.forward_batch import ForwardBatch, StageRows
 from sgl_engram.layers.step import Step, bounded_by
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.stage_graphs import StageGraphs
+from sgl_engram.model_executor.tail_event import TailEvent, first_tail_stage
 from sgl_engram.models.base import Carry, Features, Model, Tokens, map_carry
 from sgl_kernel_ext.streams import Streams
 
@@ -22,20 +23,23 @@ def run_stages(
     pools: StatePools,
     batch: ForwardBatch,
     embedded: Tensor,
+    streams: Streams,
+    tail: TailEvent,
     *,
     decoding: bool,
-    streams: Streams,
     graphs: StageGraphs | None = None,
-    before_stage: Callable[[int], None] = lambda stage: None,
 ) -> Features | None:
     """The features of the last stage's rows, or None if no row gets that far."""
     steps = [Step(each.rows, each.common, decoding, pools, streams, bounded_by(each.longest)) for each in batch.stages]
     for stage, prefetched in _prefetch(model, batch, replace(steps[0], streams=streams.background)).items():
         steps[stage] = replace(steps[stage], prefetched=prefetched)
 
+    eager = not decoding and not (graphs and graphs.covers(steps[0]))
+    tail_stage = first_tail_stage([each.common for each in batch.stages], eager)
     carry: Carry = Tokens(batch.input_ids, batch.in_image, embedded)
     for stage, (rows, step) in enumerate(zip(batch.stages, steps, strict=True)):
-        before_stage(stage)
+        if stage == tail_stage:
+            tail.record()
         if rows.kept is not None:
             carry = map_carry(carry, functools.partial(_select, rows.kept))
         carry = graphs.run(stage, carry, step) if graphs and graphs.covers(step) else model.stages[stage](carry, step)

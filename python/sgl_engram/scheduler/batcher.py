@@ -8,17 +8,17 @@ from sgl_engram.batch.schedule_batch import Span
 from sgl_engram.mem_cache.kv_cache_manager import KVCacheManager
 from sgl_engram.mem_cache.radix_cache import CacheKey
 from sgl_engram.protocol.messages import Prefilled
-from sgl_engram.scheduler.prefill_budget import PrefillBudget, work_of
+from sgl_engram.scheduler.prefill_budget import PrefillBudget, mixed_work, work_of
 from sgl_engram.scheduler.prefill_planner import PrefillPlanner
 from sgl_engram.scheduler.waiting_queue import WaitingQueue
 
 
 class Batcher:
     def __init__(
-        self, kv_cache: KVCacheManager, planner: PrefillPlanner, chunk: int, mixed_work: int, longest_prefix_first: bool
+        self, kv_cache: KVCacheManager, planner: PrefillPlanner, chunk: int, mixed_size: int, longest_prefix_first: bool
     ) -> None:
         self._kv_cache, self._planner, self._chunk = kv_cache, planner, chunk
-        self._mixed_work = min(mixed_work, chunk)
+        self._mixed_size = mixed_size
         self.waiting = WaitingQueue(
             (lambda req: kv_cache.match_prefix(req.cache_key)) if longest_prefix_first else None
         )
@@ -38,22 +38,24 @@ class Batcher:
             for req in self.waiting:
                 _date(req, weight_epoch)
 
-    def next_prefills(self, streaming: bool) -> list[Span]:
+    def next_prefills(self, decode_rows: int | None) -> list[Span]:
         """Prompts in order, unless the first is too long for one step and shorter ones can pass it.
 
-        While requests are `streaming`, the step is kept short for them.
+        With `decode_rows`, which may be 0 if other groups have them, streams are waiting and the step is kept short.
         """
-        budget = PrefillBudget(self._chunk, self._mixed_work if streaming else self._chunk)
         in_order = itertools.chain(self.chunked_reqs.copy(), self._admit(prefilled=False))
         if (first := next(in_order, None)) is None:
             return []
+        budget = PrefillBudget(self._chunk, self._chunk)
+        if decode_rows is not None:
+            budget.work = mixed_work(self._mixed_size, decode_rows, self._backlog())
         if budget.rows_for(first, self.running[first]) < self._rows_left(first):
             half = PrefillBudget(budget.rows // 2, budget.work / 2, budget.scores // 2)
             if passing := self._fill(half, self._passers(first)):
                 for span in passing:
                     budget.charge(span)
                 # It gets as much as they took, so that it is not starved, and little more, so that they end soon.
-                budget.work = min(budget.work, max(sum(map(work_of, passing)), self._mixed_work / 2, 1))
+                budget.work = min(budget.work, max(sum(map(work_of, passing)), self._mixed_size / 4, 1))
                 return self._fill(budget, iter([first])) + passing
         return self._fill(budget, itertools.chain([first], in_order))
 
@@ -131,6 +133,11 @@ class Batcher:
         for req in sorted((req for req, length in lengths.items() if length <= limit), key=lengths.__getitem__):
             if req.run or (not self._must_wait(req) and self._allocate(req)):
                 yield req
+
+    def _backlog(self) -> Iterator[int]:
+        """The rows left of each prompt that could run, in order."""
+        waiting = self.waiting.candidates() if self._kv_cache.has_free_slot else ()
+        return (self._rows_left(req) for req in itertools.chain(self.chunked_reqs, waiting) if not req.prefilled)
 
     def _rows_left(self, req: Req) -> int:
         """For a waiting request, going by its cached prefix alone."""

@@ -1,7 +1,9 @@
 """How many more prompt rows a step has room for."""
 
 import bisect
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sgl_engram.batch.req import Req, Run
@@ -32,6 +34,20 @@ class PrefillBudget:
         self.rows -= span.end - span.start
         self.work -= work_of(span)
         self.scores -= len(span.scored) * span.req.scores_per_row
+
+
+def mixed_work(limit: int, decode_rows: int, backlog: Iterator[int]) -> int:
+    """The prompt work for a step that streams are waiting for. `backlog` is each prompt's rows left, in order.
+
+    Short steps keep the gaps between tokens even, and long ones compute a row more cheaply. So a step normally has a
+    third of `limit`, up to half if that lets the first prompt end, and all of it only when prompts are piling up.
+    """
+    first = next(backlog)
+    if any(rows > 2 * limit for rows in itertools.accumulate(backlog, initial=first)):
+        size = limit
+    else:
+        size = min(max(first + decode_rows, limit // 3), limit // 2)
+    return max(size - decode_rows, size // 2, 1)
 
 
 def work_of(span: Span) -> float:

@@ -127,7 +127,7 @@ class Scheduler:
         if batch and self._decodes_owed:
             self._decodes_owed -= 1
             return batch
-        prefills = self._batcher.next_prefills(streaming=bool(batch) or others_decoding)
+        prefills = self._batcher.next_prefills(batch.decode_rows if batch or others_decoding else None)
         self._decodes_owed = self._decode_interval if prefills else 0
         return replace(batch, prefills=prefills)
 
@@ -136,7 +136,7 @@ class Scheduler:
         if self._decodes_owed and (batch := self._next_decodes()):
             self._decodes_owed -= 1
             return batch
-        batch = ScheduleBatch(prefills=self._batcher.next_prefills(streaming=False))
+        batch = ScheduleBatch(prefills=self._batcher.next_prefills(decode_rows=None))
         self._decodes_owed = self._decode_interval if batch else 0
         return batch or self._next_decodes()
 

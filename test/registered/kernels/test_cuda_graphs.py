@@ -80,12 +80,12 @@ class TestCudaGraphs(unittest.TestCase):
         """Two streams and a prompt's chunks, which together fill a bucket."""
         replies = []
         for eager in (False, True):
-            flags = {"decoder_replay": "off", "chunked_prefill_size": 64, "mixed_prefill_size": 62}
-            server = InProcess(disable_cuda_graph=eager, disable_radix_cache=True, **flags)
+            server = InProcess(disable_cuda_graph=eager, decoder_replay="off", chunked_prefill_size=62)
             server.poison_free_memory()
-            server.submit(self.prompt[:32], 20)
-            server.submit(self.prompt[32:64], 20)
-            server.step()
+            server.submit(self.prompt[40:71], 20)
+            server.submit(self.prompt[80:111], 20)
+            with mock.patch.object(server.runner, "stage_graphs", None):  # these fill no bucket
+                server.step()
             server.generate(self.prompt[:620], 1)
             replies.append(server.replies)
         self.assertEqual(*replies)

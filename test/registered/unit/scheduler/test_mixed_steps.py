@@ -4,6 +4,7 @@ import unittest
 from unittest import mock
 
 from sgl_engram.batch.schedule_batch import StepShape
+from sgl_engram.model_executor.tail_event import first_tail_stage
 from testkit.hash_server import HashServer
 from testkit.registry import register_cpu_ci
 
@@ -22,7 +23,7 @@ def chunks(server):
 
 def plain(**flags):
     """Every row runs every layer, so that a budget is simply rows."""
-    return HashServer(**{"chunk": 16, "mixed_prefill_size": 4, "decoder_replay": "off", "slots": 8} | flags)
+    return HashServer(**{"chunk": 16, "mixed_prefill_size": 5, "decoder_replay": "off", "slots": 8} | flags)
 
 
 class TestMixedSteps(unittest.TestCase):
@@ -40,6 +41,22 @@ class TestMixedSteps(unittest.TestCase):
         server.drain()
         self.assertEqual(chunks(server)[1:], [(1, [(1, 4)])] * 3 + [(0, [(1, 16)]), (0, [(1, 2)])])
 
+    def test_a_step_grows_to_end_the_first_prompt_and_when_prompts_pile_up(self):
+        cases = [
+            ([4, 4, 4], [(1, 4), (2, 3)]),  # a third of 24, less the decode
+            ([10, 4], [(1, 10)]),
+            ([20], [(1, 11)]),
+            ([20, 20, 20], [(1, 20), (2, 3)]),
+        ]
+        for lengths, expected in cases:
+            server = plain(chunk=64, mixed_prefill_size=24)
+            server.submit(prompt(0, 3), 4)
+            server.step()
+            for first, length in enumerate(lengths, 1):
+                server.submit(prompt(first, length), 1)
+            server.step()
+            self.assertEqual(chunks(server)[1], (1, expected), lengths)
+
     def test_rows_that_skip_layers_count_for_less(self):
         server = plain(decoder_replay="exact")
         server.submit(prompt(0, 3), 4)
@@ -52,9 +69,9 @@ class TestMixedSteps(unittest.TestCase):
         server = plain(prefill_decode_interval=1, enable_mixed_chunk=True)
         server.submit(prompt(0, 3), 5)
         server.step()
-        server.submit(prompt(1, 8), 1)
+        server.submit(prompt(1, 30), 1)
         server.drain()
-        self.assertEqual(chunks(server)[1:], [(1, []), (1, [(1, 4)])] * 2)
+        self.assertEqual(chunks(server)[1:5], [(1, []), (1, [(1, 4)])] * 2)
 
     def test_another_groups_streams_keep_steps_short(self):
         server = plain()
@@ -64,19 +81,28 @@ class TestMixedSteps(unittest.TestCase):
             server.step()
         server.step()
         server.step()
-        self.assertEqual([rows for _, ((_, rows),) in chunks(server)], [16, 4, 16])
+        self.assertEqual([rows for _, ((_, rows),) in chunks(server)], [16, 5, 16])
+
+
+class TestTail(unittest.TestCase):
+    def test_the_host_resumes_while_the_gpu_still_has_work(self):
+        self.assertIsNone(first_tail_stage([8] * 41, eager=False))
+        self.assertIsNone(first_tail_stage([64] * 13, eager=False))  # all of it is too little
+        self.assertEqual(first_tail_stage([64] * 41, eager=False), 41 - 16)
+        self.assertEqual(first_tail_stage([896] * 41, eager=False), 41 - 6)
+        self.assertEqual(first_tail_stage([8192] * 21, eager=True), 21 - 5)
 
 
 class TestPassing(unittest.TestCase):
     def test_a_short_prompt_passes_a_long_one_in_a_short_step(self):
-        server = plain()
+        server = plain(mixed_prefill_size=12)
         server.submit(prompt(0, 100), 1)
         server.step()
         server.submit(prompt(1, 90), 1)
         server.submit(prompt(2, 2), 1)
         server.step()
         server.step()
-        self.assertEqual(chunks(server)[1:], [(0, [(0, 2), (2, 2)]), (0, [(0, 16)])])
+        self.assertEqual(chunks(server)[1:], [(0, [(0, 3), (2, 2)]), (0, [(0, 16)])])
 
     def test_several_prompts_are_part_way_and_the_shortest_leads(self):
         server = plain()

@@ -44,7 +44,7 @@ class Schedule:
             schedule_policy=draw.choice(["fcfs", "lpm"]),
             prefill_decode_interval=draw.choice([None, None, None, 0, 1, 3]),
             enable_mixed_chunk=draw.random() < 0.3,
-            mixed_prefill_size=draw.choice([1, 2, 4, 6, 1024]),
+            mixed_prefill_size=draw.choice([1, 4, 8, 12, 1792]),
         )
         self.sent, self.cut_short = [], set()
 
