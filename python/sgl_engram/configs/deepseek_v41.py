@@ -30,6 +30,14 @@ class _UnitYarn(Yarn, frozen=True, kw_only=True):
 
 class DeepseekV41Config(FamilyConfig, frozen=True, kw_only=True):
     quantised: ClassVar[bool] = True
+    quantization: ClassVar[dict[str, Any]] = {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [32, 32],
+        "scale_fmt": "ue8m0",
+        "expert_dtype": "fp4",
+    }
     cpu_dtype: ClassVar[Dtype] = "bfloat16"  # float32 would leave out the rounding that the model was trained with
     has_generation_config: ClassVar[bool] = False  # its defaults are the API's own
     optional_prefixes: ClassVar[tuple[str, ...]] = (*DRAFT_PREFIXES, *VISION_PREFIXES)

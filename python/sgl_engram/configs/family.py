@@ -19,6 +19,7 @@ class FamilyConfig(Struct, frozen=True, kw_only=True):
     """A subclass adds its published fields. The defaults here describe a dense model of text."""
 
     quantised: ClassVar[bool] = False  # whether its weights and cache are in FP8 and FP4
+    quantization: ClassVar[dict[str, Any]] = {}  # its published `quantization_config`
     cpu_dtype: ClassVar[Dtype] = "float32"  # what `--dtype auto` means there, where bfloat16 is the slower
     has_generation_config: ClassVar[bool] = True  # whether `generation_config.json` applies, if it is there
     optional_prefixes: ClassVar[tuple[str, ...]] = ()  # of the tensors that flags can leave out
@@ -36,9 +37,6 @@ class FamilyConfig(Struct, frozen=True, kw_only=True):
     @classmethod
     def fields(cls, raw: dict[str, Any], _args: ServerArgs) -> dict[str, Any]:
         """This struct's fields, not yet checked, from the object in `config.json`."""
-        if not cls.quantised and (quantization := raw.get("quantization_config")):
-            method = msgspec.convert(quantization, dict[str, Any]).get("quant_method")
-            raise msgspec.ValidationError(f"quantization_config ({method}) is not supported for this architecture")
         text = msgspec.convert(raw.get("text_config") or raw, dict[str, Any])
         return without_nulls(text) | {"vision": None, "drafts": 0, "draft_context": False}
 

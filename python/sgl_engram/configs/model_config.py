@@ -1,7 +1,6 @@
 """Finding a checkpoint and reading its `config.json`."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,12 +8,14 @@ from typing import Self
 
 import msgspec
 
+from sgl_engram.configs import hub
 from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.family import Dtype, FamilyConfig
 from sgl_engram.configs.generation import GenerationConfig, SamplingDefaults
 from sgl_engram.configs.llama import LlamaConfig
 from sgl_engram.configs.longcat import LongcatConfig
+from sgl_engram.configs.quantization import check_quantization
 from sgl_engram.configs.ranks import RankLayout, divisors
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.state import StateSpec
@@ -29,9 +30,6 @@ FAMILIES: dict[str, type[FamilyConfig]] = {
 }
 
 _MAX_RANKS = 64  # that an error message suggests
-_SMALL_FILES = ["*.json", "*.jinja"]
-_OTHER_FORMATS = ["*/*", "consolidated*"]  # such as onnx/ and original/, which repeat the weights
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class _TokenIds(msgspec.Struct):
@@ -53,18 +51,21 @@ class ModelConfig:
     image_token_id: int | None = None
     ngram_embedding_n: int = 0  # the longest n-gram of an n-gram input embedding, which Engram is not
     sampling_defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
+    commit: str | None = None  # if it is from the hub
 
     @classmethod
     def load(cls, args: ServerArgs, config_only: bool = False) -> Self:
         """With `config_only`, neither weights nor a tokenizer need be there."""
         weightless = config_only or args.load_format == "dummy"
-        path = _fetch(args.model_path, _SMALL_FILES)
+        path = hub.fetch(args.model_path, hub.SMALL_FILES, args.revision, args.download_dir)
+        commit = args.revision if hub.is_local(args.model_path) else path.name
         file = path / "config.json"
         raw = read_json(file)
         architectures = raw.get("architectures") or []
         known = [name for name in FAMILIES if isinstance(architectures, list) and name in architectures]
         if not known:
             raise StartupError(f"{file}: architecture {architectures} is not one of {', '.join(FAMILIES)}")
+        check_quantization(path, raw, FAMILIES[known[0]].quantization)
         with _blaming(file):
             fields = FAMILIES[known[0]].fields(raw, args)
             family = msgspec.convert(fields, FAMILIES[known[0]], strict=False)
@@ -75,11 +76,13 @@ class ModelConfig:
 
         _check_flags(known[0], family, args)
         _check_division(family, args.layout(0))
-        tokenizer_file = _find_tokenizer(args.tokenizer_path, path)
+        tokenizer_file = _find_tokenizer(args, path)
         if tokenizer_file is None and not weightless:
             raise StartupError(f"{path} has no tokenizer.json; name one with --tokenizer-path")
+        if not weightless:  # large, so last
+            hub.fetch(args.model_path, hub.ALL_FILES, commit, args.download_dir)
         return cls(
-            path=path if weightless else _fetch(args.model_path, [*_SMALL_FILES, "*.safetensors"]),  # large, so last
+            path=path,
             tokenizer_file=tokenizer_file,
             architectures=architectures,
             model_type=str(raw.get("model_type") or ""),
@@ -89,7 +92,13 @@ class ModelConfig:
             image_token_id=ids.image_token_id,
             ngram_embedding_n=family.ngram_embedding_n,
             sampling_defaults=generation.sampling,
+            commit=commit,
         )
+
+    def pin(self, args: ServerArgs) -> ServerArgs:
+        """The settings for ranks, which then read these very files and never ask the hub."""
+        tokenizer = args.tokenizer_path and str(self.tokenizer_file)
+        return replace(args, model_path=str(self.path), tokenizer_path=tokenizer, revision=self.commit)
 
     def dtype(self, args: ServerArgs, device: str) -> Dtype:
         """Of the activations."""
@@ -181,28 +190,16 @@ def _check_division(family: FamilyConfig, asked: RankLayout) -> None:
     )
 
 
-def _find_tokenizer(named: str | None, model_folder: Path) -> Path | None:
-    if named is None:
+def _find_tokenizer(args: ServerArgs, model_folder: Path) -> Path | None:
+    if (named := args.tokenizer_path) is None:
         file = model_folder / "tokenizer.json"
         return file if file.is_file() else None
     file = typed_path(named)
     if not file.is_file():
-        file = _fetch(named, _SMALL_FILES) / "tokenizer.json"
+        folder = (
+            model_folder if named == args.model_path else hub.fetch(named, hub.SMALL_FILES, None, args.download_dir)
+        )
+        file = folder / "tokenizer.json"
     if not file.is_file():
         raise StartupError(f"--tokenizer-path {named} has no tokenizer.json")
     return file
-
-
-def _fetch(name: str, patterns: list[str]) -> Path:
-    """The local folder for a path or a hub name."""
-    folder = typed_path(name)
-    if folder.is_dir():
-        return folder
-    if folder.exists() or not _HUB_NAME.fullmatch(name):
-        raise StartupError(f"{name} is neither a folder nor a hub name such as owner/model")
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS))
-    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        raise StartupError(f"{name} is not a folder, and downloading it from the hub failed: {error}") from None

@@ -37,6 +37,8 @@ def _flag(default: Any, description: str, *, secret: bool = False) -> Any:
 class ServerArgs:
     # The model
     model_path: Text = _flag(NANO_PATH, "A checkpoint's folder, or its name on the Hugging Face hub.")
+    revision: Text | None = _flag(None, "The branch, tag or commit of a model on the hub.")
+    download_dir: Text | None = _flag(None, "Where downloads are cached. By default, in the hub's own cache.")
     tokenizer_path: Text | None = _flag(None, "Where tokenizer.json is, if not with the checkpoint.")
     load_format: Literal["auto", "safetensors", "dummy"] = _flag("auto", "dummy makes random weights from a config.")
     skip_tokenizer_init: bool = _flag(False, "Take and return token ids only.")

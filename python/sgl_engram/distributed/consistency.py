@@ -16,6 +16,8 @@ from sgl_engram.distributed.groups import HostGroup
 
 _MAY_DIFFER = {
     "model_path",
+    "revision",
+    "download_dir",
     "tokenizer_path",
     "chat_template",
     "allowed_local_media_path",
@@ -43,6 +45,8 @@ def check_settings(args: ServerArgs, host: HostGroup) -> None:
     differing = {name for other in others for name in first if other.get(name) != first[name]} - _MAY_DIFFER
     if differing:
         raise StartupError(f"The machines were given different {', '.join(map(flag_name, sorted(differing)))}.")
+    if len(commits := {machine["revision"] for machine in (first, *others)} - {None}) > 1:
+        raise StartupError(f"The machines have downloaded {' and '.join(sorted(commits))}. Name one with --revision.")
 
 
 def check_platforms(device: torch.device, kernels: Mapping[str, str], host: HostGroup) -> None:

@@ -36,7 +36,7 @@ async def running(
         logger.warning("This is v41-nano, a tiny demonstration model. Name a real one with --model-path.")
     began = time.monotonic()
     config = await asyncio.to_thread(ModelConfig.load, args)
-    with rank_processes(args) as processes, watchdog(processes, args.watchdog_timeout) as stuck:
+    with rank_processes(config.pin(args)) as processes, watchdog(processes, args.watchdog_timeout) as stuck:
         file = None if args.skip_tokenizer_init else config.tokenizer_file
         tokenizer = await asyncio.to_thread(Tokenizer, file) if file else None
         logger.info("Read the config%s in %.1f s", " and the tokenizer" if tokenizer else "", time.monotonic() - began)
@@ -94,8 +94,8 @@ async def _relay(scheduler: SchedulerProcess, manager: TokenizerManager) -> None
 
 async def follow(args: ServerArgs) -> None:
     """Runs the ranks of a machine that serves no HTTP, until one of them ends."""
-    await asyncio.to_thread(ModelConfig.load, args)
-    with rank_processes(args) as processes, watchdog(processes, args.watchdog_timeout) as stuck:
+    config = await asyncio.to_thread(ModelConfig.load, args)
+    with rank_processes(config.pin(args)) as processes, watchdog(processes, args.watchdog_timeout) as stuck:
         await all_ready(processes)
         logger.info("This machine's ranks are ready.")
         endings = [stuck, *(asyncio.create_task(_failure(process)) for process in processes)]

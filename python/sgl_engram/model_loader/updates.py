@@ -208,7 +208,7 @@ class WeightUpdater:
         """Refuses all but another set of weights for the model that is served."""
         if not model_path or not typed_path(model_path).is_dir():
             raise StartupError(f"{model_path!r} is not a folder.")
-        args = dataclasses.replace(self._args, model_path=model_path, tokenizer_path=None)
+        args = dataclasses.replace(self._args, model_path=model_path, tokenizer_path=None, revision=None)
         config = ModelConfig.load(args, config_only=True)
         new, old = (
             msgspec.structs.asdict(one.family) | {"image_token_id": one.image_token_id}

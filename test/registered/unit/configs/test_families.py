@@ -61,7 +61,7 @@ class TestFamilies(unittest.TestCase):
             "rope_interleaved": {"rope_interleaved": True},
             "eos_token_id": {"eos_token_id": "end"},
             "hidden_act": {"hidden_act": "gelu"},
-            r"quantization_config \(awq\)": {"quantization_config": {"quant_method": "awq"}},
+            r"quantization_config .*awq": {"quantization_config": {"quant_method": "awq"}},
             "num_key_value_heads must divide": {"num_key_value_heads": 5},
             "num_attention_heads": {"num_attention_heads": 0},
             "intermediate_size": {"intermediate_size": None},

@@ -69,8 +69,13 @@ class TestSettingsAgree(unittest.TestCase):
             consistency.check_settings(ServerArgs(**{name: value}, **FLAGS), host)
 
     def test_paths_may_differ(self):
-        for name in ("model_path", "tokenizer_path", "chat_template", "allowed_local_media_path"):
+        for name in ("model_path", "download_dir", "tokenizer_path", "chat_template", "allowed_local_media_path"):
             self.compare("here", "there", name=name)
+
+    def test_downloads_must_be_of_one_commit(self):
+        self.compare("abc", None, "abc", name="revision")
+        with self.assertRaisesRegex(StartupError, "abc and def.*--revision"):
+            self.compare("abc", "def", name="revision")
 
     def test_a_placement_may_be_spelt_in_any_way(self):
         self.compare(None, '{"placement": "gpu"}')
