@@ -110,7 +110,7 @@ class Bench:
             self.memory_gib = self._memory()
             written.result()
         # The real one would keep the model's own tables on the GPU, where others need the room.
-        self.runner.updater = types.SimpleNamespace(check_files=lambda: None)
+        self.runner.updater = types.SimpleNamespace(check_files=lambda: None)  # type: ignore[assignment]
         self.checkpoint = Checkpoint(folder, pinned=True)
 
     def _memory(self) -> dict[str, float]:

@@ -22,7 +22,7 @@ MODULUS = 1 << 64
 _BLOCK_ROWS = 1 << 15  # torch leaves a vector of this length to the calling thread
 _BLOCK_VALUES = 1 << 23  # a GPU needs 8 bytes of scratch for each
 _THREADS = 8
-_MIN_THREADED_BYTES = 1 << 18  # for the mean block
+_MIN_THREADED_BYTES = 1 << 18
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -47,12 +47,9 @@ def checksums(of: Sequence[Part]) -> list[int]:
     """Of what each block's destination holds, computed on the device that it is on."""
     if not of:
         return []
-    on_cpu = all(block.destination.is_cpu for block in of)
-    if on_cpu and sum(block.destination.nbytes for block in of) >= len(of) * _MIN_THREADED_BYTES:
-        with ThreadPoolExecutor(_THREADS, "checksum") as threads:
-            sums = list(threads.map(lambda block: _row_terms(block).sum(), of))
-    else:
-        sums = [_row_terms(block).sum() for block in of]
+    with ThreadPoolExecutor(_THREADS, "checksum") as threads:
+        started = [threads.submit(_sum, block) if _worth_a_thread(block.destination) else None for block in of]
+        sums = [future.result() if future else _sum(block) for block, future in zip(of, started, strict=True)]
     device = next((total.device for total in sums if not total.is_cpu), "cpu")  # tables may be on the host
     totals = torch.stack([total.to(device) for total in sums]).tolist()
     return [total * _block_key(block) % MODULUS for block, total in zip(of, totals, strict=True)]
@@ -62,6 +59,14 @@ def row_checksums(part: Part) -> Tensor:
     """int64 [rows] on the CPU, which add up to the checksum of `part`."""
     signed = [(block, (_block_key(block) + MODULUS // 2) % MODULUS - MODULUS // 2) for block in blocks(part)]
     return torch.cat([_row_terms(block) * key for block, key in signed]).cpu()
+
+
+def _worth_a_thread(values: Tensor) -> bool:
+    return values.is_cpu and values.nbytes >= _MIN_THREADED_BYTES
+
+
+def _sum(block: Part) -> Tensor:
+    return _row_terms(block).sum()
 
 
 def _block_rows(part: Part) -> int:

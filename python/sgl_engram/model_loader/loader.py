@@ -105,10 +105,8 @@ class ModelLoader:
         self, options: ModelOptions, ops: Ops, device: torch.device, dtype: torch.dtype, parallel: Parallel
     ) -> Model:
         total = sum(self._values_read(part) * self._value_bytes(part) for part in self.parts)
-        quiet, package = (
-            not (logger.isEnabledFor(logging.INFO) and sys.stderr.isatty()),
-            logging.getLogger("sgl_engram"),
-        )
+        quiet = not (logger.isEnabledFor(logging.INFO) and sys.stderr.isatty())
+        package = logging.getLogger("sgl_engram")
         with (
             tqdm(desc="Weights", total=total, unit="B", unit_scale=True, mininterval=0.5, disable=quiet) as bar,
             logging_redirect_tqdm([package] if package.handlers else []),  # or lines would start at the bar's end
