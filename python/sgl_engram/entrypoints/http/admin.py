@@ -50,6 +50,12 @@ async def update_from_group(manager: TokenizerManager, exchange: Exchange) -> No
     await _reporting(ServerAdmin.update_from_group)(manager, exchange)
 
 
+async def on_unreadable_body(handler: Handler, manager: Callable[[], TokenizerManager]) -> None:
+    """The caller has passed the route's access check."""
+    if handler is update_from_group:
+        await manager().admin.close_groups()
+
+
 def _refuse_query(exchange: Exchange) -> None:
     """Ignored, `/start_profile?num_steps=5` would record until the memory is full."""
     if exchange.query:

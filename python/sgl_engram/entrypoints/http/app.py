@@ -114,8 +114,7 @@ class Endpoint:
         try:
             fields = await read_fields(await self.bodies.receive(request))
         except ApiError:
-            if self.handler is admin.update_from_group:
-                await self.manager().admin.close_groups()
+            await admin.on_unreadable_body(self.handler, self.manager)
             raise
         exchange = Exchange(fields, request.query_params, request.path_params, send)
         log_body(exchange.fields)
