@@ -23,6 +23,8 @@ _WORDS = {
 
 def checkpoint_label(label: str, inventory: Inventory) -> str:
     """`label`, renamed if that makes it a tensor of the model. It may end in a range of rows."""
+    if label.startswith("vision."):  # whose `mlp` is the checkpoint's own word
+        return label
     name, bracket, rows = label.partition("[")
     renamed = re.sub(r"\w+", lambda word: _WORDS.get(word[0], word[0]), name.removeprefix("model."))
     is_known = renamed in inventory.specs or renamed.startswith(inventory.unused_prefixes)
