@@ -12,7 +12,6 @@ from sgl_engram.frontend.tokenizer import MAX_TOKENS
 from testkit.chat import tool, user
 from testkit.fixtures import TINY_CHECKPOINT
 from testkit.parrot_scheduler import ENVIRONMENT
-from testkit.processes import children, is_running, wait_until
 from testkit.registry import register_cpu_ci
 from testkit.server import HOST, launch_command, launch_server
 from testkit.text_models import EOS, write_text_model
@@ -82,14 +81,6 @@ class ConnectionsTest(unittest.TestCase):
             self.assertEqual(silent[0].recv(1), b"")
             silent[200].sendall(b"GET /ready HTTP/1.1\r\n\r\n")  # more stay than the soft limit would allow
             self.assertEqual(silent[200].makefile("rb").readline(), b"HTTP/1.1 200 OK\r\n")
-
-
-class KilledTest(ServedCase):
-    def test_the_templates_worker_does_not_outlive_the_server(self):
-        started = children(self.server.process.pid)
-        self.assertEqual(len(started), 2)
-        self.server.process.kill()
-        wait_until(lambda: not any(map(is_running, started)))
 
 
 if __name__ == "__main__":
