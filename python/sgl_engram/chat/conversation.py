@@ -4,6 +4,8 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from msgspec import Struct
+
 Role = Literal["system", "developer", "user", "assistant", "tool", "latest_reminder"]
 Schema = dict[str, Any]
 
@@ -29,8 +31,7 @@ class Reasoning:
     text: str
 
 
-@dataclass(frozen=True)
-class ToolCall:
+class ToolCall(Struct, frozen=True, gc=False):
     id: str
     name: str
     arguments: str  # JSON; in a reply, always a whole object
@@ -48,8 +49,9 @@ class Tool:
     deferred: bool = False  # whether it is left out of the opening list, and shown only by a message
 
 
-@dataclass(frozen=True)
-class Message:
+class Message(Struct, frozen=True, gc=False):
+    """A struct, like `ToolCall`, since an agent sends thousands of them with every turn."""
+
     role: Role
     parts: tuple[str | ImagePart, ...] = ()
     reasoning: str = ""  # only an assistant message has reasoning and calls

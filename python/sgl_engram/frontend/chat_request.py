@@ -1,7 +1,6 @@
 """A protocol-independent chat request, and its validation."""
 
 import itertools
-from collections import Counter
 from dataclasses import dataclass
 
 import msgspec
@@ -34,12 +33,14 @@ class ChatRequest:
         if messages and messages[-1].calls:
             raise RequestError("The last message has tool calls, and no results follow.")
         self._check_schemas()
-        unanswered: Counter[str] = Counter()
+        unanswered: dict[str, int] = {}
         for message in messages:
             if message.role == "assistant":
-                unanswered = Counter(call.id for call in message.calls)
+                unanswered = {}
+                for call in message.calls:
+                    unanswered[call.id] = unanswered.get(call.id, 0) + 1
             elif message.call_id is not None:
-                if not unanswered[message.call_id]:
+                if not unanswered.get(message.call_id):
                     raise orphan_result(message.call_id)
                 unanswered[message.call_id] -= 1
 

@@ -98,8 +98,9 @@ class Tokenizer:
 
     def _encode_cached(self, model: tokenizers.Tokenizer, texts: list[str], scope: str) -> list[Sequence[int]]:
         """Each turn of a conversation repeats the texts of the turn before, so only the new ones are encoded."""
-        known = {text: hit[1] for text in texts if (hit := self._cache.get((id(model), scope, text)))}
-        new = [text for text in dict.fromkeys(texts) if text not in known]
+        distinct = dict.fromkeys(texts)
+        known = {text: hit[1] for text in distinct if (hit := self._cache.get((id(model), scope, text)))}
+        new = [text for text in distinct if text not in known]
         for text, ids in zip(new, _encode(model, new, False)):
             known[text] = array("i", ids)
             size = sys.getsizeof(scope) + sys.getsizeof(text) + sys.getsizeof(known[text]) + CACHE_ENTRY_BYTES

@@ -1,8 +1,9 @@
 """DeepSeek-V4.1's chat template: the prompt's ids, the grammar of calls and the parser of replies."""
 
-import dataclasses
 import re
 from typing import Literal
+
+from msgspec.structs import replace
 
 from sgl_engram.chat.conversation import (
     CallRules,
@@ -86,6 +87,6 @@ class DeepseekV41Template:
         if role == "user" and conversation.thinking and not conversation.tools and not keep_reasoning:
             last = max((at for at, turn in enumerate(messages) if turn.role in ("user", "developer")), default=0)
             messages = tuple(turn for at, turn in enumerate(messages) if turn.role != "developer" or at >= last)
-        renamed = (dataclasses.replace(turn, role=role) if turn.role == "developer" else turn for turn in messages)
+        renamed = (replace(turn, role=role) if turn.role == "developer" else turn for turn in messages)
         droppable = ((), ("",)) if conversation.drops_empty_system else ()
         return [turn for turn in renamed if turn.role != "system" or turn.parts not in droppable]

@@ -127,16 +127,18 @@ class Converter:
     def _restore(self, text: str) -> str:
         if _MARK not in text:
             return text
+        if text in self._parts:
+            return self._original(text)
         if not text.startswith("[{"):
-            return _PLACEHOLDER.sub(self._original, text)
+            return _PLACEHOLDER.sub(lambda match: self._original(match[0]), text)
         # The result of a tool search, which is the tools as JSON.
         pieces = _SCHEMA_PLACEHOLDER.split(text)
-        pieces[::2] = [_PLACEHOLDER.sub(lambda match: _compact(self._original(match))[1:-1], p) for p in pieces[::2]]
+        pieces[::2] = [_PLACEHOLDER.sub(lambda match: _compact(self._original(match[0]))[1:-1], p) for p in pieces[::2]]
         pieces[1::2] = [_compact(self._schemas[placeholder][0]) for placeholder in pieces[1::2]]
         return "".join(pieces)
 
-    def _original(self, placeholder: re.Match[str]) -> str:
-        text = "\n\n".join(map(str, self._parts[placeholder[0]]))
+    def _original(self, placeholder: str) -> str:
+        text = "\n\n".join(map(str, self._parts[placeholder]))
         self._restored_characters += len(text)
         if self._restored_characters > MAX_RESTORED_CHARACTERS:
             raise RequestError(

@@ -4,10 +4,11 @@ import json
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal, Self, TypeVar
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from sgl_engram.chat.conversation import CallRules, ImagePart, Message, Schema, Tool
 from sgl_engram.frontend.errors import RequestError
@@ -102,9 +103,8 @@ class ToolChoice:
 
 def one_of(name: str, value: str, choices: Sequence[Word]) -> Word:
     """`value`, in any letter case, must be one of `choices`."""
-    for choice in choices:
-        if value.lower() == choice:
-            return choice
+    if (word := value.lower()) in choices:
+        return cast(Word, word)
     raise RequestError(f"`{name}` cannot be {value[:100]!r}: this server takes {', '.join(choices)}.")
 
 

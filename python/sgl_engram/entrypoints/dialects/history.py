@@ -6,8 +6,9 @@ numbers its calls from 0 in every turn.
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from sgl_engram.frontend.chat_request import orphan_result
 from sgl_engram.frontend.replies import Json
@@ -15,8 +16,7 @@ from sgl_engram.frontend.replies import Json
 SLICE_ENTRIES = 2048  # a converter parses this many in some milliseconds, during which it holds the GIL
 
 
-@dataclass(slots=True)
-class Entry:
+class Entry(Struct, gc=False):
     """An input item of Responses, or a content block of Messages."""
 
     kind: Literal["assistant", "call", "result", "result_note", "other"]  # a note belongs to the result before it
