@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from sgl_engram.chat.conversation import ImagePart, Schema
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.entrypoints.dialects.converter import UNANSWERED, Converter
+from sgl_engram.entrypoints.dialects.converter import OMITTED, Converter
 from sgl_engram.entrypoints.dialects.fields import (
     Format,
     MessageList,
@@ -128,6 +128,7 @@ class _Skeleton:
 
     def __init__(self, request: MessagesRequest, converter: Converter) -> None:
         self._request, self._converter = request, converter
+        self._tool_names = {tool.name for tool in request.tools if not tool.is_hosted}
         self._roles = [
             one_of(f"messages[{at}].role", message.role, ("user", "assistant", "system"))
             for at, message in enumerate(request.messages)
@@ -138,7 +139,10 @@ class _Skeleton:
         entries = in_rounds(itertools.chain(*map(self._entries, range(len(self._roles)))), _no_result)
         system = [] if request.system is None else self._blocks("system", "system", request.system)
         opening = [] if request.system is None else [{"role": "system", "content": system}]
-        for part in slices(entries) if entries else ():
+        if not entries:  # with `input_ids`, there are only tools to read, but the converter wants a message
+            yield {"messages": [{"role": "user", "content": OMITTED}], "tools": tools}
+            return
+        for part in slices(entries):
             yield {"messages": opening + self._messages(part), "tools": tools}
             opening = []
 
@@ -225,10 +229,13 @@ class _Skeleton:
                     "content": content,
                 }
             case "tool_reference":
-                return {"type": kind, "tool_name": converter.reference(required(f"{path}.tool_name", block.tool_name))}
+                # The block stays in the history after its tool has gone, so a refusal would repeat in every turn.
+                name = required(f"{path}.tool_name", block.tool_name)
+                return {"type": kind, "tool_name": converter.reference(name)} if name in self._tool_names else name
             case "tool_addition":
-                name = converter.reference(required(f"{path}.tool", block.tool).name)
-                return {"type": kind, "tool": {"type": "tool_reference", "name": name}}
+                if (name := required(f"{path}.tool", block.tool).name) not in self._tool_names:
+                    raise RequestError(f"`{path}` adds {name[:100]!r}, which is not among the `tools`.")
+                return {"type": kind, "tool": {"type": "tool_reference", "name": converter.reference(name)}}
         return DROPPED
 
     def _text(self, *parts: str | ImagePart) -> Json:
@@ -236,7 +243,7 @@ class _Skeleton:
 
 
 def _no_result(call_id: str) -> Entry:
-    return Entry("result", {"type": "tool_result", "tool_use_id": call_id, "content": UNANSWERED}, message=-1)
+    return Entry("result", {"type": "tool_result", "tool_use_id": call_id, "content": OMITTED}, message=-1)
 
 
 def _image(path: str, block: ContentBlock) -> ImagePart:

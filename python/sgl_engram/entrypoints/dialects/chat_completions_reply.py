@@ -106,6 +106,7 @@ class ChatCompletionWriter:
         }
         if self._request.return_token_ids:
             choice["token_ids"] = delta.token_ids
+        if self._request.return_token_ids or self._request.return_prompt_token_ids:
             choice["prompt_token_ids"] = sample.prepared.input_ids if with_prompt else None
         if self._request.return_meta_info:
             choice["meta_info"] = self._native.meta_info(sample, delta, update.is_first)

@@ -100,6 +100,7 @@ class ChatCompletionRequest(Struct):
     add_generation_prompt: bool = True
     separate_reasoning: bool = True
     return_token_ids: bool = False
+    return_prompt_token_ids: bool = False
     return_meta_info: bool = False
 
 
@@ -129,13 +130,15 @@ def read_chat_completion(fields: Json, args: ServerArgs) -> tuple[ChatRequest, C
     rules = call_rules([_tool(f"tools[{at}]", tool) for at, tool in enumerate(request.tools)], _choice(request))
     wanted = request.response_format
     if wanted and wanted.type == "regex":
+        if fields.get("regex"):
+            raise RequestError("Give either `regex` or a response format, not both.")
         fields, wanted = fields | {"regex": required("response_format.regex", wanted.regex)}, None
     thinking, answer = read_thinking(fields, args), answer_format("response_format", wanted)
     prompt = chat_prompt(
         fields,
         "chatcmpl-",
         sampling_options(fields, answer),
-        served=("return_token_ids", "return_meta_info", *META_INFO_FIELDS),
+        served=("return_token_ids", "return_prompt_token_ids", "return_meta_info", *META_INFO_FIELDS),
         return_logprob=request.logprobs or request.top_logprobs > 0,
         top_logprobs_num=request.top_logprobs,
         **{name: fields.get(name) for name in META_INFO_FIELDS},

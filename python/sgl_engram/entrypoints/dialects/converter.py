@@ -32,7 +32,7 @@ _MARK = secrets.token_hex(8)  # it never leaves the process, so no request can h
 _PLACEHOLDER = re.compile(rf"{_MARK}\d+_")
 _SCHEMA_PLACEHOLDER = re.compile(rf'{{"type":"object","description":"({_PLACEHOLDER.pattern})"}}')
 DEVELOPER = f"{_MARK}developer"  # as a part of a system message: it is a developer message
-UNANSWERED = f"{_MARK}unanswered"  # as a tool result: the call has none
+OMITTED = f"{_MARK}omitted"  # the content of a message that only the converter needs, such as a missing result
 
 
 class Converter:
@@ -97,7 +97,7 @@ class Converter:
     def _message(self, message: "deepseek_recipe.Message") -> Message | None:
         role: Role = message.role
         content = message.content
-        if content == UNANSWERED:
+        if content == OMITTED:
             return None
         if content.endswith(DEVELOPER):
             role, content = "developer", content.removesuffix(DEVELOPER).removesuffix("\n\n")

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from sgl_engram.chat.conversation import ImagePart, Schema
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.entrypoints.dialects.converter import DEVELOPER, UNANSWERED, Converter
+from sgl_engram.entrypoints.dialects.converter import DEVELOPER, OMITTED, Converter
 from sgl_engram.entrypoints.dialects.fields import (
     Format,
     MessageList,
@@ -282,7 +282,7 @@ def _free_text_schema(form: CustomFormat | None) -> Schema:
 
 
 def _no_result(call_id: str) -> Entry:
-    return Entry("result", {"type": "function_call_output", "call_id": call_id, "output": UNANSWERED})
+    return Entry("result", {"type": "function_call_output", "call_id": call_id, "output": OMITTED})
 
 
 def _choice(request: ResponsesRequest, has_own_tools: bool) -> ToolChoice:

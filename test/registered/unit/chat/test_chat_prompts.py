@@ -203,6 +203,8 @@ class RenderingTest(FrontCase):
             ({"guided_json": CAMERA}, "guided_json"),
             ({"sampling_params": {"temperature": 0}}, "sampling_params"),
             ({"response_format": {"type": "json_schema"}}, "schema"),
+            ({"response_format": {"type": "regex", "regex": "("}}, "regex"),
+            ({"response_format": {"type": "regex", "regex": "a"}, "regex": "b"}, "not both"),
             ({"json_schema": {"description": "x" * 2**16}, "n": 1024}, "grammar in all"),
             ({"max_tokens": 10**6}, "context"),
             ({"messages": [user("x" * 10**6)]}, "characters cannot fit"),

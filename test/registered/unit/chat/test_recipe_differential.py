@@ -175,6 +175,17 @@ class BeyondTheConvertersTest(PromptCase):
                 "camera" in self.prompt({"messages": [HI], "tools": [deferred, *others]}, read_messages), is_shown
             )
 
+    def test_a_reference_to_a_tool_that_has_gone_is_its_name(self):
+        call = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "search"}]}
+        found = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "f"}]}
+        prompt = self.prompt({"messages": [HI, call, {"role": "user", "content": [found]}]}, read_messages)
+        self.assertIn("<tool_result>f</tool_result><｜Assistant｜>", prompt)
+
+    def test_tools_are_read_beside_input_ids(self):
+        for body, read in two_spellings(tools=[("f", CAMERA)]):
+            chat, _ = read(body | {"input_ids": [5]}, self.args)
+            self.assertEqual(([t.name for t in chat.rules.tools], chat.conversation.messages), (["f"], ()))
+
     def test_a_search_may_find_a_tool_again(self):
         camera = {"type": "function", "name": "camera", "parameters": CAMERA}
         search = [{"type": "tool_search_call", "call_id": "s", "arguments": {}}]

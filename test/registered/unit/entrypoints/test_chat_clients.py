@@ -141,6 +141,9 @@ class ClientsTest(unittest.TestCase):
         *chunks, last = self.openai.chat.completions.create(**options, n=2, extra_body=extras, **stream)
         ends = [(choice.index, choice.finish_reason) for c in chunks for choice in c.choices if choice.finish_reason]
         self.assertEqual((sorted(ends), last.usage), ([(0, "length"), (1, "length")], reply.usage))
+        asked = {"return_prompt_token_ids": True}
+        opening, *_ = self.openai.chat.completions.create(**options, extra_body=asked, stream=True)
+        self.assertEqual(opening.choices[0].prompt_token_ids, reply.choices[0].prompt_token_ids)
         routed = {"return_routed_experts": True}
         *_, last = self.openai.chat.completions.create(**options, extra_body=routed, stream=True)
         whole = self.openai.chat.completions.create(**options, extra_body=routed)
