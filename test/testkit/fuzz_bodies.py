@@ -155,8 +155,8 @@ def _short(bodies, **limit):
     return [body | (limit or {"max_tokens": 3}) for body in bodies]
 
 
-_NATIVE = requests.Prompt, requests._Streaming, bootstrap._Bootstrap
-_OPENAI = *_NATIVE, requests.SamplingOptions, fields.RenamedSampling, thinking._Fields
+_NATIVE = requests.Prompt, requests.Streaming, bootstrap._Bootstrap
+_OPENAI = *_NATIVE, requests.SamplingOptions, fields.RenamedSampling, thinking.ThinkingFields
 _ADMIN = [kind for kind in vars(admin_requests).values() if type(kind) is type(msgspec.Struct)]
 # By the last part of a path: the structs that read its body, and bodies to start from. Any other gets the last row.
 FORMS = {
@@ -167,6 +167,7 @@ FORMS = {
     ),
     "chat/completions": ((*_OPENAI, ChatCompletionRequest), _short(_CHATS)),
     "responses": ((*_OPENAI, ResponsesRequest), _short(_RESPONSES)),
+    "responses/input_tokens": ((*_OPENAI, ResponsesRequest), _RESPONSES),
     "messages": ((*_OPENAI, MessagesRequest), _short(_MESSAGES)),
     "messages/count_tokens": ((*_OPENAI, MessagesRequest), _MESSAGES),
     "tokenize": ((TokenizeRequest, ChatCompletionRequest), [{"prompt": "Hi"}, {"prompt": ["a", ""]}, *_CHATS]),
