@@ -82,9 +82,11 @@ class Campaign:
 
     def _try(self, path, methods):
         pick, body = self._bodies.random.choice, self._bodies.draw(path)
-        response = self._server.request(pick(methods), path + pick(QUERIES), body, pick(HEADERS))
+        response = self._server.request(pick(methods), path + pick(QUERIES), body, headers := pick(HEADERS))
+        names_an_id = "{" in path or path.startswith("/v1/responses")
+        refusals = [400, 413, *[403] * ("Host" in headers), *[404] * names_an_id]
         self.statuses.add((path, response.status))
-        if fault := _fault(response):
+        if fault := _fault(response, refusals):
             self.faults.append(f"{path} {fault}: {response.body[-300:]} for {body[:2000]}")
 
     def _stream_until(self, done, may_be_aborted):
@@ -97,8 +99,8 @@ class Campaign:
                 return
 
 
-def _fault(response):
-    if response.status in (400, 413):
+def _fault(response, refusals):
+    if response.status in refusals:
         return None if response.json()["error"]["message"] else "named no cause"
     if response.status != 200 or SERVER_FAULT.search(response.body):
         return f"failed with {response.status}"

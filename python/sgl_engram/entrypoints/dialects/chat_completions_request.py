@@ -93,6 +93,7 @@ class ChatCompletionRequest(Struct):
     parallel_tool_calls: bool = True
     response_format: Format | None = None
     logprobs: bool = False
+    return_logprob: bool = False  # /generate's name for `logprobs`
     top_logprobs: TopLogprobs = 0
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -138,8 +139,8 @@ def read_chat_completion(fields: Json, args: ServerArgs) -> tuple[ChatRequest, C
         fields,
         "chatcmpl-",
         sampling_options(fields, answer),
-        served=("return_token_ids", "return_prompt_token_ids", "return_meta_info", *META_INFO_FIELDS),
-        return_logprob=request.logprobs or request.top_logprobs > 0,
+        served=(*ChatCompletionRequest.__struct_fields__, *META_INFO_FIELDS),
+        return_logprob=request.logprobs or request.return_logprob or request.top_logprobs > 0,
         top_logprobs_num=request.top_logprobs,
         **{name: fields.get(name) for name in META_INFO_FIELDS},
     )
