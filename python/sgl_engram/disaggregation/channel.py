@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections import deque
 from collections.abc import Callable, Collection, Coroutine, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import msgspec
@@ -74,16 +74,20 @@ class HandoffChannel(ABC):
         self._loop = asyncio.new_event_loop()
         self._workers = ThreadPoolExecutor(_WORKERS, "hand-off", self._bind_device)
         self._loop.set_default_executor(self._workers)
-        self._tasks: set[object] = set()  # the loop only holds weak references
+        self._tasks: set[Future[None]] = set()  # the loop only holds weak references
+        self._crash: BaseException | None = None
 
     def start(self) -> None:
         def run() -> None:
             self._bind_device()
-            self._loop.run_until_complete(self._keep_time())
+            self._loop.run_forever()
 
+        self._spawn(self._keep_time())
         threading.Thread(target=run, name="hand-off", daemon=True).start()
 
     def receive(self, timeout: float) -> list[ToScheduler]:
+        if self._crash:  # requests would otherwise wait for ever
+            raise self._crash
         self._unread += self._channel.receive(0 if self._unread or self._inward or self._outward else timeout)
         if not (self._unread or self._inward or self._outward):
             return []
@@ -251,7 +255,11 @@ class HandoffChannel(ABC):
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
         """From either thread."""
         self._tasks.add(task := asyncio.run_coroutine_threadsafe(work, self._loop))
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._on_task_done)
+
+    def _on_task_done(self, task: Future[None]) -> None:
+        self._tasks.discard(task)
+        self._crash = self._crash or task.exception()
 
     def _bind_device(self) -> None:
         """A new thread starts on GPU 0, where pinning memory or waiting for an event would make a context."""

@@ -21,7 +21,7 @@ def own_host(name):
 
 @unittest.skipUnless(DEVICE == "cuda", "needs a GPU")
 class TestNcclRanks(unittest.TestCase):
-    def check(self, *flags):
+    def check(self, *flags, then=lambda server: None):
         """The graphs are captured on other weights, so this covers an update as well."""
         folder = self.enterContext(tempfile.TemporaryDirectory())
         other = write_checkpoint(folder, TINY_CHECKPOINT, retrained(read_tensors(TINY_CHECKPOINT)))
@@ -31,12 +31,25 @@ class TestNcclRanks(unittest.TestCase):
             self.assertIn("capturing graphs", server.log())
             server.post("/update_weights_from_disk", {"model_path": str(TINY_CHECKPOINT)})
             assert_greedy_paths(self, GOLDENS, server.post_together("/generate", list(map(request_for, GOLDENS))))
+            then(server)
 
     def test_tensor_parallel(self):
         self.check()
 
     def test_expert_and_data_parallel(self):
         self.check("--ep-size", 2, "--attn-dp-size", 2)
+
+    def test_data_parallel_with_drafts(self):
+        def with_either_group_idle(server):
+            for group in (0, 1):
+                replies = server.post_together(
+                    "/generate", [request_for(each, routed_dp_rank=group) for each in GOLDENS]
+                )
+                assert_greedy_paths(self, GOLDENS, replies)
+                self.assertTrue(all(reply["meta_info"]["spec_verify_ct"] for reply in replies))
+
+        drafts = "--speculative-algorithm", "DSPARK", "--speculative-verify", "static"
+        self.check("--ep-size", 2, "--attn-dp-size", 2, *drafts, then=with_either_group_idle)
 
 
 if __name__ == "__main__":

@@ -81,5 +81,18 @@ class TestSpeculationOnTwoRanks(unittest.TestCase):
         self.assertGreater(sum(self.generate_with_retraction("adaptive")), 0)
 
 
+@nightly_on_cpu()
+class TestSpeculationInTwoGroups(unittest.TestCase):
+    def test_one_group_retracts_while_the_other_drafts_by_measured_costs(self):
+        goldens = [shortened(GOLDENS[name], 24) for name in ("len1", "len2", "len17", "len33")]
+        request = request_for(goldens[0], **ROUTING, routed_dp_rank=[0, 0, 0, 1])
+        with serve(*SPECULATE, "--tp-size", 2, "--attn-dp-size", 2, "--page-size", 8, tokens=64, slots=3) as server:
+            replies = server.post("/generate", request | {"input_ids": [golden.input_ids for golden in goldens]})
+        for reply, golden in zip(replies, goldens, strict=True):
+            assert_exact(reply, request, golden)
+        for count in ("num_retractions", "spec_verify_ct"):
+            self.assertGreater(sum(reply["meta_info"].get(count, 0) for reply in replies), 0)
+
+
 if __name__ == "__main__":
     unittest.main()
