@@ -55,7 +55,7 @@ class Client:
                     raise SystemExit(message.message)
                 for output in message.outputs if isinstance(message, Outputs) else ():
                     self.times[output.id] += [now] * len(output.token_ids)
-                    if output.finish and output.finish.reason != "length":
+                    if output.finish and output.finish.reason == "error":
                         raise SystemExit(output.finish.message)
                     if output.finish:
                         self._ended[output.id].set()
