@@ -9,9 +9,18 @@ case "$*" in
     *) echo "usage: scripts/setup.sh [test]" >&2 && exit 2 ;;
 esac
 
+fail() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+# torch's default build needs CUDA 13, and so driver 580. Its CUDA 12 build runs from driver 525 on.
 device=cpu
 if nvidia-smi --list-gpus 2>/dev/null | grep '^GPU' >/dev/null; then
-    device=cuda
+    driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader | sed -n '1s/\..*//p')
+    [[ $driver =~ ^[0-9]+$ ]] || fail "nvidia-smi does not tell the driver's version."
+    ((driver >= 525)) || fail "NVIDIA driver $driver is too old for torch. Install 580 or later."
+    device=cuda$((driver >= 580 ? 13 : 12))
 fi
 
 # An editable install holds the checkout's path, so a moved checkout is out of date too.
@@ -26,24 +35,35 @@ pip_install() {
     .venv/bin/python -m pip install --disable-pip-version-check "$@" >&2
 }
 
+starts_cuda() {
+    env -u CUDA_VISIBLE_DEVICES .venv/bin/python -c 'import torch; torch.cuda.init()'
+}
+
 installed_torch() {
     .venv/bin/python -c 'from importlib.metadata import version; print(version("torch"))' 2>/dev/null
 }
 
 if [[ ! -x .venv/bin/pip ]]; then
     python=${PYTHON:-python3}
-    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-        echo "sgl-engram needs Python 3.11 or later. Set PYTHON to such an interpreter." >&2
-        exit 1
-    fi
+    "$python" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14))' ||
+        fail "sgl-engram needs Python 3.11 to 3.14: torch has no wheel for later ones. Set PYTHON to such an interpreter."
     "$python" -m venv .venv
 fi
 echo "Installing sgl-engram for $device into $PWD/.venv" >&2
 
 # torch goes first. Left to itself, pip would take the newest CUDA build, several gigabytes, even without a GPU.
 torch=$(installed_torch || true)
-if [[ $device == cuda && ($torch == "" || $torch == *+cpu) ]]; then
-    pip_install torch==2.11.0 # the release that the kernels are tested and tuned with
+if [[ $device != cpu ]]; then
+    # 2.11.0 is the release that the kernels are tested and tuned with. Another that starts CUDA is kept.
+    if [[ $torch == "" ]] || ! starts_cuda 2>/dev/null; then
+        if [[ $device == cuda13 ]]; then
+            pip_install torch==2.11.0
+        else
+            pip_install torch==2.11.0+cu128 --extra-index-url https://download.pytorch.org/whl/cu128 ||
+                fail "NVIDIA driver $driver needs torch 2.11.0+cu128, which could not be installed. Driver 580 does not."
+        fi
+        starts_cuda || fail "torch cannot start CUDA with NVIDIA driver $driver. The cause is above."
+    fi
 elif [[ $torch == "" && $(uname) == Linux ]]; then
     pip_install torch==2.13.0+cpu 2>/dev/null ||
         pip_install torch==2.13.0+cpu --extra-index-url https://download.pytorch.org/whl/cpu ||
@@ -53,9 +73,11 @@ elif [[ $torch == "" ]]; then
 fi
 
 case $device-$purpose in
-    cuda-serve) pip_install --editable '.[gpu]' ;;
-    cuda-test) pip_install --editable '.[gpu,test]' ;;
-    cpu-serve) pip_install --editable . ;;
+    cuda13-serve) pip_install --editable '.[gpu]' ;;
+    cuda13-test) pip_install --editable '.[gpu,test]' ;;
+    # This driver cannot run what the gpu extra's nvcc builds. torch has brought Triton.
+    cuda12-test) pip_install --editable '.[test]' ;;
+    cuda12-serve | cpu-serve) pip_install --editable . ;;
     cpu-test)
         # The tests run Triton's interpreter. A CPU build of torch brings no Triton; a CUDA build pins its own.
         if [[ $(installed_torch) == *+cpu ]]; then

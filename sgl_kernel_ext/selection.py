@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from sgl_kernel_ext.hopper.build import find_nvcc
+from sgl_kernel_ext.hopper.build import KernelError, find_nvcc
 from sgl_kernel_ext.libraries.dispatch import LibraryOp
 from sgl_kernel_ext.libraries.loading import LIBRARIES, LibraryError, with_fastest, with_library
 from sgl_kernel_ext.ops import Kernels, Ops, Shapes
@@ -28,7 +28,7 @@ def select_ops(choice: Choice, device: torch.device, dtype: torch.dtype, shapes:
         return Ops()
     from sgl_kernel_ext import table
 
-    hopper = table.hopper_kernels(shapes) if choice != "portable" and _can_run_hopper(device) else {}
+    hopper = table.hopper_kernels(shapes) if choice != "portable" and _can_run_hopper(device, shapes) else {}
     kernels: Kernels = {**table.PORTABLE, **hopper}
     if choice in LIBRARIES:
         kernels = with_library(choice, kernels, shapes, device)
@@ -38,11 +38,21 @@ def select_ops(choice: Choice, device: torch.device, dtype: torch.dtype, shapes:
     return Ops(kernels, providers | {name: op.library for name, op in kernels.items() if isinstance(op, LibraryOp)})
 
 
-def _can_run_hopper(device: torch.device) -> bool:
-    if torch.version.hip is not None or torch.cuda.get_device_capability(device) != (9, 0):
+def is_hopper(device: torch.device) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def _can_run_hopper(device: torch.device, shapes: Shapes) -> bool:
+    from sgl_kernel_ext import table
+
+    if not is_hopper(device):
         logger.info("%s is not a Hopper GPU, so it gets the portable kernels.", torch.cuda.get_device_name(device))
         return False
     if find_nvcc() is None:
-        logger.warning("nvcc is neither on PATH nor under CUDA_HOME, so the slower portable kernels are used.")
-        return False
+        try:
+            for library in table.hopper_libraries(shapes):
+                library.build()  # only looks in the cache
+        except KernelError as error:
+            logger.warning("The slower portable kernels are used. %s", error)
+            return False
     return True

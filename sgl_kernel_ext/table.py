@@ -29,6 +29,7 @@ from sgl_kernel_ext.portable import (
     routing,
     sampling,
 )
+from sgl_kernel_ext.probe import CUDA_PROBE
 
 
 def _by_name(*kernels: Callable[..., Any]) -> Kernels:
@@ -70,5 +71,5 @@ def hopper_kernels(shapes: Shapes) -> Kernels:
 
 
 def hopper_libraries(shapes: Shapes) -> list[Library]:
-    """Every library that `hopper_kernels(shapes)` may launch."""
-    return [library for libraries in _HOPPER for library in libraries(shapes)]
+    """Every library that `hopper_kernels(shapes)` may launch, after the one that checks the machine."""
+    return [CUDA_PROBE, *(library for libraries in _HOPPER for library in libraries(shapes))]

@@ -10,12 +10,24 @@ from sgl_engram.entrypoints.verify import command as verify
 
 
 def _plan(argv: Sequence[str]) -> None:
-    from sgl_engram.model_executor import plan_command  # it imports torch, which the other commands must not
+    from sgl_engram.model_executor import plan_command  # it imports torch, which the front process must not
 
     plan_command.main(argv)
 
 
-COMMANDS = {"serve": launch_server.main, "plan": _plan, "chat": terminal_chat.main, "verify": verify.main}
+def _compile(argv: Sequence[str]) -> None:
+    from sgl_engram.scheduler import compile_command
+
+    compile_command.main(argv)
+
+
+COMMANDS = {
+    "serve": launch_server.main,
+    "plan": _plan,
+    "compile": _compile,
+    "chat": terminal_chat.main,
+    "verify": verify.main,
+}
 
 
 def main() -> None:

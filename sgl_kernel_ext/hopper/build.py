@@ -1,32 +1,106 @@
-"""Compile a CUDA source on first use, cache the library, and call its launchers."""
+"""Finding nvcc, and compiling a CUDA source into a cached library."""
 
+import contextlib
 import ctypes
+import fcntl
 import functools
 import hashlib
+import importlib.metadata
 import os
+import re
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 SOURCES = Path(__file__).with_name("csrc")
+MIN_NVCC = (12, 5)
 _FLAGS = ("-O3", "-std=c++17", "-gencode=arch=compute_90a,code=sm_90a", "-shared", "-Xcompiler=-fPIC", "-Xlinker=-s")
+_GET_NVCC = "Install sgl-engram[gpu], which brings one, or set CUDA_HOME."
 
 
 class KernelError(RuntimeError):
-    """A CUDA kernel could not be compiled or launched."""
+    """A kernel could not be compiled or launched."""
 
 
-def find_nvcc() -> str | None:
-    home = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
-    return shutil.which("nvcc", path=home / "bin") or shutil.which("nvcc")
+class Nvcc(NamedTuple):
+    path: Path
+    version: tuple[int, ...]  # major and minor; empty if it does not run
+
+    @property
+    def release(self) -> str:
+        return ".".join(map(str, self.version))
 
 
-def _cache_folder() -> Path:
+def find_nvcc() -> Nvcc | None:
+    """The first that is new enough of CUDA_HOME's, the `gpu` extra's, PATH's and /usr/local/cuda's.
+
+    One of torch's CUDA generation is preferred, since the driver is known to run that.
+    """
+    folders = [f"{home}/bin"] if (home := os.environ.get("CUDA_HOME")) else []
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        folders.append(str(importlib.metadata.distribution("nvidia-cuda-nvcc").locate_file("nvidia/cu13/bin")))
+    paths = [shutil.which("nvcc", path=folder) for folder in (*folders, None, "/usr/local/cuda/bin")]
+    generation = (int(torch.version.cuda.partition(".")[0]),) if torch.version.cuda else ()
+    found = map(_identify, filter(None, paths))
+    return min(found, key=lambda nvcc: (nvcc.version < MIN_NVCC, nvcc.version[:1] != generation), default=None)
+
+
+@functools.cache
+def _identify(path: str) -> Nvcc:
+    with contextlib.suppress(OSError):
+        said = subprocess.run([path, "--version"], capture_output=True, text=True, check=False).stdout
+        if release := re.search(r"release (\d+)\.(\d+)", said):
+            return Nvcc(Path(path), tuple(map(int, release.groups())))
+    return Nvcc(Path(path), ())
+
+
+def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sgl-engram" / "kernels"
+
+
+def build(source: str, **defines: int) -> Path:
+    """The library for `csrc/<source>` with these macros. Needs no GPU.
+
+    Without a usable nvcc, it takes what any other has built, so that an image can ship its cache and no compiler.
+    """
+    flags = [*_FLAGS, *(f"-D{name}={int(value)}" for name, value in sorted(defines.items()))]
+    digest = hashlib.sha256((_text_with_headers(source) + " ".join(flags)).encode()).hexdigest()[:16]
+    name, nvcc = f"{Path(source).stem}-{digest}-nvcc", find_nvcc()
+    if nvcc is None or nvcc.version < MIN_NVCC:
+        if built := max(cache_folder().glob(f"{name}*.so"), default=None):
+            return built
+        state = f"{nvcc.path} is release {nvcc.release or 'unknown'}" if nvcc else "there is none"
+        raise KernelError(f"The Hopper kernels need nvcc 12.5 or later, and {state}. {_GET_NVCC}")
+    library = cache_folder() / f"{name}{nvcc.release}.so"
+    try:
+        if not library.exists():
+            _compile_once(nvcc, [*flags, str(SOURCES / source)], library)
+    except OSError as error:
+        raise KernelError(f"Cannot build {library}: {error}. XDG_CACHE_HOME moves the cache.") from None
+    return library
+
+
+def _compile_once(nvcc: Nvcc, arguments: list[str], library: Path) -> None:
+    """Other threads and processes that want the same library wait for this one."""
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with library.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if library.exists():
+            return
+        with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+            built = Path(scratch) / library.name
+            # The wheels keep the CUDA runtime in lib/, where their own nvcc does not look.
+            command = [str(nvcc.path), *arguments, f"-L{nvcc.path.parents[1] / 'lib'}", "-o", str(built)]
+            run = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+            if run.returncode:
+                output = (run.stdout + run.stderr).strip()[-4000:]
+                raise KernelError(f"{nvcc.path}, which needs g++, could not compile {arguments[-1]}:\n{output}")
+            built.replace(library)
 
 
 def _text_with_headers(name: str) -> str:
@@ -35,45 +109,27 @@ def _text_with_headers(name: str) -> str:
     return "".join([text, *map(_text_with_headers, headers)])
 
 
-def build(source: str, **defines: int) -> Path:
-    """The library for `csrc/<source>` with these macros. Needs no GPU."""
-    flags = [*_FLAGS, *(f"-D{name}={int(value)}" for name, value in sorted(defines.items()))]
-    digest = hashlib.sha256((_text_with_headers(source) + " ".join(flags)).encode()).hexdigest()[:16]
-    library = _cache_folder() / f"{Path(source).stem}-{digest}.so"
-    if library.exists():
-        return library
-    nvcc = find_nvcc()
-    if nvcc is None:
-        raise KernelError(f"nvcc is needed to compile {source}: put it on PATH or set CUDA_HOME")
-    library.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-        built = Path(scratch) / library.name
-        run = subprocess.run([nvcc, *flags, SOURCES / source, "-o", built], capture_output=True, text=True, check=False)
-        if run.returncode:
-            raise KernelError(f"nvcc could not compile {source}:\n{run.stderr}")
-        built.replace(library)  # atomic, so processes may build side by side
-    return library
-
-
 class Library:
     """A compiled source. Its launchers are `extern "C"`, take the stream last and return a CUDA status."""
 
-    def __init__(self, path: Path) -> None:
-        self._handle = ctypes.CDLL(str(path))
+    def __init__(self, source: str, defines: dict[str, int]) -> None:
+        self._handle = functools.cache(lambda: ctypes.CDLL(str(build(source, **defines))))
 
     def launch(self, name: str, *args: Tensor | float | None) -> None:
         """Tensors and None arrive as pointers, integers as int64_t and floats as float."""
+        if any(isinstance(arg, Tensor) and arg.is_meta for arg in args):  # a dry run
+            return
         values = [
             ctypes.c_float(arg)
             if isinstance(arg, float)
             else ctypes.c_int64(arg.data_ptr() if isinstance(arg, Tensor) else arg or 0)
             for arg in args
         ]
-        status = getattr(self._handle, name)(*values, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
+        status = getattr(self._handle(), name)(*values, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
         if status:
             raise KernelError(f"{name} failed to launch with CUDA error {status}")
 
 
 @functools.cache
 def load(source: str, **defines: int) -> Library:
-    return Library(build(source, **defines))
+    return Library(source, defines)

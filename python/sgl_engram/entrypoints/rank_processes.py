@@ -13,6 +13,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from sgl_engram.configs.errors import StartupError
+from sgl_engram.configs.hub import is_local
+from sgl_engram.configs.nvidia import has_nvidia_gpu
 from sgl_engram.configs.ranks import Rendezvous, Share
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints import scheduler_main
@@ -22,6 +24,25 @@ from sgl_engram.protocol.messages import Failed, Heartbeat, Ready, Starting, ToF
 
 SIGNAL_SECONDS = 0.2  # for a rank to act on one
 WATCH_SECONDS = 0.1
+
+NCCL_DEFAULTS = {
+    "NCCL_NVLS_ENABLE": "0",  # NVLink SHARP breaks start-up on some NVSwitch hosts
+    "NCCL_CUMEM_ENABLE": "0",  # as in trainers, with which this must agree
+    "NCCL_RUNTIME_CONNECT": "0",  # NCCL allocates its buffers at once, before the memory plan is made
+}
+
+
+def child_environment() -> dict[str, str]:
+    return NCCL_DEFAULTS | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+
+
+def check_machine(args: ServerArgs) -> None:
+    """Ranks check their GPU as they start. But a model from the hub is downloaded before that, which can take hours."""
+    if args.device != "cpu" and not is_local(args.model_path) and has_nvidia_gpu():
+        command = [sys.executable, "-P", "-m", "sgl_engram.model_executor.preflight", json.dumps(args.public())]
+        run = subprocess.run(command, env=child_environment(), stdout=subprocess.PIPE, text=True, check=False)
+        if run.returncode:
+            raise StartupError(run.stdout.strip() or f"The check of the GPU ended with status {run.returncode}.")
 
 
 class SchedulerProcess:
@@ -45,7 +66,7 @@ class SchedulerProcess:
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-m", scheduler_main.__name__, *arguments],
             stdin=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))} | secret,
+            env=child_environment() | secret,
             pass_fds=[] if rendezvous.listener is None else [rendezvous.listener],
             start_new_session=True,  # Ctrl-C is for the front to handle
         )

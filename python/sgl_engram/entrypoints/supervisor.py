@@ -12,7 +12,7 @@ from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import NANO_PATH, ServerArgs
 from sgl_engram.entrypoints.dialects.chat_completions_request import read_chat_completion
-from sgl_engram.entrypoints.rank_processes import SchedulerProcess, all_ready, rank_processes
+from sgl_engram.entrypoints.rank_processes import SchedulerProcess, all_ready, check_machine, rank_processes
 from sgl_engram.entrypoints.watchdog import watchdog
 from sgl_engram.frontend.errors import RequestError, ServerError
 from sgl_engram.frontend.status_log import log_status
@@ -35,6 +35,7 @@ async def running(
     if args.model_path == NANO_PATH:
         logger.warning("This is v41-nano, a tiny demonstration model. Name a real one with --model-path.")
     began = time.monotonic()
+    await asyncio.to_thread(check_machine, args)
     config = await asyncio.to_thread(ModelConfig.load, args)
     with rank_processes(config.pin(args)) as processes, watchdog(processes, args.watchdog_timeout) as stuck:
         file = None if args.skip_tokenizer_init else config.tokenizer_file
@@ -94,6 +95,7 @@ async def _relay(scheduler: SchedulerProcess, manager: TokenizerManager) -> None
 
 async def follow(args: ServerArgs) -> None:
     """Runs the ranks of a machine that serves no HTTP, until one of them ends."""
+    await asyncio.to_thread(check_machine, args)
     config = await asyncio.to_thread(ModelConfig.load, args)
     with rank_processes(config.pin(args)) as processes, watchdog(processes, args.watchdog_timeout) as stuck:
         await all_ready(processes)

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 
 import torch
@@ -22,6 +22,13 @@ from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.available_memory import measure_available_memory
 from sgl_engram.model_executor.memory_plan import MemoryPlan, plan_memory
 from sgl_engram.model_executor.model_runner import ModelRunner
+from sgl_engram.model_executor.preflight import (
+    check_kernels,
+    finish_cuda_builds,
+    refuse_silent_cpu,
+    start_cuda_builds,
+    warm_up_collectives,
+)
 from sgl_engram.model_executor.stage_graphs import stage_buckets
 from sgl_engram.model_loader.loader import ModelLoader, WeightBytes
 from sgl_engram.model_loader.updates import WeightUpdater
@@ -49,9 +56,14 @@ def phase(name: str) -> Iterator[None]:
 
 
 def start_runner(
-    args: ServerArgs, config: ModelConfig, wrap_ops: Callable[[Ops], Ops] | None = None, rendezvous: Rendezvous = ALONE
+    args: ServerArgs,
+    config: ModelConfig,
+    wrap_ops: Callable[[Ops], Ops] | None = None,
+    rendezvous: Rendezvous = ALONE,
+    on_plan: Callable[[MemoryPlan, torch.device], None] = lambda *_: None,
 ) -> tuple[ModelRunner, MemoryPlan]:
-    """`wrap_ops` lets a test or a benchmark watch the ops that the model calls."""
+    """`wrap_ops` lets a test or a benchmark watch the ops that the model calls. `on_plan` precedes the loading."""
+    refuse_silent_cpu(args)
     device = pick_device(args, rendezvous.rank)
     precision = config.dtype(args, device.type)
     dtype, spec = getattr(torch, precision), config.state(precision, args.layout(rendezvous.rank))
@@ -66,6 +78,12 @@ def start_runner(
         chosen, packing = _log_choice(ops), Layout.of(ops)
         check_platforms(device, ops.providers, parallel.host)
         ops = wrap_ops(ops) if wrap_ops else ops
+    builds = start_cuda_builds(shapes) if "hopper" in chosen and parallel.layout.machine.index == 0 else []
+    if device.type == "cuda":
+        with phase("Checking the GPU and the compilers"):
+            check_kernels(device, cuda="hopper" in chosen, triton=chosen != {"reference"})
+            rows = args.chunked_prefill_size if args.chunked_prefill_size > 0 else ServerArgs.chunked_prefill_size
+            warm_up_collectives(parallel, device, rows, shapes.hidden)
     with phase("Checking the model"):
         if args.table_placement != "gpu" and not config.family.tables and not rendezvous.rank:
             logger.warning("--engram-config and %s have no effect: the model has no n-gram tables.", HOST_TABLE)
@@ -78,29 +96,39 @@ def start_runner(
         most = WeightBytes(max(count for (count,) in parallel.host.all_gather_integers([own.resident])), own.tables)
         plan = plan_memory(args, config, spec, most, dtype, device.type, available)
         logger.info("Memory plan for %s", plan)
+    finish_cuda_builds([build for build in builds if build.done()])
+    on_plan(plan, device)
     with phase("Loading weights"):
-        sizes = plan.sizes
-        options = ModelOptions(
-            sizes.slots, sizes.longest_sequence, token_map, args.enable_return_routed_experts, args.round_wo_a_input
-        )
-        model = loader.load(options, ops, device, dtype, parallel)
+        model = loader.load(model_options(args, plan, token_map), ops, device, dtype, parallel)
         if device.type == "cuda":
             torch.cuda.empty_cache()
         updater = WeightUpdater(args, config, loader, token_map, device, parallel)
-        pools = StatePools(spec, sizes, device)
+        pools = StatePools(spec, plan.sizes, device)
         runner = ModelRunner(model, config, pools, ops, parallel, updater, args.cuda_graph_max_bs)
+    finish_cuda_builds(builds)
     if device.type == "cuda" and parallel.world.capturable and not args.disable_cuda_graph:
         if chosen == {"reference"}:
             logger.info("No CUDA graphs are captured, since the reference ops wait for the GPU.")
         else:
-            with phase("Compiling kernels and capturing graphs"):
-                decode = decode_buckets(min(args.cuda_graph_max_bs or sizes.slots, sizes.slots))
-                stages = stage_buckets(plan.chunk + sizes.slots, parallel.layout.attention.count)
-                decode = [] if args.disable_decode_cuda_graph else decode
-                runner.capture_graphs(decode, [] if args.disable_prefill_cuda_graph else stages)
+            with phase("Capturing graphs"):
+                capture_graphs(args, runner, plan)
     if device.type == "cuda":
         logger.info("%s of the GPU is left for scratch.", show_bytes(torch.cuda.mem_get_info()[0]))
     return runner, plan
+
+
+def model_options(args: ServerArgs, plan: MemoryPlan, token_map: Sequence[int]) -> ModelOptions:
+    slots, longest = plan.sizes.slots, plan.sizes.longest_sequence
+    return ModelOptions(slots, longest, token_map, args.enable_return_routed_experts, args.round_wo_a_input)
+
+
+def capture_graphs(args: ServerArgs, runner: ModelRunner, plan: MemoryPlan) -> None:
+    slots = plan.sizes.slots
+    decode = decode_buckets(min(args.cuda_graph_max_bs or slots, slots))
+    stages = stage_buckets(plan.chunk + slots, runner.parallel.layout.attention.count)
+    runner.capture_graphs(
+        [] if args.disable_decode_cuda_graph else decode, [] if args.disable_prefill_cuda_graph else stages
+    )
 
 
 def _log_choice(ops: Ops) -> set[str]:

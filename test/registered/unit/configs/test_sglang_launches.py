@@ -99,6 +99,7 @@ COMMANDS = [
     "--tp 4 --disaggregation-mode decode --disaggregation-transfer-backend mooncake --disaggregation-ib-device mlx5_0",
     f"{CI} --attn-dp-size 1 --enable-encoder-swa-bounded-replay",
     f"{CI} --attn-dp-size 1 --dsv4-attn-backend trtllm",
+    f"{CI} --attn-dp-size 2 --enable-dp-lm-head --moe-a2a-backend none",
     f"--tp 4 {DSPARK} --language-model-only --disaggregation-mode prefill --enable-prefill-cp --attn-cp-size 4"
     """ --cp-strategy interleave --max-prefill-tokens 4096 --model-loader-extra-config '{"num_threads": 6}'""",
 ]
