@@ -118,7 +118,7 @@ class TestSpeculative(Cases, unittest.TestCase):
 
         def guess_badly(*args):
             guesses, confidence = draft(*args)
-            guesses[:, -1] = BAD
+            guesses[:, 0] = BAD
             return guesses, confidence
 
         with mock.patch.object(speculator, "draft", mock.Mock(side_effect=guess_badly, rows=draft.rows)):

@@ -116,7 +116,7 @@ class TestShadowCatchesBugs(unittest.TestCase):
             "linear": lambda x, weight: Ops.linear(x.float(), weight).to(x.dtype),  # skips the input's rounding
             "swiglu": lambda up, limit: Ops.swiglu(up, 1e9),
             "pick_blocks": lambda scores, *rest: Ops.pick_blocks(-scores, *rest),
-            "store_compressed": lambda latent, rope, *rest: Ops.store_compressed(latent, rope.roll(1, 0), *rest),
+            "store_compressed": lambda latent, rope, *rest, **_: Ops.store_compressed(latent, rope.roll(1, 0), *rest),
             "store_recent": lambda recent, rows: None,
             "attend_and_project": lambda *args: Ops().attend_and_project(*args),  # without the fault of its links
             "route": lambda x, router, in_image: Ops.route(
