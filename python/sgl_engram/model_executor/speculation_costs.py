@@ -38,6 +38,8 @@ def measure_costs(speculator: Speculator, runner: ModelRunner, vocab_size: int) 
         for rows in speculator.row_buckets
     ]
 
+    runner.pools.take_non_finite()  # or the first requests in these slots would answer for these rows
+
     # Every rank's scheduler has to make the same choices.
     drafting, stepping = (runner.parallel.host.all_gather_integers(times)[0] for times in (drafting, stepping))
     return Costs(dict(zip(batches, drafting, strict=True)), dict(zip(speculator.row_buckets, stepping, strict=True)))
