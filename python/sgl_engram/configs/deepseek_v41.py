@@ -38,6 +38,7 @@ class DeepseekV41Config(FamilyConfig, frozen=True, kw_only=True):
         "scale_fmt": "ue8m0",
         "expert_dtype": "fp4",
     }
+    batch_invariant: ClassVar[bool] = True
     cpu_dtype: ClassVar[Dtype] = "bfloat16"  # float32 would leave out the rounding that the model was trained with
     has_generation_config: ClassVar[bool] = False  # its defaults are the API's own
     optional_prefixes: ClassVar[tuple[str, ...]] = (*DRAFT_PREFIXES, *VISION_PREFIXES)

@@ -20,6 +20,7 @@ class FamilyConfig(Struct, frozen=True, kw_only=True):
 
     quantised: ClassVar[bool] = False  # whether its weights and cache are in FP8 and FP4
     quantization: ClassVar[dict[str, Any]] = {}  # its published `quantization_config`
+    batch_invariant: ClassVar[bool] = False  # whether our kernels give its rows the same bits in any step
     cpu_dtype: ClassVar[Dtype] = "float32"  # what `--dtype auto` means there, where bfloat16 is the slower
     has_generation_config: ClassVar[bool] = True  # whether `generation_config.json` applies, if it is there
     optional_prefixes: ClassVar[tuple[str, ...]] = ()  # of the tensors that flags can leave out

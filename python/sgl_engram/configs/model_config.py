@@ -33,6 +33,7 @@ _MAX_RANKS = 64  # that an error message suggests
 
 
 class _TokenIds(msgspec.Struct):
+    bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
     image_token_id: int | None = None
 
@@ -48,6 +49,7 @@ class ModelConfig:
     context_len: int
     eos_token_ids: tuple[int, ...]
     family: FamilyConfig
+    bos_token_ids: tuple[int, ...] = ()  # one or none
     image_token_id: int | None = None
     ngram_embedding_n: int = 0  # the longest n-gram of an n-gram input embedding, which Engram is not
     sampling_defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
@@ -69,7 +71,8 @@ class ModelConfig:
         with _blaming(file):
             fields = FAMILIES[known[0]].fields(raw, args)
             family = msgspec.convert(fields, FAMILIES[known[0]], strict=False)
-            ids = msgspec.convert({"eos_token_id": fields.get("eos_token_id")} | raw, _TokenIds, strict=False)
+            nested = {name: fields.get(name) for name in ("bos_token_id", "eos_token_id")}
+            ids = msgspec.convert(nested | raw, _TokenIds, strict=False)
         if family.vision and ids.image_token_id is None:
             raise StartupError(f"{file} has a vision_config but no image_token_id")
         generation = _read_generation(path) if family.has_generation_config else GenerationConfig()
@@ -89,6 +92,7 @@ class ModelConfig:
             context_len=args.context_length or family.max_position_embeddings,
             eos_token_ids=_drawable([ids.eos_token_id, generation.eos_token_id], family.vocab_size),
             family=family,
+            bos_token_ids=_drawable([ids.bos_token_id], family.vocab_size),
             image_token_id=ids.image_token_id,
             ngram_embedding_n=family.ngram_embedding_n,
             sampling_defaults=generation.sampling,

@@ -52,6 +52,7 @@ class ServerArgs:
     )
     round_wo_a_input: bool = _flag(True, "Round the input of attention's wo_a GEMM to FP8.")
     random_seed: Count | None = _flag(None, "Seeds the seeds of requests that bring none.")
+    enable_deterministic_inference: bool = _flag(False, "Refuse to start unless replies are the same in any batch.")
     language_only: bool = _flag(False, "Do not load the vision tower, and refuse images.")
 
     # Several GPUs

@@ -12,6 +12,7 @@ import torch
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.ranks import ALONE, Rendezvous
+from sgl_engram.configs.same_bits import why_bits_vary
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.table_placement import HOST_TABLE
 from sgl_engram.configs.units import show_bytes
@@ -77,6 +78,8 @@ def start_runner(
             raise StartupError(str(error)) from error
         chosen, packing = _log_choice(ops), Layout.of(ops)
         check_platforms(device, ops.providers, parallel.host)
+        if args.enable_deterministic_inference and (cause := why_bits_vary(config, device.type, chosen)):
+            raise StartupError(f"--enable-deterministic-inference cannot be honoured: {cause}.")
         ops = wrap_ops(ops) if wrap_ops else ops
     builds = start_cuda_builds(shapes) if "hopper" in chosen and parallel.layout.machine.index == 0 else []
     if device.type == "cuda":
