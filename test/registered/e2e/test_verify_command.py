@@ -1,6 +1,8 @@
 """`python -m sgl_engram verify` passes a sound deployment, and names the feature that a fault comes with."""
 
 import contextlib
+import dataclasses
+import functools
 import io
 import os
 import sys
@@ -13,7 +15,8 @@ from sgl_engram.configs.flags import from_keywords
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.scheduler_main import SUBSTITUTE_VARIABLE
-from sgl_engram.entrypoints.verify import command
+from sgl_engram.entrypoints.verify import command, trials
+from sgl_engram.entrypoints.verify.prompts import make_prompts
 from sgl_engram.entrypoints.verify.trials import Difference
 from sgl_engram.entrypoints.verify.variants import variants_of
 from testkit.fixtures import TINY_CHECKPOINT
@@ -35,6 +38,27 @@ StatePools.load_window = lambda self, slot, edge, window: self.rings["windows"][
 """
 
 
+class GpuEngine(contextlib.nullcontext):
+    """Token t has the logprob -t, and on the references 0.1 less. The fault comes with CUDA graphs."""
+
+    def __init__(self, fault, **args):
+        super().__init__(self)
+        self._references, self._fault = args["kernels"] == "reference", not args["disable_cuda_graph"] and fault
+        assert not (self._references and args["enable_deterministic_inference"])
+
+    def get_server_info(self):
+        return {"device": "cuda", "chosen_kernels": {"attend": "reference" if self._references else "hopper"}}
+
+    def generate(self, input_ids, sampling_params, logprob_start_len=None, **_):
+        def scores(tokens):
+            return [[-token - 0.1 * self._references - 1e-7 * (self._fault == "last bit")] for token in tokens]
+
+        if logprob_start_len is not None:
+            return {"meta_info": {"input_token_logprobs": scores(input_ids[logprob_start_len:])}}
+        tokens = [1 + (self._fault == "other token")] * sampling_params["max_new_tokens"]
+        return [{"output_ids": tokens, "meta_info": {"output_token_logprobs": scores(tokens)}}] * len(input_ids)
+
+
 def verify(*flags):
     """The exit status or message, and the report's rows by feature."""
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()):
@@ -52,7 +76,7 @@ class TestVerify(unittest.TestCase):
         self.enterContext(mock.patch.object(sys, "path", [folder, *sys.path]))
         self.enterContext(mock.patch.dict(os.environ, {SUBSTITUTE_VARIABLE: "forgetful"}))
         few = ["--engram-config", '{"placement": "disk"}', "--decoder-replay", "off", "--disable-overlap-schedule"]
-        status, rows = verify(*few, "--dtype", "float32", "--page-size", "8", "--lengths", "90", "--new-tokens", "3")
+        status, rows = verify(*few, "--dtype", "float32", "--lengths", "140", "--new-tokens", "3")
         *table, ending = rows.items()
         fine = [(feature, "ok") for feature in ("plain decoding", "batching", "chunked prefill")]
         self.assertEqual((status, table), (2, [*fine, ("prefix cache", "DIFFERS")]))
@@ -62,7 +86,22 @@ class TestVerify(unittest.TestCase):
     def test_the_kernels_graphs_and_drafts_pass(self):
         status, rows = verify("--speculative-algorithm", "DSPARK", "--lengths", "20", "700")
         self.assertEqual(status, 0, rows)
-        self.assertLessEqual({"kernels", "CUDA graphs", "speculation", "exact replay"}, set(rows))
+        exact = ("plain decoding", "batching", "CUDA graphs", "prefix cache", "speculation", "exact replay")
+        self.assertEqual([rows[feature] for feature in ("kernels", *exact)], ["ok", *["equal"] * len(exact)])
+
+    def test_only_the_kernels_get_a_tolerance_where_equal_bits_are_promised(self):
+        for fault, verdict in [(None, "equal"), ("last bit", "DIFFERS"), ("other token", "DIFFERS")]:
+            with self.subTest(fault), mock.patch.object(trials, "Engine", functools.partial(GpuEngine, fault)):
+                status, rows = verify("--lengths", "9", "--enable-deterministic-inference", "--hicache-size", "1")
+                self.assertEqual(list(rows)[:3], ["kernels", "plain decoding", "batching"])
+                self.assertEqual([rows[name] for name in ("kernels", "chunked prefill")], ["ok", "equal"])
+                self.assertEqual((status, rows["CUDA graphs"]), (2 if fault else 0, verdict))
+
+    def test_prompts_begin_with_bos_though_the_tokenizer_adds_none(self):
+        config = ModelConfig.load(ServerArgs(model_path=str(TINY_CHECKPOINT)))
+        for each in (config, dataclasses.replace(config, tokenizer_file=None)):
+            prompts = make_prompts(each, [1, 30], None)
+            self.assertEqual([(prompt[0], len(prompt)) for prompt in prompts], [(0, 1), (0, 1), (0, 30), (0, 30)])
 
     def test_each_variant_adds_one_feature_and_the_last_has_them_all(self):
         own = ServerArgs(tp_size=4, ep_size=2, engram_config='{"placement": "cpu"}', decoder_replay="bounded")

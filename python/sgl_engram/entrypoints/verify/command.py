@@ -34,7 +34,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--lengths", type=int, nargs="+", metavar="N", help=f"Of the prompts. {list(LENGTHS)}")
     parser.add_argument("--new-tokens", type=int, default=32, metavar="N", help="To generate from each. [32]")
     parser.add_argument("--text", type=Path, metavar="FILE", help="To cut the prompts from. [Python's manual]")
-    parser.add_argument("--tolerance", type=float, metavar="X", help="The largest mean difference that passes.")
+    parser.add_argument("--tolerance", type=float, metavar="X", help="For rows that may round differently.")
     own, others = parser.parse_known_args(argv)
     if min(own.new_tokens, *own.lengths or LENGTHS) < 1 or not 0 <= (own.tolerance or 0) < math.inf:
         parser.error("--lengths and --new-tokens must be positive, and --tolerance a number from 0 up")
@@ -57,16 +57,19 @@ def report(differences: Sequence[Difference], tolerance: float) -> tuple[str, bo
     rows = [["Feature added", *(f"Mean at {length}" for length in lengths), "Largest", ""]]
     failed = []
     for each in differences:
-        verdict = "ok" if max(each.means.values()) <= tolerance else "DIFFERS"
         if each.feature == APPROXIMATE:
             verdict = "approximate"
+        elif each.same_bits is None:
+            verdict = "ok" if max(each.means.values()) <= tolerance else "DIFFERS"
+        else:
+            verdict = "equal" if each.same_bits else "DIFFERS"
         failed += [each.feature] * (verdict == "DIFFERS")
         rows.append(
             [each.feature, *(f"{value:.2g}" for value in (*map(each.means.get, lengths), each.largest)), verdict]
         )
     table = [f"{first:<28}{''.join(f'{cell:>15}' for cell in cells)}  {last}".rstrip() for first, *cells, last in rows]
     ending = f"The first to differ is {failed[0]}." if failed else "No feature differs."
-    return "\n".join([*table, f"The tolerance for a mean is {tolerance:g}. {ending}"]), not failed
+    return "\n".join([*table, f"Where equal bits are not promised, a mean may be {tolerance:g}. {ending}"]), not failed
 
 
 def _measure(
@@ -85,6 +88,6 @@ def _measure(
     on_ids = replace(args, skip_tokenizer_init=True, chat_template=None)
     variants = variants_of(on_ids, max(lengths) + new_tokens + 1, config.family)
     found, device = compare(
-        variants, prompts, new_tokens, lambda feature: print(f"Starting: {feature}", file=sys.stderr)
+        variants, config, prompts, new_tokens, lambda feature: print(f"Starting: {feature}", file=sys.stderr)
     )
     return found, config.dtype(args, device)

@@ -7,6 +7,10 @@ from sgl_engram.configs.family import FamilyConfig
 from sgl_engram.configs.ranks import RankLayout
 from sgl_engram.configs.server_args import ServerArgs
 
+# These round differently from the variant before them. Each scores the replies of those that come after it.
+BASELINES = ("plain", "kernels", "expert and data parallelism")
+NEED_KERNELS = ("kernels", "CUDA graphs")
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -23,13 +27,19 @@ def variants_of(own: ServerArgs, longest: int, family: FamilyConfig) -> list[Var
     tensors_only = {"ep_size": 1, "attn_dp_size": 1} if family.divides(RankLayout(0, own.tp_size)) else {}
     from_files = family.tables and own.load_format != "dummy" and own.table_placement != "file"
     plain_settings: dict[str, dict[str, Any]] = {
-        "kernels": {"kernels": "reference"},
-        "table placement": {"engram_config": '{"placement": "disk"}'} if from_files else {},  # it always fits
+        "kernels": {"kernels": "reference", "enable_deterministic_inference": False},
         "expert and data parallelism": tensors_only,
-        "chunked prefill": {"chunked_prefill_size": -1, "context_length": longest},
+        "table placement": {"engram_config": '{"placement": "disk"}'} if from_files else {},  # it always fits
+        "page size": {"page_size": ServerArgs.page_size},
+        "chunked prefill": {"chunked_prefill_size": -1, "max_prefill_tokens": None, "context_length": longest},
         "CUDA graphs": {"disable_cuda_graph": True},
         "overlap scheduling": {"disable_overlap_schedule": True},
-        "prefix cache": {"disable_radix_cache": True},
+        "prefix cache": {
+            "disable_radix_cache": True,
+            "enable_hierarchical_cache": own.enable_hierarchical_cache and None,
+            "hicache_ratio": None,
+            "hicache_size": 0,
+        },
         "speculation": {
             "speculative_algorithm": "none",
             "speculative_dspark_block_size": None,
