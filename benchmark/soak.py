@@ -2,7 +2,8 @@
 
 python benchmark/soak.py [--requests N] [--concurrency N] [--dtype float32|bfloat16] [--output FILE]
 
-float32 checks every reply against the exact tier. On a GPU, bfloat16 runs the kernels and graphs.
+float32 checks every reply against the exact tier. On a GPU, bfloat16 runs the kernels and graphs, and every reply
+must have the bits of a lone, cold run.
 """
 
 import asyncio
@@ -109,7 +110,8 @@ def growth(server: Server) -> dict[str, float]:
 
 
 def soak(server: Server, exact: bool, count: int, concurrency: int) -> dict[str, float]:
-    requests, tally, memory, began = Requests(server, exact), Tally(), [], time.perf_counter()
+    requests = Requests(server, exact, same_bits=not exact and DEVICE == "cuda")
+    tally, memory, began = Tally(), [], time.perf_counter()
     for part in range(PARTS):
         send_part(server, requests, tally, range(part * count // PARTS, (part + 1) * count // PARTS), concurrency)
         memory.append(memory_mib(server))

@@ -1,9 +1,9 @@
-"""Run the kernels' tests under compute-sanitizer's memcheck, side by side on one GPU.
+"""Run the kernels' tests under compute-sanitizer's memcheck, synccheck and racecheck, side by side on one GPU.
 
-python test/memcheck.py [--jobs N] [--timeout SECONDS] [-k WORD ...]
+python test/memcheck.py [--tools TOOL ...] [--jobs N] [--timeout SECONDS] [-k WORD ...]
 
-It fails if an access is bad, a test fails, or the time runs out. Warm kernel caches make it much quicker. Tests that
-need CUDA graphs are skipped, and those that find the GPU's memory full are run again by fewer workers.
+It fails if a tool finds an error, a test fails, or a tool's time runs out. Warm kernel caches make it much quicker.
+Tests that need CUDA graphs are skipped, and those that find the GPU's memory full are run again by fewer workers.
 """
 
 import argparse
@@ -23,6 +23,7 @@ KERNEL_TESTS = Path(__file__).with_name("registered") / "kernels"
 # Parts of the names of torch's and cuBLAS's kernels. The references run on those, and checking them would take hours.
 FOREIGN_KERNELS = ("at6native", "at4cuda", "at_cuda_detail", "cutlass", "cublas", "nvjet", "xmma", "gemv", "gemmSN")
 FOREIGN_TESTS = "test_library_kernels"
+TOOLS = {"memcheck": ["--padding=256"], "synccheck": [], "racecheck": []}  # with their own options
 MAX_JOBS = 8  # twice as many fill an 80 GB GPU
 
 
@@ -67,16 +68,10 @@ def succeeds(worker: subprocess.Popen[bytes], deadline: float) -> bool:
         return False
 
 
-def supervise(jobs: int, timeout: float) -> bool:
+def supervise(tool: str, jobs: int, timeout: float) -> bool:
     if shutil.which("compute-sanitizer") is None:
         sys.exit("compute-sanitizer is not on PATH. It comes with the CUDA toolkit.")
-    sanitizer = [
-        "compute-sanitizer",
-        "--tool=memcheck",
-        "--error-exitcode=1",
-        "--report-api-errors=no",
-        "--padding=256",
-    ]
+    sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no", *TOOLS[tool]]
     sanitizer += [word for part in FOREIGN_KERNELS for word in ("--kernel-name-exclude", f"kns={part}")]
     # Within a block of the caching allocator, an access past a tensor's end would go unnoticed.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
@@ -92,19 +87,24 @@ def supervise(jobs: int, timeout: float) -> bool:
                 break
             for claim in unfinished:
                 claim.rmdir()
-    print(f"{len(claimed) - len(unfinished)} tests ran.", *(f"Unfinished: {c.name}" for c in unfinished), sep="\n")
+    print(f"{len(claimed) - len(unfinished)} tests ran under {tool}.")
+    for claim in unfinished:
+        print(f"Unfinished: {claim.name}")
     return bool(claimed) and not unfinished and all(outcomes)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
     parser.add_argument("--jobs", type=int, default=min(len(os.sched_getaffinity(0)), MAX_JOBS))
     parser.add_argument("--timeout", type=float, default=600, metavar="SECONDS")
     parser.add_argument("-k", dest="words", nargs="+", default=[], metavar="WORD", help="only tests so named")
     parser.add_argument("--claims", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    passed = work(options.claims, options.words) if options.claims else supervise(options.jobs, options.timeout)
-    sys.exit(not passed)
+    if options.claims:
+        sys.exit(not work(options.claims, options.words))
+    passed = [supervise(tool, options.jobs, options.timeout) for tool in options.tools]
+    sys.exit(not all(passed))
 
 
 if __name__ == "__main__":

@@ -4,10 +4,11 @@ import unittest
 
 from benchmark.soak import FLAGS, TOKENS_PER_SLOT, Tally, send_part
 from benchmark.soak_requests import Requests
-from testkit.registry import register_cpu_ci
-from testkit.replies import serve
+from testkit.registry import register_cpu_ci, register_cuda_ci
+from testkit.replies import DEVICE, serve
 
 register_cpu_ci(est_time=75, suite="base-b-test-cpu")
+register_cuda_ci(est_time=90, stage="base-b", runner_config="1-gpu-small")
 
 
 class TestSoak(unittest.TestCase):
@@ -17,6 +18,13 @@ class TestSoak(unittest.TestCase):
             send_part(server, requests, tally, range(100), concurrency=32)
         self.assertEqual(tally.failures, [])
         self.assertEqual(set(tally.counts), {*requests.kinds, "hits", "retracted", "speculated"})
+
+    @unittest.skipUnless(DEVICE == "cuda", "only the GPU's kernels promise this")
+    def test_every_reply_has_the_bits_of_a_lone_run(self):
+        with serve(*FLAGS, dtype="bfloat16", tokens=64 * TOKENS_PER_SLOT, slots=64) as server:
+            requests, tally = Requests(server, exact=False, same_bits=True), Tally()
+            send_part(server, requests, tally, range(1000), concurrency=64)
+        self.assertEqual(tally.failures[:3], [])
 
 
 if __name__ == "__main__":
