@@ -26,8 +26,7 @@ def chat_goldens(tier):
 
 def chat_as_generate(server, messages, request):
     """Asks chat for what the /generate body `request` asks, and returns the reply in /generate's shape."""
-    native = ("input_ids", "sampling_params", "return_logprob")
-    fields = {name: value for name, value in request.items() if name not in native}
+    fields = {name: value for name, value in request.items() if name not in ("input_ids", "sampling_params")}
     extras = {"messages": messages, "logprobs": True, "return_meta_info": True, "return_token_ids": True}
     (choice,) = server.post("/v1/chat/completions", fields | request["sampling_params"] | extras)["choices"]
     assert choice["prompt_token_ids"] == request["input_ids"]
