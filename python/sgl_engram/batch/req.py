@@ -34,7 +34,7 @@ class Req:
         self.id, self.priority, self.arrival = request.id, request.priority, arrival
         self.sampling, self.logprobs = request.sampling, request.logprobs
         self.images, self.guide = request.images, guide
-        self.prompt = array("i", request.input_ids)
+        self.prompt = array("i", request.input_ids.data)
         self.tokens = self.prompt[:]  # what the model is fed: the prompt, then the output that has reached the host
         for image in self.images:
             self.tokens[image.start : image.start + image.length] = _stand_in_ids(image)

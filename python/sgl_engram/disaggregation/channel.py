@@ -9,7 +9,6 @@ import asyncio
 import hashlib
 import threading
 from abc import ABC, abstractmethod
-from array import array
 from collections import deque
 from collections.abc import Callable, Collection, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -270,7 +269,7 @@ class HandoffChannel(ABC):
 def request_digests(request: Generate) -> dict[str, bytes]:
     """What shapes the prefill server's results, each under its name for an error message."""
     parts = {
-        "prompts": b"".join([array("i", request.input_ids), *(image.digest for image in request.images)]),
+        "prompts": b"".join([request.input_ids.data, *(image.digest for image in request.images)]),
         "requests for logprobs": msgspec.msgpack.encode(request.logprobs),
         "requests for routed experts": msgspec.msgpack.encode(request.routing_start),
         "values of `max_new_tokens`": msgspec.msgpack.encode(request.sampling.max_new_tokens > 0),

@@ -14,6 +14,7 @@ from sgl_engram.entrypoints.dialects.writer import full_reply
 from sgl_engram.frontend.bootstrap import BOOTSTRAP_FIELDS
 from sgl_engram.frontend.chat_stream import ChatStream
 from sgl_engram.frontend.generation import Generation
+from sgl_engram.frontend.long_text import with_plain_texts
 from sgl_engram.frontend.replies import Json
 from sgl_engram.frontend.requests import UNSUPPORTED_INPUTS, Prompt, parse_generate
 from sgl_engram.frontend.tokenizer_manager import TokenizerManager
@@ -36,10 +37,13 @@ class GenerateCall:
             return await manager.submit(self._request.prompts, bootstrap=bootstrap)
 
     async def whole(self, manager: TokenizerManager, generation: Generation) -> Json | list[Json]:
-        return await manager.replies(generation, self._request.batched).whole()
+        reply: Json | list[Json] = with_plain_texts(await manager.replies(generation, self._request.batched).whole())
+        return reply
 
-    def events(self, manager: TokenizerManager, generation: Generation) -> AsyncIterator[list[Json]]:
-        return manager.replies(generation, self._request.batched).events(manager.args.incremental_streaming_output)
+    async def events(self, manager: TokenizerManager, generation: Generation) -> AsyncIterator[list[Json]]:
+        replies = manager.replies(generation, self._request.batched)
+        async for events in replies.events(manager.args.incremental_streaming_output):
+            yield with_plain_texts(events)
 
 
 class ChatCall:
@@ -54,14 +58,16 @@ class ChatCall:
             return await manager.submit_chat(self._chat, bootstrap)
 
     async def whole(self, manager: TokenizerManager, generation: Generation) -> Json:
-        return await full_reply(generation, ChatCompletionWriter(manager, self._request, generation))
+        writer = ChatCompletionWriter(manager, self._request, generation)
+        reply: Json = with_plain_texts(await full_reply(generation, writer))
+        return reply
 
     async def events(self, manager: TokenizerManager, generation: Generation) -> AsyncIterator[list[Json]]:
         writer = ChatCompletionWriter(manager, self._request, generation)
         yield writer.opening()
         async for updates in ChatStream(generation).updates():
             if chunks := [chunk for update in updates for chunk in writer.events(update)]:
-                yield chunks
+                yield with_plain_texts(chunks)
 
 
 Call = GenerateCall | ChatCall

@@ -1,6 +1,7 @@
 """A request in progress, as its reader sees it."""
 
 import asyncio
+import itertools
 from collections.abc import Callable
 from typing import Self, TypeVar
 
@@ -8,6 +9,9 @@ from sgl_engram.frontend.errors import ApiError, RequestError, ServerError
 from sgl_engram.frontend.sample import Sample
 
 T = TypeVar("T")
+
+# Each is a few milliseconds of formatting.
+_SAMPLES_AT_ONCE, _ENTRIES_ON_THE_LOOP = 256, 4096
 
 
 class Generation:
@@ -22,6 +26,7 @@ class Generation:
         self._drop = drop
         self._unfinished = len(samples)
         self._changed: dict[int, Sample] = {}
+        self._has_backlog = False
         self._failure: ApiError | None = None
         self._news = asyncio.Event()
 
@@ -53,14 +58,19 @@ class Generation:
         return self.samples
 
     async def written(self, write: Callable[[], T]) -> T:
-        """The result of `write`, which formats the ended samples. Logprobs can take seconds, so they leave the loop."""
-        return await asyncio.to_thread(write) if any(sample.prepared.logprobs for sample in self.samples) else write()
+        """The result of `write`, which formats the ended samples. That leaves the loop if it may take long."""
+        prompts = (sample.prepared for sample in self.samples)
+        entries = sum(len(prepared.input_ids) + prepared.logprob_entries + 64 for prepared in prompts)
+        entries += sum(sample.completion_tokens for sample in self.samples)
+        return await asyncio.to_thread(write) if entries > _ENTRIES_ON_THE_LOOP else write()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> list[Sample]:
         """Read all of these before the next `await`: a sample that changes meanwhile is given again."""
+        if self._has_backlog:
+            await asyncio.sleep(0)
         while not self._changed:
             if self._failure:
                 raise self._failure
@@ -68,8 +78,9 @@ class Generation:
                 raise StopAsyncIteration
             self._news.clear()
             await self._news.wait()
-        changed, self._changed = self._changed, {}
-        return list(changed.values())
+        changed = [self._changed.pop(index) for index in list(itertools.islice(self._changed, _SAMPLES_AT_ONCE))]
+        self._has_backlog = bool(self._changed)
+        return changed
 
     def __enter__(self) -> Self:
         return self

@@ -6,9 +6,9 @@ import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated
 
 import msgspec
+import numpy as np
 
 from sgl_engram.chat.conversation import ChatError
 from sgl_engram.chat.registry import load_template
@@ -23,6 +23,7 @@ from sgl_engram.frontend.stops import Stop, StopRegex, StopString
 from sgl_engram.frontend.tokenizer import Tokenizer
 from sgl_engram.grammar.compiler import GrammarCompiler
 from sgl_engram.protocol.messages import BootstrapRoom, Generate, Guidance, Image, LogprobParams, SamplingParams
+from sgl_engram.protocol.token_ids import TokenIds
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ class PreparedPrompt:
     """What the samples of one prompt share."""
 
     prompt: Prompt
-    input_ids: list[int]
+    input_ids: TokenIds
     sampling: SamplingParams
     logprobs: LogprobParams | None
     routing_start: int | None
@@ -54,7 +55,7 @@ class PreparedPrompt:
     max_mask_ids: int = MAX_MASK_IDS
     new_parser: Callable[[], ReplyParser] | None = None  # a chat has one
 
-    def message(self, message_id: int, sample_index: int, room: BootstrapRoom | None) -> Generate:
+    def message(self, message_id: int, sample_index: int, batch_index: int, room: BootstrapRoom | None) -> Generate:
         sampling = msgspec.structs.replace(self.sampling, sample_index=sample_index)
         return Generate(
             message_id,
@@ -68,6 +69,7 @@ class PreparedPrompt:
             self.guidance,
             self.dp_rank,
             room,
+            batch_index=batch_index,
         )
 
     def without_results(self) -> "PreparedPrompt":
@@ -90,7 +92,6 @@ class InputProcessor:
         self._config = config
         self._tokenizer = tokenizer
         self._pool_tokens = pool_tokens
-        self._id_list = list[Annotated[int, msgspec.Meta(ge=0, lt=config.vocab_size)]]
         self._seeds = random.Random(args.random_seed)
         self.sampling_defaults = _with_defaults(config.sampling_defaults, NEUTRAL_SAMPLING)
         self.max_characters = config.context_len * tokenizer.longest_token if tokenizer else 0  # no more can fit
@@ -167,13 +168,13 @@ class InputProcessor:
         assert self._grammars
         return self._grammars
 
-    def check_ids(self, name: str, tokens: list[int]) -> None:
+    def check_ids(self, name: str, tokens: Sequence[int] | TokenIds) -> None:
         size = self._config.vocab_size
-        try:
-            msgspec.convert(tokens, self._id_list)  # three times as fast as min and max
-        except msgspec.ValidationError:
-            invalid = next(token for token in tokens if not 0 <= token < size)
-            raise RequestError(f"{name} has the token id {invalid}, but ids run from 0 to {size - 1}.") from None
+        with contextlib.suppress(OverflowError):
+            if not tokens or np.frombuffer(TokenIds.of(tokens).data, np.uint32).max() < size:
+                return
+        invalid = next(token for token in tokens if not 0 <= token < size)
+        raise RequestError(f"{name} has the token id {invalid}, but ids run from 0 to {size - 1}.")
 
     def _prepare(
         self, prompt: Prompt, grammar: str | None, default_new_tokens: int, regexes: dict[str, StopRegex], began: float
@@ -181,6 +182,8 @@ class InputProcessor:
         ids = prompt.input_ids if prompt.text is None else self._encode(prompt.text)
         if not ids:
             raise RequestError("The prompt is empty.")
+        with contextlib.suppress(OverflowError):  # which the check reports
+            ids = TokenIds.of(ids)
         self.check_ids("The prompt", ids)
         if self._args.allow_auto_truncate and not prompt.image_data and len(ids) > (room := self._max_prompt(prompt)):
             logger.warning("The prompt of rid %r is cut from %d tokens to %d.", prompt.rid, len(ids), room)
@@ -189,8 +192,8 @@ class InputProcessor:
         reasoning_end = template.reasoning_end if template and ids[-1] == template.reasoning_start else None
         ids, images = self.images.place(ids, prompt.image_data, prompt.cache_scope, began)
         return PreparedPrompt(
-            prompt=prompt,
-            input_ids=ids,
+            prompt=msgspec.structs.replace(prompt, input_ids=[]),
+            input_ids=TokenIds.of(ids),
             sampling=self._sampling(options, self._new_tokens(options, len(ids), default_new_tokens)),
             logprobs=self._logprobs(prompt, len(ids)) if prompt.return_logprob or prompt.wants_sampling_mask else None,
             routing_start=self._routing_start(prompt, len(ids)) if prompt.return_routed_experts else None,

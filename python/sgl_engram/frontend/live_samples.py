@@ -1,6 +1,7 @@
 """The samples that have been accepted and have not ended."""
 
-from collections.abc import Callable, Iterable
+import asyncio
+from collections.abc import Callable, Iterable, Iterator
 
 from sgl_engram.frontend.errors import ServerError
 from sgl_engram.frontend.generation import Generation
@@ -10,6 +11,8 @@ from sgl_engram.frontend.sample import Ending, Sample
 from sgl_engram.protocol.messages import Cancel, Generate, Output, RejectRooms, SetWeightVersion, ToScheduler
 
 ABORTED = Ending("abort", message="The request was aborted.")
+
+_MESSAGES_AT_ONCE, _BYTES_AT_ONCE = 128, 4 << 20
 
 
 class LiveSamples:
@@ -25,6 +28,7 @@ class LiveSamples:
         self._send, self._metrics = send, metrics
         self._live: dict[int, tuple[Sample, Generation]] = {}
         self._held: dict[int, Generate] = {}
+        self._batches: dict[Generation, int] = {}  # the live samples of each request that has several
 
     def __len__(self) -> int:
         return len(self._live)
@@ -38,21 +42,28 @@ class LiveSamples:
         """How many the scheduler is working on."""
         return len(self._live) - self.held
 
-    def start(self, message: Generate, sample: Sample, generation: Generation, is_aborted: bool) -> None:
-        sample.weight_version = self.weights.version
-        self._live[message.id], self._held[message.id] = (sample, generation), message
-        if is_aborted:
-            self._end([message.id], ABORTED)
-        elif not self.holding:
-            self._dispatch(message.id)
+    def excess_over(self, samples: int) -> int:
+        """How many belong to requests beyond the first `samples` of each."""
+        return sum(max(count - samples, 0) for count in self._batches.values())
+
+    def start(self, messages: list[Generate], generation: Generation, aborted: tuple[str, ...]) -> None:
+        """Takes a message for each of the generation's samples. `aborted` has prefixes of rids."""
+        if len(messages) > 1:
+            self._batches[generation] = len(messages)
+        for message, sample in zip(messages, generation.samples, strict=True):
+            sample.weight_version = self.weights.version
+            self._live[message.id], self._held[message.id] = (sample, generation), message
+        ids = [message.id for message in messages]
+        if aborted:
+            self._end([key for key in ids if self._live[key][0].rid.startswith(aborted)], ABORTED)
+        self._dispatch_in_turns(iter(ids))
 
     def release(self, refusal: str | None) -> None:
         """Sends the samples that were held back or, if there is a `refusal`, fails them with it."""
         self.holding = False
         if refusal:
             self._end(list(self._held), Ending("error", message=refusal, status=503))
-        for key in list(self._held):
-            self._dispatch(key)
+        self._dispatch_in_turns(iter(list(self._held)))
 
     def abort(self, rid_prefix: str) -> None:
         self._end([key for key, (sample, _) in self._live.items() if sample.rid.startswith(rid_prefix)], ABORTED)
@@ -68,8 +79,8 @@ class LiveSamples:
                 cancelled.append(key)
             elif unsent.room:
                 self._send(RejectRooms([unsent.room], why.message, why.status))
-        if cancelled:
-            self._send(Cancel(cancelled))
+        for start in range(0, len(cancelled), _MESSAGES_AT_ONCE):  # so that the scheduler can spread them over steps
+            self._send(Cancel(cancelled[start : start + _MESSAGES_AT_ONCE]))
 
     def absorb(self, outputs: Iterable[Output]) -> None:
         stopped_here = []
@@ -97,6 +108,19 @@ class LiveSamples:
             generation.fail(ServerError(reason))
         self._live.clear()
         self._held.clear()
+        self._batches.clear()
+
+    def _dispatch_in_turns(self, ids: Iterator[int]) -> None:
+        """A large batch is sent over many turns of the event loop, so other requests go out between its samples."""
+        work = 0.0
+        while not self.holding and (key := next(ids, None)) is not None:
+            if message := self._held.get(key):
+                self._dispatch(key)
+                size = len(message.input_ids.data) + sum(len(image.pixels) for image in message.images)
+                work += 1 / _MESSAGES_AT_ONCE + size / _BYTES_AT_ONCE
+            if work >= 1:
+                asyncio.get_running_loop().call_soon(self._dispatch_in_turns, ids)
+                return
 
     def _dispatch(self, key: int) -> None:
         self._send(self._held.pop(key))
@@ -109,7 +133,9 @@ class LiveSamples:
         self.drop(ids, ending)
 
     def _retire(self, key: int) -> None:
-        sample, _ = self._live.pop(key)
+        sample, generation = self._live.pop(key)
+        if left := self._batches.pop(generation, 1) - 1:
+            self._batches[generation] = left
         sample.log_ending()
         if self._metrics:
             self._metrics.count_ending(sample)

@@ -3,11 +3,12 @@
 import base64
 import itertools
 from array import array
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable
 from http import HTTPStatus
 from typing import Any
 
 from sgl_engram.frontend.generation import Generation, raise_if_failed
+from sgl_engram.frontend.long_text import LongText
 from sgl_engram.frontend.sample import Delta, Sample
 from sgl_engram.frontend.tokenizer import Tokenizer
 from sgl_engram.protocol.messages import TokenLogprobs
@@ -30,8 +31,11 @@ class GenerateReplies:
 
     async def whole(self) -> Json | list[Json]:
         samples = await self._generation.finished()
-        replies = await self._generation.written(lambda: [self._reply(sample, is_first=True) for sample in samples])
-        return replies if self._batched else replies[0]
+        replies = (self._reply(sample, is_first=True) for sample in samples)
+        whole: Json | list[Json] = await self._generation.written(
+            lambda: self._listing(replies) if self._batched else next(replies)
+        )
+        return whole
 
     async def events(self, incremental: bool) -> AsyncIterator[list[Json]]:
         """Yields the events that are ready together."""
@@ -43,7 +47,7 @@ class GenerateReplies:
                 event = self._reply(sample, is_first=earlier is None)
                 if earlier and not incremental:
                     _prepend(earlier, event)
-                latest[sample.index] = event
+                latest[sample.index] = {} if incremental or sample.ending else event
                 events.append(event | {"index": sample.index} if self._batched else event)
             yield events
 
@@ -77,7 +81,7 @@ class GenerateReplies:
             meta_info["output_token_sampling_logprobs"] = self._listing(mask.logprob for mask in masks)
         if sample.ending and sample.prepared.prompt.sampling_params.return_top_p_token_ids:
             offsets = array("i", itertools.accumulate((len(ids) // 4 for ids in sample.mask_ids), initial=0))
-            meta_info["top_p_token_ids"] = base64.b64encode(b"".join(sample.mask_ids)).decode()
+            meta_info["top_p_token_ids"] = LongText.base64(memoryview(b"".join(sample.mask_ids)))
             meta_info["top_p_token_offsets"] = base64.b64encode(offsets).decode()
         if sample.ending:
             meta_info["e2e_latency"] = sample.latency
@@ -97,21 +101,24 @@ class GenerateReplies:
             mask = score.sampling_mask if prompt.sampling_params.return_top_p_token_ids else None
             return mask.logprob if mask else score.logprob
 
-        def fields_for(name: str, tokens: Sequence[int], scores: Sequence[TokenLogprobs | None]) -> Json:
-            logprobs = [own_logprob(score) if score else None for score in scores]
-            fields: Json = {f"{name}_token_logprobs": listing(map(entry, logprobs, tokens))}
+        def fields_for(name: str, tokens: Iterable[int], scores: Callable[[], Iterable[TokenLogprobs | None]]) -> Json:
+            own = (entry(score and own_logprob(score), token) for score, token in zip(scores(), tokens))
+            fields: Json = {f"{name}_token_logprobs": listing(own)}
             if prompt.top_logprobs_num:
-                fields[f"{name}_top_logprobs"] = listing(s and [*map(entry, s.top_logprobs, s.top_ids)] for s in scores)
+                rows = (s and [*map(entry, s.top_logprobs, s.top_ids)] for s in scores())
+                fields[f"{name}_top_logprobs"] = listing(rows)
             if asked := prompt.token_ids_logprob:
-                rows = (s and [*map(entry, s.asked_logprobs, asked)] for s in scores)
+                rows = (s and [*map(entry, s.asked_logprobs, asked)] for s in scores())
                 fields[f"{name}_token_ids_logprobs"] = listing(rows)
             return fields
 
-        scored = (
-            sample.prepared.input_ids[prompt.logprob_start_len :] if is_first and prompt.logprob_start_len >= 0 else []
+        ids, start = sample.prepared.input_ids, prompt.logprob_start_len
+        unscored = [None] * (is_first and 0 <= start < len(ids))  # the first token
+        scored = itertools.islice(ids, max(start, 0), None)
+        inputs = fields_for(
+            "input", scored, lambda: itertools.chain(unscored, delta.prompt_logprobs) if unscored else ()
         )
-        inputs = fields_for("input", scored, [None, *delta.prompt_logprobs] if scored else [])
-        return inputs | fields_for("output", delta.token_ids, delta.logprobs)
+        return inputs | fields_for("output", delta.token_ids, lambda: delta.logprobs)
 
 
 def _finish_reason(sample: Sample) -> Json | None:

@@ -5,7 +5,7 @@ Every protocol is translated into `Prompt`s.
 
 import json
 import uuid
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 
 from sgl_engram.frontend.errors import RequestError
 from sgl_engram.grammar.limits import MAX_GRAMMAR_CHARACTERS
+from sgl_engram.protocol.token_ids import TokenIds
 
 MAX_PROMPTS = 16384  # in one batch
 MAX_SAMPLES = 1024  # of one prompt
@@ -112,7 +113,7 @@ class Prompt(Struct, frozen=True):
 
     rid: Label
     text: str | None = None
-    input_ids: list[int] = []
+    input_ids: Sequence[int] = []  # or `TokenIds`
     image_data: list[str | ImageInput] = []  # one for each placeholder
     sampling_params: SamplingOptions = SamplingOptions()
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
@@ -152,8 +153,12 @@ class Streaming(Struct):
 
 def checked(fields: Mapping[str, Any], kind: type[S]) -> S:
     """`fields` as a `kind`. A null counts as absent, and 8.0 and "8" are 8, as on SGLang's OpenAI routes."""
+    given = {name: fields[name] for name in kind.__struct_encode_fields__ if isinstance(fields.get(name), TokenIds)}
     try:
-        return msgspec.convert(_without_nulls(fields), kind, strict=False, str_keys=True)
+        if not given:
+            return msgspec.convert(_without_nulls(fields), kind, strict=False, str_keys=True)
+        # Ids that the body's parser has packed stay so, if the field takes a list of integers.
+        return msgspec.structs.replace(checked({**fields, **{name: [0] for name in given}}, kind), **given)
     except msgspec.ValidationError as error:
         raise RequestError(str(error).replace("`$.", "`")) from None
     except RecursionError:
@@ -217,7 +222,7 @@ def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def _is_per_prompt(name: str, value: Any) -> bool:
     if name in ("input_ids", "token_ids_logprob"):
-        return isinstance(value, list) and bool(value) and isinstance(value[0], list | None)
+        return isinstance(value, list) and bool(value) and isinstance(value[0], list | TokenIds | None)
     return isinstance(value, list)
 
 

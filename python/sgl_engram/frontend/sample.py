@@ -1,12 +1,16 @@
 """One reply, as the front puts it together from the scheduler's outputs."""
 
-import base64
+import itertools
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+import msgspec
+
 from sgl_engram.chat.conversation import ReplyPart
 from sgl_engram.frontend.input_processor import PreparedPrompt
+from sgl_engram.frontend.long_text import LongText
 from sgl_engram.frontend.request_log import log_failure, log_finish, request_id
 from sgl_engram.frontend.stops import StopScanner
 from sgl_engram.frontend.tokenizer import Detokenizer, Tokenizer
@@ -21,14 +25,35 @@ class Ending:
     status: int | None = None  # an error's HTTP status
 
 
+class PackedLogprobs:
+    """Scores that wait to be read. As objects they would take six times the memory, and slow the garbage collector."""
+
+    unpack = msgspec.msgpack.Decoder(list[TokenLogprobs]).decode
+
+    def __init__(self) -> None:
+        self.runs: list[bytes] = []  # of a reply, one for each token
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[TokenLogprobs]:
+        return itertools.chain.from_iterable(map(self.unpack, self.runs))
+
+    def extend(self, positions: list[TokenLogprobs]) -> None:
+        if positions:
+            self.runs.append(msgspec.msgpack.encode(positions))
+            self._count += len(positions)
+
+
 @dataclass(slots=True)
 class Delta:
     """What a sample gained between two reads. The first delta has all the prompt's logprobs."""
 
     pieces: list[ReplyPart] = field(default_factory=list)  # only a chat has any but text
     token_ids: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprobs] = field(default_factory=list)
-    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)
+    prompt_logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)
 
     @property
     def text(self) -> str:
@@ -72,7 +97,7 @@ class Sample:
         self.verified_drafts = max(self.verified_drafts, output.verified_drafts)
         self.queue_seconds = output.queue_seconds or self.queue_seconds
         self._routing += output.routing
-        self._unread.prompt_logprobs += map(TokenLogprobs.packed, output.prompt_logprobs)
+        self._unread.prompt_logprobs.extend(output.prompt_logprobs)
         for offset, token in enumerate(output.token_ids):
             if output.logprobs and (mask := output.logprobs[offset].sampling_mask):
                 self._mask_room -= len(mask.token_ids) // 4
@@ -81,7 +106,7 @@ class Sample:
                     self.end(Ending("error", message=f"A sample's masks exceed {limit}. Set `top_k`.", status=400))
                     return
                 self.mask_ids.append(mask.token_ids)
-            self._unread.logprobs += map(TokenLogprobs.packed, output.logprobs[offset : offset + 1])
+            self._unread.logprobs.extend(output.logprobs[offset : offset + 1])
             if ending := self._append(token):
                 self.end(ending)
                 return
@@ -109,12 +134,12 @@ class Sample:
         delta, self._unread = self._unread, Delta()
         return delta
 
-    def routed_experts(self) -> str | None:
+    def routed_experts(self) -> LongText | None:
         """Base64 of int32 [rows, layers, experts per token], if asked for. The last token has no row."""
         if self.prepared.routing_start is None:
             return None
         rows = max(len(self.prepared.input_ids) + self.completion_tokens - 1 - self.prepared.routing_start, 0)
-        return base64.b64encode(self._routing[: rows * self.prepared.routing_row_bytes]).decode()
+        return LongText.base64(memoryview(self._routing)[: rows * self.prepared.routing_row_bytes])
 
     def _append(self, token: int) -> Ending | None:
         self.completion_tokens += 1

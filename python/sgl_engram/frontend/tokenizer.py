@@ -78,7 +78,9 @@ class Tokenizer:
 
     def decode(self, tokens: Iterable[int], skip_special_tokens: bool) -> str:
         """`tokens` begin a text. To continue one, use a `Detokenizer`."""
-        spelling = b"".join(self.token_bytes(token, skip_special_tokens) for token in tokens)
+        spelling = bytearray()
+        for token in tokens:  # `join` would take 80 bytes for each, and keep the GIL meanwhile
+            spelling += self.token_bytes(token, skip_special_tokens)
         return spelling.decode(errors="replace").removeprefix(self.leading_space)
 
     def token_bytes(self, token: int, skip_special_tokens: bool = False) -> bytes:

@@ -21,6 +21,7 @@ from sgl_engram.frontend.generation import Generation
 from sgl_engram.frontend.input_processor import InputProcessor, PreparedPrompt
 from sgl_engram.frontend.live_samples import LiveSamples
 from sgl_engram.frontend.metrics import Metrics
+from sgl_engram.frontend.pace import Pace
 from sgl_engram.frontend.replies import GenerateReplies
 from sgl_engram.frontend.requests import Prompt, SamplingOptions
 from sgl_engram.frontend.response_store import ResponseStore
@@ -74,7 +75,7 @@ class TokenizerManager:
         self.threads = ThreadPools()
         self._ids = itertools.count()
         self._preparing: dict[int, list[str]] = {}  # for each request not yet sent, the rid prefixes aborted meanwhile
-        self._reserved = 0  # those requests' samples
+        self._reserved: dict[int, int] = {}  # and its number of samples
 
     @property
     def idle(self) -> bool:
@@ -214,20 +215,22 @@ class TokenizerManager:
         self, prepare: Callable[[], Awaitable[list[PreparedPrompt]]], counts: list[int], bootstrap: BootstrapInfo | None
     ) -> Generation:
         """`counts` has the number of samples of each prompt."""
-        rooms, samples = bootstrap.per_sample(counts) if bootstrap else [], sum(counts)
-        self._check_room(samples)
+        rooms, count = bootstrap.per_sample(counts) if bootstrap else [], sum(counts)
+        self._check_room(count)
         ticket = next(self._ids)
         aborted = self._preparing[ticket] = []
-        self._reserved += samples
+        self._reserved[ticket] = count
         try:
-            batch = await prepare()
+            samples, messages = await self._samples_of(await prepare(), iter(rooms))
         finally:
-            del self._preparing[ticket]
-            self._reserved -= samples
+            del self._preparing[ticket], self._reserved[ticket]
         self._check_open()
         if bootstrap:
             bootstrap.taken = True
-        return self._start(batch, iter(rooms), tuple(aborted))
+        ids = [message.id for message in messages]
+        generation = Generation(samples, drop=lambda: self._live.drop(ids))
+        self._live.start(messages, generation, tuple(aborted))
+        return generation
 
     def _with_held(self, load: Load) -> Load:
         return msgspec.structs.replace(load, num_waiting_reqs=load.num_waiting_reqs + self._live.held)
@@ -237,29 +240,29 @@ class TokenizerManager:
             raise ServerError(reason)
 
     def _check_room(self, samples: int) -> None:
+        """No earlier request counts for more samples than this one has, so a large batch cannot shut out small ones."""
         self._check_open()
-        limit, unfinished = self.args.max_queued_requests, len(self._live) + self._reserved
+        limit, reserved = self.args.max_queued_requests, self._reserved.values()
         if samples > limit:
             raise RequestError(f"The request has {samples} samples, but --max-queued-requests is {limit}.")
+        unfinished = len(self._live) + sum(reserved)
         if unfinished + samples > limit:
-            raise ServerError(f"The queue is full: {unfinished} of {limit} samples are unfinished. Try later.")
+            excess = self._live.excess_over(samples) + sum(max(count - samples, 0) for count in reserved)
+            if unfinished - excess + samples > limit:
+                raise ServerError(f"The queue is full: {unfinished} of {limit} samples are unfinished. Try later.")
 
-    def _start(
-        self, batch: Sequence[PreparedPrompt], rooms: Iterator[BootstrapRoom], aborted: tuple[str, ...]
-    ) -> Generation:
-        samples: list[Sample] = []
-        messages: list[Generate] = []
+    async def _samples_of(
+        self, batch: Sequence[PreparedPrompt], rooms: Iterator[BootstrapRoom]
+    ) -> tuple[list[Sample], list[Generate]]:
+        samples, messages, pace = list[Sample](), list[Generate](), Pace()
         for prepared in batch:
             n, rid = prepared.prompt.sampling_params.n, prepared.prompt.rid
             shown = prepared.without_results() if self.args.disaggregation_mode == "prefill" else prepared
             for draw in range(n):
+                messages.append(prepared.message(next(self._ids), draw, len(samples), next(rooms, None)))
                 samples.append(Sample(shown, f"{rid}_{draw}" if n > 1 else rid, len(samples), self.tokenizer))
-                messages.append(prepared.message(next(self._ids), draw, next(rooms, None)))
-        ids = [message.id for message in messages]
-        generation = Generation(samples, drop=lambda: self._live.drop(ids))
-        for sample, message in zip(samples, messages):
-            self._live.start(message, sample, generation, is_aborted=sample.rid.startswith(aborted))
-        return generation
+                await pace.give_way()
+        return samples, messages
 
     def _abort(self, rid_prefix: str) -> None:
         for aborted in self._preparing.values():

@@ -13,6 +13,7 @@ from torch import Tensor
 from sgl_engram.configs.state import StateSpec
 from sgl_engram.distributed.groups import HostGroup
 from sgl_engram.mem_cache.state_pools import StatePools
+from sgl_kernel_ext.transfer import upload
 
 Fence = torch.cuda.Event | None  # a point in the steps' stream. The CPU has finished whatever it was given
 
@@ -111,7 +112,7 @@ class _Mirror:
         """Returns once the bytes have arrived."""
         width = self._host.shape[1]
         count = len(staging) // width
-        device_rows = torch.tensor(indices.device).to(staging.device)
+        device_rows = upload(indices.device, torch.int64, staging.device)
         for first in range(0, len(device_rows), count):
             rows = device_rows[first : first + count]
             staged = staging[: len(rows) * width].view(len(rows), width)
@@ -128,7 +129,7 @@ class _Mirror:
                 for part, column in zip(self._parts, columns, strict=True):
                     part.index_copy_(0, rows, column)
             if staging.is_cuda:
-                torch.cuda.current_stream().synchronize()
+                torch.cuda.current_stream().record_event().synchronize()
 
     def _transfers(self, rows: list[int], staged: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each run of consecutive host rows, and its place in `staged`."""

@@ -16,10 +16,12 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from sgl_engram.protocol.messages import ToFront, ToScheduler
+from sgl_engram.protocol.messages import Cancel, ToFront, ToScheduler
 
 LAST_WORDS_MS = 2000  # how long a closing scheduler tries to deliver what it has sent
 BURST, BURST_BYTES = 32, 1 << 20  # the front stops at either, so that a flood cannot keep it from its clients
+# The scheduler stops at any of these in one step, each of which is about 20 ms of work.
+STEP_MESSAGES, STEP_CANCELS, STEP_BYTES = 512, 2048, 8 << 20
 
 
 def _is_readable(socket: zmq.Socket[Any]) -> bool:
@@ -53,12 +55,14 @@ class SchedulerChannel:
         self._decoder: msgspec.msgpack.Decoder[ToScheduler] = msgspec.msgpack.Decoder(ToScheduler)
 
     def receive(self, timeout: float) -> list[ToScheduler]:
-        """Everything that is waiting. If nothing is, waits up to `timeout` seconds for something."""
+        """What is waiting, up to a step's worth. If nothing is, waits up to `timeout` seconds for something."""
         if timeout > 0 and self._wakeup in dict(self._poller.poll(math.ceil(timeout * 1000))):
             os.eventfd_read(self._wakeup)
-        messages = []
-        while _is_readable(self._socket):
-            messages.append(self._decoder.decode(self._socket.recv()))
+        messages, work = list[ToScheduler](), 0.0
+        while work < 1 and _is_readable(self._socket):
+            messages.append(message := self._decoder.decode(data := self._socket.recv()))
+            cancels = len(message.ids) if isinstance(message, Cancel) else 0
+            work += 1 / STEP_MESSAGES + cancels / STEP_CANCELS + len(data) / STEP_BYTES
         return messages
 
     def send(self, message: ToFront) -> None:

@@ -3,11 +3,13 @@
 The front checks every field before it sends one, so the scheduler trusts what it receives.
 """
 
-from array import array
 from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
+
+from sgl_engram.protocol.token_ids import TokenIds
 
 HEARTBEAT_SECONDS = 1.0
 
@@ -80,7 +82,7 @@ class Generate(Struct, frozen=True, tag=True):
     """Produce one sample. The scheduler answers with `Output`s, the last of which has a `finish`."""
 
     id: int  # chosen by the front and never reused
-    input_ids: list[int]
+    input_ids: TokenIds
     sampling: SamplingParams
     logprobs: LogprobParams | None = None
     routing_start: int | None = None  # report routed experts from this position on
@@ -92,6 +94,9 @@ class Generate(Struct, frozen=True, tag=True):
     room: BootstrapRoom | None = None  # on a prefill or decode server
     prefilled: Prefilled | None = None  # added on a decode server once the state has arrived
     batch_index: int = 0  # its place among the samples of its API request
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "input_ids", TokenIds.of(self.input_ids))
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -234,21 +239,14 @@ class SamplingMask(Struct, frozen=True, array_like=True):
     logprob: float  # of the drawn token among these
 
 
-class TokenLogprobs(Struct, frozen=True, array_like=True):
+class TokenLogprobs(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """The scores at one position."""
 
     logprob: float  # of the token that stands there
-    top_ids: Sequence[int]
-    top_logprobs: Sequence[float]
-    asked_logprobs: Sequence[float]  # one for each of `LogprobParams.token_ids`
+    top_ids: Sequence[int] = ()
+    top_logprobs: Sequence[float] = ()
+    asked_logprobs: Sequence[float] = ()  # one for each of `LogprobParams.token_ids`
     sampling_mask: SamplingMask | None = None
-
-    def packed(self) -> "TokenLogprobs":
-        """To be kept, and not sent on: lists of numbers take six times the memory."""
-        if not (self.top_ids or self.asked_logprobs):
-            return self
-        columns = array("i", self.top_ids), array("d", self.top_logprobs), array("d", self.asked_logprobs)
-        return TokenLogprobs(self.logprob, *columns, self.sampling_mask)
 
 
 class Finish(Struct, frozen=True):

@@ -24,7 +24,8 @@ class Scores:
         self._asked = asked
         token_ids = np.zeros((len(asked), 1 + max(len(params.token_ids) for params in asked)), np.int64)
         for row, params in zip(token_ids[:, 1:], asked, strict=True):
-            row[: len(params.token_ids)] = params.token_ids
+            if params.token_ids:
+                row[: len(params.token_ids)] = params.token_ids
         wanted = upload(token_ids, torch.int64, logits.device)
         wanted[:, 0] = tokens.clamp_min(0)
         named, top, top_ids = ops.logprobs(logits, wanted, max(params.top for params in asked))
@@ -33,6 +34,9 @@ class Scores:
 
     def read(self) -> list[TokenLogprobs]:
         """Rows are cut before they become lists, so that each costs only what it asked for."""
+        own, top_ids, _, named = self._columns
+        if not (top_ids.shape[1] or named.shape[1]):
+            return list(map(TokenLogprobs, own.tolist()))
         rows = zip(self._asked, *(column.numpy() for column in self._columns), strict=True)
         return [
             TokenLogprobs(

@@ -44,7 +44,7 @@ class ChatCompletionWriter:
             fields = self._message_fields(update)
             blank = {"content": None if "tool_calls" in fields else "", "reasoning_content": None, "tool_calls": None}
             choices.append({"message": {"role": "assistant"} | blank | fields} | self._choice(update, True))
-        reply = {"object": "chat.completion", "choices": choices, "usage": self._usage(self._samples)}
+        reply = {"object": "chat.completion", "choices": self._listing(choices), "usage": self._usage(self._samples)}
         return self._head | reply | routing_extension(self._samples[0])
 
     def opening(self) -> list[Json]:
@@ -107,7 +107,7 @@ class ChatCompletionWriter:
         if self._request.return_token_ids:
             choice["token_ids"] = delta.token_ids
         if self._request.return_token_ids or self._request.return_prompt_token_ids:
-            choice["prompt_token_ids"] = sample.prepared.input_ids if with_prompt else None
+            choice["prompt_token_ids"] = self._listing(sample.prepared.input_ids) if with_prompt else None
         if self._request.return_meta_info:
             choice["meta_info"] = self._native.meta_info(sample, delta, update.is_first)
         return choice | dropped_calls_extension(sample)

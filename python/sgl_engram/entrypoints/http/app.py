@@ -26,7 +26,8 @@ from sgl_engram.entrypoints.http.access_log import CAUSE, AccessLog
 from sgl_engram.entrypoints.http.admin import Handler
 from sgl_engram.entrypoints.http.bodies import BodyBuffers
 from sgl_engram.entrypoints.http.cross_site import CrossSiteGuard
-from sgl_engram.entrypoints.http.exchange import Exchange, read_fields
+from sgl_engram.entrypoints.http.exchange import Exchange
+from sgl_engram.entrypoints.http.json_body import read_fields
 from sgl_engram.entrypoints.supervisor import SHUTTING_DOWN
 from sgl_engram.frontend.errors import ApiError, ServerError
 from sgl_engram.frontend.request_log import log_body, loggable, request_id

@@ -3,50 +3,17 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 
-import numpy as np
-import orjson
 from starlette.types import Send
 
 from sgl_engram.entrypoints.dialects.writer import openai_error
-from sgl_engram.entrypoints.http.lazy_json import LazyList, encode, fill
+from sgl_engram.entrypoints.http.lazy_json import Lazy, encode, fill
 from sgl_engram.frontend.bootstrap import BootstrapInfo
-from sgl_engram.frontend.errors import ApiError, RequestError
+from sgl_engram.frontend.errors import ApiError
 from sgl_engram.frontend.replies import Json
-
-# Each of these takes two bytes to send and some hundred to hold, and they are built on the event loop.
-MAX_CONTAINERS = 2**19
-MAX_STRINGS = 2**21
 
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 KEEP_ALIVE_SECONDS = 5  # the longest silence of a stream
 WRITE_BYTES = 2**17
-
-
-async def read_fields(body: bytearray) -> Json:
-    """The body's JSON object. No body counts as an empty object."""
-    if len(body) > MAX_CONTAINERS:
-        await asyncio.to_thread(_check_counts, body)
-    try:
-        fields = orjson.loads(body.decode("utf-8-sig").strip() or "{}")
-    except UnicodeDecodeError as error:
-        raise RequestError(f"The body is not UTF-8: {error.reason} at byte {error.start}.") from None
-    except orjson.JSONDecodeError as error:
-        raise RequestError(f"The body is not valid JSON: {error}.") from None
-    if not isinstance(fields, dict):
-        raise RequestError("The body must be a JSON object.")
-    return fields
-
-
-def _check_counts(body: bytearray) -> None:
-    if body.count(b"[") + body.count(b"{") <= MAX_CONTAINERS and body.count(b'"') <= 2 * MAX_STRINGS:
-        return
-    letters = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    quotes = letters == ord('"')
-    if np.count_nonzero(quotes) > 2 * MAX_STRINGS:
-        raise RequestError(f"The body has more than the limit of {MAX_STRINGS} strings.", 413)
-    structure = letters[~np.logical_xor.accumulate(quotes)]
-    if np.count_nonzero(structure == ord("[")) + np.count_nonzero(structure == ord("{")) > MAX_CONTAINERS:
-        raise RequestError(f"The body has more than the limit of {MAX_CONTAINERS} arrays and objects.", 413)
 
 
 class Exchange:
@@ -60,9 +27,9 @@ class Exchange:
         self._send = send
 
     async def reply(self, content: object = None) -> None:
-        lists: list[LazyList] = []
-        body, kind = (b"", b"text/plain") if content is None else (encode(content, lists), b"application/json")
-        await self._reply(await fill(body, lists), kind)
+        lists: list[Lazy] = []
+        body = b"" if content is None else encode(content, lists)
+        await self._reply(await fill(body, lists), b"text/plain" if content is None else b"application/json")
 
     async def reply_bytes(self, body: bytes, kind: bytes) -> None:
         await self._reply([body], kind)
@@ -80,7 +47,7 @@ class Exchange:
 
         async def write(events: list[Json]) -> None:
             nonlocal writes
-            lists: list[LazyList] = []
+            lists: list[Lazy] = []
             body = b"".join([_event(event, named, lists) for event in events]) or b": working\n\n"
             async with writing:
                 await self._write(await fill(body, lists) if lists else [body], more=True)
@@ -104,12 +71,12 @@ class Exchange:
             timer.cancel()
         await self._write([b"" if named else b"data: [DONE]\n\n"], more=False)
 
-    async def _reply(self, pieces: list[bytes | bytearray], kind: bytes) -> None:
+    async def _reply(self, pieces: list[bytes], kind: bytes) -> None:
         headers = [(b"content-type", kind), (b"content-length", b"%d" % sum(map(len, pieces)))]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._write(pieces, more=False)
 
-    async def _write(self, pieces: Iterable[bytes | bytearray], more: bool) -> None:
+    async def _write(self, pieces: Iterable[bytes], more: bool) -> None:
         """In parts, so that a client that is not reading has no second copy waiting for it."""
         body = b""
         for piece in pieces:
@@ -122,6 +89,6 @@ class Exchange:
         await self._send({"type": "http.response.body", "body": body, "more_body": more})
 
 
-def _event(content: Json, named: bool, lists: list[LazyList]) -> bytes:
+def _event(content: Json, named: bool, lists: list[Lazy]) -> bytes:
     data = b"data: %b\n\n" % encode(content, lists)
     return b"event: %b\n%b" % (content["type"].encode(), data) if named else data

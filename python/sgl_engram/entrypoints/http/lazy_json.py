@@ -1,68 +1,102 @@
-"""JSON whose long lists are made and encoded a little at a time.
+"""JSON whose long values are made and encoded a little at a time.
 
-A reply may hold millions of logprobs. A thread would not help: encoding them, and collecting their garbage, both keep
-the GIL.
+A reply may hold millions of logprobs or ids. A thread would not help: encoding them, and collecting their garbage, both
+keep the GIL.
 """
 
-import asyncio
 import itertools
-import time
 from collections.abc import Iterable, Iterator
 
 import orjson
 
-TURN_SECONDS = 0.001  # of work between two turns of the event loop
+from sgl_engram.frontend.long_text import LongText
+from sgl_engram.frontend.pace import Pace
+from sgl_engram.protocol.token_ids import TokenIds
+
 _GAP = b"\0"  # which JSON never holds
-
-
-class Pace:
-    def __init__(self) -> None:
-        self._due = 0.0
-
-    async def give_way(self) -> None:
-        if time.monotonic() >= self._due:
-            await asyncio.sleep(0)
-            self._due = time.monotonic() + TURN_SECONDS
+_LIST_GAP, _TEXT_GAP = orjson.Fragment(b"[%b]" % _GAP), orjson.Fragment(b'"%b"' % _GAP)
+_IDS_AT_ONCE = 2**14
+_PIECE_BYTES = 2**16
 
 
 class LazyList:
-    """Stands for `list(items)` in what is given to `encode`. Each item is made and encoded once."""
+    """Stands for `list(items)` in what is given to `encode`. Each item is made and encoded once.
+
+    An item that is a dict may hold lazy values of its own.
+    """
 
     def __init__(self, items: Iterable[object]) -> None:
-        self._items: Iterator[object] = iter(items)
-        self._encoded = bytearray()
+        self._source = self._encode_ids(items) if isinstance(items, TokenIds) else self._encode(items)
+        self._pieces: list[bytes] = []
+        self._last = bytearray()
 
     def __add__(self, later: "LazyList") -> "LazyList":
         """Uses both up. `later` must not have been encoded."""
-        joined = LazyList(itertools.chain(self._items, later._items))
-        joined._encoded = self._encoded
-        return joined
+        later._source = itertools.chain(self._source, later._source)
+        later._pieces, later._last = self._pieces, self._last
+        return later
 
-    async def encoded(self, pace: Pace) -> bytearray:
-        """Without the brackets."""
-        for item in self._items:
-            self._encoded += b"," + orjson.dumps(item) if self._encoded else orjson.dumps(item)
-            await pace.give_way()
-        self._items = iter(())
-        return self._encoded
+    def pieces(self) -> Iterator[bytes]:
+        """Without the brackets. Empty ones mark where it can pause."""
+        for text in self._source:
+            self._last += text if self._pieces or self._last else text[1:]  # each item comes after a comma
+            if len(self._last) >= _PIECE_BYTES:
+                self._pieces.append(bytes(self._last))
+                self._last.clear()
+            yield b""
+        self._source = iter(())
+        yield from self._pieces
+        yield bytes(self._last)
+
+    @staticmethod
+    def _encode(items: Iterable[object]) -> Iterator[bytes]:
+        for item in items:
+            if isinstance(item, dict):
+                lazies: list[Lazy] = []
+                yield from _filled(b"," + encode(item, lazies), lazies)
+            else:
+                yield b"," + orjson.dumps(item)
+
+    @staticmethod
+    def _encode_ids(ids: TokenIds) -> Iterator[bytes]:
+        for start in range(0, len(ids), _IDS_AT_ONCE):
+            yield b"," + orjson.dumps(ids[start : start + _IDS_AT_ONCE])[1:-1]
 
 
-def encode(content: object, lists: list[LazyList]) -> bytes:
-    """Leaves a gap for each `LazyList`, and appends those to `lists`."""
+Lazy = LazyList | LongText
+
+
+def encode(content: object, lazies: list[Lazy]) -> bytes:
+    """Leaves a gap for each lazy value, and appends those to `lazies`."""
 
     def defer(value: object) -> orjson.Fragment:
-        if not isinstance(value, LazyList):
+        if isinstance(value, TokenIds):
+            value = LazyList(value)
+        if not isinstance(value, Lazy):
             raise TypeError
-        lists.append(value)
-        return orjson.Fragment(b"[%b]" % _GAP)
+        lazies.append(value)
+        return _TEXT_GAP if isinstance(value, LongText) else _LIST_GAP
 
-    return orjson.dumps(content, default=defer)
+    return orjson.dumps(content, default=defer, option=orjson.OPT_PASSTHROUGH_DATACLASS)
 
 
-async def fill(gapped: bytes, lists: list[LazyList]) -> list[bytes | bytearray]:
+async def fill(gapped: bytes, lazies: list[Lazy]) -> list[bytes]:
     """The whole, in pieces."""
-    pace, (first, *rest) = Pace(), gapped.split(_GAP)
-    pieces: list[bytes | bytearray] = [first]
-    for lazy, after in zip(lists, rest, strict=True):
-        pieces += await lazy.encoded(pace), after
+    pace, pieces = Pace(), []
+    for piece in _filled(gapped, lazies):
+        if piece:
+            pieces.append(piece)
+        if pace.is_due:
+            await pace.give_way()
     return pieces
+
+
+def _filled(gapped: bytes, lazies: list[Lazy]) -> Iterator[bytes]:
+    first, *rest = gapped.split(_GAP) if lazies else [gapped]
+    yield first
+    for lazy, after in zip(lazies, rest, strict=True):
+        if isinstance(lazy, LazyList):
+            yield from lazy.pieces()
+        else:
+            yield from (orjson.dumps(part)[1:-1] if isinstance(part, str) else part for part in lazy.parts())
+        yield after

@@ -1,9 +1,11 @@
 """OpenAI's /v1/completions and /v1/models."""
 
 import asyncio
+import itertools
 import time
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from array import array
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -14,6 +16,8 @@ from sgl_engram.entrypoints.http.exchange import Exchange
 from sgl_engram.entrypoints.http.lazy_json import LazyList
 from sgl_engram.frontend.errors import RequestError
 from sgl_engram.frontend.generation import Generation, raise_if_failed
+from sgl_engram.frontend.input_processor import PreparedPrompt
+from sgl_engram.frontend.long_text import LongText
 from sgl_engram.frontend.replies import Json
 from sgl_engram.frontend.requests import (
     UNSUPPORTED_INPUTS,
@@ -69,7 +73,10 @@ async def completions(manager: TokenizerManager, exchange: Exchange) -> None:
     if request.echo or request.logprobs is not None:
         manager.inputs.tokenizer_for("`echo` or `logprobs`")
     with await manager.submit(prompts, DEFAULT_NEW_TOKENS, exchange.bootstrap) as generation:
-        replies = CompletionReplies(manager, request, generation)
+        if request.echo or len(generation.samples) > 1:
+            replies = await asyncio.to_thread(CompletionReplies, manager, request, generation)
+        else:
+            replies = CompletionReplies(manager, request, generation)
         if request.stream:
             await exchange.stream(replies.chunks(), replies.keep_alive)
         else:
@@ -97,12 +104,27 @@ def _prompts(request: CompletionRequest, fields: Json) -> list[Prompt]:
     return prompts
 
 
+class Echo:
+    """A prompt's text and, if logprobs are asked for, where each token begins in it. This is slow for a long one."""
+
+    def __init__(self, prepared: PreparedPrompt, tokenizer: Tokenizer) -> None:
+        self.text = prepared.prompt.text or tokenizer.decode(prepared.input_ids, skip_special_tokens=False)
+        ids = prepared.input_ids if prepared.logprobs else ()
+        offsets = _offsets(ids, Detokenizer(tokenizer, skip_special_tokens=False), 0)
+        added = max(offsets.pop() - len(self.text), 0)  # by the tokenizer, such as BOS, which takes no room in the text
+        self.offsets = array("q", (max(offset - added, 0) for offset in offsets))
+
+
 class CompletionReplies:
     def __init__(self, manager: TokenizerManager, request: CompletionRequest, generation: Generation) -> None:
         self._options = request.stream_options or StreamOptions()
         self._generation = generation
         self._report_cache = manager.args.enable_cache_report
-        self._choices = [Choice(sample, request, manager.tokenizer) for sample in generation.samples]
+        tokenizer, prompts = manager.tokenizer, {id(sample.prepared): sample.prepared for sample in generation.samples}
+        echoes = {key: Echo(prepared, tokenizer) for key, prepared in prompts.items() if request.echo and tokenizer}
+        self._choices = [
+            Choice(sample, request, tokenizer, echoes.get(id(sample.prepared))) for sample in generation.samples
+        ]
         self._head = {
             "id": generation.samples[0].rid if len(self._choices) == 1 else uuid.uuid4().hex,
             "object": "text_completion",
@@ -112,7 +134,7 @@ class CompletionReplies:
 
     async def whole(self) -> Json:
         await self._generation.succeeded()
-        choices = await self._generation.written(lambda: [choice.read() for choice in self._choices])
+        choices = LazyList(choice.read() for choice in self._choices)
         return (
             self._head
             | {"choices": choices, "usage": self._usage(self._generation.samples)}
@@ -142,8 +164,10 @@ class CompletionReplies:
 class Choice:
     """Renders what is new in one sample."""
 
-    def __init__(self, sample: Sample, request: CompletionRequest, tokenizer: Tokenizer | None) -> None:
-        self._sample = sample
+    def __init__(
+        self, sample: Sample, request: CompletionRequest, tokenizer: Tokenizer | None, echo: Echo | None
+    ) -> None:
+        self._sample, self._echo = sample, echo
         self._request = request
         self._tokenizer = tokenizer
         self._is_first = True
@@ -160,11 +184,11 @@ class Choice:
         return self._render(Delta(), is_first=False)
 
     def _render(self, delta: Delta, is_first: bool) -> Json:
-        ending, echoes = self._sample.ending, is_first and self._request.echo
+        ending, echo = self._sample.ending, self._echo if is_first else None
         choice: Json = {
             "index": self._sample.index,
-            "text": self._echo() + delta.text if echoes else delta.text,
-            "logprobs": None if self._request.logprobs is None else self._logprobs(delta, echoes),
+            "text": LongText.if_long(echo.text + delta.text) if echo else delta.text,
+            "logprobs": None if self._request.logprobs is None else self._logprobs(delta, echo),
             "finish_reason": ending and ending.reason,
             "matched_stop": ending and ending.matched,
         }
@@ -173,43 +197,28 @@ class Choice:
             choice["prompt_token_ids"] = self._sample.prepared.input_ids if is_first else None
         return choice
 
-    def _echo(self) -> str:
-        assert self._tokenizer
-        prepared = self._sample.prepared
-        return prepared.prompt.text or self._tokenizer.decode(prepared.input_ids, skip_special_tokens=False)
-
-    def _logprobs(self, delta: Delta, echoes: bool) -> Json:
+    def _logprobs(self, delta: Delta, echo: Echo | None) -> Json:
         assert self._tokenizer and self._speller
-        tokens: list[int] = []
-        scores: list[TokenLogprobs | None] = []
-        offsets: list[int] = []
-        if echoes:
-            scores = [None, *delta.prompt_logprobs]
-            tokens = self._sample.prepared.input_ids[: len(scores)]  # an abort may leave some unscored
-            offsets = self._echo_offsets()[: len(tokens)]
-        tokens += delta.token_ids
-        scores += delta.logprobs
-        offsets += self._offsets(delta.token_ids, self._speller)
         name = self._tokenizer.token_name
+
+        def scores() -> Iterator[TokenLogprobs | None]:
+            return itertools.chain(*([[None], delta.prompt_logprobs] if echo else []), delta.logprobs)
+
+        def after_echo(of_prompt: Iterable[int], of_reply: Iterable[int]) -> Iterator[int]:
+            scored = 1 + len(delta.prompt_logprobs) if echo else 0  # an abort may leave some unscored
+            return itertools.chain(itertools.islice(of_prompt, scored), of_reply)
+
+        self._characters += len(echo.text) if echo else 0
+        offsets = _offsets(delta.token_ids, self._speller, self._characters)
+        self._characters = offsets.pop()
         return {
-            "tokens": list(map(name, tokens)),
-            "token_logprobs": [score and score.logprob for score in scores],
-            "top_logprobs": LazyList(s and dict(zip(map(name, s.top_ids), s.top_logprobs)) for s in scores),
-            "text_offset": offsets,
+            "tokens": LazyList(map(name, after_echo(self._sample.prepared.input_ids, delta.token_ids))),
+            "token_logprobs": LazyList(score and score.logprob for score in scores()),
+            "top_logprobs": LazyList(s and dict(zip(map(name, s.top_ids), s.top_logprobs)) for s in scores()),
+            "text_offset": LazyList(after_echo(echo.offsets if echo else (), offsets)),
         }
 
-    def _echo_offsets(self) -> list[int]:
-        """What the tokenizer has put in front of the prompt, such as BOS, takes no room in its text."""
-        assert self._tokenizer
-        offsets = self._offsets(
-            self._sample.prepared.input_ids, Detokenizer(self._tokenizer, skip_special_tokens=False)
-        )
-        spelt, self._characters = self._characters, len(self._echo())
-        return [max(offset - max(spelt - self._characters, 0), 0) for offset in offsets]
 
-    def _offsets(self, tokens: Sequence[int], speller: Detokenizer) -> list[int]:
-        offsets = []
-        for token in tokens:
-            offsets.append(self._characters)
-            self._characters += len(speller.step(token))
-        return offsets
+def _offsets(tokens: Iterable[int], speller: Detokenizer, start: int) -> "array[int]":
+    """Where each token's text begins, and then where the last one's ends."""
+    return array("q", itertools.accumulate((len(speller.step(token)) for token in tokens), initial=start))

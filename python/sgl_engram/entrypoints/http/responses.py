@@ -14,7 +14,7 @@ from sgl_engram.entrypoints.dialects.responses_request import read_response
 from sgl_engram.entrypoints.dialects.writer import event_batches, full_reply
 from sgl_engram.entrypoints.http.bodies import MAX_BODY_BYTES
 from sgl_engram.entrypoints.http.exchange import Exchange
-from sgl_engram.entrypoints.http.lazy_json import LazyList, encode, fill
+from sgl_engram.entrypoints.http.lazy_json import Lazy, LazyList, encode, fill
 from sgl_engram.frontend.errors import RequestError
 from sgl_engram.frontend.replies import Json
 from sgl_engram.frontend.requests import checked
@@ -37,8 +37,9 @@ async def create(manager: TokenizerManager, exchange: Exchange) -> None:
 
     async def remember(response: Json) -> None:
         if history is not None:
-            lists: list[LazyList] = []
-            body = b"".join(await fill(encode(response, lists), lists))
+            lists: list[Lazy] = []
+            pieces = await fill(encode(response, lists), lists)
+            body = await asyncio.to_thread(b"".join, pieces) if len(pieces) > 64 else b"".join(pieces)
             items = {item["id"]: orjson.dumps(item, default=lambda _logprobs: []) for item in response["output"]}
             store.put(response_id, body, (*history, *items.values()), items)
 

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 
 import uvicorn
@@ -24,6 +26,7 @@ logger.setLevel(logging.INFO)  # scripts wait for these lines, whatever the log 
 
 BACKLOG = 4096
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep idle connections, so that they are the ones to close them
+SWITCH_SECONDS = 0.001  # the loop waits this long for the GIL after each system call, while a thread reads a large body
 DRAIN_SECONDS = 30
 LAST_WRITES_SECONDS = 3
 
@@ -56,6 +59,8 @@ class Service:
     async def run(self, manager: TokenizerManager) -> None:
         """Returns after a signal, and raises if the scheduler fails."""
         self._manager = manager
+        gc.freeze()  # a full collection stalls every stream, and need not walk what start-up made
+        sys.setswitchinterval(SWITCH_SECONDS)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, manager, number)
         logger.info("The server is fired up and ready to roll!")

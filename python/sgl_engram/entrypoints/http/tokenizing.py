@@ -10,6 +10,7 @@ from sgl_engram.configs.errors import StartupError
 from sgl_engram.entrypoints.dialects.chat_completions_request import read_chat_completion
 from sgl_engram.entrypoints.http.exchange import Exchange
 from sgl_engram.frontend.errors import RequestError, ServerError
+from sgl_engram.frontend.long_text import LongText
 from sgl_engram.frontend.replies import Json
 from sgl_engram.frontend.requests import MAX_PROMPTS, checked
 from sgl_engram.frontend.tokenizer import MAX_TOKENS
@@ -71,7 +72,7 @@ async def _tokenize_chat(manager: TokenizerManager, fields: Json) -> Json:
     return {"tokens": tokens, "count": len(tokens)}
 
 
-def _decode(manager: TokenizerManager, fields: Json) -> str | list[str]:
+def _decode(manager: TokenizerManager, fields: Json) -> str | LongText | list[str | LongText]:
     request = checked(fields, DetokenizeRequest)
     tokenizer = manager.inputs.tokenizer_for("Detokenizing")
     batch = [row for row in request.tokens if isinstance(row, list)]
@@ -82,5 +83,5 @@ def _decode(manager: TokenizerManager, fields: Json) -> str | list[str]:
     texts = []
     for row in batch or [[token for token in request.tokens if isinstance(token, int)]]:
         manager.inputs.check_ids("`tokens`", row)
-        texts.append(tokenizer.decode(row, request.skip_special_tokens))
+        texts.append(LongText.if_long(tokenizer.decode(row, request.skip_special_tokens)))
     return texts if batch else texts[0]

@@ -48,7 +48,7 @@ class TemplateCase(FrontCase):
         super().start(**{"model_path": str(self.folder)} | flags)
 
     async def ids(self, messages, **fields):
-        return (await self.submit({"messages": messages} | fields)).input_ids
+        return list((await self.submit({"messages": messages} | fields)).input_ids)
 
     async def text(self, content="Hello", **fields):
         return self.manager.tokenizer.decode(await self.ids(turns(content), **fields), False)

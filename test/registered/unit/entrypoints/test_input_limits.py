@@ -7,7 +7,7 @@ import unittest
 from pathlib import Path
 
 from sgl_engram.entrypoints.http.connection import MAX_HEAD_BYTES
-from sgl_engram.entrypoints.http.exchange import MAX_CONTAINERS, MAX_STRINGS
+from sgl_engram.entrypoints.http.json_body import MAX_CONTAINERS, MAX_STRINGS
 from sgl_engram.frontend.tokenizer import MAX_TOKENS
 from testkit.chat import tool, user
 from testkit.fixtures import TINY_CHECKPOINT

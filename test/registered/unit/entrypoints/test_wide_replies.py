@@ -8,7 +8,8 @@ import tracemalloc
 import unittest
 from unittest import mock
 
-from sgl_engram.entrypoints.http import chat, exchange, lazy_json, native, openai_completions, responses
+from sgl_engram.entrypoints.http import chat, exchange, native, openai_completions, responses
+from sgl_engram.frontend import pace
 from sgl_engram.frontend.requests import parse_generate
 from sgl_engram.protocol import listening
 from testkit.front_case import FrontCase
@@ -55,7 +56,7 @@ class TestWideReplies(FrontCase):
         await answering
         return writes, most
 
-    @mock.patch.object(lazy_json, "TURN_SECONDS", 0)
+    @mock.patch.object(pace, "TURN_SECONDS", 0)
     @mock.patch.object(exchange, "WRITE_BYTES", 4096)
     async def test_every_route_gives_way_between_positions(self):
         for handler, fields in CALLS:

@@ -82,7 +82,9 @@ class RequestsTest(ManagerCase):
             params = SamplingParams(
                 **shared, seed=2**63 - 1, sample_index=index, logit_bias={3: 2.0}, stop_token_ids=(EOS, 4, 9)
             )
-            self.assertEqual(message, Generate(message.id, [5, 6], params, LogprobParams(0, 3, (8,)), 1, "", -4))
+            self.assertEqual(
+                message, Generate(message.id, [5, 6], params, LogprobParams(0, 3, (8,)), 1, "", -4, batch_index=index)
+            )
 
     async def test_either_name_chooses_the_data_parallel_rank(self):
         self.start(tp_size=2, attn_dp_size=2)
@@ -228,7 +230,7 @@ class RepliesTest(ManagerCase):
                 self.assertEqual(reply["text"], self.TEXT.partition(stop)[0])
                 self.assertEqual((reply["output_ids"], meta["completion_tokens"]), (self.IDS[:count], count))
                 self.assertEqual([entry[1] for entry in meta["output_token_logprobs"]], self.IDS[:count])
-                self.assertEqual(base64.b64decode(meta["routed_experts"]), rows.tobytes())
+                self.assertEqual(base64.b64decode(str(meta["routed_experts"])), rows.tobytes())
                 self.assertEqual(meta["finish_reason"], {"type": "stop", "matched": stop})
                 self.assertEqual(self.sent[1:], [Cancel([self.sent[0].id])])
 
