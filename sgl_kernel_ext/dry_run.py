@@ -80,22 +80,21 @@ def dry_run(gpu: Gpu) -> Iterator[TritonCompiler]:
     compiler = TritonCompiler(gpu)
     triton.runtime.driver.set_active(compiler)
     triton.knobs.runtime.jit_cache_hook = compiler.on_launch
-    cuda = dict.fromkeys(("Stream", "stream", "current_stream", "Event", "CUDAGraph", "graph_pool_handle"), _Nothing())
+    cuda: dict[str, Any] = {
+        "is_available": lambda: True,
+        "get_device_properties": lambda *_: gpu,
+        "get_device_name": lambda *_: gpu.name,
+        "get_device_capability": lambda *_: (gpu.major, gpu.minor),
+        **dict.fromkeys(("Stream", "stream", "current_stream", "Event", "CUDAGraph", "graph_pool_handle"), _Nothing()),
+    }
+    collectives: dict[str, Any] = {
+        "get_backend": lambda _: "nccl",
+        "all_gather_into_tensor": lambda gathered, own, **_: gathered.copy_(own),
+        **dict.fromkeys(("all_reduce", "all_to_all_single", "broadcast"), _Nothing()),
+    }
     with (
-        mock.patch.multiple(
-            torch.cuda,
-            is_available=lambda: True,
-            get_device_properties=lambda *_: gpu,
-            get_device_name=lambda *_: gpu.name,
-            get_device_capability=lambda *_: (gpu.major, gpu.minor),
-            **cuda,
-        ),
-        mock.patch.multiple(
-            torch.distributed,
-            get_backend=lambda _: "nccl",
-            all_gather_into_tensor=lambda gathered, own, **_: gathered.copy_(own),
-            **dict.fromkeys(("all_reduce", "all_to_all_single", "broadcast"), _Nothing()),
-        ),
+        mock.patch.multiple(torch.cuda, **cuda),
+        mock.patch.multiple(torch.distributed, **collectives),
         mock.patch.object(Library, "launch", _Nothing()),
         fx_config.patch(meta_nonzero_assume_all_nonzero=True),  # type: ignore[attr-defined]
         _HostValues(),

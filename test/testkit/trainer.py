@@ -57,6 +57,7 @@ class Trainer:
         listener, size = socket.create_server(("127.0.0.1", 0)), 1 + ranks
         host, port = listener.getsockname()
         where = {"master_address": host, "master_port": port, "rank_offset": 1, "world_size": size}
+        os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # as in the server
         joined = self._beside.submit(join, group_name=GROUP, backend=backend, **where)
         store = dist.TCPStore(host, port, size, True, _PATIENCE, master_listen_fd=listener.detach())
         keys = dist.PrefixStore(GROUP, store)

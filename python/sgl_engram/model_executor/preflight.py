@@ -5,8 +5,8 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 import torch
@@ -64,14 +64,17 @@ def start_cuda_builds(shapes: Shapes) -> list[Future[Path]]:
     return builds
 
 
-def finish_cuda_builds(builds: Iterable[Future[Path]]) -> None:
+def raise_failed_builds(builds: Sequence[Future[Path]]) -> None:
     for build in builds:
-        if not build.done():
-            logger.info("Waiting for nvcc...")
-        try:
-            build.result()
-        except KernelError as error:
-            raise StartupError(f"{error}{_WITHOUT_NVCC}") from None
+        if build.done() and (error := build.exception()):
+            raise StartupError(f"{error}{_WITHOUT_NVCC}")
+
+
+def finish_cuda_builds(builds: Sequence[Future[Path]]) -> None:
+    if not all(build.done() for build in builds):
+        logger.info("Waiting for nvcc...")
+    wait(builds, return_when="FIRST_EXCEPTION")
+    raise_failed_builds(builds)
 
 
 def warm_up_collectives(parallel: Parallel, device: torch.device, max_rows: int, hidden: int) -> None:

@@ -26,6 +26,7 @@ from sgl_engram.model_executor.model_runner import ModelRunner
 from sgl_engram.model_executor.preflight import (
     check_kernels,
     finish_cuda_builds,
+    raise_failed_builds,
     refuse_silent_cpu,
     start_cuda_builds,
     warm_up_collectives,
@@ -99,10 +100,10 @@ def start_runner(
         most = WeightBytes(max(count for (count,) in parallel.host.all_gather_integers([own.resident])), own.tables)
         plan = plan_memory(args, config, spec, most, dtype, device.type, available)
         logger.info("Memory plan for %s", plan)
-    finish_cuda_builds([build for build in builds if build.done()])
     on_plan(plan, device)
     with phase("Loading weights"):
-        model = loader.load(model_options(args, plan, token_map), ops, device, dtype, parallel)
+        options = model_options(args, plan, token_map)
+        model = loader.load(options, ops, device, dtype, parallel, lambda: raise_failed_builds(builds))
         if device.type == "cuda":
             torch.cuda.empty_cache()
         updater = WeightUpdater(args, config, loader, token_map, device, parallel)

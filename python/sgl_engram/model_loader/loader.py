@@ -55,8 +55,10 @@ class _WithProgress:
     source: WeightSource
     bar: "tqdm[Never]"
     value_bytes: Callable[[Part], int]
+    check: Callable[[], None]
 
     def fill(self, parts: Sequence[Part]) -> None:
+        self.check()
         self.source.fill(parts)
         self.bar.update(sum(part.destination.numel() * self.value_bytes(part) for part in parts))
 
@@ -102,8 +104,15 @@ class ModelLoader:
         return WeightBytes(resident, sum(math.prod(part.shape) * size(part.destination) for part in tables))
 
     def load(
-        self, options: ModelOptions, ops: Ops, device: torch.device, dtype: torch.dtype, parallel: Parallel
+        self,
+        options: ModelOptions,
+        ops: Ops,
+        device: torch.device,
+        dtype: torch.dtype,
+        parallel: Parallel,
+        check: Callable[[], None] = lambda: None,
     ) -> Model:
+        """`check` is called between tensors, and ends the load by raising."""
         total = sum(self._values_read(part) * self._value_bytes(part) for part in self.parts)
         quiet = not (logger.isEnabledFor(logging.INFO) and sys.stderr.isatty())
         package = logging.getLogger("sgl_engram")
@@ -112,7 +121,7 @@ class ModelLoader:
             logging_redirect_tqdm([package] if package.handlers else []),  # or lines would start at the bar's end
         ):
             values = Checksummed(self.checkpoint, self.identity) if self.checkpoint else RandomWeights(device)
-            source = _WithProgress(values, bar, self._value_bytes)
+            source = _WithProgress(values, bar, self._value_bytes, check)
             weights = Weights(
                 source, ops, device, dtype, parallel, self._placement, self.checkpoint, loaded=self.loaded
             )

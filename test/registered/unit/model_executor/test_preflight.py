@@ -5,7 +5,7 @@ import shutil
 import sys
 import tempfile
 import unittest
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -123,6 +123,16 @@ class CompilerTest(StandInCase):
             with self.assertRaisesRegex(StartupError, f"(?s){cause}.*--kernels portable"):
                 startup.start_runner(args, ModelConfig.load(args))
         loader.assert_not_called()
+
+    def test_a_build_that_fails_meanwhile_ends_the_load(self):
+        args, building = ServerArgs(model_path=str(TINY_CHECKPOINT), device="cpu"), Future()
+        self.enterContext(mock.patch.object(startup, "select_ops", return_value=Ops(providers={"dense": "hopper"})))
+        self.enterContext(mock.patch.object(startup, "start_cuda_builds", return_value=[building]))
+        fill = self.enterContext(mock.patch("sgl_engram.model_loader.checkpoint.Checkpoint.fill"))
+        fill.side_effect = lambda *_: building.set_exception(build.KernelError("The disk is full."))
+        with self.assertRaisesRegex(StartupError, "disk is full"):
+            startup.start_runner(args, ModelConfig.load(args))
+        fill.assert_called_once()
 
     def test_a_cache_that_cannot_be_written_is_named(self):
         os.environ["XDG_CACHE_HOME"] = str(self.nvcc("13.0"))
