@@ -20,7 +20,7 @@ from testkit.hash_server import HashServer
 from testkit.registry import register_cpu_ci
 from testkit.server import launch_server
 
-register_cpu_ci(est_time=120, suite="base-b-test-cpu", nightly=True)
+register_cpu_ci(est_time=90, suite="base-b-test-cpu", nightly=True)
 
 CLIENTS = Path(os.environ.get("SGL_ENGRAM_CLIENTS", ""))
 FIXTURES = REPOSITORY / "test" / "fixtures" / "clients"
@@ -98,6 +98,7 @@ class CodexTest(ClientCase):
         (self.home / ".codex" / "config.toml").write_text(
             f"""{f'model = "{model}"' if model else ""}
             model_provider = "local"
+            model_context_window = 1000000
             check_for_update_on_startup = false
             analytics.enabled = false
             feedback.enabled = false
@@ -180,7 +181,7 @@ class ClaudeCodeTest(ClientCase):
 
 
 class OpencodeTest(ClientCase):
-    flags = ("--context-length", 65536)
+    flags = ("--context-length", 65536, "--default-thinking")
 
     def opencode(self, *arguments, may_fail=False):
         model = {"limit": {"context": 10**6, "output": 8192}, "interleaved": {"field": "reasoning_content"}}
