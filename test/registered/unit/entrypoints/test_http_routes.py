@@ -148,8 +148,8 @@ class RoutesTest(unittest.TestCase):
         self.assertEqual((batch["tokens"][1][0], batch["count"][1]), (0, 2))
         single = {"tokens": batch["tokens"][0], "count": batch["count"][0], "max_model_len": 16384}
         self.assertEqual(self.server.post("/tokenize", {"prompt": texts[0]}), single)
-        self.assertEqual(self.server.post("/v1/detokenize", batch | {"skip_special_tokens": False}), {"text": texts})
-        self.assertEqual(self.server.post("/detokenize", {"tokens": batch["tokens"][1]}), {"text": "a"})
+        self.assertEqual(self.server.post("/v1/detokenize", batch | {"skip_special_tokens": False})["text"], texts)
+        self.assertEqual(self.server.post("/detokenize", {"tokens": batch["tokens"][1]}), {"text": "a", "prompt": "a"})
 
     def test_info(self):
         model, server = self.server.get("/get_model_info"), self.server.get("/get_server_info")
@@ -167,9 +167,10 @@ class RoutesTest(unittest.TestCase):
 
     def test_the_docs_list_every_route_and_field(self):
         text = "".join((REPOSITORY / "docs" / page).read_text() for page in ("api.md", "operations.md"))
-        listed = set(re.findall(r"`(/[/\w.]+|\w+)", text))
+        listed = set(re.findall(r"`(/[/\w.{}]+|\w+)", text))
+        routes = {path.replace(":path", "") for paths, *_ in ROUTES for path in paths.split()}
         names = {name for kind in (Prompt, SamplingOptions, CompletionRequest) for name in kind.__struct_fields__}
-        self.assertEqual((names | {path for paths, *_ in ROUTES for path in paths.split()}) - listed, set())
+        self.assertEqual((names | routes) - listed, set())
 
 
 class IdsOnlyTest(unittest.TestCase):
