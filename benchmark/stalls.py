@@ -114,7 +114,7 @@ CASES: dict[str, tuple[str, Callable[[], Json | bytes], int]] = {
 def send(server: Server, path: str, body: Json | bytes, status: int) -> None:
     data = body if isinstance(body, bytes) else json.dumps(body, separators=(",", ":"), ensure_ascii=False).encode()
     response = server.request("POST", path, data)
-    assert response.status == status, (response.status, response.body[:300])
+    assert response.status == status, f"{response.status}: {response.body[:300]!r}\n{server.log()[-3000:]}"
 
 
 @contextlib.contextmanager
