@@ -25,6 +25,7 @@ from sgl_engram.scheduler.grammar_queue import GrammarQueue
 from sgl_engram.scheduler.ranks import Ranks
 from sgl_engram.scheduler.scheduler import Scheduler
 from sgl_kernel_ext.ops import Ops
+from sgl_kernel_ext.rows import NEVER
 
 SIZES = PoolSizes(page_size=64, pages=32768, slots=256, stored_windows=0, context_len=2**20)
 LAYERS, EXPERTS_PER_TOKEN = 40, 6
@@ -36,6 +37,7 @@ class _InstantRunner:
     def __init__(self) -> None:
         self.device_seconds = 0.0  # of CPU time, spent on what a GPU would have done
         self._ops = Ops()
+        self._non_finite = torch.full((SIZES.slots + 1,), NEVER)
         self._routing = torch.zeros(16384, LAYERS, EXPERTS_PER_TOKEN, dtype=torch.int16)
 
     def forward(self, batch: ScheduleBatch, shape: StepShape) -> PendingStep:
@@ -52,7 +54,7 @@ class _InstantRunner:
             sampled.append(SampledTokens(self._ops, block, torch.rand(len(drawing), 1, width), tokens))
         routed = {span.req.id: slice(count) for span in batch.spans if (count := len(span.routed))}
         routing = fetch_routing(self._routing[: max((rows.stop for rows in routed.values()), default=0)], routed)
-        return PendingStep(batch.spans, sampled, routing, scores)
+        return PendingStep(batch.spans, sampled, self._non_finite, lambda: None, routing, scores)
 
     def sample(self, output: PendingStep) -> PendingStep:
         return output

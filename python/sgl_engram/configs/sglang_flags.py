@@ -46,7 +46,7 @@ LACKING_VARIABLES: Lacking = {
 
 
 def is_hint(name: str) -> bool:
-    return name.isidentifier() and any(fnmatchcase(name, pattern) for pattern in HINTS)
+    return name.isidentifier() and name not in LACKING_FLAGS and any(fnmatchcase(name, pattern) for pattern in HINTS)
 
 
 def refuse_lacking_features(flags: Mapping[str, object], environment: Mapping[str, str]) -> None:

@@ -76,7 +76,8 @@ HINTS = """--trust-remote-code --attention-backend dsv4 --moe-runner-backend fla
     --enable-dp-lm-head --load-balance-method round_robin --tokenizer-worker-num 8 --swa-full-tokens-ratio 0.1
     --swa-prefix-tails 64 --enable-prefill-delayer --hicache-write-policy write_through --skip-server-warmup
 """
-REFUSED = """--enable-memory-saver --kv-cache-dtype fp8_e5m2 --dtype half --load-format gguf --dp-size 2 --pp-size 2
+REFUSED = """--hicache-storage-backend file
+    --enable-memory-saver --kv-cache-dtype fp8_e5m2 --dtype half --load-format gguf --dp-size 2 --pp-size 2
     --speculative-algorithm EAGLE --schedule-policy lof --reasoning-parser qwen3 --quantization awq"""
 # They would change results or access, and some begin or end as a hint does.
 UNKNOWN = """--enable-return-indexer-topk --enable-fp32-lm-head --enable-lora --enable-watermark --ssl-ca-certs --apikey

@@ -49,6 +49,26 @@ class TestMemoryPlan(unittest.TestCase):
     def test_the_pool_takes_what_is_left(self):
         self.assertAlmostEqual(sum(plan()[1].device_bytes.values()), 78 * GIB, delta=64 * 890)
 
+    def test_the_host_cache_is_on_where_the_host_has_room(self):
+        def tokens(**flags):
+            return plan(max_total_tokens=500_000, **flags)[1].host_cache.pages * 64
+
+        self.assertAlmostEqual(tokens(host=120 * GIB), 16 * 500_000, delta=50_000)
+        self.assertAlmostEqual(tokens(host=17.25 * GIB) * 890, 0.9 * 4 * GIB, delta=GIB / 100)
+        for off in ({"host": 2 * GIB}, {"enable_hierarchical_cache": False}, {"disable_radix_cache": True}):
+            self.assertEqual(tokens(**off), 0)
+        self.assertAlmostEqual(tokens(hicache_ratio=3), 1_500_000, delta=200)
+        self.assertAlmostEqual(tokens(hicache_ratio=3, hicache_size=2) * 890, 1.8e9, delta=3e6)
+        with self.assertRaisesRegex(StartupError, r"prefix cache 93\.13 GiB.*--hicache-size"):
+            tokens(hicache_size=100, host=64 * GIB)
+        with self.assertRaisesRegex(StartupError, "--disable-radix-cache"):
+            tokens(enable_hierarchical_cache=True, disable_radix_cache=True)
+
+    def test_a_machine_keeps_one_host_cache_for_each_group(self):
+        for flags, copies in (({}, 1), ({"attn_dp_size": 2}, 2)):
+            made = plan(tp_size=4, hicache_size=30, **flags)[1]
+            self.assertAlmostEqual(made.host_bytes["prefix cache"], copies * 30e9, delta=5e6)
+
     def test_a_static_fraction_leaves_the_rest_alone(self):
         uses = plan(mem_fraction_static=0.75)[1].device_bytes
         self.assertAlmostEqual(sum(uses.values()) - uses["scratch"], 60 * GIB, delta=64 * 890)

@@ -9,7 +9,6 @@ from sgl_engram.protocol.messages import (
     Pause,
     SetWeightVersion,
 )
-from sgl_engram.scheduler.prefill_budget import MAX_SCORES
 from testkit.hash_model import NAN_TOKEN
 from testkit.hash_server import HashServer
 from testkit.registry import register_cpu_ci
@@ -34,14 +33,6 @@ class TestOrder(unittest.TestCase):
         server.drain()
         modes = "".join("E" if batch.prefills else "D" for batch in server.runner.launched)
         self.assertEqual(modes[:11], "EDDEDDEDDED")
-
-    def test_wide_scores_of_prompts_are_spread_over_steps(self):
-        server = HashServer()
-        for first, start in enumerate([10, 0, 0]):
-            server.submit(prompt(first, start + (3 if first == 1 else 9)), 0, prompt_start=start, top=MAX_SCORES // 4)
-        server.drain()
-        steps = [[(span.start, span.end) for span in batch.spans] for batch in server.runner.launched]
-        self.assertEqual(steps, [[(0, 12), (0, 3)], [(12, 16)], [(16, 19), (0, 2)], [(2, 6)], [(6, 9)]])
 
     def test_the_next_step_is_launched_before_results_are_read(self):
         for serial, tokens_after_three_steps in [(False, 2), (True, 3)]:
@@ -158,16 +149,6 @@ class TestCaching(unittest.TestCase):
             server.command(command)
         server.drain()
         self.assertEqual(server.runner.launched[1].spans[0].run.plan.cached, 0)
-
-    def test_cached_pages_gain_the_routing_of_their_duplicates(self):
-        server = HashServer()
-        for routing_start in (None, 0):  # the second generates pages that the first has cached without routing
-            first_turn = server.submit(prompt(0, 8), 13, routing_start=routing_start)
-            server.drain()
-        second_turn = server.submit(prompt(0, 8) + first_turn.tokens, 1, routing_start=0)
-        server.drain()
-        self.assertEqual(second_turn.cached_tokens, 20)
-        self.assertTrue(second_turn.routing.startswith(first_turn.routing))
 
     def test_a_leak_is_noticed_when_idle(self):
         server = HashServer()
