@@ -18,10 +18,10 @@ _MAX_WINDOW = 192
 _MAX_PICKS = 512
 _LIBRARY = Library.of("attention.cu", MAX_WINDOW=_MAX_WINDOW, MAX_PICKS=_MAX_PICKS)
 _TILE = 64
-_STREAM_HEADS = 64
+_STREAM_HEADS, _NARROW_HEADS = 64, 16
 _MAX_SPLIT_TILES, _MAX_SPLIT_VALUE_TILES = 10, 12  # as in attention_split.cuh
 # The split kernel's heads for a cluster and blocks in it, fastest first.
-_SPLITS = ((8, 8), (16, 8), (8, 4), (16, 4), (32, 4), (64, 4), (8, 2), (16, 2), (32, 2))
+_SPLITS = ((8, 8), (16, 8), (8, 4), (16, 4), (32, 4))
 
 
 class _Kernel(IntEnum):
@@ -44,12 +44,12 @@ def _plan(rows: int, heads: int, window: int, top_k: int, sms: int) -> _Plan:
     if window_tiles + pick_tiles <= _MAX_SPLIT_TILES and 2 * window_tiles + pick_tiles <= _MAX_SPLIT_VALUE_TILES:
         for share, size in _SPLITS:
             # A cluster stays within one GPC of about 16 SMs, and one GPC may be much smaller.
-            room = sms // 2 if size == 2 else (sms // 16 - 1) * (16 // size)
-            if rows * -(-heads // share) <= room:
+            if rows * -(-heads // share) <= (sms // 16 - 1) * (16 // size):
                 return _Plan(_Kernel.SPLIT, share, size)
-    if heads == _STREAM_HEADS:
-        return _Plan(_Kernel.STREAM, heads)
-    return _Plan(_Kernel.NARROW, 8 if heads <= 8 else 16)
+    # The narrow kernel's blocks are slow until several share an SM.
+    if heads > _STREAM_HEADS or (heads <= _NARROW_HEADS and rows > 2 * sms):
+        return _Plan(_Kernel.NARROW, 8 if heads <= 8 else _NARROW_HEADS)
+    return _Plan(_Kernel.STREAM, _STREAM_HEADS, 2 if 2 * rows <= sms and window_tiles + pick_tiles > 1 else 1)
 
 
 def _plan_for(q: Tensor, window: int, picked: Picked | None) -> _Plan:
@@ -123,7 +123,7 @@ def attend_and_project(
         projection.round_input
         and isinstance(down, TiledWeight)
         and isinstance(up, TiledWeight)
-        and _plan_for(q, window, picked).kernel == _Kernel.STREAM
+        and _plan_for(q, window, picked) == _Plan(_Kernel.STREAM, q.shape[1])
         and linear.can_quantize_result(count, groups, down)
     ):
         attended = attend(q, sink, rope, rows, recent, window, picked).view(count, groups, -1)

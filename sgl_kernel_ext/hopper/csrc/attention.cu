@@ -22,10 +22,11 @@ int launch_narrow(const Params& p, cudaStream_t queue) {
   return launch(narrow::attend<HEADS>, {grid, narrow::kThreads, sizeof(narrow::Shared<HEADS>)}, queue, p);
 }
 
-template <typename Out>
+template <int BLOCKS, typename Out>
 int launch_stream(const Params& p, Out out, int sms, cudaStream_t queue) {
-  const LaunchConfig config{dim3(std::min(p.rows, sms)), stream::kThreads, sizeof(stream::Shared)};
-  return launch(stream::attend<Out>, config, queue, p, out);
+  const dim3 grid(BLOCKS == 1 ? std::min(p.rows, sms) : p.rows, BLOCKS);
+  const LaunchConfig config{grid, stream::kThreads, sizeof(stream::Shared), dim3(1, BLOCKS)};
+  return launch(stream::attend<BLOCKS, Out>, config, queue, p, out);
 }
 
 enum class Kernel : int64_t { kSplit, kNarrow, kStream };
@@ -65,8 +66,8 @@ extern "C" int attend(const AttendArgs& a, cudaStream_t queue) {
   p.pages_per_slot = a.page_table.size[1], p.pages = a.pool.size[0];
   p.block_rows = a.block_rows;
   if (Kernel(a.kernel) == Kernel::kStream) {
-    if (p.out) return launch_stream(p, p.out, sms, queue);
-    return launch_stream(p, NextInput(a.quantized.data, heads * kHeadDim / CHUNK, a.padded_rows), sms, queue);
+    if (p.out) return (a.cluster == 2 ? launch_stream<2, bf16*> : launch_stream<1, bf16*>)(p, p.out, sms, queue);
+    return launch_stream<1>(p, NextInput(a.quantized.data, heads * kHeadDim / CHUNK, a.padded_rows), sms, queue);
   }
   if (Kernel(a.kernel) == Kernel::kNarrow) return (a.block_heads == 8 ? launch_narrow<8> : launch_narrow<16>)(p, queue);
   const int tiles = p.window_tiles + (p.top_k + kTile - 1) / kTile;
@@ -78,9 +79,5 @@ extern "C" int attend(const AttendArgs& a, cudaStream_t queue) {
   SPLIT(8, 4);
   SPLIT(16, 4);
   SPLIT(32, 4);
-  SPLIT(64, 4);
-  SPLIT(8, 2);
-  SPLIT(16, 2);
-  SPLIT(32, 2);
   return cudaErrorInvalidValue;
 }

@@ -37,7 +37,8 @@ struct Row {
   __device__ __forceinline__ static int first_head() { return blockIdx.y * HEADS; }
 
   __device__ __forceinline__ void begin() {
-    Queries<HEADS, kThreads / 32> queries(p, blockIdx.x, first_head());
+    Queries<HEADS, kThreads / 32> queries;
+    queries.load(p, blockIdx.x, first_head());
     Indices<kThreads> indices;
     indices.load(p, blockIdx.x);
     s.entries.locate(p, blockIdx.x, indices);

@@ -153,7 +153,7 @@ struct Queries {
 
   __device__ __forceinline__ static unsigned part(int turn) { return turn * WARPS + threadIdx.x / 32; }
 
-  __device__ __forceinline__ Queries(const Params& p, int row, int first_head) {
+  __device__ __forceinline__ void load(const Params& p, int row, int first_head) {
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       if (part(turn) >= kParts) break;
@@ -259,19 +259,15 @@ __device__ __forceinline__ void scale_heads(float (&acc)[N], Factors factors) {
   }
 }
 
-// d [64, N] += a [64, 16] in registers, times the transpose of b [N, 16].
-#define DEFINE_WG16(N, VALUES, A)                                                        \
-  __device__ __forceinline__ void wgmma_heads(float (&d)[VALUES], uint4 a, uint64_t b) {        \
-    int add = 1, unused = 0; /* keeps the accumulators' operand numbers */                      \
-    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\nwgmma.mma_async.sync.aligned.m64n" #N \
-                 "k16.f32.bf16.bf16 {" WGMMA_NAMES_##VALUES "}, {" A "}, %1, p, 1, 1, 0;\n}"    \
-                 : "+r"(unused), "+l"(b), "+r"(add), WGMMA_VALUES_##VALUES(d, 0)                \
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w));                                     \
-  }
-DEFINE_WG16(8, 4, "%7, %8, %9, %10")
-DEFINE_WG16(16, 8, "%11, %12, %13, %14")
-DEFINE_WG16(32, 16, "%19, %20, %21, %22")
-DEFINE_WG16(64, 32, "%35, %36, %37, %38")
+// d [64, 32] += a [64, 16] in registers, times the transpose of b [32, 16].
+__device__ __forceinline__ void wgmma_heads(float (&d)[16], uint4 a, uint64_t b) {
+  int add = 1, unused = 0;  // keeps the accumulators' operand numbers
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n"
+               "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {" WGMMA_NAMES_16
+               "}, {%19, %20, %21, %22}, %1, p, 1, 1, 0;\n}"
+               : "+r"(unused), "+l"(b), "+r"(add), WGMMA_VALUES_16(d, 0)
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w));
+}
 
 // A group's B operands for two mma.sync along a panel.
 __device__ __forceinline__ uint4 load_heads(const uint8_t* panel, int group, int half) {
@@ -283,12 +279,15 @@ __device__ __forceinline__ void mma_heads(float (&d)[N], int group, uint4 a, uin
   mma_bf16(reinterpret_cast<float (&)[4]>(d[4 * group]), a, word(b, 2 * step), word(b, 2 * step + 1));
 }
 
+// With few heads the MMAs are too short to be worth wgmma's fences.
+__device__ constexpr bool uses_wgmma(int heads) { return heads > 16; }
+
 // Adds unpack(panel) times that panel to `acc`, for the panels from `first` to `end`, and calls `before(panel)` ahead
-// of each. With few heads the MMAs are too short to be worth wgmma's fences.
+// of each.
 template <int HEADS, typename Unpack, typename Before>
 __device__ __forceinline__ void gemm(float (&acc)[HEADS / 2], const Panel<HEADS>* panels, int first, int end,
                                      Unpack unpack, Before before) {
-  if constexpr (HEADS <= 16) {
+  if constexpr (!uses_wgmma(HEADS)) {
 #pragma unroll 4
     for (int panel = first; panel < end; ++panel) {
       const Operands a = unpack(panel);

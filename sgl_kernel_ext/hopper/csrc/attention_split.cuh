@@ -1,5 +1,7 @@
 // Attention for few rows. A cluster takes HEADS heads of one row. Its blocks split QK by tiles, exchange their maxima
 // and then their weights through distributed shared memory, and split PV by features. So no sum is split.
+//
+// A block's first warpgroups each score a tile. Meanwhile the others each fetch a slice of 64 features of every entry.
 #pragma once
 #include "attention_packed.cuh"
 
@@ -13,41 +15,33 @@ constexpr int kMaxValueTiles = 12;  // where a tile of the window counts twice, 
 template <int HEADS, int BLOCKS>
 struct Block {
   static constexpr int kGroups = HEADS / kGroup;
-  static constexpr int kWarpgroups = (kMaxTiles + BLOCKS - 1) / BLOCKS;  // each scores a tile
-  static constexpr int kThreads = 128 * kWarpgroups;
-  static constexpr int kSlices = kPanels / BLOCKS;  // of 64 features; the first warpgroups each sum one
+  static constexpr int kOwnTiles = (kMaxTiles + BLOCKS - 1) / BLOCKS, kSlices = kPanels / BLOCKS;
+  static constexpr int kQKThreads = 128 * kOwnTiles, kThreads = kQKThreads + 128 * kSlices;
   static constexpr int kQ8Tiles = (kWindowTiles + BLOCKS - 1) / BLOCKS;
   static constexpr int kLocators = 256;  // threads
-  static constexpr int kValueTurns = (kMaxTiles + kWarpgroups - 1) / kWarpgroups;
-  // Whether there is room to fetch the values along with the keys. Otherwise they take the keys' place.
-  static constexpr bool kEarlyValues = BLOCKS > 2 && HEADS < 64;
-  using Scales = uint32_t[kValueTurns][kSlices];
-  static_assert(kSlices < kWarpgroups, "the last warpgroup is free for the row sums");
+  static constexpr int kQKBarrier = 1, kWarpgroupBarriers = 2;
 
   __host__ __device__ static constexpr int keys_offset(int warpgroup) {
     const int wide = warpgroup < kQ8Tiles ? warpgroup : kQ8Tiles;
     return 8 * (wide * Q8Records::kPitch + (warpgroup - wide) * Q4Records::kPitch);
   }
 
-  struct Values {
-    uint4 codes[2 * kSlices][kMaxValueTiles * kTile + 4];  // for each 32 features, entry by entry
-    uint16_t factors[kMaxTiles][4 * kSlices][4][8][2];     // of each block; entry 8i + 2t + j is at [t][i][j]
-  };
-
   struct Keys {
     Panel<HEADS> queries[kPanels];
-    uint8_t keys[keys_offset(kWarpgroups)];
+    uint8_t keys[keys_offset(kOwnTiles)];
+  };
+
+  struct Slice {
+    uint4 codes[2][kMaxValueTiles * kTile + 4];  // for each 32 features, entry by entry
+    uint16_t factors[kMaxTiles][4][4][8][2];     // of each block; entry 8i + 2t + j is at [t][i][j]
   };
 
   struct Shared {
     union {
       Keys qk;
-      struct {
-        Panel<HEADS> weights[kMaxTiles];
-        uint8_t gap[kEarlyValues ? sizeof(Keys) - kMaxTiles * sizeof(Panel<HEADS>) : 16];
-        Values values;
-      } pv;
+      Panel<HEADS> weights[kMaxTiles];
     };
+    Slice slices[kSlices];
     union {
       float by_warp[4][HEADS];
       struct {
@@ -67,7 +61,10 @@ struct Block {
   const int tile = rank + BLOCKS * warpgroup;
   int tiles = 0;
 
+  __device__ __forceinline__ bool scores() const { return warpgroup < kOwnTiles && tile < tiles; }
   __device__ __forceinline__ uint8_t* keys() const { return s.qk.keys + keys_offset(warpgroup); }
+  __device__ __forceinline__ Slice& slice() const { return s.slices[warpgroup - kOwnTiles]; }
+  __device__ __forceinline__ unsigned panel() const { return rank * kSlices + warpgroup - kOwnTiles; }
 
   __device__ __forceinline__ void locate(Indices<kLocators>& indices) {
     if (threadIdx.x < kLocators) indices.load(p, blockIdx.x), s.entries.locate(p, blockIdx.x, indices);
@@ -77,87 +74,58 @@ struct Block {
 
   __device__ __forceinline__ void fetch_tile() const {
     if (tile < p.window_tiles) fetch_keys<Q8Records>(p, s.entries, tile, keys());
-    else if (tile < tiles) fetch_keys<Q4Records>(p, s.entries, tile, keys());
+    else fetch_keys<Q4Records>(p, s.entries, tile, keys());
   }
 
-  // Calls work(turn, tile) for the tiles whose values this warpgroup brings. Two threads share an entry.
-  template <typename Work>
-  __device__ __forceinline__ void for_value_tiles(Work work) const {
-#pragma unroll
-    for (int turn = 0; turn < kValueTurns; ++turn) {
-      if (const int tile = turn * kWarpgroups + warpgroup; tile < tiles) work(turn, tile);
-    }
-  }
-
-  // Starts to copy the block's features of every entry, and to load their scales.
-  __device__ __forceinline__ void fetch_values(Scales& scales) const {
-    const unsigned entry = threadIdx.x % 128 / 2, half = threadIdx.x % 2, piece = 2 * kSlices * rank + half;
-    for_value_tiles([&](int turn, int tile) {
-      if (turn * kWarpgroups < kWindowTiles && tile < p.window_tiles) {
-        const uint8_t* record = s.entries.window_record(tile, entry);
-#pragma unroll
-        for (int i = 0; i < 2 * kSlices; ++i) {
-          const uint8_t* from = record + 32 * (piece - half + i) + 16 * half;
-          cp_async<16>(&s.pv.values.codes[i][2 * (tile * kTile + entry) + half], from);
-          if (i % 2 == 0) scales[turn][i / 2] = __ldca(record + kHeadDim + piece + i);
-        }
-      } else {
-        const uint8_t* record = s.entries.picked_record(p, tile, entry);
-#pragma unroll
-        for (int i = 0; i < 2 * kSlices; i += 2) {
-          uint4* to = &s.pv.values.codes[half + i][(p.window_tiles + tile) * kTile + entry];
-          cp_async<16>(to, record + 16 * (piece + i));
-          scales[turn][i / 2] = __ldca(reinterpret_cast<const uint16_t*>(record + kHalfDim) + piece + i);
-        }
-      }
-    });
-  }
-
-  __device__ __forceinline__ void store_factors(const Scales& scales) const {
-    const unsigned entry = threadIdx.x % 128 / 2;
-    for_value_tiles([&](int turn, int tile) {
-      const bool in_window = turn * kWarpgroups < kWindowTiles && tile < p.window_tiles;
-#pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) {
-        const uint32_t own = scales[turn][slice];
-        const uint32_t both = in_window ? q8_factors(own * 0x10001) : q4_factors(widen_bytes(own, 0, 0, 1));
-        for (int i = 0; i < 2; ++i) {
-          const unsigned block = 4 * slice + threadIdx.x % 2 * 2 + i;
-          s.pv.values.factors[tile][block][entry / 2 % 4][entry / 8][entry % 2] = both >> 16 * i;
-        }
-      }
-    });
-  }
-
-  // Waits for the earlier kernels, and puts the queries and the block's tiles in place.
+  // Waits for the earlier kernels, and starts to load the queries and the block's tiles.
   //
   // Three dependent loads lead to a record, but most of what they read was written long before. So the block follows
   // whatever indices are there while it waits, and afterwards checks them alongside its loads of records.
-  __device__ __forceinline__ void load(Scales& scales) {
+  __device__ __forceinline__ void begin(Queries<HEADS, kQKThreads / 32>& queries) {
     Indices<kLocators> guessed, actual;
     locate(guessed);
-    if (tile < tiles) s.entries.prefetch(p, tile);
+    if (scores()) s.entries.prefetch(p, tile);
     cluster_sync_relaxed();  // a block must have started before others write to it
     pdl_wait();
-    Queries<HEADS, kThreads / 32> queries(p, blockIdx.x, first_head);
     if (threadIdx.x < kLocators) actual.load_picks(p, blockIdx.x), actual.load_pages(p, guessed);
-    fetch_tile();
-    if (kEarlyValues) fetch_values(scales);
+    if (warpgroup < kOwnTiles) queries.load(p, blockIdx.x, first_head);
+    if (scores()) fetch_tile();
     if (__syncthreads_or(threadIdx.x < kLocators && actual.differ(guessed))) {
       cp_async_wait_all();
       locate(actual);
-      fetch_tile();
-      if (kEarlyValues) fetch_values(scales);
+      if (scores()) fetch_tile();
     }
-    if (threadIdx.x == 0) {
-      const int own_tiles = (tiles + BLOCKS - 1 - rank) / BLOCKS;
-      s.maxima_in.arrive_expect_tx(tiles * sizeof(s.maxima[0]));
-      s.weights_in.arrive_expect_tx(tiles * sizeof(s.sums[0]) + (tiles - own_tiles) * sizeof(Panel<HEADS>));
+  }
+
+  // Brings the warpgroup's slice of every entry, with its scales as factors. Two threads share an entry.
+  __device__ __forceinline__ void fetch_slice() const {
+    const unsigned entry = threadIdx.x % 128 / 2, half = threadIdx.x % 2, piece = 2 * panel() + half;
+    const auto in_window = [&](int i) { return i < kWindowTiles && i < p.window_tiles; };
+    const uint8_t* records[kMaxTiles];
+    uint32_t scales[kMaxTiles];
+#pragma unroll
+    for (int i = 0; i < kMaxTiles; ++i) {
+      if (in_window(i)) records[i] = s.entries.window_record(i, entry);
+      else if (i < tiles) records[i] = s.entries.picked_record(p, i, entry);
     }
-    queries.store(s.qk.queries, s.entries);
-    fence_async_proxy();
+#pragma unroll
+    for (int i = 0; i < kMaxTiles && i < tiles; ++i) {
+      if (in_window(i)) {
+        const uint8_t* from = records[i] + 64 * panel() + 16 * half;
+        for (int j = 0; j < 2; ++j) cp_async<16>(&slice().codes[j][2 * (i * kTile + entry) + half], from + 32 * j);
+        scales[i] = __ldca(records[i] + kHeadDim + piece);
+      } else {
+        cp_async<16>(&slice().codes[half][(p.window_tiles + i) * kTile + entry], records[i] + 16 * piece);
+        scales[i] = __ldca(reinterpret_cast<const uint16_t*>(records[i] + kHalfDim) + piece);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kMaxTiles && i < tiles; ++i) {
+      const uint32_t own = scales[i];
+      const uint32_t two = in_window(i) ? q8_factors(own * 0x10001) : q4_factors(widen_bytes(own, 0, 0, 1));
+      for (int j = 0; j < 2; ++j) slice().factors[i][2 * half + j][entry / 2 % 4][entry / 8][entry % 2] = two >> 16 * j;
+    }
     cp_async_wait_all();
-    __syncthreads();
   }
 
   // Sends a result of `reduce_entries` to every block. Lanes that hold the same one take different blocks.
@@ -193,25 +161,25 @@ struct Block {
   }
 
   __device__ __forceinline__ void share_weights(const Logits<HEADS>& logits) const {
-    Panel<HEADS>& weights = s.pv.weights[tile];
+    Panel<HEADS>& weights = s.weights[tile];
     const auto row_max = [&](int group) { return read<float2>(&s.maxima[tile].row_max[own_head(group)]); };
     const float2 sum = logits.store_weights(weights, row_max);
     fence_async_proxy();
-    named_barrier_sync(1 + warpgroup, 128);
+    named_barrier_sync(kWarpgroupBarriers + warpgroup, 128);
     const unsigned peer = own_warp() + 4 * (threadIdx.x % 32);
     if (peer < BLOCKS && peer != rank) tma_copy_to_peer(weights, sizeof(weights), s.weights_in, peer);
     broadcast(s.sums[tile], sum, s.weights_in);
   }
 
-  // A thread sums this feature of the block's and the next one, which is what a transposing load of Q4 codes gives it.
+  // A thread sums this feature of its slice and the next one, which is what a transposing load of Q4 codes gives it.
   __device__ __forceinline__ unsigned own_feature() const {
-    return 64 * warpgroup + own_warp() / 2 * 32 + 4 * lane_g() + own_warp() % 2 * 2;
+    return own_warp() / 2 * 32 + 4 * lane_g() + own_warp() % 2 * 2;
   }
 
   template <bool IN_WINDOW>
   __device__ __forceinline__ Operands unpack_values(int tile) const {
-    const uint4* codes = s.pv.values.codes[own_feature() / 32];
-    const auto& own_factors = s.pv.values.factors[tile][own_feature() / 16][lane_t()];
+    const uint4* codes = slice().codes[own_feature() / 32];
+    const auto& own_factors = slice().factors[tile][own_feature() / 16][lane_t()];
     const uint4 factors[2] = {read<uint4>(own_factors[0]), read<uint4>(own_factors[4])};
     uint2 pairs[8];  // for the entries 8i + 2t and the next
     if (IN_WINDOW) {
@@ -243,8 +211,8 @@ struct Block {
     const auto rescale = [&](int tile) {
       scale_heads(acc, [&](int group) { return read<float2>(&s.maxima[tile].rescale[own_head(group)]); });
     };
-    gemm<HEADS>(acc, s.pv.weights, 0, p.window_tiles, [&](int i) { return unpack_values<true>(i); }, rescale);
-    gemm<HEADS>(acc, s.pv.weights, p.window_tiles, tiles, [&](int i) { return unpack_values<false>(i); }, rescale);
+    gemm<HEADS>(acc, s.weights, 0, p.window_tiles, [&](int i) { return unpack_values<true>(i); }, rescale);
+    gemm<HEADS>(acc, s.weights, p.window_tiles, tiles, [&](int i) { return unpack_values<false>(i); }, rescale);
   }
 
   __device__ __forceinline__ void find_output_scale(int head) const {
@@ -260,7 +228,7 @@ struct Block {
   }
 
   __device__ __forceinline__ void store(float (&acc)[HEADS / 2]) const {
-    const int feature = rank * 64 * kSlices + own_feature();
+    const int feature = 64 * panel() + own_feature();
     const float2 angle = reinterpret_cast<const float2*>(s.entries.angles)[feature % kRopeDim / 2];
     bf16* out = p.out + (int64_t(blockIdx.x) * p.heads + first_head + own_head(0)) * kHeadDim + feature;
     scale_heads(acc, [&](int group) { return read<float2>(&s.output_scales[own_head(group)]); });
@@ -275,38 +243,52 @@ struct Block {
     }
   }
 
-  __device__ __forceinline__ void run() {
-    const unsigned from_end = kThreads - 1 - threadIdx.x;  // the last warpgroup has the least to do
-    Scales scales;
+  // For the QK warpgroups: from the queries to every block's weights.
+  __device__ __forceinline__ void make_weights(Queries<HEADS, kQKThreads / 32>& queries) const {
+    const unsigned from_end = kQKThreads - 1 - threadIdx.x;  // the last warpgroup seldom has a tile
+    if (from_end == 0) {
+      const int own_tiles = (tiles + BLOCKS - 1 - rank) / BLOCKS;
+      s.maxima_in.arrive_expect_tx(tiles * sizeof(s.maxima[0]));
+      s.weights_in.arrive_expect_tx(tiles * sizeof(s.sums[0]) + (tiles - own_tiles) * sizeof(Panel<HEADS>));
+    }
+    queries.store(s.qk.queries, s.entries);
+    if (uses_wgmma(HEADS)) fence_async_proxy();
+    cp_async_wait_all();
+    named_barrier_sync(kQKBarrier, kQKThreads);
     Logits<HEADS> logits;
-    load(scales);
-    if (tile < tiles) score(logits);
+    if (scores()) score(logits);
     cluster_arrive_relaxed();
-    if (kEarlyValues) store_factors(scales);
-    cluster_wait();  // the memory of the queries and keys is now free in every block
-
-    if (!kEarlyValues) fetch_values(scales);
     if (from_end < HEADS) scan_maxima(from_end);
-    __syncthreads();
-    if (tile < tiles) share_weights(logits);
-    if (!kEarlyValues) store_factors(scales), cp_async_wait_all();
+    named_barrier_sync(kQKBarrier, kQKThreads);
+    cluster_wait();  // the memory of the queries and keys is now free in every block
+    if (scores()) share_weights(logits);
+  }
+
+  __device__ __forceinline__ void run() {
+    Queries<HEADS, kQKThreads / 32> queries;
+    begin(queries);
+    if (warpgroup < kOwnTiles) {
+      make_weights(queries);
+    } else {
+      cluster_arrive_relaxed();
+      fetch_slice();
+      cluster_wait();
+    }
     __syncthreads();
     s.weights_in.wait(0);
     cluster_arrive_relaxed();
-
     float acc[HEADS / 2] = {};
-    if (warpgroup < kSlices) gemm_pv(acc);
-    else if (from_end < HEADS) find_output_scale(from_end);
+    if (warpgroup >= kOwnTiles) gemm_pv(acc);
+    else if (threadIdx.x < HEADS) find_output_scale(threadIdx.x);
     __syncthreads();
-    if (warpgroup < kSlices) store(acc);
+    if (warpgroup >= kOwnTiles) store(acc);
     cluster_wait();  // until every block has its weights, copies may be reading this one's
   }
 };
 
 // The grid is [rows, BLOCKS, shares of HEADS heads].
 template <int HEADS, int BLOCKS>
-__global__ void __launch_bounds__(Block<HEADS, BLOCKS>::kThreads, BLOCKS > 2 && HEADS < 64 ? 2 : 1)
-    attend(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(Block<HEADS, BLOCKS>::kThreads, 1) attend(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& s = *reinterpret_cast<typename Block<HEADS, BLOCKS>::Shared*>(memory);
   pdl_launch_dependents();

@@ -1,5 +1,8 @@
-// Attention for many rows of 64 heads. Each block streams its rows' tiles through four warpgroups: one unpacks them,
-// one scores them against the queries, and two sum the weighted values, half of the features each.
+// Attention for many rows of up to 64 heads. Each block streams its rows' tiles through four warpgroups: one unpacks
+// them, one runs QK and the softmax, and two run PV, for half of the features each.
+//
+// With BLOCKS = 2, a cluster has a single row, and each block half of its features. The first begins each logit's sum
+// and the second continues it, then sends the weights back. So the order of summation is that of one block.
 #pragma once
 #include "attention_tiles.cuh"
 #include "linear_input.cuh"
@@ -14,7 +17,7 @@ using Slot = PipelineState<kSlots>;
 using Stage = PipelineState<2>;
 
 // What the QK warps hand to the PV warps with a tile.
-struct Scores {
+struct alignas(16) Scores {
   float rescales[kHeads];  // for the sums so far, since a maximum may have risen
   float2 softmax[kHeads];  // row_max and row_sum, with a row's last tile
   Mbarrier ready, consumed;
@@ -22,12 +25,15 @@ struct Scores {
 
 struct Shared {
   HalfTile slots[kSlots];
-  HalfTile queries;  // their first half; the second stays in registers, which spares bandwidth here
+  union {
+    HalfTile queries;         // their first half; the second stays in registers, which spares bandwidth here
+    float4 inbox[2][8][128];  // in a pair, the first block's logits, thread by thread
+  };
   uint8_t weights[2][kPanelBytes];
   RowEntries entries[kRowsInFlight];
   Scores scores[2];
   float sink[kHeads];
-  Mbarrier located[kRowsInFlight], unpacked[kSlots], freed[kSlots];
+  Mbarrier located[kRowsInFlight], unpacked[kSlots], freed[kSlots], delivered[2];
 };
 
 static_assert(sizeof(Shared) <= 195 * 1024, "any more leaves too little L1 cache for the loads in flight");
@@ -51,7 +57,10 @@ __device__ __forceinline__ void arrive_as_warp(Mbarrier& barrier) {
 __device__ __forceinline__ unsigned own_head() { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4; }
 
 // The QK warps publish the tiles to the tensor cores: here, that fence would wait for the loads in flight.
+template <int BLOCKS>
 __device__ __forceinline__ void unpack_rows(const Params& p, Shared& s) {
+  // Two half tiles are in flight: those of one tile, or in a pair the block's own of two tiles.
+  const auto half = [](int i) { return BLOCKS == 1 ? i : int(blockIdx.y); };
   Slot slot;
   for (RowCursor row; row.index() < p.rows; ++row.turn) {
     const RowEntries& entries = row.entries(s);
@@ -60,9 +69,9 @@ __device__ __forceinline__ void unpack_rows(const Params& p, Shared& s) {
 #pragma unroll 1
     for (; tile < p.window_tiles; ++tile) {
 #pragma unroll 1
-      for (int half = 0; half < 2; ++half, slot.advance()) {
+      for (int i = 0; i < 2 / BLOCKS; ++i, slot.advance()) {
         Q8Piece pieces[4];
-        load_recent(pieces, entries, tile, half);
+        load_recent(pieces, entries, tile, half(i));
         s.freed[slot.stage].wait(slot.parity ^ 1);
         unpack(pieces, s.slots[slot.stage]);
         arrive_as_warp(s.unpacked[slot.stage]);
@@ -73,23 +82,25 @@ __device__ __forceinline__ void unpack_rows(const Params& p, Shared& s) {
     Q4Piece pieces[2][4];
     // Loads share one counter, so waiting for some is waiting for all. Each half's loads are therefore made to depend
     // on the other's arrival; else the compiler would wait for them as soon as they had been issued.
-    const auto arrived = [&](int half) {
+    const auto arrived = [&](int i) {
       uint32_t bits = 0;
-      for (const Q4Piece& piece : pieces[half]) bits |= piece.codes.x | piece.scales;
+      for (const Q4Piece& piece : pieces[i]) bits |= piece.codes.x | piece.scales;
       return int(bits & row.zero());
     };
-    load_picked(pieces[0], p, own_picks(p, entries, tile), 0);
-    load_picked(pieces[1], p, own_picks(p, entries, tile + arrived(0)), 1);
+    load_picked(pieces[0], p, own_picks(p, entries, tile), half(0));
+    load_picked(pieces[1], p, own_picks(p, entries, min(tile + BLOCKS - 1, tiles - 1) + arrived(0)), half(1));
 #pragma unroll 1
-    for (; tile < tiles; ++tile) {
+    for (; tile < tiles; tile += BLOCKS) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half, slot.advance()) {
+      for (int i = 0; i < 2; ++i, slot.advance()) {
+        const int own = tile + i * (BLOCKS - 1), later = own + BLOCKS;
+        if (own >= tiles) break;
         s.freed[slot.stage].wait(slot.parity ^ 1);
-        unpack<0, 2>(pieces[half], s.slots[slot.stage]);
-        const uint4 next = own_picks(p, entries, min(tile + 1, tiles - 1));  // now that there are registers for it
-        unpack<2, 4>(pieces[half], s.slots[slot.stage]);
+        unpack<0, 2>(pieces[i], s.slots[slot.stage]);
+        const uint4 next = own_picks(p, entries, min(later, tiles - 1));  // now that there are registers for it
+        unpack<2, 4>(pieces[i], s.slots[slot.stage]);
         arrive_as_warp(s.unpacked[slot.stage]);
-        if (tile + 1 + arrived(half ^ 1) < tiles) load_picked(pieces[half], p, next, half);
+        if (later + arrived(i ^ 1) < tiles) load_picked(pieces[i], p, next, half(i));
       }
     }
   }
@@ -100,37 +111,45 @@ __device__ __forceinline__ void load_query_half(const Params& p, int row, int ha
 #pragma unroll
   for (int c = 0; c < 8; ++c) {
 #pragma unroll
-    for (int h = 0; h < 2; ++h) pieces[c][h] = __ldcs(reinterpret_cast<const uint4*>(q + h * 8 * kHeadDim + c * 32));
+    for (int h = 0; h < 2; ++h) {
+      const uint4* from = reinterpret_cast<const uint4*>(q + h * 8 * kHeadDim + c * 32);
+      pieces[c][h] = own_head() + 8 * h < p.heads ? __ldcs(from) : uint4{};
+    }
   }
 }
 
+template <int BLOCKS>
 __device__ __forceinline__ void load_queries(const Params& p, Shared& s, RowCursor row, uint4 (&operands)[4][4]) {
   // Adding this zero keeps the compiler from holding the addresses below in registers from row to row.
-  const unsigned lane = threadIdx.x % 32 + row.zero();
+  const unsigned lane = threadIdx.x % 32 + row.zero(), held = BLOCKS == 1 ? 1 : blockIdx.y;
   uint4 pieces[8][2];
-  load_query_half(p, row.index(), 0, pieces);
-  named_barrier_sync(2, 128);
+  if (BLOCKS == 1) {
+    load_query_half(p, row.index(), 0, pieces);
+    named_barrier_sync(2, 128);
 #pragma unroll
-  for (int c = 0; c < 8; ++c) {
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
+    for (int i = 0; i < 16; ++i) {
+      const int c = i / 2, h = i % 2;
       stmatrix(s.queries[lane / 8] + swizzled(own_head() / 16 * 16 + lane % 8, 16 * c) + h * 8 * 128, pieces[c][h]);
     }
   }
-  load_query_half(p, row.index(), 1, pieces);
-  named_barrier_sync(2, 128);
+  load_query_half(p, row.index(), held, pieces);
+  if (BLOCKS == 1) named_barrier_sync(2, 128);
   row.located(s).wait(row.turn / kRowsInFlight % 2);
   const float4* angles = row.entries(s).angles + lane % 4 * 2;
+  if (held == 1) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) rotate(pieces[6 + i / 2][i % 2], angles + i / 2 * 8, 1.0f);
+    for (int i = 0; i < 4; ++i) rotate(pieces[6 + i / 2][i % 2], angles + i / 2 * 8, 1.0f);
+  }
 #pragma unroll
   for (int i = 0; i < 16; ++i) operands[i / 4][i % 4] = query_operand(pieces[i % 4 * 2], pieces[i % 4 * 2 + 1], i / 4);
 }
 
+// In a pair, `logits` brings the sums so far.
+template <int BLOCKS>
 __device__ __forceinline__ void gemm_qk(Shared& s, Slot& slot, const uint4 (&operands)[4][4], float (&logits)[32]) {
   const uint64_t queries = smem_descriptor(s.queries);
 #pragma unroll
-  for (int half = 0; half < 2; ++half, slot.advance()) {
+  for (int half = BLOCKS - 1; half < 2; ++half, slot.advance()) {
     const uint64_t keys = smem_descriptor(s.slots[slot.stage]);
     s.unpacked[slot.stage].wait(slot.parity);
     fence_async_proxy();
@@ -142,6 +161,27 @@ __device__ __forceinline__ void gemm_qk(Shared& s, Slot& slot, const uint4 (&ope
       if (half == 1) wgmma_bf16(logits, operands[i % 4][i / 4], keys + offset, true);
     }
     wgmma_commit();
+  }
+}
+
+__device__ __forceinline__ void send_logits(Shared& s, Stage at, const float (&logits)[32]) {
+  s.scores[at.stage].ready.wait(at.parity ^ 1);  // the weights of this stage's last logits, which were thus read
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const float4 four = {logits[4 * i], logits[4 * i + 1], logits[4 * i + 2], logits[4 * i + 3]};
+    st_async(&s.inbox[at.stage][i][threadIdx.x % 128], four, s.delivered[at.stage], 1);
+  }
+}
+
+__device__ __forceinline__ void receive_logits(Shared& s, Stage at, float (&logits)[32]) {
+  if (blockIdx.y == 1) {
+    if (threadIdx.x % 128 == 0) s.delivered[at.stage].arrive_expect_tx(sizeof(s.inbox[0]));
+    s.delivered[at.stage].wait(at.parity);
+  }
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const float4 four = blockIdx.y == 1 ? s.inbox[at.stage][i][threadIdx.x % 128] : float4{};
+    logits[4 * i] = four.x, logits[4 * i + 1] = four.y, logits[4 * i + 2] = four.z, logits[4 * i + 3] = four.w;
   }
 }
 
@@ -193,27 +233,38 @@ __device__ __forceinline__ void store_softmax(Scores& scores, const float (&row_
   }
 }
 
+template <int BLOCKS>
 __device__ __forceinline__ void score_rows(const Params& p, Shared& s) {
   Slot slot;
   Stage at;
   for (RowCursor row; row.index() < p.rows; ++row.turn) {
     uint4 operands[4][4];
-    load_queries(p, s, row, operands);
+    load_queries<BLOCKS>(p, s, row, operands);
     float row_max[2] = {kNoMax, kNoMax}, row_sum[2] = {};
     const int tiles = row.entries(s).count_tiles(p);
 #pragma unroll 1
     for (int tile = 0; tile < tiles; ++tile, at.advance()) {
       Scores& scores = s.scores[at.stage];
       float logits[32];
-      gemm_qk(s, slot, operands, logits);
+      if (BLOCKS == 2) receive_logits(s, at, logits);
+      gemm_qk<BLOCKS>(s, slot, operands, logits);
       const int seen = row.entries(s).seen(tile);
-      scores.consumed.wait(at.parity ^ 1);
+      const bool begins = BLOCKS == 2 && blockIdx.y == 0;
+      if (!begins) scores.consumed.wait(at.parity ^ 1);
       wgmma_wait(logits);
+      if (begins) {
+        send_logits(s, at, logits);
+        continue;
+      }
       online_softmax(logits, row_max, row_sum, seen, scores);
       store_weights(s.weights[at.stage], logits);
       if (tile + 1 >= tiles) store_softmax(scores, row_max, row_sum);
       arrive_as_warp(scores.ready);
     }
+  }
+  // The second block of a pair must outlive the first one's use of its memory.
+  for (int i = 0; i < 2 && BLOCKS == 2 && blockIdx.y == 1; ++i, at.advance()) {
+    s.scores[at.stage].consumed.wait(at.parity ^ 1);
   }
 }
 
@@ -221,14 +272,17 @@ __device__ __forceinline__ void score_rows(const Params& p, Shared& s) {
 template <typename Out>
 struct RowWriter {
   bf16* own;
+  int heads;
 
-  __device__ __forceinline__ RowWriter(Out out, RowCursor row, int half)
-      : own(out + (int64_t(row.index()) * kHeads + own_head()) * kHeadDim + half * kHalfDim + threadIdx.x % 4 * 8) {}
+  __device__ __forceinline__ RowWriter(Out out, RowCursor row, int half, int heads)
+      : own(out + (int64_t(row.index()) * heads + own_head()) * kHeadDim + half * kHalfDim + threadIdx.x % 4 * 8),
+        heads(heads) {}
   __device__ __forceinline__ void put(int h, int c, uint4 features) {
-    *reinterpret_cast<uint4*>(own + h * 8 * kHeadDim + c * 32) = features;
+    if (own_head() + 8 * h < heads) *reinterpret_cast<uint4*>(own + h * 8 * kHeadDim + c * 32) = features;
   }
 };
 
+// This one needs all 64 heads.
 template <>
 struct RowWriter<NextInput> {
   const NextInput& out;
@@ -236,7 +290,7 @@ struct RowWriter<NextInput> {
   ChunkShare<4> shares[2];
 
   // The zero keeps the compiler from holding addresses in registers from row to row.
-  __device__ __forceinline__ RowWriter(const NextInput& out, RowCursor row, int half)
+  __device__ __forceinline__ RowWriter(const NextInput& out, RowCursor row, int half, int)
       : out(out), row(row.index()), first_chunk(((own_head() + row.zero()) * kHeadDim + half * kHalfDim) / CHUNK) {}
   __device__ __forceinline__ void put(int h, int c, uint4 features) {
     shares[h].set(c % 4, features);
@@ -245,12 +299,12 @@ struct RowWriter<NextInput> {
 };
 
 template <typename Out>
-__device__ __forceinline__ void store_result(const Out& out, Shared& s, RowCursor row, int half,
+__device__ __forceinline__ void store_result(const Params& p, const Out& out, Shared& s, RowCursor row, int half,
                                              const float (&sums)[128], const float2 (&softmax)[2]) {
   float factor[2];
   for (int h = 0; h < 2; ++h) factor[h] = output_scale(softmax[h].x, softmax[h].y, s.sink[own_head() + 8 * h]);
   const float4* angles = row.entries(s).angles + threadIdx.x % 4 * 2;
-  RowWriter<Out> writer(out, row, half);
+  RowWriter<Out> writer(out, row, half, p.heads);
 #pragma unroll
   for (int c = 0; c < 8; ++c) {
     uint4 piece[2];
@@ -275,7 +329,7 @@ __device__ __forceinline__ void locate_row(const Params& p, Shared& s, RowCursor
   row.entries(s).locate(p, row.index(), indices);
   arrive_as_warp(row.located(s));
   const int thread = threadIdx.x % 128, later = row.index() + gridDim.x;
-  if (row.turn > 0 && thread == 0) tma_prefetch_l2(p.q + row.index() * p.q_stride, kHeads * kHeadDim * sizeof(*p.q));
+  if (row.turn > 0 && thread == 0) tma_prefetch_l2(p.q + row.index() * p.q_stride, p.heads * kHeadDim * sizeof(*p.q));
   if (later < p.rows && 8 * thread < p.top_k) prefetch_sector(p.picks + later * p.picks_stride + 8 * thread);
 }
 
@@ -290,23 +344,39 @@ __device__ __forceinline__ void gemm_pv(const uint8_t* panel, const HalfTile& ti
   wgmma_commit();
 }
 
-template <typename Out>
+// Waits for a tile's weights. In a pair, the second block passes them on to the first.
+template <int BLOCKS>
+__device__ __forceinline__ void await_weights(Shared& s, Stage at) {
+  constexpr int kScoresBytes = offsetof(Scores, ready);
+  Scores& scores = s.scores[at.stage];
+  const bool leads = BLOCKS == 2 && threadIdx.x % 128 == 0;
+  if (leads && blockIdx.y == 0) scores.ready.arrive_expect_tx(kPanelBytes + kScoresBytes);
+  scores.ready.wait(at.parity);
+  fence_async_proxy();  // the QK warps have less time to spare
+  if (leads && blockIdx.y == 1) {
+    tma_copy_to_peer(s.weights[at.stage], kPanelBytes, scores.ready, 0);
+    tma_copy_to_peer(&scores, kScoresBytes, scores.ready, 0);
+  }
+  if (BLOCKS == 2) __syncwarp();
+}
+
+template <int BLOCKS, typename Out>
 __device__ __forceinline__ void sum_rows(const Params& p, const Out& out, Shared& s, int half) {
-  int slot = half;
+  int slot = BLOCKS == 1 ? half : 0;
   Stage at;
-  if (half == 0) locate_row(p, s, {0});
+  if (BLOCKS == 2 && half != blockIdx.y) return locate_row(p, s, {0});  // these sums are the other block's
+  if (BLOCKS == 1 && half == 0) locate_row(p, s, {0});
   for (RowCursor row; row.index() < p.rows; ++row.turn) {
     // There is time for this while the QK warps load the queries.
-    if (half == 1) locate_row(p, s, {row.turn + 1});
+    if (BLOCKS == 1 && half == 1) locate_row(p, s, {row.turn + 1});
     row.located(s).wait(row.turn / kRowsInFlight % 2);
     const int tiles = row.entries(s).count_tiles(p);
     float sums[128] = {};
     float2 softmax[2];
 #pragma unroll 1
-    for (int tile = 0; tile < tiles; ++tile, at.advance(), slot = (slot + 2) % kSlots) {
+    for (int tile = 0; tile < tiles; ++tile, at.advance(), slot = (slot + 2 / BLOCKS) % kSlots) {
       Scores& scores = s.scores[at.stage];
-      scores.ready.wait(at.parity);
-      fence_async_proxy();  // the weights; the QK warps have less time to spare
+      await_weights<BLOCKS>(s, at);
       const float rescale[2] = {scores.rescales[own_head()], scores.rescales[own_head() + 8]};
       if (tile > 0 && __any_sync(ALL_LANES, rescale[0] < 1 || rescale[1] < 1)) {
 #pragma unroll
@@ -316,36 +386,37 @@ __device__ __forceinline__ void sum_rows(const Params& p, const Out& out, Shared
       if (tile + 1 >= tiles) softmax[0] = scores.softmax[own_head()], softmax[1] = scores.softmax[own_head() + 8];
       wgmma_wait(sums);
       arrive_as_warp(s.freed[slot]);
-      arrive_as_warp(scores.consumed);
+      if (threadIdx.x % 32 == 0) BLOCKS == 1 ? scores.consumed.arrive() : scores.consumed.arrive_remote(1);
     }
-    store_result(out, s, row, half, sums, softmax);
+    store_result(p, out, s, row, half, sums, softmax);
   }
 }
 
 // `out` is where the bfloat16 result goes, or the `NextInput` into which it is quantised.
-template <typename Out>
+template <int BLOCKS, typename Out>
 __global__ void __launch_bounds__(kThreads, 1)
     attend(const __grid_constant__ Params p, const __grid_constant__ Out out) {
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared& s = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) {
-    for (Scores& scores : s.scores) scores.ready.init(4), scores.consumed.init(8);
+    for (Scores& scores : s.scores) scores.ready.init(BLOCKS == 2 && blockIdx.y == 0 ? 1 : 4), scores.consumed.init(8);
     for (int i = 0; i < kSlots; ++i) s.unpacked[i].init(4), s.freed[i].init(4);
     for (Mbarrier& located : s.located) located.init(4);
+    for (Mbarrier& delivered : s.delivered) delivered.init(1);
   }
   pdl_launch_dependents();
-  if (threadIdx.x < kHeads) s.sink[threadIdx.x] = p.sink[threadIdx.x];
-  __syncthreads();
+  if (threadIdx.x < kHeads) s.sink[threadIdx.x] = p.sink[min(threadIdx.x, p.heads - 1)];
+  BLOCKS == 1 ? __syncthreads() : cluster_sync();
   pdl_wait();
   const int group = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
   if (group < 2) {
     setmaxnreg_inc<160>();
-    sum_rows(p, out, s, group);
+    sum_rows<BLOCKS>(p, out, s, group);
   } else if (group == 2) {
-    score_rows(p, s);
+    score_rows<BLOCKS>(p, s);
   } else {
     setmaxnreg_dec<64>();
-    unpack_rows(p, s);
+    unpack_rows<BLOCKS>(p, s);
   }
 }
 

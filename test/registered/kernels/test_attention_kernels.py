@@ -263,6 +263,15 @@ class TestHopper(AttentionCase):
             self.assertGreater(len(ends), 1)
             self.check_rows_alone(layer, sequences, [sms, sms + 1, *ends, *(end + 1 for end in ends)])
 
+    def test_every_plan_gives_the_same_bits(self):
+        """On so few rows, this is also quick under racecheck."""
+        kernels, inputs = hopper._Kernel, make_inputs(replace(REAL, sharpness=8.0), [(1300, 2, 0), (330, 1, 0)])
+        plans = [(kernels.STREAM, 64, 1), (kernels.STREAM, 64, 2), (kernels.NARROW, 8), (kernels.NARROW, 16)]
+        expected = hopper.attend(*inputs)
+        for plan in [*plans, *((kernels.SPLIT, *split) for split in hopper._SPLITS)]:
+            with mock.patch.object(hopper, "_plan", return_value=hopper._Plan(*plan)):
+                self.assertTrue(same_bits(hopper.attend(*inputs), expected), plan)
+
     def test_blocks(self):
         for heads, count in itertools.product((64, 8), (1, 3, 20)):
             self.check_blocks(hopper.attend_block, replace(REAL, heads=heads), count)
