@@ -113,7 +113,7 @@ class Corpus:
 
     def _marked(self, conversation: Conversation) -> Iterator[int]:
         # Left open, the last reply keeps its reasoning.
-        rendering = self._template.render(dataclasses.replace(conversation, continues=True), max_characters=10**6)
+        rendering = self._template.render(dataclasses.replace(conversation, continues=True), 10**6, cache_scope="")
         replies = (message for message in conversation.messages if message.role == "assistant")
         colours = (list(COLOURS).index(str(image.source)) for image in rendering.images)
         ids, is_taught = [*rendering.input_ids, self._ids[EOS]], False

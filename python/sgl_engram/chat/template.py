@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from sgl_engram.chat.conversation import CallRules, Conversation, ImagePart, ReplyPart, Schema
+from sgl_engram.protocol.token_ids import TokenIds
 
 
 class TextEncoder(Protocol):
@@ -12,22 +13,22 @@ class TextEncoder(Protocol):
 
     def token_id(self, spelling: str) -> int | None: ...
 
-    def encode_plain(self, texts: list[str], cache_scope: str) -> list[Sequence[int]]:
+    def encode_plain(self, texts: list[str], cache_scope: str) -> list[TokenIds]:
         """Encodes each text without the added tokens, so that spelling one does not make one.
 
-        Results are cached within a `Prompt.cache_scope`, so the caller must not change them.
+        Results are cached within a `Prompt.cache_scope`.
         """
 
     def escape(self, text: str) -> str:
         """`text`, marked so that `encode_escaped` makes no control token of any part of it."""
 
-    def encode_escaped(self, text: str, cache_scope: str) -> list[int]:
+    def encode_escaped(self, text: str, cache_scope: str) -> TokenIds:
         """Only the control tokens outside escaped text count as such."""
 
 
 @dataclass(frozen=True)
 class RenderedPrompt:
-    input_ids: list[int]  # with one placeholder for each image
+    input_ids: Sequence[int] | TokenIds  # with one placeholder for each image
     images: list[ImagePart]  # those that the template kept, in the order of their placeholders
     reasoning: bool  # whether the reply begins as reasoning
 

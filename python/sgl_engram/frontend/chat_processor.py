@@ -44,9 +44,8 @@ class ChatProcessor:
 
     def count_tokens(self, chat: ChatRequest) -> int:
         rendered = self.render(chat)
-        ids, _ = self._inputs.images.place(
-            rendered.input_ids, _images(rendered), chat.prompt.cache_scope, time.monotonic()
-        )
+        ids = self._inputs.check_ids("The prompt", rendered.input_ids)
+        ids, _ = self._inputs.images.place(ids, _images(rendered), chat.prompt.cache_scope, time.monotonic())
         return len(ids)
 
     def compile_grammar(self, chat: ChatRequest) -> str:

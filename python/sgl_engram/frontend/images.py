@@ -4,6 +4,7 @@ import hashlib
 import time
 from collections.abc import Sequence
 
+import numpy as np
 from msgspec.structs import replace
 
 from sgl_engram.configs.model_config import ModelConfig
@@ -15,6 +16,7 @@ from sgl_engram.multimodal.canvas import prepare_image
 from sgl_engram.multimodal.errors import ImageError
 from sgl_engram.multimodal.sources import ImageSources
 from sgl_engram.protocol.messages import Image
+from sgl_engram.protocol.token_ids import TokenIds
 
 MAX_IMAGES = 256  # of one prompt
 MAX_PIXEL_BYTES = 2**30  # of one request; each of its samples takes a copy to the scheduler
@@ -32,8 +34,8 @@ class PromptImages:
         self._decoded = SharedLru(STORE_BYTES, _size)  # by scope and digest: a chat sends its images again every turn
 
     def place(
-        self, ids: list[int], inputs: Sequence[str | ImageInput], scope: str, began: float
-    ) -> tuple[list[int], list[Image]]:
+        self, ids: TokenIds, inputs: Sequence[str | ImageInput], scope: str, began: float
+    ) -> tuple[TokenIds, list[Image]]:
         """`ids` with each placeholder grown to its image's span, and the images. `began` is when the request did."""
         if not inputs:
             return ids, []
@@ -41,7 +43,7 @@ class PromptImages:
             raise RequestError("This server takes no images: the model has no vision tower, or --language-only is set.")
         if len(inputs) > MAX_IMAGES:
             raise RequestError(f"A prompt may have {MAX_IMAGES} images, not {len(inputs)}.")
-        places = [at for at, token in enumerate(ids) if token == self._config.image_token_id]
+        places = np.flatnonzero(np.frombuffer(ids.data, np.int32) == self._config.image_token_id).tolist()
         mismatch = RequestError(f"The prompt has {len(places)} image placeholders, but {len(inputs)} images.")
         if len(places) < len(inputs):
             raise mismatch
@@ -100,15 +102,12 @@ def check_pixels(size: int) -> None:
         raise RequestError(f"The samples of one request may have {MAX_PIXEL_BYTES} bytes of pixels in all.")
 
 
-def _expanded(ids: list[int], places: list[int], images: list[Image]) -> tuple[list[int], list[Image]]:
-    grown: list[int] = []
-    placed, copied = [], 0
-    for place, image in zip(places, images):
-        grown += ids[copied:place]
-        placed.append(replace(image, start=len(grown)))
-        grown += [ids[place]] * image.length
-        copied = place + 1
-    return grown + ids[copied:], placed
+def _expanded(ids: TokenIds, places: list[int], images: list[Image]) -> tuple[TokenIds, list[Image]]:
+    repeats = np.ones(len(ids), np.int64)
+    repeats[places] = [image.length for image in images]
+    starts = (repeats.cumsum() - repeats)[places].tolist()
+    grown = TokenIds(np.frombuffer(ids.data, np.int32).repeat(repeats).tobytes())
+    return grown, [replace(image, start=start) for image, start in zip(images, starts)]
 
 
 def _in_existing_spans(places: list[int], images: list[Image]) -> list[Image] | None:

@@ -168,32 +168,31 @@ class InputProcessor:
         assert self._grammars
         return self._grammars
 
-    def check_ids(self, name: str, tokens: Sequence[int] | TokenIds) -> None:
+    def check_ids(self, name: str, tokens: Sequence[int] | TokenIds) -> TokenIds:
         size = self._config.vocab_size
         with contextlib.suppress(OverflowError):
-            if not tokens or np.frombuffer(TokenIds.of(tokens).data, np.uint32).max() < size:
-                return
+            ids = TokenIds.of(tokens)
+            if not ids or np.frombuffer(ids.data, np.uint32).max() < size:
+                return ids
         invalid = next(token for token in tokens if not 0 <= token < size)
         raise RequestError(f"{name} has the token id {invalid}, but ids run from 0 to {size - 1}.")
 
     def _prepare(
         self, prompt: Prompt, grammar: str | None, default_new_tokens: int, regexes: dict[str, StopRegex], began: float
     ) -> PreparedPrompt:
-        ids = prompt.input_ids if prompt.text is None else self._encode(prompt.text)
-        if not ids:
+        given = prompt.input_ids if prompt.text is None else self._encode(prompt.text)
+        if not given:
             raise RequestError("The prompt is empty.")
-        with contextlib.suppress(OverflowError):  # which the check reports
-            ids = TokenIds.of(ids)
-        self.check_ids("The prompt", ids)
+        ids = self.check_ids("The prompt", given)
         if self._args.allow_auto_truncate and not prompt.image_data and len(ids) > (room := self._max_prompt(prompt)):
             logger.warning("The prompt of rid %r is cut from %d tokens to %d.", prompt.rid, len(ids), room)
-            ids, prompt = ids[:room], msgspec.structs.replace(prompt, text=None)
+            ids, prompt = TokenIds.of(ids[:room]), msgspec.structs.replace(prompt, text=None)
         options, template = prompt.sampling_params, self._template
         reasoning_end = template.reasoning_end if template and ids[-1] == template.reasoning_start else None
         ids, images = self.images.place(ids, prompt.image_data, prompt.cache_scope, began)
         return PreparedPrompt(
             prompt=msgspec.structs.replace(prompt, input_ids=[]),
-            input_ids=TokenIds.of(ids),
+            input_ids=ids,
             sampling=self._sampling(options, self._new_tokens(options, len(ids), default_new_tokens)),
             logprobs=self._logprobs(prompt, len(ids)) if prompt.return_logprob or prompt.wants_sampling_mask else None,
             routing_start=self._routing_start(prompt, len(ids)) if prompt.return_routed_experts else None,

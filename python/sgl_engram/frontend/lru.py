@@ -1,7 +1,7 @@
 """A cache of bounded size for several threads."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, TypeVar
 
 import cachetools
@@ -19,6 +19,10 @@ class SharedLru(Generic[T]):
     def get(self, key: Hashable) -> T | None:
         with self._lock:
             return self._values.get(key)
+
+    def get_all(self, keys: Iterable[Hashable]) -> list[T | None]:
+        with self._lock:
+            return list(map(self._values.get, keys))
 
     def put(self, key: Hashable, value: T) -> None:
         with self._lock:

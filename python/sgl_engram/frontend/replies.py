@@ -102,7 +102,7 @@ class GenerateReplies:
             return mask.logprob if mask else score.logprob
 
         def fields_for(name: str, tokens: Iterable[int], scores: Callable[[], Iterable[TokenLogprobs | None]]) -> Json:
-            own = (entry(score and own_logprob(score), token) for score, token in zip(scores(), tokens))
+            own = (entry(own_logprob(score) if score else None, token) for score, token in zip(scores(), tokens))
             fields: Json = {f"{name}_token_logprobs": listing(own)}
             if prompt.top_logprobs_num:
                 rows = (s and [*map(entry, s.top_logprobs, s.top_ids)] for s in scores())

@@ -2,12 +2,10 @@
 
 import codecs
 import functools
-import itertools
 import json
 import re
 import sys
-from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import tokenizers
@@ -17,6 +15,7 @@ from sgl_engram.configs.tokenizer_spec import SPACE, is_sentencepiece, read_toke
 from sgl_engram.frontend.errors import RequestError, TooManyTokensError
 from sgl_engram.frontend.escaping import Escaper
 from sgl_engram.frontend.lru import SharedLru
+from sgl_engram.protocol.token_ids import TokenIds
 
 MAX_TOKENS = 2**21  # of one call: the library holds some 300 bytes for each
 SLICE_CHARACTERS = 2**16
@@ -50,7 +49,7 @@ class Tokenizer:
         self.leading_space = " " if self._model.decoder.decode([f"{SPACE}a"]) == "a" else ""
         self.longest_token = max(map(len, self._model.get_vocab()))  # no token covers more characters
         self._special = {token for token, added in self._model.get_added_tokens_decoder().items() if added.special}
-        self._cache: SharedLru[tuple[int, Sequence[int]]] = SharedLru(CACHE_BYTES, lambda entry: entry[0])
+        self._cache: SharedLru[tuple[int, TokenIds]] = SharedLru(CACHE_BYTES, lambda entry: entry[0])
         self._bytes: dict[int, bytes] = {}
         self._plain = tokenizers.Tokenizer(self._model.model)  # it shares the vocabulary, less the added tokens
         self._plain.normalizer, self._plain.pre_tokenizer = self._model.normalizer, self._model.pre_tokenizer
@@ -61,16 +60,15 @@ class Tokenizer:
     def encode_all(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         return _encode(self._model, texts, add_special_tokens)
 
-    def encode_plain(self, texts: list[str], cache_scope: str) -> list[Sequence[int]]:
+    def encode_plain(self, texts: list[str], cache_scope: str) -> list[TokenIds]:
         """Encodes each text without the added tokens, so that spelling one does not make one."""
         return self._encode_cached(self._plain, texts, cache_scope)
 
     def escape(self, text: str) -> str:
         return self._escaper.escape(text)
 
-    def encode_escaped(self, text: str, cache_scope: str) -> list[int]:
-        pieces = self._encode_cached(self._escaper.encoder, self._escaper.split(text), cache_scope)
-        return list(itertools.chain.from_iterable(pieces))
+    def encode_escaped(self, text: str, cache_scope: str) -> TokenIds:
+        return TokenIds.join(self._encode_cached(self._escaper.encoder, self._escaper.split(text), cache_scope))
 
     def token_id(self, spelling: str) -> int | None:
         token: int | None = self._model.token_to_id(spelling)
@@ -98,17 +96,20 @@ class Tokenizer:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
-    def _encode_cached(self, model: tokenizers.Tokenizer, texts: list[str], scope: str) -> list[Sequence[int]]:
+    def _encode_cached(self, model: tokenizers.Tokenizer, texts: list[str], scope: str) -> list[TokenIds]:
         """Each turn of a conversation repeats the texts of the turn before, so only the new ones are encoded."""
         distinct = dict.fromkeys(texts)
-        known = {text: hit[1] for text in distinct if (hit := self._cache.get((id(model), scope, text)))}
+        hits = self._cache.get_all([(id(model), scope, text) for text in distinct])
+        known = {text: hit[1] for text, hit in zip(distinct, hits) if hit}
         new = [text for text in distinct if text not in known]
         for text, ids in zip(new, _encode(model, new, False)):
-            known[text] = array("i", ids)
-            size = sys.getsizeof(scope) + sys.getsizeof(text) + sys.getsizeof(known[text]) + CACHE_ENTRY_BYTES
+            known[text] = TokenIds.of(ids)
+            size = sum(map(sys.getsizeof, (scope, text, known[text].data))) + CACHE_ENTRY_BYTES
             self._cache.put((id(model), scope, text), (size, known[text]))
-        _check_count(sum(len(known[text]) for text in texts))
-        return [known[text] for text in texts]
+        pieces = [known[text] for text in texts]
+        if 4 * sum(map(len, texts)) > MAX_TOKENS:  # a character takes four tokens at most
+            _check_count(sum(map(len, pieces)))
+        return pieces
 
     def _decode_piece(self, spelling: str) -> bytes:
         if self._sentencepiece:

@@ -1,7 +1,7 @@
 """A prompt's ids as bytes. As a list, a million take 36 MB, and tens of milliseconds to send, collect or free."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Self, overload
 
 from msgspec import Struct
@@ -20,6 +20,10 @@ class TokenIds(Struct, frozen=True, array_like=True, eq=False):  # noqa: PLW1641
             return ids
         slices = (ids[start : start + _SLICE] for start in range(0, len(ids), _SLICE))
         return cls(b"".join([array("i", part).tobytes() for part in slices]))
+
+    @classmethod
+    def join(cls, pieces: "Iterable[TokenIds]") -> Self:
+        return cls(b"".join([piece.data for piece in pieces]))
 
     def __len__(self) -> int:
         return len(self.data) // 4

@@ -1,5 +1,6 @@
 """DeepSeek-V4.1's chat template: the prompt's ids, the grammar of calls and the parser of replies."""
 
+import itertools
 import re
 from typing import Literal
 
@@ -19,6 +20,7 @@ from sgl_engram.chat.deepseek_v41.markup import DSML, GROUNDING, Markers
 from sgl_engram.chat.deepseek_v41.parser import DsmlParser
 from sgl_engram.chat.deepseek_v41.recipe import render_pieces
 from sgl_engram.chat.template import RenderedPrompt, ReplyStyle, TextEncoder
+from sgl_engram.protocol.token_ids import TokenIds
 
 SYSTEM = "<｜System｜>"
 EFFORTS = {"minimal": 50, "low": 50, "medium": 75, "high": 75, "xhigh": 75, "max": 100}
@@ -54,12 +56,9 @@ class DeepseekV41Template:
         if conversation.thinking and controls[1] == SYSTEM:  # the effort is the first number after that token
             effort = conversation.effort
             texts[2] = re.sub(r"\d+", str(EFFORTS[effort] if isinstance(effort, str) else effort), texts[2], count=1)
-        control_ids = {control: self._control_id(control) for control in set(controls)}
+        control_ids = {control: TokenIds.of([self._control_id(control)]) for control in set(controls)}
         first, *rest = self._encoder.encode_plain(texts, cache_scope)
-        ids = list(first)
-        for control, text_ids in zip(controls, rest):
-            ids.append(control_ids[control])
-            ids += text_ids
+        ids = TokenIds.join([first, *itertools.chain.from_iterable(zip(map(control_ids.__getitem__, controls), rest))])
         images = [control for control in controls if isinstance(control, ImagePart)]
         return RenderedPrompt(ids, images, reasoning=controls[-1] == "<think>")
 

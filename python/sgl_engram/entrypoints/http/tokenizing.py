@@ -68,7 +68,7 @@ async def _tokenize_chat(manager: TokenizerManager, fields: Json) -> Json:
     if fields.get("prompt") is not None:
         raise RequestError("Give either `prompt` or `messages`, not both.")
     chat, _ = await asyncio.to_thread(read_chat_completion, fields, manager.args)
-    tokens = (await manager.tokenize_chat(lambda: manager.chat_processor.render(chat), chat)).input_ids
+    tokens = await manager.tokenize_chat(lambda: list(manager.chat_processor.render(chat).input_ids), chat)
     return {"tokens": tokens, "count": len(tokens)}
 
 

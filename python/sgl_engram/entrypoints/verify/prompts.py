@@ -19,10 +19,10 @@ def make_prompts(config: ModelConfig, lengths: Sequence[int], file: Path | None)
     if config.tokenizer_file is None:
         if file:
             raise StartupError("--text needs a tokenizer, and the model has none.")
-        ids: Sequence[int] = draw.choices(range(config.vocab_size), k=2 * max(lengths))
+        ids = draw.choices(range(config.vocab_size), k=2 * max(lengths))
     else:
         tokenizer = Tokenizer(config.tokenizer_file)
-        (ids,) = tokenizer.encode_plain([read_text(file) if file else "\n".join(topics.values())], cache_scope="")
+        ids = list(*tokenizer.encode_plain([read_text(file) if file else "\n".join(topics.values())], cache_scope=""))
         opening = tokenizer.encode("") or opening  # V4.1's leaves BOS to the chat template
     if len(ids) < max(lengths):
         raise StartupError(f"The text has {len(ids)} tokens, too few for a prompt of {max(lengths)}; see --text.")
