@@ -8,6 +8,7 @@ the body's bytes to the scheduler's message.
 """
 
 import asyncio
+import gc
 import itertools
 import json
 import statistics
@@ -81,6 +82,7 @@ async def measure_front(tokenizer_path: str, tokens: int, count: int) -> dict[st
     ready, seconds = Ready("cpu", config.context_len, 1, {}), []
     manager = TokenizerManager(args, config, Tokenizer(config.tokenizer_file), ready, _serialize)
     sent = bodies(tokens, lambda body: manager.chat_processor.count_tokens(read_chat_completion(body, args)[0]))
+    gc.freeze()  # as the server does
     for body in itertools.islice(sent, count + 1):
         start = time.process_time()
         chat, _ = read_chat_completion(await read_fields(bytearray(body)), args)

@@ -33,6 +33,7 @@ from sgl_engram.frontend.requests import Label, SamplingOptions, TopLogprobs, ch
 
 UNSUPPORTED = ("functions", "function_call", "audio", "web_search_options", "chat_template", "documents", "echo")
 # Fields of /generate whose results only `meta_info` has room for.
+ROLES = get_args(Role)
 META_INFO_FIELDS = (
     "logprob_start_len",
     "token_ids_logprob",
@@ -149,7 +150,7 @@ def read_chat_completion(fields: Json, args: ServerArgs) -> tuple[ChatRequest, C
 
 
 def _message(name: str, turn: ChatMessage) -> Message:
-    role: Role = one_of(f"{name}.role", turn.role, get_args(Role))
+    role: Role = one_of(f"{name}.role", turn.role, ROLES)
     if isinstance(turn.content, list):
         parts = tuple(_part(f"{name}.content[{at}]", part) for at, part in enumerate(turn.content))
     else:

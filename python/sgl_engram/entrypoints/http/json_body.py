@@ -34,13 +34,18 @@ async def read_fields(body: bytearray) -> dict[str, Any]:
     """The body's JSON object. No body counts as an empty object. In a large one, prompts' ids become `TokenIds`."""
     if body.startswith(codecs.BOM_UTF8):
         del body[: len(codecs.BOM_UTF8)]
-    if len(body) > SLICE_BYTES:
+    if len(body) > SLICE_BYTES and not _is_mostly_text(body):
         fields = await asyncio.to_thread(_SlicedParser(body).parse)
     else:
         fields = _loads(body, 0) if body.strip() else {}
     if not isinstance(fields, dict):
         raise RequestError("The body must be a JSON object.")
     return fields
+
+
+def _is_mostly_text(body: bytearray) -> bool:
+    """Such as an agent's conversation, which parses whole in a millisecond or two. Slicing takes eight times that."""
+    return len(body) <= 8 * SLICE_BYTES and sum(map(body.count, b"[{,")) <= SLICE_BYTES // 4
 
 
 class _SlicedParser:

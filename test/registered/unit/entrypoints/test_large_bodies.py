@@ -80,7 +80,7 @@ class TestSlices(unittest.TestCase):
             (start + b'"open', f"not valid JSON.* at byte {len(start)}"),
             (start + b"[" * 1025 + b"1," * 10**5, "depth"),
             (start + b"1," * json_body.MAX_VALUES + b"1]}", "values besides"),
-            (b'{"%b":1}' % (b"k" * 2**18), "bytes in one key"),
+            (b'{"%b":1}' % (b"k" * 2**20), "bytes in one key"),
             (b" " * 2**18 + b"[]", "must be a JSON object"),
         ):
             self.assertRaisesRegex(RequestError, cause, read, body)

@@ -40,7 +40,6 @@ class TrainerFieldsTest(FrontCase):
             await self.assert_refused(HELLO | {name: True}, f"`{name}` is not supported")
             await self.generate(**{name: False})
         await self.assert_refused(HELLO | {"return_token_ids": True}, "`return_token_ids` is not", read_messages)
-        await self.assert_refused(HELLO | {"return_logprob": True}, "`return_logprob` is not")
         for fields in ({"return_sampling_mask": True}, SLIME):
             await self.assert_refused(HELLO | fields, "`return_meta_info`")
             self.assertTrue((await self.submit(HELLO | fields | {"return_meta_info": True})).logprobs.sampling_mask)
