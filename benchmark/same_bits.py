@@ -129,7 +129,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.mode) - set(MODES):
         parser.error(f"there is no mode {min(unknown)}; choose from {', '.join(MODES)}")
-    modes = [mode for mode in MODES if mode in ("default", *(options.mode or MODES))]
+    modes = ["tp2"] if options.mode == ["tp2"] else list(dict.fromkeys(["default", *(options.mode or MODES)]))
     common = ["--load-format", "dummy", "--language-only", "--kernels", options.kernels, "--max-running-requests", "16"]
     common += ["--max-total-tokens", str(4 * sum(options.lengths) + 16384), "--no-enable-hierarchical-cache"]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.jobs) as pool:
