@@ -1,7 +1,6 @@
 """Making the data-parallel groups' schedulers look like one: a group for each request, one reply to each command."""
 
 import bisect
-from array import array
 from collections import OrderedDict, defaultdict
 
 import msgspec
@@ -65,7 +64,8 @@ class DataParallelRouter:
 
     def _prefix_hashes(self, request: Generate) -> list[int]:
         """One for each whole block, which covers all before it too."""
-        tokens, size = array("i", request.input_ids[: self._capacity * self._block]).tobytes(), 4 * self._block
+        size = 4 * self._block
+        tokens = request.input_ids.data[: self._capacity * size]
         hashes, running = [], hash(request.cache_salt)
         for end in range(size, len(tokens) + 1, size):
             hashes.append(running := hash((running, tokens[end - size : end])))

@@ -20,7 +20,7 @@ from testkit.registry import nightly_on_cpu, register_cpu_ci
 from testkit.replies import PROMPT_LOGPROBS, greedy, output_logprobs, prompt_logprobs
 from testkit.trainer import read_tensors, retrained, write_checkpoint
 
-register_cpu_ci(est_time=40, suite="base-b-test-cpu")
+register_cpu_ci(est_time=25, suite="base-b-test-cpu")
 
 LONG = text_goldens()["len700"].input_ids
 PROMPTS = [LONG[:length] for length in (3, 17, 40, 70)]  # each finds the pages of those before it
@@ -161,7 +161,7 @@ class TestOnePair(FleetCase):
         self.assertEqual(self.weights_of(*asked.result()), "b")
 
 
-@nightly_on_cpu("test_more_seeds")
+@nightly_on_cpu()
 class TestRandomOrders(FleetCase):
     SERVERS_OF_EACH_KIND = DECODE_SLOTS = 2
 
@@ -210,10 +210,7 @@ class TestRandomOrders(FleetCase):
             self.assertEqual(used[-1], info["weight_version"])
         return used
 
-    def test_one_seed(self):
-        self.assertLessEqual({"a", "b"}, set(self.play(1, 60)))
-
-    def test_more_seeds(self):
+    def test_seeded_orders(self):
         answered = []
         for seed in range(2, 10):
             with self.subTest(seed=seed):

@@ -72,9 +72,7 @@ class TestRankFaults(unittest.TestCase):
             os.kill(ranks[1], signal.SIGSTOP)
             wait_until(lambda: server.request("GET", "/health").status == 503)
             self.assertEqual(server.process.wait(120), 1)
-            self.assertRegex(
-                server.log(), r"(?s)stack of rank 0:.*scheduler_process.*stack of rank 1:.*scheduler_process"
-            )
+            self.assertRegex(server.log(), r"(?s)stack of rank 0:.*event_loop.*stack of rank 1:.*event_loop")
 
     def test_junk_on_any_listener_is_dropped_and_a_killed_rank_takes_the_rest_with_it(self):
         with self.doomed_server() as (server, ranks):

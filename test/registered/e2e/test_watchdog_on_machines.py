@@ -47,7 +47,7 @@ class TestWatchdogOnMachines(unittest.TestCase):
             os.kill(pid, signal.SIGSTOP)
         self.assertEqual((server.process.wait(60), follower.wait(60)), (1, 1))
         wait_until(lambda: not any(map(is_running, ranks)))
-        self.assertRegex(log_path.read_text(), r"(?s)stack of rank 1:.*scheduler_process.*error: .*--watchdog-timeout")
+        self.assertRegex(log_path.read_text(), r"(?s)stack of rank 1:.*event_loop.*error: .*--watchdog-timeout")
 
 
 if __name__ == "__main__":
