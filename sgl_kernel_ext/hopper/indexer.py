@@ -30,7 +30,7 @@ def index_scores(
         pool=keys.pool,
         page_table=keys.page_table,
         ratio=keys.ratio,
-        candidates=candidates and candidates.blocks,
+        candidates=candidates.blocks if candidates else None,
         scores=scores,
         sms=multiprocessors(queries.device),
     )
@@ -50,7 +50,7 @@ def _pick(scores: Tensor, rows: Rows, ratio: int, count: int, candidates: Candid
         scores=scores,
         positions=rows.positions,
         ratio=ratio,
-        candidates=candidates and candidates.blocks,
+        candidates=candidates.blocks if candidates else None,
         picks=picks,
         as_blocks=as_blocks,
         cluster=cluster,

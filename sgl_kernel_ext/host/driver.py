@@ -25,7 +25,7 @@ def _call(function: str, *args: Any) -> list[Any]:
     status, *results = getattr(driver, function)(*args)
     if status:
         raise HostAccessError(f"{function} gave {status.name}")
-    return results
+    return list(results)
 
 
 class _DeviceArray:
