@@ -23,7 +23,8 @@ from testkit.registry import register_cpu_ci
 
 register_cpu_ci(est_time=5, suite="base-a-test-cpu")
 
-GPU_LIBRARIES = {"flashinfer": ["flashinfer-python"], "sgl_kernel": ["sglang-kernel"]}  # seldom installed to be asked
+# Seldom installed to be asked.
+GPU_LIBRARIES = {"cuda": ["cuda-bindings"], "flashinfer": ["flashinfer-python"], "sgl_kernel": ["sglang-kernel"]}
 
 # Stands in for every program. A call fails if it matches the pattern in FAIL.
 RECORDER = """#!/usr/bin/env bash
