@@ -15,6 +15,7 @@ from sgl_engram.mem_cache.state_pools import PoolSizes
 from sgl_engram.model_executor.available_memory import AvailableMemory
 from sgl_engram.model_executor.host_cache_memory import host_cache_bytes, plan_host_cache, wants_host_cache
 from sgl_engram.model_executor.image_encodings import CACHED_IMAGE_ROWS
+from sgl_engram.model_executor.stage_graphs import stage_buckets
 from sgl_engram.model_loader.checkpoint import LOADING_BYTES
 from sgl_engram.model_loader.loader import WeightBytes
 from sgl_engram.models.registry import FAMILIES
@@ -26,7 +27,7 @@ MAX_SPECULATING = 64  # a larger batch fills the device without drafts
 _DEFAULT_SLOTS = {"cuda": 256, "cpu": 32}
 _LOGIT_COPIES = 4  # that sampling or scoring holds at once
 _FRAGMENTATION = 1.25  # what the allocator reserves, over what is in use
-_RUNTIME_BYTES = {"cuda": 9 << 28, "cpu": 1 << 29}  # graphs, library workspaces, the reference ops' tiles
+_RUNTIME_BYTES = {"cuda": 9 << 28, "cpu": 1 << 29}  # decode graphs, library workspaces, the reference ops' tiles
 _WINDOW_SHARE = 0.1  # of the memory that is left for caches
 _WINDOWS_PER_SLOT = 4
 _CPU_CACHE_SHARE = 0.5  # of what is left, since other programs share a host
@@ -41,6 +42,7 @@ class MemoryPlan:
     host_bytes: dict[str, int]  # of each machine, by use
     has_tables: bool = True
     host_cache: HostSizes = HostSizes()
+    stage_buckets: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         tokens = self.sizes.pages * self.sizes.page_size
@@ -67,8 +69,14 @@ def plan_memory(
     chunk = min(args.chunked_prefill_size if args.chunked_prefill_size > 0 else longest, slots * longest)
     chunk = min(chunk, args.max_prefill_tokens or chunk)
     chunk = max(chunk // args.attn_dp_size, 1)  # the experts see every group's rows at once
-    rows = chunk + max(slots, min(slots, MAX_SPECULATING) * (1 + config.drafts))
-    scratch = _scratch_bytes(config, rows * args.attn_dp_size, slots, longest, dtype) + _RUNTIME_BYTES[device]
+    drawn = slots + min(slots, MAX_SPECULATING) * config.drafts  # prompts can end beside the verify blocks
+    rows = chunk + drawn
+    scratch = _scratch_bytes(config, rows * args.attn_dp_size, drawn, longest, dtype) + _RUNTIME_BYTES[device]
+    buckets: tuple[int, ...] = ()
+    if device == "cuda" and not (args.disable_cuda_graph or args.disable_prefill_cuda_graph):
+        # Stage graphs keep their activations, which an eager step cannot use. Index scores are made outside them.
+        buckets = tuple(stage_buckets(rows, args.layout(0).attention.count))
+        scratch += family.scratch_bytes(config.family, buckets[-1] * args.attn_dp_size, 0, dtype.itemsize)
     scratch += staging_bytes(spec, page_size) * wants_host_cache(args, device)
     scratch += reduction_bytes(args.layout(0), rows * args.attn_dp_size * config.family.hidden_size * dtype.itemsize)
     per_slot = spec.slot_bytes(page_size) + 4 * (config.vocab_size + -(-longest // page_size))
@@ -112,7 +120,7 @@ def plan_memory(
     if host_cache.pages:
         on_host["prefix cache"] = host_cache_bytes(args, spec, host_cache) + host_cache.pages * routing
         _check_host(on_host, available)
-    return MemoryPlan(sizes, chunk, uses, on_host, weights.tables > 0, host_cache)
+    return MemoryPlan(sizes, chunk, uses, on_host, weights.tables > 0, host_cache, buckets)
 
 
 def _spare_host(
@@ -124,9 +132,9 @@ def _spare_host(
     return max(available.host - sum(on_host.values()) - ranks, 0)
 
 
-def _scratch_bytes(config: ModelConfig, rows: int, slots: int, longest: int, dtype: torch.dtype) -> int:
+def _scratch_bytes(config: ModelConfig, rows: int, drawn: int, longest: int, dtype: torch.dtype) -> int:
     activations = FAMILIES[type(config.family)].scratch_bytes(config.family, rows, longest, dtype.itemsize)
-    scored = max(slots, SCORED_ROWS_AT_ONCE, min(slots, MAX_SPECULATING) * (1 + config.drafts))
+    scored = max(drawn, SCORED_ROWS_AT_ONCE)
     return int(_FRAGMENTATION * max(activations, _LOGIT_COPIES * scored * config.vocab_size * 4))
 
 

@@ -191,7 +191,8 @@ class ModelRunner:
 
     def _run_stages(self, batch: ForwardBatch, embedded: Tensor, shape: StepShape) -> Features | None:
         batch, decoding = batch.padded_to(shape, self.pools.padding_slot), not shape.prefilling
-        model, pools, graphs = self.model, self.pools, self.stage_graphs
+        model, pools = self.model, self.pools
+        graphs = None if decoding and not self.decode_graphs else self.stage_graphs  # --disable-decode-cuda-graph
         return run_stages(model, pools, batch, embedded, Streams(), self._tail, decoding=decoding, graphs=graphs)
 
     def _decode_block(

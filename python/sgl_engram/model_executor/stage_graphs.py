@@ -68,7 +68,8 @@ class StageGraphs:
         for index, stage in enumerate(model.stages):
             if model.engram_hasher and (table := model.engram_tables.get(index)):
                 table_rows = model.engram_hasher(ids, example.rows)[:, list(model.engram_tables).index(index)]
-                example = replace(example, prefetched=table.fetch(table_rows, example)().clone)
+                values = self._move("prefetched", table.fetch(table_rows, example)())  # the graph keeps `example`
+                example = replace(example, prefetched=values.clone)
             # Running it compiles its kernels, and makes the buffers that it needs outside the graphs' memory.
             following = self._run_in_buffers(stage, carry, size, functools.partial(_call_with, example))
             graph = BreakableGraph(pool, example)

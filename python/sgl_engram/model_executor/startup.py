@@ -31,7 +31,6 @@ from sgl_engram.model_executor.preflight import (
     start_cuda_builds,
     warm_up_collectives,
 )
-from sgl_engram.model_executor.stage_graphs import stage_buckets
 from sgl_engram.model_loader.loader import ModelLoader, WeightBytes
 from sgl_engram.model_loader.updates import WeightUpdater
 from sgl_engram.models.base import ModelOptions
@@ -129,10 +128,7 @@ def model_options(args: ServerArgs, plan: MemoryPlan, token_map: Sequence[int]) 
 def capture_graphs(args: ServerArgs, runner: ModelRunner, plan: MemoryPlan) -> None:
     slots = plan.sizes.slots
     decode = decode_buckets(min(args.cuda_graph_max_bs or slots, slots))
-    stages = stage_buckets(plan.chunk + slots, runner.parallel.layout.attention.count)
-    runner.capture_graphs(
-        [] if args.disable_decode_cuda_graph else decode, [] if args.disable_prefill_cuda_graph else stages
-    )
+    runner.capture_graphs([] if args.disable_decode_cuda_graph else decode, plan.stage_buckets)
 
 
 def _log_choice(ops: Ops) -> set[str]:

@@ -84,6 +84,14 @@ class TestMemoryPlan(unittest.TestCase):
         short, long = (plan(context_length=length)[1].device_bytes["scratch"] for length in (2**16, 2**20))
         self.assertEqual(short, long)
 
+    def test_stage_graphs_count_for_as_far_as_they_reach(self):
+        """Their buffers and pool stay allocated beside an eager step's activations, and hold the streams twice."""
+        streams = 2 * 4 * 5120 * 2
+        for flags, rows in [({}, 2048), ({"tp_size": 4}, 4096), ({"chunked_prefill_size": 256}, 512)]:
+            made, without = (plan(disable_prefill_cuda_graph=off, **flags)[1] for off in (False, True))
+            self.assertEqual((made.stage_buckets[-1], without.stage_buckets), (rows, ()))
+            self.assertGreater(made.device_bytes["scratch"] - without.device_bytes["scratch"], rows * streams)
+
     def test_what_cannot_fit_is_refused_with_the_figures(self):
         with self.assertRaisesRegex(StartupError, r"weights 475\.\d+ GiB.*78\.00 GiB to give"):
             plan(weights=475 * GIB)

@@ -1,12 +1,14 @@
 """What stage graphs do with their fixed buffers, with graphs that simply run their work again."""
 
 import unittest
+import weakref
 from unittest import mock
 
 import numpy as np
 import torch
 
 from sgl_engram.batch.schedule_batch import StepShape
+from sgl_engram.layers.engram.tables.readers import DirectTable
 from testkit.fixtures import EXACT_TOLERANCE, text_goldens
 from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci
@@ -31,7 +33,7 @@ class TestStageGraphs(unittest.TestCase):
         self.capture()
 
         beside_a_prefill = StepShape([LARGE] * 2 + [SMALL] * (len(self.server.runner.model.stages) - 2), True, 0)
-        with mock.patch.object(self.server.loop.ranks, "agree", return_value=beside_a_prefill):
+        with mock.patch.object(self.server.loop.ranks, "agree", return_value=(beside_a_prefill, [])):
             reply = self.server.generate(golden.input_ids, 4)
         self.assertEqual(reply.tokens, golden.greedy_ids[:4])
         np.testing.assert_allclose(reply.logprobs, expected.logprobs, atol=EXACT_TOLERANCE, rtol=0)
@@ -52,6 +54,25 @@ class TestStageGraphs(unittest.TestCase):
             count = len(reply.tokens)
             self.assertEqual(reply.tokens, golden.greedy_ids[:count])
             np.testing.assert_allclose(reply.logprobs, golden.greedy_logprobs[:count], atol=EXACT_TOLERANCE, rtol=0)
+
+    def test_a_bucket_keeps_no_table_values_of_its_own(self):
+        """At the published widths they would add up to 1.1 GiB over the buckets."""
+        fetched = []
+
+        def fetch(table, table_rows, _step):
+            values = table.form.gather(table.fields, table_rows)
+            fetched.append(weakref.ref(values))
+            return lambda: values
+
+        with mock.patch.object(DirectTable, "fetch", fetch):
+            self.capture()
+        self.assertEqual([values() is None for values in fetched], [True] * 4)
+
+    def test_without_decode_graphs_decodes_run_eagerly(self):
+        graphs = self.capture()
+        with mock.patch.object(graphs, "run", wraps=graphs.run) as run:
+            self.server.generate([5, 6, 7], 3)
+        self.assertEqual(run.call_count, len(self.server.runner.model.stages))
 
     def test_padding_rows_inherit_only_candidates_that_exist(self):
         """Kernels look a row's candidates up in the page table, and padding rows get what the buffer last held."""

@@ -77,7 +77,7 @@ class TestMixedSteps(unittest.TestCase):
         server = plain()
         server.submit(prompt(0, 40), 1)
         beside_a_stream = StepShape([16] * 5, prefilling=True, drafting=0, decoding=True)
-        with mock.patch.object(server.loop.ranks, "agree", return_value=beside_a_stream):
+        with mock.patch.object(server.loop.ranks, "agree", return_value=(beside_a_stream, [])):
             server.step()
         server.step()
         server.step()
