@@ -21,6 +21,7 @@ _TYPE_NAMES = {
 }
 TYPES = frozenset(_TYPE_NAMES.values())
 ANNOTATIONS = frozenset("$schema $id id $comment $defs definitions title description default examples".split())
+_EXPANDED_OR_STRING = ANNOTATIONS | {"$ref", "allOf", "anyOf", "minLength", "maxLength", "pattern", "format"}
 _ONE_SCHEMA = frozenset("items additionalItems additionalProperties contains propertyNames not if then else".split())
 _SCHEMA_LISTS = frozenset(("allOf", "anyOf", "oneOf", "prefixItems", "items"))
 _SCHEMA_MAPS = frozenset(("properties", "patternProperties", "dependentSchemas"))
@@ -53,19 +54,24 @@ class SchemaDocument:
 
     def allowed_types(self, schema: Any) -> set[str]:
         """It may hold a type that no valid value has, but lacks none that one has."""
+        return {name for branch in self.branches(schema) for name in self._branch_types(branch)}
 
-        def of_part(part: Json) -> set[str]:
-            allowed = types(part)
-            if (values := literals(part)) is not None:
-                self.count(len(values))
-                allowed &= set(map(type_of, values))
-            if "oneOf" in part:
-                allowed &= self.allowed_types({"anyOf": part["oneOf"]})
-            return allowed
+    def without_strings(self, schema: Any) -> Json | None:
+        """A schema for the valid values that are not strings. None if there are plainly none."""
+        options = []
+        for branch in self.branches(schema):
+            if others := self._branch_types(branch) - {"string"}:
+                parts = (
+                    {key: value for key, value in part.items() if key not in _EXPANDED_OR_STRING} for part in branch
+                )
+                first, *rest = [part for part in parts if part] or [{}]
+                named = first.get("type", others)
+                is_integer = "number" not in ([named] if isinstance(named, str) else named)
+                first["type"] = sorted("integer" if name == "number" and is_integer else name for name in others)
+                options.append({"allOf": [first, *rest]} if rest else first)
+        return {"anyOf": options} if options else None
 
-        return {name for branch in self.branches(schema) for name in TYPES.intersection(*map(of_part, branch))}
-
-    def standalone(self, schema: Any) -> Json:
+    def standalone(self, schema: Json) -> Json:
         """A document for `schema` alone, with the definitions that it reaches and without annotations."""
         names: dict[str, str] = {}
         unvisited: list[str] = []
@@ -93,7 +99,7 @@ class SchemaDocument:
                 copied["$ref"] = f"#/$defs/{names[reference]}"
             return copied
 
-        document: Json = copy(schema) if isinstance(schema, dict) else {"allOf": [schema]}
+        document: Json = copy(schema)
         while unvisited:
             reference = unvisited.pop()
             document.setdefault("$defs", {})[names[reference]] = copy(self._resolve(reference))
@@ -103,6 +109,17 @@ class SchemaDocument:
         self._expanded += schemas
         if self._expanded > self._max_expanded:
             raise GrammarError(f"its references and unions expand to over {self._max_expanded} schemas")
+
+    def _branch_types(self, branch: Branch) -> set[str]:
+        allowed = set(TYPES)
+        for part in branch:
+            allowed &= types(part)
+            if (values := literals(part)) is not None:
+                self.count(len(values))
+                allowed &= set(map(type_of, values))
+            if "oneOf" in part:
+                allowed &= self.allowed_types({"anyOf": part["oneOf"]})
+        return allowed
 
     def _resolve(self, reference: Any) -> Any:
         document, _, pointer = unquote(str(reference)).partition("#")

@@ -145,8 +145,8 @@ class _Arguments:
         forms = []
         if strings := self._strings.terminal(schema):
             forms.append("AS_STRING " + ("ANY_STRING" if strings == ANY else self._lark.terminal(f'{strings} "</"')))
-        if self._document.allowed_types(schema) - {"string"}:
-            values = [self._lark.rule(_json(self._document.standalone(schema), lenient=not self._strict))]
+        if others := self._document.without_strings(schema):
+            values = [self._lark.rule(_json(self._document.standalone(others), lenient=not self._strict))]
             values += map(self._lark.terminal, filter(None, map(exponent_numbers, self._document.branches(schema))))
             forms.append(f'AS_JSON ({" | ".join(values)}) "</"')
         if not forms:

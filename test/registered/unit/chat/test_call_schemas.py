@@ -157,7 +157,7 @@ class CallSchemasTest(unittest.TestCase):
             try:
                 matcher = self.matcher(schema)
             except ValueError as error:
-                self.assertRegex(str(error), "allows no value|Unsatisfiable|oneOf|Unimplemented keys", schema)
+                self.assertRegex(str(error), "allows no value", schema)
                 continue
             for _ in range(12):
                 arguments = {
