@@ -19,7 +19,7 @@ from testkit.registry import register_cpu_ci, register_cuda_ci
 register_cpu_ci(est_time=20, suite="base-a-test-cpu")
 register_cuda_ci(est_time=80, stage="base-b", runner_config="1-gpu-small")
 
-TOY_BATCHES = [[(0, 1), (150, 1), (63, 1)], [(0, 3), (60, 44), (7, 1)]]
+TOY_BATCHES = [[(0, 1), (150, 1), (63, 1)], [(0, 3), (60, 44), (7, 1)], [(150, 1), (9, 20), (30, 1), (0, 5)]]
 
 
 class TestPagedKernels(unittest.TestCase):
