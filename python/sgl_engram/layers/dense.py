@@ -10,20 +10,20 @@ from sgl_engram.configs.ranks import WHOLE
 from sgl_engram.layers.weights import Shares, Weights
 
 
-class SplitOutputs:
-    """Column-parallel: stacked linear layers of one input, whose outputs the attention ranks divide."""
+class ColumnParallelLinear:
+    """Stacked linear layers of one input, whose outputs the attention ranks divide."""
 
     def __init__(self, outputs: Mapping[str, int], inputs: int, rows: Shares, bias: bool, weights: Weights) -> None:
         self._ops, self._weight = weights.ops, weights.stack(outputs, inputs, rows)
         self._bias = weights.biases(outputs, rows) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        product = self._ops.dense(x, self._weight)
-        return product if self._bias is None else product.add_(self._bias)
+        output = self._ops.dense(x, self._weight)
+        return output if self._bias is None else output.add_(self._bias)
 
 
-class SplitInputs:
-    """Row-parallel: a linear layer whose inputs the attention ranks divide, followed by an all-reduce."""
+class RowParallelLinear:
+    """A linear layer whose inputs the attention ranks divide, followed by an all-reduce."""
 
     def __init__(self, name: str, outputs: int, inputs: int, bias: bool, weights: Weights) -> None:
         self._ops, self._group = weights.ops, weights.parallel.attention
@@ -31,15 +31,15 @@ class SplitInputs:
         self._bias = weights.biases({name: outputs}) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        product = self._group.all_reduce(self._ops.dense(x, self._weight))
-        return product if self._bias is None else product.add_(self._bias)
+        output = self._group.all_reduce(self._ops.dense(x, self._weight))
+        return output if self._bias is None else output.add_(self._bias)
 
 
 class GatedMlp:
     def __init__(self, hidden: int, inner: int, bias: bool, weights: Weights) -> None:
         self._ops, own = weights.ops, weights.parallel.layout.attention
-        self._up = SplitOutputs({"gate_proj": inner, "up_proj": inner}, hidden, own, bias, weights)
-        self._down = SplitInputs("down_proj", hidden, inner, bias, weights)
+        self._up = ColumnParallelLinear({"gate_proj": inner, "up_proj": inner}, hidden, own, bias, weights)
+        self._down = RowParallelLinear("down_proj", hidden, inner, bias, weights)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._down(self._ops.swiglu(self._up(x), math.inf))

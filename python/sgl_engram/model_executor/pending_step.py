@@ -39,11 +39,11 @@ class SampledTokens:
         }
 
 
-def fetch_routing(routing: Tensor | None, rows: dict[int, slice]) -> dict[int, Tensor]:
-    if routing is None or not rows:
+def fetch_routing(routing: Tensor, rows: dict[int, slice]) -> dict[int, Tensor]:
+    if not rows:
         return {}
     host = download(routing.short())
-    return {number: host[own] for number, own in rows.items()}
+    return {req_id: host[own] for req_id, own in rows.items()}
 
 
 @dataclass(frozen=True)
@@ -63,19 +63,19 @@ class PendingStep:
     def wait(self) -> list[SpanResult]:
         self._arrival()
         self.check_files()
-        sampled = {number: own for block in self.sampled for number, own in block.read().items()}
+        sampled = {req_id: own for block in self.sampled for req_id, own in block.read().items()}
         results, non_finite = [], self.non_finite.numpy()
-        for span, (kept, drafted) in zip(self.spans, self._verdicts(), strict=False):
-            number = span.req.id
-            tokens, logprobs = sampled.get(number, ([], []))
-            scored = [row for scores in self.prompt_logprobs.get(number, ()) for row in scores.read()]
+        for span, (kept, drafted) in zip(self.spans, self._acceptances(), strict=False):
+            req_id = span.req.id
+            tokens, logprobs = sampled.get(req_id, ([], []))
+            scored = [row for scores in self.prompt_logprobs.get(req_id, ()) for row in scores.read()]
             finite = min(tokens[:kept], default=0) >= 0 and all(math.isfinite(row.logprob) for row in scored)
             finite &= bool(non_finite[span.run.allocation.slot] >= (kept or NEVER))  # rejected drafts do not count
-            routing = self.routing[number].numpy()[:kept] if number in self.routing else None
+            routing = self.routing[req_id].numpy()[:kept] if req_id in self.routing else None
             results.append(SpanResult(tokens[:kept], logprobs[:kept], scored, routing, finite, drafted))
         return results
 
-    def _verdicts(self) -> Iterable[tuple[int | None, Drafted | None]]:
+    def _acceptances(self) -> Iterable[tuple[int | None, Drafted | None]]:
         if self.verified:
             for kept, tried, survival in zip(*(column.tolist() for column in self.verified), strict=True):
                 yield kept, Drafted(survival, tried - 1)

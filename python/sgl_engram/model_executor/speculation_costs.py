@@ -38,7 +38,7 @@ def measure_costs(speculator: Speculator, runner: ModelRunner, vocab_size: int) 
         for rows in speculator.row_buckets
     ]
 
-    runner.pools.take_non_finite()  # or the first requests in these slots would answer for these rows
+    runner.pools.take_non_finite()  # or the first requests in these slots would fail for these rows
 
     # Every rank's scheduler has to make the same choices.
     drafting, stepping = (runner.parallel.host.all_gather_integers(times)[0] for times in (drafting, stepping))

@@ -13,7 +13,7 @@ _MIN_ROWS = 32  # a smaller step is over too soon for the wait to be worth its r
 
 
 def first_tail_stage(rows: Sequence[int], eager: bool) -> int | None:
-    """The last stage from which the GPU has enough work left to cover for the host, given each stage's rows."""
+    """The last stage from which the GPU has enough work left to hide the host's latency, given each stage's rows."""
     if rows[0] < _MIN_ROWS:
         return None
     left = itertools.accumulate(count + _STAGE_OVERHEAD for count in reversed(rows))

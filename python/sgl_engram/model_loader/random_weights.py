@@ -68,6 +68,6 @@ class RandomWeights:
             piece.view(E4M3).copy_(values.clamp_(-E4M3_MAX, E4M3_MAX))
 
     def _fill_scales(self, scales: Part, code_rms: float) -> None:
-        """Three neighbouring powers of two, around the one that keeps a product's size."""
+        """Three neighbouring powers of two, around the one that keeps a GEMM's output at its input's scale."""
         unit = 127 - math.ceil(math.log2(code_rms * math.sqrt(scales.shape[-1] * Q8.block)))
         scales.destination.random_(unit - 1, unit + 2, generator=self._generator)

@@ -27,7 +27,7 @@ class Batcher:
         self._weight_epoch = 0
 
     def add(self, req: Req) -> None:
-        _date(req, self._weight_epoch)
+        self._set_epoch(req)
         self.waiting.add(req)
 
     def enter_epoch(self, weight_epoch: int) -> None:
@@ -36,7 +36,7 @@ class Batcher:
             self._weight_epoch = weight_epoch
             self._kv_cache.flush()
             for req in self.waiting:
-                _date(req, weight_epoch)
+                self._set_epoch(req)
 
     def next_prefills(self, decode_rows: int | None) -> list[Span]:
         """Prompts in order, unless the first is too long for one step and shorter ones can pass it.
@@ -180,7 +180,6 @@ class Batcher:
         run.launched += rows
         return Span(req, run, run.launched - rows, run.launched)
 
-
-def _date(req: Req, weight_epoch: int) -> None:
-    if req.cache_key.weight_epoch != weight_epoch:
-        req.cache_key = CacheKey(req.tokens, req.cache_key.salt, weight_epoch)
+    def _set_epoch(self, req: Req) -> None:
+        if req.cache_key.weight_epoch != self._weight_epoch:
+            req.cache_key = CacheKey(req.tokens, req.cache_key.salt, self._weight_epoch)

@@ -15,10 +15,10 @@ logger = logging.getLogger(__name__)
 
 
 class Maintenance:
-    """All ranks make the same calls in the same round. `tell` reaches this rank's own machine's front."""
+    """All ranks make the same calls in the same round. `send` reaches this rank's own machine's front."""
 
-    def __init__(self, runner: ModelRunner, profiler: Profiler, tell: Callable[[Heartbeat], None]) -> None:
-        self._runner, self._profiler, self._tell = runner, profiler, tell
+    def __init__(self, runner: ModelRunner, profiler: Profiler, send: Callable[[Heartbeat], None]) -> None:
+        self._runner, self._profiler, self._send = runner, profiler, send
         self._heartbeat_due = self._grace = 0.0
         runner.updater.on_progress = self._heartbeat
 
@@ -46,7 +46,7 @@ class Maintenance:
 
     def _heartbeat(self, grace: float = 0.0) -> None:
         if (now := time.monotonic()) >= self._heartbeat_due or grace != self._grace:
-            self._tell(Heartbeat(grace))
+            self._send(Heartbeat(grace))
             self._heartbeat_due, self._grace = now + HEARTBEAT_SECONDS, grace
 
     def _do(self, command: MaintenanceCommand) -> None:

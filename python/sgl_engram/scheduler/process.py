@@ -11,11 +11,7 @@ from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.disaggregation.setup import disaggregate
 from sgl_engram.model_executor.startup import on_phase, phase, start_runner
 from sgl_engram.protocol.channel import SchedulerChannel
-from sgl_engram.protocol.messages import (
-    Failed,
-    Ready,
-    Starting,
-)
+from sgl_engram.protocol.messages import Failed, Ready, Starting
 from sgl_engram.scheduler.assembly import Assembly
 from sgl_engram.scheduler.grammar_queue import GrammarQueue
 from sgl_engram.scheduler.maintenance import Maintenance

@@ -11,7 +11,7 @@ from sgl_engram.protocol.messages import Finish, Output
 NOT_FINITE = Finish("error", "The model's logits or KV were not finite, or left no token to draw.")
 
 
-def ending(req: Req, finish: Finish) -> Output:
+def final_output(req: Req, finish: Finish) -> Output:
     return _output(req, finish=finish)
 
 
@@ -60,7 +60,7 @@ def absorb(span: Span, result: SpanResult, routing: RoutingPool | None) -> Outpu
     )
 
 
-def _output(req: Req, **news: Any) -> Output:
+def _output(req: Req, **fields: Any) -> Output:
     return Output(
         req.id,
         cached_tokens=req.cached_tokens or 0,
@@ -69,7 +69,7 @@ def _output(req: Req, **news: Any) -> Output:
         verified_tokens=req.verified_tokens,
         verified_drafts=req.verified_drafts,
         queue_seconds=req.queue_seconds,
-        **news,
+        **fields,
     )
 
 

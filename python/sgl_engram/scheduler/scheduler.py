@@ -16,7 +16,7 @@ from sgl_engram.protocol import messages
 from sgl_engram.protocol.messages import Command, Load, Output, Outputs, Prefilled, ToFront, ToScheduler
 from sgl_engram.scheduler.batcher import Batcher
 from sgl_engram.scheduler.prefill_planner import PrefillPlanner
-from sgl_engram.scheduler.results import NOT_FINITE, absorb, ending, settle
+from sgl_engram.scheduler.results import NOT_FINITE, absorb, final_output, settle
 from sgl_engram.scheduler.step_counters import count_step
 from sgl_engram.scheduler.waiting_queue import rank
 from sgl_engram.speculative.policy import VerifyPolicy
@@ -60,7 +60,7 @@ class Scheduler:
                 for known in filter(None, map(self._reqs.get, message.ids)):
                     self._drop(known)
             case messages.Control():
-                error = self._obey(message.command)
+                error = self._run_command(message.command)
                 self._send(messages.ControlReply(message.id, self.load(), error))
 
     def begin_step(self) -> None:
@@ -155,7 +155,7 @@ class Scheduler:
         if not result.finite:
             self._drop(span.req, keep=False)
             self._kv_cache.invalidate(span.run.allocation)  # the fault may lie in pages that it found cached
-            return ending(span.req, (span.req.guide and span.req.guide.failure) or NOT_FINITE)
+            return final_output(span.req, (span.req.guide and span.req.guide.failure) or NOT_FINITE)
         span, result = settle(span, result)
         output = absorb(span, result, self._kv_cache.routing)
         self._batcher.confirm(span)
@@ -171,7 +171,7 @@ class Scheduler:
         self._batcher.retract(req)
         self._totals["num_retractions"] += 1
 
-    def _obey(self, command: Command) -> str | None:
+    def _run_command(self, command: Command) -> str | None:
         """Returns why the command failed, if it did."""
         match command:
             case messages.FlushCache():
@@ -193,6 +193,6 @@ class Scheduler:
             for req in list(self._batcher.running):
                 self._retract(req)
         elif command.mode == "abort" and (reqs := list(self._reqs.values())):
-            self._send(Outputs([ending(req, messages.PAUSED) for req in reqs]))
+            self._send(Outputs([final_output(req, messages.PAUSED) for req in reqs]))
             for req in reqs:
                 self._drop(req)

@@ -6,15 +6,15 @@ from torch import Tensor
 from sgl_kernel_ext.rows import Rows
 
 
-def share_out(survival: Tensor, most: Tensor, drafts: Tensor) -> Tensor:
+def allot_rows(survival: Tensor, max_rows: Tensor, drafts: Tensor) -> Tensor:
     """How many rows each request gets: one for its anchor, and its share of the `drafts` likeliest drafts.
 
     `survival` [requests, block] never rises along a row and ties go to the earlier position, so a request's share is
-    always its first drafts. It gets at most `most` rows, which is 0 for padding.
+    always its first drafts. It gets at most `max_rows` rows, which is 0 for padding.
     """
-    allowed = torch.arange(survival.shape[1], device=survival.device) < most[:, None] - 1
+    allowed = torch.arange(survival.shape[1], device=survival.device) < max_rows[:, None] - 1
     ranks = survival.where(allowed, -1).T.flatten().argsort(descending=True, stable=True).argsort()
-    return (most > 0) + (allowed & (drafts > ranks.view(-1, len(most)).T)).sum(1)
+    return (max_rows > 0) + (allowed & (drafts > ranks.view(-1, len(max_rows)).T)).sum(1)
 
 
 def lay_out(

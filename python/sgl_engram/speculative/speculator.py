@@ -14,7 +14,7 @@ from sgl_engram.layers.step import Step, bounded_by
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.models.base import Draft
 from sgl_engram.sampling.sampler import Sampler
-from sgl_engram.speculative.ragged import count_kept, lay_out, share_out
+from sgl_engram.speculative.ragged import allot_rows, count_kept, lay_out
 from sgl_kernel_ext.graphs import Buckets, decode_buckets
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.rows import Rows
@@ -58,8 +58,8 @@ class _Buffers:
         def integers(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
 
-        self.asked = integers(3, requests)  # slots; the most rows of each; and first in the last, the drafts in all
-        self.asked[0] = padding_slot
+        self.requests = integers(3, requests)  # each one's slot and most rows; the step's drafts, repeated
+        self.requests[0] = padding_slot
         self.ids = integers(requests, block + 1)  # each anchor, then its drafts
         self.survival = torch.zeros(requests, block, device=device)
         self.counts = integers(requests)
@@ -100,11 +100,11 @@ class Speculator:
     def propose(self, slots: list[int], max_rows: list[int], drafts: int, common_requests: int) -> Proposal:
         """Share `drafts` among the requests in `slots`. Data-parallel groups all draft for `common_requests`."""
         buffers, count, padding = self._buffers, len(slots), self.max_requests - len(slots)
-        asked = [slots + [self.pools.padding_slot] * padding, max_rows + [0] * padding, [drafts] * self.max_requests]
-        buffers.asked.copy_(upload(asked, torch.int32, self.pools.device))
+        requests = [slots + [self.pools.padding_slot] * padding, max_rows + [0] * padding, [drafts] * self.max_requests]
+        buffers.requests.copy_(upload(requests, torch.int32, self.pools.device))
         self._run_draft(common_requests)
         inputs = DecodeInputs(buffers.rows[: count + drafts], buffers.input_ids[: count + drafts])
-        return Proposal(inputs, buffers.asked[0, :count], buffers.ids[:count, 1:], buffers.counts[:count])
+        return Proposal(inputs, buffers.requests[0, :count], buffers.ids[:count, 1:], buffers.counts[:count])
 
     def accept(self, tokens: Tensor) -> Verified:
         """Given the model's tokens [requests, block + 1] for the last proposal, advance past those that count."""
@@ -114,7 +114,7 @@ class Speculator:
 
     def _draft(self, size: int, streams: Streams) -> None:
         buffers = self._buffers
-        slots, max_rows, drafts = buffers.asked[:, :size]
+        slots, max_rows, drafts = buffers.requests[:, :size]
         positions, anchors = self.cursors.read(slots)
         draws = self.sampler.draws(slots, positions, filtered=True)
 
@@ -124,7 +124,7 @@ class Speculator:
         guesses, confidence = self.draft(anchors, self._draft_step(slots, positions, streams), draw)
         buffers.ids[:size] = ids = torch.cat([anchors[:, None], guesses], 1)
         buffers.survival[:size] = survival = confidence.sigmoid().nan_to_num(0).cumprod(1)
-        buffers.counts[:size] = counts = share_out(survival, max_rows, drafts[0])
+        buffers.counts[:size] = counts = allot_rows(survival, max_rows, drafts[0])
         rows, input_ids = lay_out(counts, slots, positions, ids, len(buffers.rows), self.pools.padding_slot)
         buffers.rows.table.copy_(rows.table)
         buffers.input_ids.copy_(input_ids)
@@ -144,7 +144,7 @@ class Speculator:
     def _accept(self, size: int) -> Tensor:
         """Windows and pages need nothing: what rejected drafts wrote lies past the new position."""
         buffers = self._buffers
-        slots, ids, tokens = buffers.asked[0, :size], buffers.ids[:size], buffers.tokens[:size]
+        slots, ids, tokens = buffers.requests[0, :size], buffers.ids[:size], buffers.tokens[:size]
         kept = count_kept(tokens, ids[:, 1:], buffers.counts[:size])
         self.commit_history(ids, slots, kept)
         last = tokens.gather(1, (kept - 1).clamp_min(0)[:, None])[:, 0]

@@ -71,8 +71,8 @@ class DSpark:
             previous.append(self._markov_embed.index_select(0, tokens[-1]))
             markov = self._ops.dense(previous[-1], self._markov_head, out_dtype=torch.float32)
             tokens.append(draw(logits[:, index] + markov, index))
-        judged = torch.cat([read.unflatten(0, (-1, self.rows))[:, : config.drafts], torch.stack(previous, 1)], -1)
-        return torch.stack(tokens[1:], 1), (judged.float() * self._confidence).sum(-1)
+        head_input = torch.cat([read.unflatten(0, (-1, self.rows))[:, : config.drafts], torch.stack(previous, 1)], -1)
+        return torch.stack(tokens[1:], 1), (head_input.float() * self._confidence).sum(-1)
 
     def _run_stages(self, ids: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         """[sequences, rows] -> what is read from the streams at the end, before and after its norm."""

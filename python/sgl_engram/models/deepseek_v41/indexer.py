@@ -24,7 +24,7 @@ class Indexer:
     def __init__(self, config: DeepseekV41Config, layer: int, rope: Tensor, weights: Weights) -> None:
         self._ops, self._config, self._rope = weights.ops, config, rope
         self._pool = index_pool(config.kv_source(layer))
-        self._names_candidates = layer == config.candidate_source_layer_id
+        self._is_candidate_source = layer == config.candidate_source_layer_id
         self._wq_b = weights.fp8({"wq_b": config.index_n_heads * config.index_head_dim}, config.q_lora_rank)
         self._weights_proj = weights.matrix(["weights_proj"], config.index_n_heads, config.hidden_size)
 
@@ -42,21 +42,21 @@ class Indexer:
         size, count = config.candidate_block_size, config.candidate_topk_blocks
         narrowing = entries > size * count  # otherwise every block is a candidate
         within = blocks if narrowing else None
-        if self._names_candidates and not narrowing:  # a later step's padding rows may find these in a graph's buffer
+        if self._is_candidate_source and not narrowing:  # later padding rows may find these in a graph's buffer
             blocks = rows.table.new_zeros(len(rows), count)
         if entries <= config.index_topk:  # everything is picked, whatever it scores
             every = torch.arange(config.index_topk, dtype=torch.int32, device=queries.device)
             return Selection(every.where(every < keys.visible(rows)[:, None], -1), blocks)
 
         columns = entries if within is None else size * count
-        tile, picks, named = max(1, SCORES_AT_ONCE // columns), [], []
+        tile, picks, picked_blocks = max(1, SCORES_AT_ONCE // columns), [], []
         for part in (slice(start, start + tile) for start in range(0, len(rows), tile)):
             candidates = None if within is None else Candidates(within[part], size)
             scores = ops.index_scores(queries[part], weights[part], rows[part], keys, columns, candidates)
             picks.append(ops.pick_entries(scores, rows[part], keys.ratio, config.index_topk, candidates))
-            if self._names_candidates and narrowing:
-                named.append(ops.pick_blocks(scores, rows[part], keys.ratio, size, count))
-        return Selection(_joined(picks), _joined(named) if named else blocks)
+            if self._is_candidate_source and narrowing:
+                picked_blocks.append(ops.pick_blocks(scores, rows[part], keys.ratio, size, count))
+        return Selection(_joined(picks), _joined(picked_blocks) if picked_blocks else blocks)
 
 
 def _joined(tiles: list[Tensor]) -> Tensor:

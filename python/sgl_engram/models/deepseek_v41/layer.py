@@ -28,7 +28,7 @@ class Residual(NamedTuple):
     routing: Tensor | None = None
     picks: Tensor | None = None
     blocks: Tensor | None = None
-    features: Tensor | None = None  # [rows, target layers, hidden]: what the draft is told of the rows
+    features: Tensor | None = None  # [rows, target layers, hidden]: the draft's inputs
     mix: Tensor | None = None  # the sublayer's, if it was made along with the streams
 
 

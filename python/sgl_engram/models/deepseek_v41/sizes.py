@@ -23,7 +23,7 @@ def kernel_shapes(config: DeepseekV41Config, page_size: int, layout: RankLayout)
         (hidden, shared),
     ]
     if config.engram_layer_ids:
-        matrices.append(((config.hc_mult + 1) * hidden, _recalled_width(config)))
+        matrices.append(((config.hc_mult + 1) * hidden, _engram_width(config)))
     if config.draft_context:
         matrices.append((hidden, len(config.dspark_target_layer_ids) * hidden))
         matrices.append((config.num_nextn_predict_layers * config.head_dim, hidden))
@@ -57,12 +57,12 @@ def scratch_bytes(config: DeepseekV41Config, rows: int, context_len: int, value_
     sublayers = (
         5 * _attended_width(config) // 2,  # queries, their results, and those as FP8
         (config.num_experts_per_tok + 1) * (3 * config.moe_intermediate_size + hidden),
-        2 * _recalled_width(config) + 2 * streams + hidden,
+        2 * _engram_width(config) + 2 * streams + hidden,
     )
     selections = 8 * (config.index_topk + config.candidate_topk_blocks)
     scores = 2 * min(SCORES_AT_ONCE, rows * context_len)  # a tile, and the one before it
-    recalled = len(config.engram_layer_ids) * _recalled_width(config)  # fetched at the entry, and kept until used
-    text = (rows * (2 * streams + 4 * hidden + recalled + max(sublayers)) + scores) * value_bytes + rows * selections
+    prefetched = len(config.engram_layer_ids) * _engram_width(config)  # fetched at the entry, and kept until used
+    text = (rows * (2 * streams + 4 * hidden + prefetched + max(sublayers)) + scores) * value_bytes + rows * selections
     if (vision := config.vision) is None:
         return text
     patches = vision.max_image_tokens * vision.downsample_ratio**2
@@ -73,5 +73,5 @@ def _attended_width(config: DeepseekV41Config) -> int:
     return config.num_attention_heads * config.head_dim
 
 
-def _recalled_width(config: DeepseekV41Config) -> int:
+def _engram_width(config: DeepseekV41Config) -> int:
     return (config.engram_max_ngram_size - 1) * config.engram_n_heads * config.engram_head_dim

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from sgl_engram.configs.llama import LlamaConfig, layer_pool
-from sgl_engram.layers.dense import GatedMlp, SplitInputs, SplitOutputs, Vocabulary
+from sgl_engram.layers.dense import ColumnParallelLinear, GatedMlp, RowParallelLinear, Vocabulary
 from sgl_engram.layers.engram.tables.readers import Table
 from sgl_engram.layers.rope import rope_table
 from sgl_engram.layers.step import Step
@@ -30,8 +30,8 @@ class Attention:
         self._heads, self._kv_heads = heads // own.count, kv_heads // own_kv.count
         outputs = {"q_proj": heads * self._dim, "k_proj": kv_heads * self._dim, "v_proj": kv_heads * self._dim}
         shares = {"q_proj": own, "k_proj": own_kv, "v_proj": own_kv}
-        self._qkv = SplitOutputs(outputs, hidden, shares, config.attention_bias, weights)
-        self._out = SplitInputs("o_proj", hidden, heads * self._dim, config.attention_bias, weights)
+        self._qkv = ColumnParallelLinear(outputs, hidden, shares, config.attention_bias, weights)
+        self._out = RowParallelLinear("o_proj", hidden, heads * self._dim, config.attention_bias, weights)
 
     def store(self, x: Tensor, step: Step) -> Tensor:
         """Write the keys and values of x [rows, hidden], and return its queries."""

@@ -1,4 +1,4 @@
-"""Latent attention. Each head's keys and values are products of one latent, which alone is cached.
+"""Latent attention. Each head's keys and values are projections of one latent, which alone is cached.
 
 They are never formed: the key matrix is applied to the queries instead, and the value matrix to the mixed latents.
 """
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sgl_engram.configs.longcat import LongcatConfig, latent_pool
 from sgl_engram.configs.ranks import WHOLE
-from sgl_engram.layers.dense import SplitInputs, SplitOutputs
+from sgl_engram.layers.dense import ColumnParallelLinear, RowParallelLinear
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
 
@@ -21,13 +21,13 @@ class LatentAttention:
         own, heads, hidden = weights.parallel.layout.attention, config.num_attention_heads, config.hidden_size
         plain, rotary, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
         latents = {"q_a_proj": config.q_lora_rank, "kv_a_proj_with_mqa": config.record_width}
-        self._latents = SplitOutputs(latents, hidden, WHOLE, config.attention_bias, weights)
+        self._latents = ColumnParallelLinear(latents, hidden, WHOLE, config.attention_bias, weights)
         self._q_norm = weights.norm("q_a_layernorm", config.q_lora_rank)
         self._kv_norm = weights.norm("kv_a_layernorm", config.kv_lora_rank)
         self._queries = weights.matrix(["q_b_proj"], heads * (plain + rotary), config.q_lora_rank, own)
         expansion = weights.matrix(["kv_b_proj"], heads * (plain + value), config.kv_lora_rank, own)
         self._keys, self._values = expansion.unflatten(0, (-1, plain + value)).split([plain, value], 1)
-        self._out = SplitInputs("o_proj", hidden, heads * value, config.attention_bias, weights)
+        self._out = RowParallelLinear("o_proj", hidden, heads * value, config.attention_bias, weights)
 
     def store(self, x: Tensor, step: Step) -> Tensor:
         """Write the records of x [rows, hidden], and return its queries against records, [rows, heads, record]."""
@@ -49,6 +49,6 @@ class LatentAttention:
 
     def _by_head(self, x: Tensor, matrices: Tensor) -> Tensor:
         """[rows, heads, inputs] by [heads, inputs, outputs], and by the scale that the cached latents lack."""
-        product = x.new_empty(*x.shape[:2], matrices.shape[2])
-        product.transpose(0, 1).baddbmm_(x.transpose(0, 1), matrices, beta=0, alpha=self._config.latent_scale)
-        return product
+        output = x.new_empty(*x.shape[:2], matrices.shape[2])
+        output.transpose(0, 1).baddbmm_(x.transpose(0, 1), matrices, beta=0, alpha=self._config.latent_scale)
+        return output

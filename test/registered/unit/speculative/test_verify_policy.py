@@ -7,7 +7,7 @@ import torch
 
 from sgl_engram.batch.schedule_batch import Drafted
 from sgl_engram.speculative.policy import Costs, VerifyPolicy
-from sgl_engram.speculative.ragged import share_out
+from sgl_engram.speculative.ragged import allot_rows
 from testkit.registry import register_cpu_ci
 
 register_cpu_ci(est_time=2, suite="base-a-test-cpu")
@@ -54,7 +54,7 @@ class TestVerifyPolicy(unittest.TestCase):
     def test_the_likeliest_drafts_are_chosen_within_each_limit(self):
         survival = torch.tensor([[0.9, 0.5, 0.5], [0.5, 0.1, 0.0], [1.0, 1.0, 1.0], [1.0, 1.0, 1.0]])
         most = torch.tensor([4, 4, 2, 0])
-        shares = [share_out(survival, most, torch.tensor(drafts)).tolist() for drafts in (0, 2, 3, 4, 99)]
+        shares = [allot_rows(survival, most, torch.tensor(drafts)).tolist() for drafts in (0, 2, 3, 4, 99)]
         self.assertEqual(shares, [[1, 1, 1, 0], [2, 1, 2, 0], [2, 2, 2, 0], [3, 2, 2, 0], [4, 4, 2, 0]])
 
 
