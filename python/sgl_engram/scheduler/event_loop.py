@@ -22,7 +22,7 @@ class EventLoop:
     ranks: Ranks
     importer: Importer | None = None  # on a decode server
     exporter: Exporter | None = None  # on a prefill server
-    _others_decoded = False  # other data-parallel groups, in the last step
+    _decoded = False  # any data-parallel group, in the last step
 
     def run(self, grammars: GrammarQueue, maintenance: Maintenance | None = None) -> NoReturn:
         gc.freeze()  # a full collection would walk everything that loading made, in the middle of a step
@@ -45,11 +45,11 @@ class EventLoop:
         """Queue the next step, then collect the one before it while the device works. False if there was none."""
         scheduler, runner, importer, exporter = self.scheduler, self.runner, self.importer, self.exporter
         scheduler.begin_step()
-        batch = scheduler.next_batch(self._others_decoded)
+        batch = scheduler.next_batch(self._decoded)
         arrivals = scheduler.admit_prefilled() if importer else []
         copies = importer.plan(arrivals) if importer else exporter.plan(batch.prefills) if exporter else []
         shape, copies = self.ranks.agree(batch, copies, scheduler.busy)
-        self._others_decoded = shape.decoding and not batch.decodes
+        self._decoded = shape.decoding
         pending = None
         if shape.rows:
             with record_function(f"step decode x{len(batch.decodes)} prefill x{len(batch.prefills)}"):

@@ -71,11 +71,11 @@ class Scheduler:
         """Give memory to requests that another server has prefilled. The caller fills it, then calls `take`."""
         return [] if self._paused else self._batcher.admit_prefilled()
 
-    def next_batch(self, others_decoding: bool) -> ScheduleBatch:
-        """Data-parallel groups step together, so a long step here would hold up the streams of the others too."""
+    def next_batch(self, streaming: bool) -> ScheduleBatch:
+        """`streaming` keeps the step short even if it has no decode: a stream may sit it out, or be another group's."""
         if self._paused:
             return ScheduleBatch()
-        batch = self._next_mixed(others_decoding) if self._mixed else self._next_unmixed()
+        batch = self._next_mixed(streaming) if self._mixed else self._next_unmixed()
         if batch:
             count_step(self._totals, batch, self._cone)
         return batch
@@ -121,13 +121,13 @@ class Scheduler:
             self._send(Outputs(outputs))
             self._totals["num_generated_tokens"] += sum(len(output.token_ids) for output in outputs)
 
-    def _next_mixed(self, others_decoding: bool) -> ScheduleBatch:
+    def _next_mixed(self, streaming: bool) -> ScheduleBatch:
         """Decodes take their pages first, so that a newcomer never pushes out a running request."""
         batch = self._next_decodes()
         if batch and self._decodes_owed:
             self._decodes_owed -= 1
             return batch
-        prefills = self._batcher.next_prefills(batch.decode_rows if batch or others_decoding else None)
+        prefills = self._batcher.next_prefills(batch.decode_rows if batch or streaming else None)
         self._decodes_owed = self._decode_interval if prefills else 0
         return replace(batch, prefills=prefills)
 

@@ -39,7 +39,7 @@ class TestMixedSteps(unittest.TestCase):
         server.step()
         server.submit(prompt(1, 30), 1)
         server.drain()
-        self.assertEqual(chunks(server)[1:], [(1, [(1, 4)])] * 3 + [(0, [(1, 16)]), (0, [(1, 2)])])
+        self.assertEqual(chunks(server)[1:], [(1, [(1, 4)])] * 3 + [(0, [(1, 5)]), (0, [(1, 13)])])
 
     def test_a_step_grows_to_end_the_first_prompt_and_when_prompts_pile_up(self):
         cases = [
@@ -72,6 +72,18 @@ class TestMixedSteps(unittest.TestCase):
         server.submit(prompt(1, 30), 1)
         server.drain()
         self.assertEqual(chunks(server)[1:5], [(1, []), (1, [(1, 4)])] * 2)
+
+    def test_a_stream_that_waits_for_its_last_drafts_keeps_steps_short(self):
+        """Near its limit a request sits out every other step, since the block in flight might end it."""
+        server = plain(drafts=4)
+        stream = server.submit(prompt(0, 3), 6)
+        server.step()
+        server.submit(prompt(1, 200), 1)
+        server.step()
+        while not stream.finish:
+            server.step()
+        self.assertIn(0, [decodes for decodes, _ in chunks(server)[1:-1]])
+        self.assertLessEqual(max(rows for _, ((_, rows),) in chunks(server)), 5)
 
     def test_another_groups_streams_keep_steps_short(self):
         server = plain()
