@@ -168,8 +168,7 @@ def main() -> None:
     command.add_argument("--only", nargs="+", default=[""], help="the cases whose names contain one of these")
     options, worst = command.parse_args(), 0.0
     loads: dict[str, Callable[[Server], None]] = {
-        name: lambda server, case=case: send(server, case[0], case[1](), case[2])  # type: ignore[misc]
-        for name, case in CASES.items()
+        name: lambda server, case=case: send(server, case[0], case[1](), case[2]) for name, case in CASES.items()
     } | {load.__name__: load for load in (abort_16k_samples, shared_prefix_of_640k)}
     with metered_server(options.tokenizer) as (server, meters):
 

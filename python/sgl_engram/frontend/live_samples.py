@@ -72,15 +72,16 @@ class LiveSamples:
         self._end([key for key in self._live if key not in self._held], ABORTED)
 
     def drop(self, ids: Iterable[int], why: Ending = ABORTED) -> None:
-        cancelled = []
+        cancelled, retired = [], []
         for key in filter(self._live.__contains__, ids):
-            self._retire(key)
+            retired.append(self._retire(key))
             if (unsent := self._held.pop(key, None)) is None:
                 cancelled.append(key)
             elif unsent.room:
                 self._send(RejectRooms([unsent.room], why.message, why.status))
         for start in range(0, len(cancelled), _MESSAGES_AT_ONCE):  # so that the scheduler can spread them over steps
             self._send(Cancel(cancelled[start : start + _MESSAGES_AT_ONCE]))
+        self._report(retired)
 
     def absorb(self, outputs: Iterable[Output]) -> None:
         stopped_here = []
@@ -95,7 +96,7 @@ class LiveSamples:
             if sample.ending or (before - 1) // self._interval != (sample.completion_tokens - 1) // self._interval:
                 generation.notify(sample)
             if sample.ending:
-                self._retire(output.id)
+                self._report([self._retire(output.id)])
                 if not output.finish:
                     stopped_here.append(output.id)
         if stopped_here:
@@ -132,10 +133,18 @@ class LiveSamples:
             generation.notify(sample)
         self.drop(ids, ending)
 
-    def _retire(self, key: int) -> None:
+    def _retire(self, key: int) -> Sample:
         sample, generation = self._live.pop(key)
         if left := self._batches.pop(generation, 1) - 1:
             self._batches[generation] = left
-        sample.log_ending()
-        if self._metrics:
-            self._metrics.count_ending(sample)
+        return sample
+
+    def _report(self, retired: list[Sample]) -> None:
+        """In the log and the metrics, over many turns of the event loop if there are many."""
+        for sample in retired[-_MESSAGES_AT_ONCE:]:
+            sample.log_ending()
+            if self._metrics:
+                self._metrics.count_ending(sample)
+        del retired[-_MESSAGES_AT_ONCE:]
+        if retired:
+            asyncio.get_running_loop().call_soon(self._report, retired)

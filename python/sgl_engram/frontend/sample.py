@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
@@ -16,6 +16,8 @@ from sgl_engram.frontend.stops import StopScanner
 from sgl_engram.frontend.tokenizer import Detokenizer, Tokenizer
 from sgl_engram.protocol.messages import Output, TokenLogprobs
 
+unpack_logprobs = msgspec.msgpack.Decoder(list[TokenLogprobs]).decode
+
 
 @dataclass(frozen=True)
 class Ending:
@@ -25,35 +27,39 @@ class Ending:
     status: int | None = None  # an error's HTTP status
 
 
-class PackedLogprobs:
+class PackedLogprobs(msgspec.Struct, gc=False):
     """Scores that wait to be read. As objects they would take six times the memory, and slow the garbage collector."""
 
-    unpack = msgspec.msgpack.Decoder(list[TokenLogprobs]).decode
-
-    def __init__(self) -> None:
-        self.runs: list[bytes] = []  # of a reply, one for each token
-        self._count = 0
+    data: bytearray = bytearray()  # runs of positions in MessagePack, each after its length
+    count: int = 0
 
     def __len__(self) -> int:
-        return self._count
+        return self.count
 
     def __iter__(self) -> Iterator[TokenLogprobs]:
-        return itertools.chain.from_iterable(map(self.unpack, self.runs))
+        return itertools.chain.from_iterable(map(unpack_logprobs, self.runs()))
 
     def extend(self, positions: list[TokenLogprobs]) -> None:
         if positions:
-            self.runs.append(msgspec.msgpack.encode(positions))
-            self._count += len(positions)
+            run = msgspec.msgpack.encode(positions)
+            self.data += len(run).to_bytes(4) + run
+            self.count += len(positions)
+
+    def runs(self) -> Iterator[bytearray]:
+        """A reply has one for each token."""
+        end = 0
+        while (start := end + 4) < len(self.data):
+            end = start + int.from_bytes(self.data[end:start])
+            yield self.data[start:end]
 
 
-@dataclass(slots=True)
-class Delta:
+class Delta(msgspec.Struct, gc=False):
     """What a sample gained between two reads. The first delta has all the prompt's logprobs."""
 
-    pieces: list[ReplyPart] = field(default_factory=list)  # only a chat has any but text
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)
-    prompt_logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)
+    pieces: list[ReplyPart] = []  # only a chat has any but text
+    token_ids: list[int] = []
+    logprobs: PackedLogprobs = msgspec.field(default_factory=PackedLogprobs)
+    prompt_logprobs: PackedLogprobs = msgspec.field(default_factory=PackedLogprobs)
 
     @property
     def text(self) -> str:

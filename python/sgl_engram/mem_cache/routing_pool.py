@@ -38,6 +38,10 @@ class RoutingPool:
 
     def read(self, pages: Sequence[int], start: int, end: int) -> bytes:
         """As int32."""
+        index, row = divmod(start, self._page_size)
+        if end == start + 1:  # as in every decode step, for each request
+            own: Routing = self._rows[self._blocks[pages[index]], row]
+            return own.astype(np.int32).tobytes()
         parts = [self._rows[self._blocks[page], first:last] for page, first, last in self._locate(pages, start, end)]
         return np.concatenate(parts, dtype=np.int32).tobytes()
 

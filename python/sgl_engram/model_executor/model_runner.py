@@ -12,6 +12,7 @@ from sgl_engram.batch.forward_batch import DecodeInputs, ForwardBatch, padding_r
 from sgl_engram.batch.schedule_batch import ScheduleBatch, Span, StepShape
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.distributed.groups import Parallel
+from sgl_engram.mem_cache.routing_pool import Routing
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.decode_graphs import DecodeGraphs
 from sgl_engram.model_executor.image_encodings import ImageEncodings
@@ -38,7 +39,7 @@ from sgl_kernel_ext.transfer import download, mark, upload
 class ForwardOutput:
     batch: ScheduleBatch
     logits: list[tuple[Block, Tensor]] = field(default_factory=list)  # each [spans, width, vocabulary]
-    routing: dict[int, Tensor] = field(default_factory=dict)  # by request id, as is the next
+    routing: dict[int, Routing] = field(default_factory=dict)  # by request id, as is the next
     prompt_logprobs: dict[int, list[Scores]] = field(default_factory=dict)
     host_drafts: Callable[[], list[list[int]]] = list  # waits for them, if a grammar needs them
 
@@ -243,7 +244,7 @@ def _fetch_drafts(proposal: Proposal) -> Callable[[], list[list[int]]]:
 
 def _routing(
     routing: Tensor | None, decodes: list[Span], decode_rows: Tensor | slice, offsets: list[tuple[Span, int]]
-) -> dict[int, Tensor]:
+) -> dict[int, Routing]:
     if routing is None:
         return {}
     rows = {span.req.id: slice(span.routed.start + at, span.end + at) for span, at in offsets if span.routed}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sgl_engram.batch.schedule_batch import Drafted, Span, SpanResult
+from sgl_engram.mem_cache.routing_pool import Routing
 from sgl_engram.protocol.messages import TokenLogprobs
 from sgl_engram.sampling.block import Block
 from sgl_engram.sampling.logprobs import OutputScores, Scores
@@ -39,10 +40,10 @@ class SampledTokens:
         }
 
 
-def fetch_routing(routing: Tensor, rows: dict[int, slice]) -> dict[int, Tensor]:
+def fetch_routing(routing: Tensor, rows: dict[int, slice]) -> dict[int, Routing]:
     if not rows:
         return {}
-    host = download(routing.short())
+    host = download(routing.short()).numpy()  # which is sliced many times faster
     return {req_id: host[own] for req_id, own in rows.items()}
 
 
@@ -54,7 +55,7 @@ class PendingStep:
     sampled: list[SampledTokens]
     non_finite: Tensor  # by slot: the first of its rows whose KV was not finite
     check_files: Callable[[], None]  # raises if the step read weights from a file that has changed
-    routing: dict[int, Tensor]  # by request id, as is the next
+    routing: dict[int, Routing]  # by request id, as is the next
     prompt_logprobs: dict[int, list[Scores]] = field(default_factory=dict)
     verified: Verified | None = None  # of the first spans
     wait_until_nearly_done: Callable[[], None] = lambda: None
@@ -71,7 +72,7 @@ class PendingStep:
             scored = [row for scores in self.prompt_logprobs.get(req_id, ()) for row in scores.read()]
             finite = min(tokens[:kept], default=0) >= 0 and all(math.isfinite(row.logprob) for row in scored)
             finite &= bool(non_finite[span.run.allocation.slot] >= (kept or NEVER))  # rejected drafts do not count
-            routing = self.routing[req_id].numpy()[:kept] if req_id in self.routing else None
+            routing = self.routing[req_id][:kept] if req_id in self.routing else None
             results.append(SpanResult(tokens[:kept], logprobs[:kept], scored, routing, finite, drafted))
         return results
 

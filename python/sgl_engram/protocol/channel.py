@@ -19,7 +19,7 @@ import zmq.asyncio
 from sgl_engram.protocol.messages import Cancel, ToFront, ToScheduler
 
 LAST_WORDS_MS = 2000  # how long a closing scheduler tries to deliver what it has sent
-BURST, BURST_BYTES = 32, 1 << 20  # the front stops at either, so that a flood cannot keep it from its clients
+BURST, BURST_BYTES = 32, 1 << 18  # the front stops at either, so that a flood cannot keep it from its clients
 # The scheduler stops at any of these in one step, each of which is about 20 ms of work.
 STEP_MESSAGES, STEP_CANCELS, STEP_BYTES = 512, 2048, 8 << 20
 

@@ -3,7 +3,6 @@
 The front checks every field before it sends one, so the scheduler trusts what it receives.
 """
 
-from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -239,13 +238,13 @@ class SamplingMask(Struct, frozen=True, array_like=True):
     logprob: float  # of the drawn token among these
 
 
-class TokenLogprobs(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
-    """The scores at one position."""
+class TokenLogprobs(Struct, frozen=True, array_like=True, gc=False):
+    """The scores at one position. Empty tuples, unlike lists, give the garbage collector no work."""
 
     logprob: float  # of the token that stands there
-    top_ids: Sequence[int] = ()
-    top_logprobs: Sequence[float] = ()
-    asked_logprobs: Sequence[float] = ()  # one for each of `LogprobParams.token_ids`
+    top_ids: tuple[int, ...] = ()
+    top_logprobs: tuple[float, ...] = ()
+    asked_logprobs: tuple[float, ...] = ()  # one for each of `LogprobParams.token_ids`
     sampling_mask: SamplingMask | None = None
 
 

@@ -41,9 +41,9 @@ class Scores:
         return [
             TokenLogprobs(
                 float(own),
-                top_ids[: params.top].tolist(),
-                top[: params.top].tolist(),
-                named[: len(params.token_ids)].tolist(),
+                tuple(top_ids[: params.top].tolist()),
+                tuple(top[: params.top].tolist()),
+                tuple(named[: len(params.token_ids)].tolist()),
             )
             for params, own, top_ids, top, named in rows
         ]

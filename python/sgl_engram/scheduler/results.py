@@ -76,8 +76,8 @@ def _output(req: Req, **fields: Any) -> Output:
 def _new_routing(span: Span, result: SpanResult, routing: RoutingPool) -> bytes:
     """The rows not yet reported, cached ones included. Rows run again after a retraction are not reported again."""
     req, pages = span.req, span.run.allocation.pages
-    if result.routing is not None and span.routed:
-        routing.write(pages, span.routed.start, result.routing[-len(span.routed) :])
+    if result.routing is not None and (routed := span.routed):
+        routing.write(pages, routed.start, result.routing[-len(routed) :])
     end = min(span.end, req.max_len - 1)  # a sequence's last token is never routed
     if req.route_from is None or req.route_from >= end:
         return b""

@@ -206,7 +206,7 @@ class _SlicedParser:
             end = min(start + SLICE_BYTES, last_quote)
             for back in itertools.count():  # a slice that ends inside a character or an escape does not parse
                 try:
-                    parts.append(_loads(b'"%b"' % self._body[start : end - back], start - 1))
+                    parts.append(_loads(b'"' + self._body[start : end - back] + b'"', start - 1))
                     break
                 except RequestError:
                     if back == _LONGEST_ESCAPE or end - back == start + 1:

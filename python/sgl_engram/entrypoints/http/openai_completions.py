@@ -202,7 +202,7 @@ class Choice:
         name = self._tokenizer.token_name
 
         def scores() -> Iterator[TokenLogprobs | None]:
-            return itertools.chain(*([[None], delta.prompt_logprobs] if echo else []), delta.logprobs)
+            return itertools.chain([None], delta.prompt_logprobs, delta.logprobs) if echo else iter(delta.logprobs)
 
         def after_echo(of_prompt: Iterable[int], of_reply: Iterable[int]) -> Iterator[int]:
             scored = 1 + len(delta.prompt_logprobs) if echo else 0  # an abort may leave some unscored

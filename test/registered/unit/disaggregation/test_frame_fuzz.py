@@ -22,7 +22,7 @@ from testkit.registry import register_cpu_ci
 register_cpu_ci(est_time=20, suite="base-a-test-cpu")
 
 GOLDEN = text_goldens()["len17"]
-SCORE = TokenLogprobs(-1.0, [], [], [])
+SCORE = TokenLogprobs(-1.0)
 ODD = [None, True, -1, 0, 1, 2**31, 2**63, 0.5, float("nan"), "", "kv.2", b"", b"\0" * 5, [], [1, 2], [[]], {}]
 ROUNDS = 150
 

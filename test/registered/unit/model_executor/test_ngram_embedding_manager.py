@@ -30,7 +30,7 @@ STALE = [91, 92, 93]
 
 def span(tokens, start, end, slot):
     req = Req(Generate(slot, tokens, SamplingParams(8)), 0)
-    run = Run(Allocation(req.cache_key, slot, [], []), RowPlan((0,), 0), len(tokens), None, start, start)
+    run = Run(Allocation(req.cache_key, slot, [], 0, None), RowPlan((0,), 0), len(tokens), None, start, start)
     return Span(req, run, start, end)
 
 

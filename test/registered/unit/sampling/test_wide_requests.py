@@ -61,9 +61,9 @@ class TestScores(unittest.TestCase):
         self.assertEqual(
             Scores(Ops(), logits, torch.tensor([0, 1, 2]), asked).read(),
             [
-                TokenLogprobs(a, [3, 1, 2], [d, b, c], [c]),
-                TokenLogprobs(b, [], [], []),
-                TokenLogprobs(c, [3], [d], [d, a]),
+                TokenLogprobs(a, (3, 1, 2), (d, b, c), (c,)),
+                TokenLogprobs(b),
+                TokenLogprobs(c, (3,), (d,), (d, a)),
             ],
         )
 
