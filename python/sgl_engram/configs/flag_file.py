@@ -1,12 +1,19 @@
 """Reading `--config`: a YAML mapping of flags to their values."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from sgl_engram.configs.errors import StartupError
+from sgl_engram.configs.server_args import SECRETS, flag_name
 from sgl_engram.configs.text_files import read_bytes
+
+YAML_NULLS = ("", "~", "null", "Null", "NULL")
+# If a slip in the file lost one of these, a server would start without its protection.
+_PROTECTIONS = (*SECRETS, "ssl_certfile", "ssl_keyfile")
+_PLACEHOLDER = re.compile(r"\$\{.*\}|\$\(.*\)|\$[A-Z_][A-Z0-9_]*|\{\{.*\}\}")
 
 
 class _Loader(yaml.CBaseLoader):
@@ -36,3 +43,15 @@ def read_flag_file(file: Path) -> list[tuple[str, Any]]:
     except (yaml.YAMLError, ValueError, KeyError, RecursionError) as error:
         raise StartupError(f"{file} is not valid YAML: {str(error).splitlines()[0]}.") from None
     return [("--" + key.strip().lower().lstrip("-").replace("_", "-"), value) for key, value in entries.items()]
+
+
+def refuse_lost_protection(name: str, value: Any) -> None:
+    for key in value if isinstance(value, dict) else ():
+        if str(key).replace("-", "_") in _PROTECTIONS:
+            raise StartupError(f"{key} is indented, which makes it a part of {flag_name(name)}.")
+    if name in _PROTECTIONS and value in YAML_NULLS:
+        raise StartupError(
+            f"{flag_name(name)} has no value. Quote one that starts with #, & or !, or remove the line to go without."
+        )
+    if name in _PROTECTIONS and isinstance(value, str) and _PLACEHOLDER.fullmatch(value):
+        raise StartupError(f"{flag_name(name)} is a placeholder. Variables are not expanded in this file.")

@@ -1,6 +1,8 @@
 """Every flag and variable that SGLang's commands for DeepSeek-V4.1 use, on the command line and in a file."""
 
+import contextlib
 import dataclasses
+import io
 import logging
 import os
 import shlex
@@ -75,13 +77,18 @@ HINTS = """--trust-remote-code --attention-backend dsv4 --moe-runner-backend fla
     --fp8-gemm-backend triton --enforce-shared-experts-fusion --cuda-graph-bs 1 2 --cuda-graph-bs-decode 1 2 4
     --enable-dp-lm-head --load-balance-method round_robin --tokenizer-worker-num 8 --swa-full-tokens-ratio 0.1
     --swa-prefix-tails 64 --enable-prefill-delayer --hicache-write-policy write_through --skip-server-warmup
+    --grammar-backend xgrammar --flashinfer-autotune-skip-ops gemm moe
 """
 REFUSED = """--hicache-storage-backend file
     --enable-memory-saver --kv-cache-dtype fp8_e5m2 --dtype half --load-format gguf --dp-size 2 --pp-size 2
-    --speculative-algorithm EAGLE --schedule-policy lof --reasoning-parser qwen3 --quantization awq"""
+    --speculative-algorithm EAGLE --schedule-policy lof --reasoning-parser qwen3 --quantization awq
+    --grammar-backend none"""
 # They would change results or access, and some begin or end as a hint does.
 UNKNOWN = """--enable-return-indexer-topk --enable-fp32-lm-head --enable-lora --enable-watermark --ssl-ca-certs --apikey
-    --json-model-override-args --preferred-sampling-params --speculative-accept-threshold-acc --log-requests-level"""
+    --json-model-override-args --preferred-sampling-params --speculative-accept-threshold-acc --log-requests-level
+    --enable-flashindexer"""
+MISSPELT = """--disable-cuda-graphs --hicache-sise --hicache-ration --disaggregation-tranfer-backend
+    --cuda-graph-max-bs-decoding --cuda-graph-backend-prefll --disable-decode-cuda-graphs"""
 # What the cookbook's and CI's commands add to `--trust-remote-code --model-path NAME` and the two parser flags.
 DSPARK = "--speculative-algorithm DSPARK --speculative-dspark-block-size 5"
 HOST_TABLES = """--engram-config '{"placement": "cpu", "replication": "per_node"}'"""
@@ -156,9 +163,28 @@ class SglangFlagsTest(LaunchCase):
                 self.assertEqual(f"--tp {args.tp_size}", line[:6])
 
     def test_no_pattern_of_hints_takes_a_flag_that_matters(self):
-        for flag in UNKNOWN.split():
+        for flag in (*UNKNOWN.split(), *MISSPELT.split()):
             with self.subTest(flag), self.assertRaisesRegex(StartupError, f"unrecognized.* {flag}"):
                 self.saved(flag)
+
+    def test_nor_a_misspelt_keyword(self):
+        for name in ("kernel", "disable_cuda_graphs", "cuda_graph_max_b"):
+            self.assertRaisesRegex(StartupError, "no such flag", from_keywords, {name: 1})
+
+    def test_no_flag_swallows_a_mistyped_key_or_the_end_of_a_broken_line(self):
+        slips = ["–api-key", "sesame"], ["—api-key=sesame"], ["api-key", "sesame"], [" --api-key", "sesame"], [" "]
+        for before in ("--trust-remote-code", "--attention-backend fa3", "--cuda-graph-bs 1 2", "--enable-metrics"):
+            for slip in slips:
+                with self.subTest([before, *slip]), contextlib.redirect_stderr(io.StringIO()):
+                    self.assertRaises((StartupError, SystemExit), from_command_line, [*before.split(), *slip])
+        self.assertRaisesRegex(StartupError, "--trust-remote-code", self.typed, "--trust-remote-code owner/model")
+        self.assertRaisesRegex(StartupError, "blank", self.typed, "--disable-radix-cache ''")
+
+    def test_a_misspelt_flags_key_is_not_shown(self):
+        for line in ("--apikey sesame", "--apikey=sesame", "--tp 1 –apikey sesame"):
+            with contextlib.redirect_stderr(io.StringIO()) as said, self.assertRaises(SystemExit):
+                self.typed(line)
+            self.assertRegex(said.getvalue(), "unrecognized arguments: .*apikey$")
 
     def test_the_model_may_come_first(self):
         self.assertEqual(self.typed("owner/model --tp 2"), ServerArgs(model_path="owner/model", tp_size=2))
@@ -226,7 +252,7 @@ class FlagFileTest(LaunchCase):
 
     def test_a_key_that_yaml_reads_as_nothing_stops_the_launch(self):
         for flag in ("api-key", "admin_api_key", "disaggregation-secret", "ssl-certfile", "api"):
-            for value in ("", "#sesame", "&sesame", "!sesame", "*sesame", "~", "null", "''", "[sesame]", "${SESAME}"):
+            for value in ("", *"#sesame &sesame !sesame *sesame ~ null '' [sesame] ${SESAME} $SESAME".split()):
                 with (
                     self.subTest(f"{flag}: {value}"),
                     self.assertRaisesRegex(StartupError, "key|secret|cert|YAML") as e,
@@ -235,6 +261,10 @@ class FlagFileTest(LaunchCase):
                 self.assertNotIn("sesame", str(e.exception).lower())
         self.assertEqual(self.from_file("api-key: '#sesame'").api_key, "#sesame")
         self.assertEqual(self.from_file("api-key:", "--api-key sesame").api_key, "sesame")
+
+    def test_a_switch_may_be_turned_off_by_name(self):
+        args = self.from_file("no-round-wo-a-input: true\nno_enable_metrics: false\nallowed-origins: []")
+        self.assertEqual(args, ServerArgs(round_wo_a_input=False, enable_metrics=True))
 
     def test_a_mapping_keeps_its_types(self):
         args = self.from_file("default-chat-template-kwargs:\n  thinking: true\n  reasoning_effort: 30")
@@ -249,6 +279,9 @@ class FlagFileTest(LaunchCase):
             "host: a\ntp: 2\ntp: 4": "line 2: .*tp has two values",
             "allowed-media-domains:\n\t- a": "line 2: .*not tabs",
             "api-key: *sesame": "line 1: this is not valid YAML",
+            "default-chat-template-kwargs:\n  thinking: true\n  api-key: sesame": "api-key is indented",
+            "{port: 1, api-key:sesame}": "unrecognized.* --api-key",
+            "enable-metrics: true\nno-enable-metrics: true": "two values",
             "port: many": "--port must be an integer",
             "mem-fraction-static: 0,8": "must be a number, not '0,8'",
             "enable-metrics: maybe": "--enable-metrics must be true or false",
