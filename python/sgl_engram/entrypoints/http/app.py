@@ -110,7 +110,7 @@ class Endpoint:
             raise ServerError("An internal error occurred. The server's log has the details.", 500) from None
 
     async def _serve(self, request: Request, send: Send) -> None:
-        self.guard.check(request.headers, request.method, is_admin=self.access is Access.ADMIN)
+        self.guard.check(request, is_admin=self.access is Access.ADMIN)
         check_access(self.access, request.headers, self.args)
         try:
             fields = await read_fields(await self.bodies.receive(request))

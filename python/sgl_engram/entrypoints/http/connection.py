@@ -13,8 +13,10 @@ from typing import ClassVar
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from sgl_engram.entrypoints.http import access_log
+
 MAX_HEAD_BYTES = 2**20
-SPARE_FILES = 128  # for images, template workers, imports, and the next connections
+SPARE_FILES = 128  # for images, imports, and the next connections
 
 
 class Connection(HttpToolsProtocol):
@@ -58,6 +60,10 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         super().on_response_complete()
         self._restart_timeout()
+
+    def send_400_response(self, msg: str) -> None:
+        access_log.logger.warning("A request from %s: 400. %s", self.client[0] if self.client else "-", msg)
+        super().send_400_response(msg)
 
     def _restart_timeout(self) -> None:
         """No timeout runs while a response is pending. uvicorn's own runs only between two requests."""

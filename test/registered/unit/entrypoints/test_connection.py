@@ -69,6 +69,12 @@ class ConnectionTest(unittest.IsolatedAsyncioTestCase):
         writer.write(b"b")
         self.assertEqual(await self.until_closed(reader), b"")
 
+    async def test_what_is_not_http_is_logged(self):
+        with self.assertLogs("sgl_engram", "WARNING") as logs:
+            reader, _ = await self.connect(b"\x16\x03\x01 a TLS handshake")
+            self.assertRegex(await self.until_closed(reader), b"^HTTP/1.1 400")
+        self.assertRegex(logs.output[0], f"{HOST}: 400.*not a valid HTTP")
+
     async def test_an_offer_to_upgrade_loses_no_body(self):
         chunked = b"POST / HTTP/1.1\r\n%bTransfer-Encoding: chunked\r\n\r\n3\r\ntwo\r\n0\r\n\r\n" % OFFER
         reader, _ = await self.connect(post(b"one", headers=OFFER) + chunked + post(b"three"))

@@ -14,6 +14,7 @@ register_cpu_ci(est_time=1, suite="base-a-test-cpu")
 PASSED, REFUSED = 503, 403  # whatever passes the guards finds that there is no model
 PAGE = "https://page.example"
 KEY = {"x-api-key": "k"}
+BROWSER = {"user-agent": "Mozilla/5.0"}
 
 
 def no_model():
@@ -21,9 +22,9 @@ def no_model():
 
 
 class CrossSiteTest(unittest.IsolatedAsyncioTestCase):
-    async def call(self, headers, method="POST", path="/flush_cache", **flags):
+    async def call(self, headers, method="POST", path="/flush_cache", address="127.0.0.1", **flags):
         transport = httpx2.ASGITransport(build_app(ServerArgs(**flags), no_model))
-        async with httpx2.AsyncClient(transport=transport, base_url="http://127.0.0.1:30000") as client:
+        async with httpx2.AsyncClient(transport=transport, base_url=f"http://{address}:30000") as client:
             return await client.request(method, path, headers=headers)
 
     async def expect(self, status, cases, **flags):
@@ -51,9 +52,19 @@ class CrossSiteTest(unittest.IsolatedAsyncioTestCase):
         await self.expect(PASSED, [*({"host": host} for host in hosts), *others, {"referer": PAGE}])
 
     async def test_names_that_only_look_local(self):
-        hosts = "localhost.page.example", "127.0.0.1.page.example", "0.0.0.0:30000", "notlocalhost"
+        hosts = "localhost.page.example", "127.0.0.1.page.example", "notlocalhost"
         await self.expect(REFUSED, [{"host": host} for host in hosts])
         await self.expect(REFUSED, [{"host": "page.example"}], admin_api_key="k", host="localhost")
+
+    async def test_only_programs_may_dial_the_wildcard_address(self):
+        hosts = [{"host": "0.0.0.0:30000"}, {"host": "[::]:30000"}]
+        await self.expect(PASSED, hosts)
+        await self.expect(REFUSED, [host | BROWSER for host in hosts], method="GET", path="/health_generate")
+
+    async def test_probes_may_dial_the_servers_own_address(self):
+        flags = {"host": "0.0.0.0", "allowed_hosts": "gpu.example.", "address": "192.0.2.1"}
+        await self.expect(PASSED, [{}, {"host": "gpu.example"}], **flags)
+        await self.expect(REFUSED, [{"host": "192.0.2.2"}], **flags)
 
     async def test_other_hosts_need_a_key_a_public_address_or_the_flag(self):
         named = {"host": "gpu.example"}
@@ -63,8 +74,9 @@ class CrossSiteTest(unittest.IsolatedAsyncioTestCase):
 
     async def test_a_public_server_refuses_rebinding_and_images(self):
         await self.expect(REFUSED, [{"host": "page.example", "origin": "http://page.example"}], host="0.0.0.0")
-        browser = {"host": "192.0.2.1", "user-agent": "Mozilla/5.0"}
-        await self.expect(REFUSED, [browser, {"referer": PAGE}], host="0.0.0.0", method="GET")
+        browser = {"host": "page.example"} | BROWSER  # after rebinding, it may add any key without sending Origin
+        await self.expect(REFUSED, [browser, browser | KEY, {"referer": PAGE}], host="0.0.0.0", method="GET")
+        await self.expect(PASSED, [browser | KEY], host="0.0.0.0", method="GET", admin_api_key="k")
         await self.expect(PASSED, [browser], host="0.0.0.0", method="GET", path="/health")
 
     async def test_an_allowed_origin_gets_cors(self):
@@ -78,6 +90,7 @@ class CrossSiteTest(unittest.IsolatedAsyncioTestCase):
             self.assertIn(response.status_code, (400, REFUSED))
             self.assertNotIn("access-control-allow-origin", response.headers)
         await self.expect(PASSED, [{"origin": PAGE}], allowed_origins="*")
+        await self.expect(PASSED, [{"origin": "file://"}, {"origin": "null"}], allowed_origins="file://,null")
 
 
 if __name__ == "__main__":
