@@ -1,6 +1,8 @@
 """From a folder or a name on the Hugging Face hub to local files."""
 
+import os
 import re
+import sys
 from pathlib import Path
 
 from sgl_engram.configs.errors import StartupError
@@ -26,7 +28,10 @@ def fetch(name: str, patterns: list[str], revision: str | None, download_dir: st
     if folder.exists() or not _HUB_NAME.fullmatch(name):
         raise StartupError(f"{name} is neither a folder nor a hub name such as owner/model")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    if not sys.stderr.isatty() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+        disable_progress_bars()
     cache = typed_path(download_dir) if download_dir else None
     try:
         return Path(

@@ -1,16 +1,12 @@
 """Logging for both processes. It leaves the root logger to whoever embeds an `Engine`."""
 
 import logging
-import os
-import sys
 
 from sgl_engram.configs.server_args import ServerArgs
 
 
 def configure_logging(args: ServerArgs, quiet: bool = False) -> None:
     """`quiet` is for a rank whose `info` lines would only repeat another's."""
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("[%(asctime)s %(levelname)s] %(message)s", "%Y-%m-%d %H:%M:%S"))
     without_info = args.log_level.replace("info", "warning")

@@ -2,12 +2,13 @@
 
 import json
 import shutil
+import sys
 import tempfile
 import unittest
 from pathlib import Path
 from unittest import mock
 
-from huggingface_hub.utils import filter_repo_objects
+from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars, filter_repo_objects
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
@@ -34,6 +35,17 @@ class TestHubNames(unittest.TestCase):
 
     def test_a_name_is_downloaded(self):
         self.assertEqual((self.load().path, self.fetched_weights), (TINY_CHECKPOINT, True))
+
+    def test_progress_bars_need_a_terminal(self):
+        self.enterContext(mock.patch.dict("os.environ", clear=True))
+        self.enterContext(
+            mock.patch.object(sys.modules["huggingface_hub.utils.tqdm"], "HF_HUB_DISABLE_PROGRESS_BARS", None)
+        )
+        for terminal in (True, False):
+            enable_progress_bars()
+            with mock.patch("sys.stderr", isatty=lambda terminal=terminal: terminal):
+                self.load()
+            self.assertEqual(are_progress_bars_disabled(), not terminal)
 
     def test_weights_are_not_fetched_in_vain(self):
         self.load(load_format="dummy")
