@@ -19,8 +19,11 @@ device=cpu
 if nvidia-smi --list-gpus 2>/dev/null | grep '^GPU' >/dev/null; then
     driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader | sed -n '1s/\..*//p')
     [[ $driver =~ ^[0-9]+$ ]] || fail "nvidia-smi does not tell the driver's version."
-    ((driver >= 525)) || fail "NVIDIA driver $driver is too old for torch. Install 580 or later."
-    device=cuda$((driver >= 580 ? 13 : 12))
+    if ((driver >= 525)); then
+        device=cuda$((driver >= 580 ? 13 : 12))
+    elif [[ ${CUDA_VISIBLE_DEVICES-all} != "" ]]; then
+        fail "NVIDIA driver $driver is too old for torch. Install 580 or later, or set CUDA_VISIBLE_DEVICES= for the CPU."
+    fi
 fi
 
 # An editable install holds the checkout's path, so a moved checkout is out of date too.

@@ -23,6 +23,7 @@ from sgl_kernel_ext.selection import is_hopper
 logger = logging.getLogger(__name__)
 
 _WITHOUT_NVCC = " --kernels portable needs no nvcc, and is slower."
+_MAX_WARM_UP_ROWS = 16384  # far beyond NCCL's last change of protocol
 
 
 def refuse_silent_cpu(args: ServerArgs) -> None:
@@ -54,6 +55,12 @@ def check_kernels(device: torch.device, *, cuda: bool, triton: bool) -> None:
             raise StartupError(f"{error}{alternative}") from None
 
 
+def check_rank_sum(args: ServerArgs, device: torch.device) -> None:
+    """Ranks sum with a Triton kernel whatever the ops are, and do so as soon as they meet."""
+    if args.tp_size > 1 and device.type == "cuda":
+        check_kernels(device, cuda=False, triton=bool(importlib.util.find_spec("triton")))
+
+
 def start_cuda_builds(shapes: Shapes) -> list[Future[Path]]:
     """Side by side, in the background. A rank that launches a library meanwhile waits for its build."""
     from sgl_kernel_ext.table import hopper_libraries  # it needs Triton
@@ -80,7 +87,7 @@ def finish_cuda_builds(builds: Sequence[Future[Path]]) -> None:
 def warm_up_collectives(parallel: Parallel, device: torch.device, max_rows: int, hidden: int) -> None:
     """NCCL chooses its protocol by a message's size, and takes memory for each. That must precede the memory plan."""
     for group in dict.fromkeys((parallel.world, parallel.attention, parallel.dp)):
-        for rows in (1, 64, max_rows) if group.handle and group.capturable else ():
+        for rows in (1, 64, min(max_rows, _MAX_WARM_UP_ROWS)) if group.handle and group.capturable else ():
             group.all_reduce(torch.zeros(rows, hidden, device=device))
             group.all_gather(torch.zeros(rows, hidden, dtype=torch.bfloat16, device=device))
 
@@ -88,6 +95,7 @@ def warm_up_collectives(parallel: Parallel, device: torch.device, max_rows: int,
 def _check_without_model(args: ServerArgs) -> None:
     refuse_silent_cpu(args)
     device = pick_device(args, 0)
+    check_rank_sum(args, device)
     triton = args.kernels != "reference" and args.dtype != "float32" and bool(importlib.util.find_spec("triton"))
     cuda = triton and args.kernels != "portable" and is_hopper(device) and find_nvcc() is not None
     check_kernels(device, cuda=cuda, triton=triton)

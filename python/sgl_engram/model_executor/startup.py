@@ -25,6 +25,7 @@ from sgl_engram.model_executor.memory_plan import MemoryPlan, plan_memory
 from sgl_engram.model_executor.model_runner import ModelRunner
 from sgl_engram.model_executor.preflight import (
     check_kernels,
+    check_rank_sum,
     finish_cuda_builds,
     raise_failed_builds,
     refuse_silent_cpu,
@@ -68,6 +69,7 @@ def start_runner(
     device = pick_device(args, rendezvous.rank)
     precision = config.dtype(args, device.type)
     dtype, spec = getattr(torch, precision), config.state(precision, args.layout(rendezvous.rank))
+    check_rank_sum(args, device)
     with phase("Meeting the other ranks") if args.tp_size > 1 else contextlib.nullcontext():
         parallel, sharers = init_distributed(args, rendezvous, device)
     with phase("Choosing kernels"):

@@ -124,6 +124,16 @@ class CompilerTest(StandInCase):
                 startup.start_runner(args, ModelConfig.load(args))
         loader.assert_not_called()
 
+    def test_triton_is_checked_before_the_ranks_first_sum(self):
+        args = ServerArgs(model_path=str(TINY_CHECKPOINT), tp_size=2, kernels="reference")
+        with (
+            mock.patch.object(startup, "pick_device", return_value=torch.device("cuda")),
+            mock.patch.object(startup, "init_distributed", side_effect=AssertionError),
+            mock.patch.object(probe, "_increment", {}),
+            self.assertRaisesRegex(StartupError, "needs a C compiler"),
+        ):
+            startup.start_runner(args, ModelConfig.load(args))
+
     def test_a_build_that_fails_meanwhile_ends_the_load(self):
         args, building = ServerArgs(model_path=str(TINY_CHECKPOINT), device="cpu"), Future()
         self.enterContext(mock.patch.object(startup, "select_ops", return_value=Ops(providers={"dense": "hopper"})))
@@ -181,6 +191,8 @@ class NcclTest(unittest.TestCase):
         preflight.warm_up_collectives(Parallel(world=world, attention=world, dp=dp), CPU, 512, 8)
         for collective in (world.all_reduce, world.all_gather, dp.all_reduce, dp.all_gather):
             self.assertEqual([call.args[0].shape for call in collective.call_args_list], [(1, 8), (64, 8), (512, 8)])
+        preflight.warm_up_collectives(Parallel(world=world), CPU, 10**6, 8)
+        self.assertEqual(world.all_gather.call_args.args[0].shape, (16384, 8))
 
 
 if __name__ == "__main__":

@@ -64,10 +64,10 @@ class TestScripts(unittest.TestCase):
         self.add_tool("nvidia-smi", f"#!/bin/sh\n[ $1 = --list-gpus ] && echo GPU 0: H100 || printf '%s\\n' {driver} 0")
         self.add_tool("fitting", fitting_torch)
 
-    def calls(self, script, *args, fail="", status=0):
+    def calls(self, script, *args, fail="", status=0, **variables):
         log = self.tools / "calls"
         log.write_text("")
-        env = {"PATH": f"{self.tools}:{os.environ['PATH']}", "CALLS": log, "FAIL": fail}
+        env = {"PATH": f"{self.tools}:{os.environ['PATH']}", "CALLS": log, "FAIL": fail, **variables}
         command = [self.root / script, *args]
         self.result = subprocess.run(command, cwd=self.tools, env=env, capture_output=True, text=True, check=False)
         self.assertEqual(self.result.returncode, status, self.result.stderr)
@@ -94,6 +94,10 @@ class TestScripts(unittest.TestCase):
         self.assertIn("driver 570 needs", self.result.stderr)
         torch, project = self.calls("scripts/setup.sh")
         self.assertEqual((torch.split()[1], project), ("torch==2.11.0+cu128", "install --editable ."))
+
+    def test_a_gpu_that_is_too_old_may_be_hidden(self):
+        self.add_gpu("470.82", "none")
+        self.assertIn("+cpu", " ".join(self.calls("scripts/setup.sh", CUDA_VISIBLE_DEVICES="")))
 
     def test_a_driver_that_no_build_fits_stops_the_set_up(self):
         for driver, cause in (("470.82", "470 is too old"), ("N/A", "version"), ("580.65", "cannot start CUDA")):
