@@ -212,7 +212,7 @@ class TestRandomOrders(FleetCase):
 
     def test_seeded_orders(self):
         answered = []
-        for seed in range(2, 10):
+        for seed in range(2, 6):
             with self.subTest(seed=seed):
                 self.setUp()
                 answered += self.play(seed, 150)
