@@ -13,7 +13,7 @@ import random
 import tempfile
 import threading
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -107,14 +107,13 @@ def run_mode(mode: str, model: Path, common: Sequence[str], prompts: Sequence[li
         return found | {"scored by a prefill": client.scored(found["batched"])}
 
 
-def compare(results: dict[str, dict[str, list[Any]]]) -> Iterator[tuple[str, list[bool]]]:
-    for mode, found in results.items():
-        expected = found.get("expected") or results["default"]["expected"]
-        scores = [logprob for logprob, *_ in itertools.chain(*found["batched"])]
-        for name, values in found.items():
-            if name != "expected":
-                pairs = zip(values, scores if name.startswith("scored") else expected, strict=True)
-                yield f"{mode}, {name}", [value == due for value, due in pairs]
+def report(mode: str, found: dict[str, list[Any]], expected: list[Reply]) -> bool:
+    scores, passed = [logprob for logprob, *_ in itertools.chain(*found["batched"])], True
+    for name, values in found.items():
+        same = sum(a == b for a, b in zip(values, scores if name.startswith("scored") else expected, strict=True))
+        print(f"{mode}, {name}: {same} of {len(values)} have the same bits", flush=True)
+        passed &= same == len(values)
+    return passed
 
 
 def main() -> None:
@@ -137,11 +136,11 @@ def main() -> None:
         model, draw = options.model or write_config(Path(folder), **sizes), random.Random(options.seed)
         vocabulary = json.loads((model / "config.json").read_text())["text_config"]["vocab_size"]
         prompts = [draw.choices(range(3, vocabulary * 3 // 4), k=length) for length in options.lengths]
-        results = dict(zip(modes, pool.map(lambda mode: run_mode(mode, model, common, prompts), modes), strict=True))
-    lines = dict(compare(results))
-    for name, same in lines.items():
-        print(f"{name}: {sum(same)} of {len(same)} have the same bits")
-    if not all(map(all, lines.values())):
+        expected, passed = dict[str, list[Reply]](), True
+        for mode, found in zip(modes, pool.map(lambda mode: run_mode(mode, model, common, prompts), modes)):
+            expected[mode] = found.pop("expected", None) or expected["default"]
+            passed &= report(mode, found, expected[mode])
+    if not passed:
         raise SystemExit("Some differ.")
 
 
