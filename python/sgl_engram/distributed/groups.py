@@ -22,11 +22,6 @@ from sgl_kernel_ext.rank_sum import sum_in_order
 ONE_SHOT_BYTES = 256 << 10
 
 
-def reduction_bytes(layout: RankLayout, tensor_bytes: int) -> int:
-    """The scratch memory of a sum over ranks: a padded copy, what is received, and the result."""
-    return 0 if layout.tp_size == 1 else 3 * tensor_bytes + 2 * layout.tp_size * ONE_SHOT_BYTES
-
-
 @contextlib.contextmanager
 def _reporting_lost_rank() -> Iterator[None]:
     """The cause lies with another rank, so this one's stack would explain nothing."""

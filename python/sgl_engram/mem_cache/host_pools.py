@@ -41,11 +41,6 @@ class Indices:
         self.host.extend(host)
 
 
-def staging_bytes(spec: StateSpec, page_size: int) -> int:
-    """The device memory that copies take: a buffer for each direction, and a temporary one for the gather."""
-    return 3 * max(_STAGING_BYTES, spec.page_bytes(page_size), spec.stored_window_bytes)
-
-
 class HostPools:
     """Each direction has its own thread and CUDA stream, so a load never queues behind a write that awaits a step.
 

@@ -9,11 +9,10 @@ from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.state import StateSpec
 from sgl_engram.configs.units import show_bytes
-from sgl_engram.distributed.groups import reduction_bytes
-from sgl_engram.mem_cache.host_pools import HostSizes, staging_bytes
+from sgl_engram.mem_cache.host_pools import HostSizes
 from sgl_engram.mem_cache.state_pools import PoolSizes
 from sgl_engram.model_executor.available_memory import AvailableMemory
-from sgl_engram.model_executor.host_cache_memory import host_cache_bytes, plan_host_cache, wants_host_cache
+from sgl_engram.model_executor.host_cache_memory import host_cache_bytes, plan_host_cache
 from sgl_engram.model_executor.image_encodings import CACHED_IMAGE_ROWS
 from sgl_engram.model_executor.stage_graphs import stage_buckets
 from sgl_engram.model_loader.checkpoint import LOADING_BYTES
@@ -27,7 +26,10 @@ MAX_SPECULATING = 64  # a larger batch fills the device without drafts
 _DEFAULT_SLOTS = {"cuda": 256, "cpu": 32}
 _LOGIT_COPIES = 4  # that sampling or scoring holds at once
 _FRAGMENTATION = 1.25  # what the allocator reserves, over what is in use
-_RUNTIME_BYTES = {"cuda": 9 << 28, "cpu": 1 << 29}  # decode graphs, library workspaces, the reference ops' tiles
+# Graphs, library workspaces, the host cache's copy buffers, and the reference ops' tiles.
+_RUNTIME_BYTES = {"cuda": 9 << 28, "cpu": 1 << 29}
+_RUNTIME_GRAPH_ROWS = 512  # the stage graphs that those cover
+_GRAPH_SHARE = 0.1  # for larger ones, of the memory that is left
 _WINDOW_SHARE = 0.1  # of the memory that is left for caches
 _WINDOWS_PER_SLOT = 4
 _CPU_CACHE_SHARE = 0.5  # of what is left, since other programs share a host
@@ -70,15 +72,8 @@ def plan_memory(
     chunk = min(chunk, args.max_prefill_tokens or chunk)
     chunk = max(chunk // args.attn_dp_size, 1)  # the experts see every group's rows at once
     drawn = slots + min(slots, MAX_SPECULATING) * config.drafts  # prompts can end beside the verify blocks
-    rows = chunk + drawn
+    rows = max(chunk, min(chunk, 2 * args.mixed_prefill_size) + drawn)
     scratch = _scratch_bytes(config, rows * args.attn_dp_size, drawn, longest, dtype) + _RUNTIME_BYTES[device]
-    buckets: tuple[int, ...] = ()
-    if device == "cuda" and not (args.disable_cuda_graph or args.disable_prefill_cuda_graph):
-        # Stage graphs keep their activations, which an eager step cannot use. Index scores are made outside them.
-        buckets = tuple(stage_buckets(rows, args.layout(0).attention.count))
-        scratch += family.scratch_bytes(config.family, buckets[-1] * args.attn_dp_size, 0, dtype.itemsize)
-    scratch += staging_bytes(spec, page_size) * wants_host_cache(args, device)
-    scratch += reduction_bytes(args.layout(0), rows * args.attn_dp_size * config.family.hidden_size * dtype.itemsize)
     per_slot = spec.slot_bytes(page_size) + 4 * (config.vocab_size + -(-longest // page_size))
     per_slot += 4 * (longest + 1) * spec.keeps_tokens
     uses = {
@@ -91,13 +86,16 @@ def plan_memory(
     _check_host(on_host, available)
 
     free = available.free - (sum(on_host.values()) // args.layout(0).machine.count if device == "cpu" else 0)
+    page_bytes = max(spec.page_bytes(page_size), 1)
+    wanted = -(-(args.max_total_tokens or 0) // page_size)
+    spare = free - scratch - sum(uses.values()) - wanted * page_bytes
+    buckets, graph_bytes = _plan_stage_graphs(args, config, rows, dtype, spare) if device == "cuda" else ((), 0)
+    scratch += graph_bytes
     room = free - scratch - sum(uses.values())
     if args.mem_fraction_static:
         room = min(room, int(args.mem_fraction_static * available.total) - sum(uses.values()))
     elif device == "cpu" and not args.max_total_tokens:
         room = int(_CPU_CACHE_SHARE * room)
-    page_bytes = max(spec.page_bytes(page_size), 1)
-    wanted = -(-(args.max_total_tokens or 0) // page_size)
     windows = args.max_stored_windows
     if windows is None:
         spare = max(min(int(_WINDOW_SHARE * room), room - (wanted + 1) * page_bytes), 0)
@@ -123,6 +121,20 @@ def plan_memory(
     return MemoryPlan(sizes, chunk, uses, on_host, weights.tables > 0, host_cache, buckets)
 
 
+def _plan_stage_graphs(
+    args: ServerArgs, config: ModelConfig, rows: int, dtype: torch.dtype, spare: int
+) -> tuple[tuple[int, ...], int]:
+    """Their buckets and bytes. Graphs keep their activations, so the largest are left out when memory is short."""
+    if args.disable_cuda_graph or args.disable_prefill_cuda_graph:
+        return (), 0
+    # Over many rows, where they are the largest use, and with no context, since index scores are made outside graphs.
+    each_row = FAMILIES[type(config.family)].scratch_bytes(config.family, 8192, 0, dtype.itemsize) // 8192
+    each_row *= args.attn_dp_size
+    affordable = _RUNTIME_GRAPH_ROWS + int(_GRAPH_SHARE * max(spare, 0)) // each_row
+    buckets = tuple(size for size in stage_buckets(rows, args.layout(0).attention.count) if size <= affordable)
+    return buckets, max(buckets[-1] - _RUNTIME_GRAPH_ROWS, 0) * each_row
+
+
 def _spare_host(
     args: ServerArgs, on_host: dict[str, int], on_device: dict[str, int], device: str, available: AvailableMemory
 ) -> int | None:
@@ -133,6 +145,7 @@ def _spare_host(
 
 
 def _scratch_bytes(config: ModelConfig, rows: int, drawn: int, longest: int, dtype: torch.dtype) -> int:
+    """A sum over ranks needs nothing more: its three copies of the rows come after a sublayer has freed its own."""
     activations = FAMILIES[type(config.family)].scratch_bytes(config.family, rows, longest, dtype.itemsize)
     scored = max(drawn, SCORED_ROWS_AT_ONCE)
     return int(_FRAGMENTATION * max(activations, _LOGIT_COPIES * scored * config.vocab_size * 4))

@@ -48,6 +48,7 @@ class Batcher:
             return []
         budget = PrefillBudget(self._chunk, self._chunk)
         if decode_rows is not None:
+            budget.rows = min(self._chunk, 2 * self._mixed_size)  # however few layers they run, as memory is planned
             budget.work = mixed_work(self._mixed_size, decode_rows, self._backlog())
         if budget.rows_for(first, self.running[first]) < self._rows_left(first):
             half = PrefillBudget(budget.rows // 2, budget.work / 2, budget.scores // 2)

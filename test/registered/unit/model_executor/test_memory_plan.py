@@ -74,11 +74,11 @@ class TestMemoryPlan(unittest.TestCase):
         self.assertAlmostEqual(sum(uses.values()) - uses["scratch"], 60 * GIB, delta=64 * 890)
 
     def test_default_windows_give_way_to_a_pool_that_was_asked_for(self):
-        tokens = plan(max_stored_windows=0)[1].sizes.pages * 64
-        sizes = plan(max_total_tokens=tokens)[1].sizes
-        self.assertEqual(sizes, plan(max_stored_windows=0)[1].sizes)
+        tokens = plan(disable_prefill_cuda_graph=True, max_stored_windows=0)[1].sizes.pages * 64
+        sizes = plan(disable_prefill_cuda_graph=True, max_total_tokens=tokens)[1].sizes
+        self.assertEqual(sizes, plan(disable_prefill_cuda_graph=True, max_stored_windows=0)[1].sizes)
         with self.assertRaisesRegex(StartupError, "stored windows"):
-            plan(max_total_tokens=tokens, max_stored_windows=1)
+            plan(disable_prefill_cuda_graph=True, max_total_tokens=tokens, max_stored_windows=1)
 
     def test_scratch_does_not_grow_with_the_context(self):
         short, long = (plan(context_length=length)[1].device_bytes["scratch"] for length in (2**16, 2**20))
@@ -87,10 +87,14 @@ class TestMemoryPlan(unittest.TestCase):
     def test_stage_graphs_count_for_as_far_as_they_reach(self):
         """Their buffers and pool stay allocated beside an eager step's activations, and hold the streams twice."""
         streams = 2 * 4 * 5120 * 2
-        for flags, rows in [({}, 2048), ({"tp_size": 4}, 4096), ({"chunked_prefill_size": 256}, 512)]:
+        for flags, rows in [({}, 2048), ({"tp_size": 4}, 4096)]:
             made, without = (plan(disable_prefill_cuda_graph=off, **flags)[1] for off in (False, True))
             self.assertEqual((made.stage_buckets[-1], without.stage_buckets), (rows, ()))
-            self.assertGreater(made.device_bytes["scratch"] - without.device_bytes["scratch"], rows * streams)
+            self.assertGreater(made.device_bytes["scratch"] - without.device_bytes["scratch"], (rows - 512) * streams)
+
+    def test_the_larger_stage_graphs_give_way_to_kv(self):
+        tokens = plan(disable_prefill_cuda_graph=True, max_stored_windows=0)[1].sizes.pages * 64
+        self.assertEqual(plan(max_total_tokens=tokens, max_stored_windows=0)[1].stage_buckets[-1], 512)
 
     def test_what_cannot_fit_is_refused_with_the_figures(self):
         with self.assertRaisesRegex(StartupError, r"weights 475\.\d+ GiB.*78\.00 GiB to give"):
