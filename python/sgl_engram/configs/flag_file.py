@@ -39,7 +39,8 @@ def read_flag_file(file: Path) -> list[tuple[str, Any]]:
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "Indent with spaces, not tabs, and quote a value that starts with a symbol."
-        raise StartupError(f"{file}, line {line}: this is not valid YAML: {error.problem}. {hint}") from None
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        raise StartupError(f"{file}, line {line}: this is not valid YAML: {cause}. {hint}") from None
     except (yaml.YAMLError, ValueError, KeyError, RecursionError) as error:
         raise StartupError(f"{file} is not valid YAML: {str(error).splitlines()[0]}.") from None
     return [("--" + key.strip().lower().lstrip("-").replace("_", "-"), value) for key, value in entries.items()]

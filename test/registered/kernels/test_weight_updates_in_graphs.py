@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 
+from sgl_engram.entrypoints.rank_processes import NCCL_DEFAULTS
 from sgl_engram.model_loader.updates import UpdateRefused
 from testkit.fixtures import TINY_CHECKPOINT, text_goldens
 from testkit.in_process import InProcess
@@ -77,7 +78,7 @@ class TestUpdatesInGraphs(unittest.TestCase):
         fresh, server = reply(InProcess(**FLAGS)), InProcess(self.other(), weight_update_timeout=15, **FLAGS)
         spawning, updater = multiprocessing.get_context("spawn"), server.runner.updater
         ours, theirs = spawning.Pipe()
-        self.enterContext(mock.patch.dict(os.environ, NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket"))
+        self.enterContext(mock.patch.dict(os.environ, NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket", **NCCL_DEFAULTS))
         with mock.patch.dict(os.environ, NCCL_HOSTID="trainer"):
             trainer = spawning.Process(target=nccl_trainer, args=(theirs,), daemon=True)
             trainer.start()

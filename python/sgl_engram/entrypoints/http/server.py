@@ -97,7 +97,9 @@ async def serve(args: ServerArgs) -> None:
         config.load()
     except OSError as error:
         files = " and ".join(filter(None, (args.ssl_certfile, args.ssl_keyfile)))
-        raise StartupError(f"--ssl-certfile and --ssl-keyfile: cannot load {files}: {error}") from None
+        raise StartupError(
+            f"--ssl-certfile and --ssl-keyfile: cannot load {files} as unencrypted PEM: {error}"
+        ) from None
     listener = Listener(config)
     listening = asyncio.create_task(listener.serve([_listen(args)]))
     try:

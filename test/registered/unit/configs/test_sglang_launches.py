@@ -282,6 +282,7 @@ class FlagFileTest(LaunchCase):
             "default-chat-template-kwargs:\n  thinking: true\n  api-key: sesame": "api-key is indented",
             "{port: 1, api-key:sesame}": "unrecognized.* --api-key",
             "enable-metrics: true\nno-enable-metrics: true": "two values",
+            "port: 1\n---\ntp: 2": "line 2: .*expected a single document",
             "port: many": "--port must be an integer",
             "mem-fraction-static: 0,8": "must be a number, not '0,8'",
             "enable-metrics: maybe": "--enable-metrics must be true or false",

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import sys
 import tempfile
 import unittest
@@ -19,6 +20,7 @@ from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.distributed.groups import Parallel
 from sgl_engram.entrypoints import rank_processes
 from sgl_engram.model_executor import preflight, startup
+from sgl_engram.model_executor.plan_command import plan_for
 from sgl_kernel_ext import probe
 from sgl_kernel_ext.hopper import build
 from sgl_kernel_ext.hopper.launch import Library
@@ -179,12 +181,28 @@ class SilentCpuTest(StandInCase):
             rank_processes.check_machine(ServerArgs(model_path="owner/model"))
 
 
+class GraphFlagsTest(unittest.TestCase):
+    def test_decode_graphs_can_be_left_out_alone(self):
+        for disabled in (False, True):
+            args, runner = ServerArgs(model_path=str(TINY_CHECKPOINT), disable_decode_cuda_graph=disabled), mock.Mock()
+            startup.capture_graphs(args, runner, plan_for(args, 1 << 36))
+            self.assertEqual(list(map(bool, runner.capture_graphs.call_args.args)), [not disabled, True])
+
+
 class NcclTest(unittest.TestCase):
     def test_defaults_give_way_to_the_user(self):
         with mock.patch.dict(os.environ, NCCL_CUMEM_ENABLE="1", clear=True):
             environment = rank_processes.child_environment()
         names = "NCCL_NVLS_ENABLE", "NCCL_CUMEM_ENABLE", "NCCL_RUNTIME_CONNECT"
         self.assertEqual([environment[name] for name in names], ["0", "1", "0"])
+
+    def test_the_ranks_meet_at_the_port_that_is_asked_for(self):
+        with socket.create_server(("127.0.0.1", 0)) as taken:
+            args = ServerArgs(tp_size=2, nccl_port=taken.getsockname()[1])
+            with self.assertRaisesRegex(StartupError, f"port {args.nccl_port}"), rank_processes.rank_processes(args):
+                pass
+        with mock.patch.object(rank_processes, "SchedulerProcess") as process, rank_processes.rank_processes(args):
+            self.assertEqual([call.args[1].port for call in process.call_args_list], [args.nccl_port] * 2)
 
     def test_each_group_is_warmed_up_once_with_real_sizes(self):
         world, dp = mock.Mock(), mock.Mock()
