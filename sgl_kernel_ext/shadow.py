@@ -22,6 +22,8 @@ _ERROR_RATIO, _LEAST_ERROR = 1.25, 1e-5
 # Rounding an input to FP8 costs a few percent, which could hide a small bug or a skipped rounding. So a kernel must
 # also stay near the reference: within half of that cost, or two steps of bfloat16.
 _DRIFT_RATIO, _LEAST_DRIFT = 0.5, 2.0**-7
+# A result that is always a little too small hides in those, so its projection on the exact one is bounded too.
+_MAX_BIAS, _BIAS_DEVIATIONS = 2.0**-9, 4
 _NEAR_TIE = 1e-4
 
 _IN_PLACE = {"engram_advance", "store_recent", "mask_tokens"}
@@ -30,13 +32,15 @@ _STORES = {"store_compressed": Q4C, "store_index_keys": Q4I}
 
 
 @dataclass
-class Tally:
+class Comparison:
     """Squared distances, summed over the calls of one op at one shape."""
 
     size: float = 0  # of the float32 result
     error: float = 0  # of the kernel from it
     rounding: float = 0  # of the reference from it
     drift: float = 0  # of the kernel from the reference
+    lean: float = 0  # that drift times the float32 result
+    lean_squares: float = 0  # which says how much of `lean` chance can explain
     mismatches: int = 0  # among results that must be equal
 
     def add(self, kernel: Tensor, reference: Tensor, exact: Tensor) -> None:
@@ -47,6 +51,14 @@ class Tally:
         self.error += squared(kernel, exact)
         self.rounding += squared(reference, exact)
         self.drift += squared(kernel, reference)
+        lean = (kernel.float() - reference).double() * exact
+        self.lean += float(lean.sum())
+        self.lean_squares += float(lean.square().sum())
+
+    @property
+    def bias(self) -> float:
+        """By how much of their size the kernel's results are larger than the reference's."""
+        return self.lean / (self.size or 1)
 
     @property
     def relative(self) -> tuple[float, float, float]:
@@ -57,17 +69,19 @@ class Tally:
     def passes(self) -> bool:
         error, rounding, drift = self.relative
         accurate = error <= max(_ERROR_RATIO * rounding, _LEAST_ERROR)
-        return accurate and drift <= max(_DRIFT_RATIO * rounding, _LEAST_DRIFT) and not self.mismatches
+        unbiased = abs(self.lean) <= _MAX_BIAS * self.size + _BIAS_DEVIATIONS * self.lean_squares**0.5
+        return accurate and unbiased and drift <= max(_DRIFT_RATIO * rounding, _LEAST_DRIFT) and not self.mismatches
 
     def __str__(self) -> str:
-        return "error {:.2e}, rounding {:.2e}, drift {:.2e}".format(*self.relative) + f", {self.mismatches} mismatches"
+        distances = "error {:.2e}, rounding {:.2e}, drift {:.2e}".format(*self.relative)
+        return f"{distances}, bias {self.bias:+.2e}, {self.mismatches} mismatches"
 
 
 class Shadow:
-    """Call it on some ops to get ops that give the same results and fill `tallies`. They cannot be captured."""
+    """Call it on some ops to get ops that give the same results and fill `comparisons`. They cannot be captured."""
 
     def __init__(self) -> None:
-        self.tallies: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)  # by op and shape
+        self.comparisons: defaultdict[tuple[str, str], Comparison] = defaultdict(Comparison)  # by op and shape
         self._as_stored: dict[int, Any] = {}  # references read weights as loaded, never through a kernel's layout
 
     def __call__(self, ops: Ops) -> Ops:
@@ -82,7 +96,11 @@ class Shadow:
         return Ops(links | chains, ops.providers)
 
     def failures(self) -> list[str]:
-        return [f"{op} {shape}: {tally}" for (op, shape), tally in self.tallies.items() if not tally.passes]
+        return [
+            f"{op} {shape}: {comparison}"
+            for (op, shape), comparison in self.comparisons.items()
+            if not comparison.passes
+        ]
 
     def _prepare(self, prepare: Callable[[Any], Any], weight: Any) -> Any:
         stored = _map_tensors(weight, torch.clone)
@@ -92,36 +110,40 @@ class Shadow:
 
     def _run_chain(self, name: str, ops: Ops, links: Ops, *args: Any) -> Any:
         expected, result = getattr(links, name)(*args), getattr(ops, name)(*args)
-        self.tallies[name, str(list(result.shape))].mismatches += not torch.equal(_bits(result), _bits(expected))
+        self.comparisons[name, str(list(result.shape))].mismatches += not torch.equal(_bits(result), _bits(expected))
         return result
 
     def _run(self, name: str, kernel: Callable[..., Any], *args: Any, **options: Any) -> Any:
         kernel, reference = (functools.partial(op, **options) for op in (kernel, getattr(Ops, name)))
         given = [self._as_stored.get(id(arg), arg) for arg in args]
         first = _tensors(args)[0]
-        tally = self.tallies[name, str(list(first.shape))]
+        comparison = self.comparisons[name, str(list(first.shape))]
         if name in _IDENTICAL:
             copies = [_map_tensors(arg, torch.clone) if name in _IN_PLACE else arg for arg in given]
             expected, result = reference(*copies), kernel(*args)
             pairs = zip(_tensors([result, args]), _tensors([expected, copies]), strict=True)
-            tally.mismatches += sum(not torch.equal(_bits(a), _bits(b)) for a, b in pairs if a is not b)
+            comparison.mismatches += sum(not torch.equal(_bits(a), _bits(b)) for a, b in pairs if a is not b)
             return result
         if name in _STORES:
-            return _compare_store(tally, _STORES[name], kernel, reference, args)
+            return _compare_store(comparison, _STORES[name], kernel, reference, args)
         if name == "rotate_and_store":
-            return _compare_rotation(tally, kernel, args)
+            return _compare_rotation(comparison, kernel, args)
         expected, exact = reference(*given), reference(*(_map_tensors(arg, _widen) for arg in given))
         result = kernel(*args)
-        if name in _COMPARISONS:
-            _COMPARISONS[name](tally, args, result, expected, exact)
+        if name in _COMPARERS:
+            _COMPARERS[name](comparison, args, result, expected, exact)
         else:
             for outputs in zip(*map(_tensors, (result, expected, exact)), strict=True):
-                self.tallies[name, f"{list(first.shape)} -> {list(outputs[0].shape)}"].add(*outputs)
+                self.comparisons[name, f"{list(first.shape)} -> {list(outputs[0].shape)}"].add(*outputs)
         return result
 
 
 def _compare_store(
-    tally: Tally, form: BlockFormat, kernel: Callable[..., None], reference: Callable[..., None], args: tuple[Any, ...]
+    comparison: Comparison,
+    form: BlockFormat,
+    kernel: Callable[..., None],
+    reference: Callable[..., None],
+    args: tuple[Any, ...],
 ) -> None:
     *inputs, paged = args
     expected = Paged(paged.pool.clone(), paged.page_table, paged.ratio)
@@ -130,83 +152,85 @@ def _compare_store(
     reference(*(_map_tensors(arg, _widen) for arg in inputs), Paged(unwritten, paged.page_table, paged.ratio))
     kernel(*args)
     written = ~unwritten[..., 0].isnan()
-    tally.add(form.unpack(paged.pool[written]), form.unpack(expected.pool[written]), unwritten[written])
-    tally.mismatches += not torch.equal(paged.pool[~written], expected.pool[~written])
+    comparison.add(form.unpack(paged.pool[written]), form.unpack(expected.pool[written]), unwritten[written])
+    comparison.mismatches += not torch.equal(paged.pool[~written], expected.pool[~written])
 
 
-def _compare_rotation(tally: Tally, kernel: Callable[..., Tensor], args: tuple[Any, ...]) -> Tensor:
+def _compare_rotation(comparison: Comparison, kernel: Callable[..., Tensor], args: tuple[Any, ...]) -> Tensor:
     *inputs, paged = args
     rounded = dataclasses.replace(paged, pool=paged.pool.clone())
     exact = dataclasses.replace(paged, pool=torch.full_like(paged.pool, torch.nan, dtype=torch.float32))
     widened = (_map_tensors(arg, _widen) for arg in inputs)
     queries = Ops.rotate_and_store(*inputs, rounded), Ops.rotate_and_store(*widened, exact)  # type: ignore[call-arg]
     result = kernel(*args)
-    tally.add(result, *queries)
+    comparison.add(result, *queries)
     written = ~exact.pool[..., 0].isnan()
-    tally.add(paged.pool[written], rounded.pool[written], exact.pool[written])
-    tally.mismatches += not torch.equal(_bits(paged.pool[~written]), _bits(rounded.pool[~written]))
+    comparison.add(paged.pool[written], rounded.pool[written], exact.pool[written])
+    comparison.mismatches += not torch.equal(_bits(paged.pool[~written]), _bits(rounded.pool[~written]))
     return result
 
 
-def _compare_records(tally: Tally, _args: Any, result: Tensor, expected: Tensor, exact: Tensor) -> None:
-    tally.add(Q8.unpack(result), Q8.unpack(expected), exact)
+def _compare_records(comparison: Comparison, _args: Any, result: Tensor, expected: Tensor, exact: Tensor) -> None:
+    comparison.add(Q8.unpack(result), Q8.unpack(expected), exact)
 
 
-def _compare_scores(tally: Tally, args: Any, result: Tensor, expected: Tensor, exact: Tensor) -> None:
+def _compare_scores(comparison: Comparison, args: Any, result: Tensor, expected: Tensor, exact: Tensor) -> None:
     _, _, rows, keys, columns, candidates = args
     seen = seen_columns(columns, keys.visible(rows), candidates)
-    tally.add(result[seen], expected[seen], exact[seen])
+    comparison.add(result[seen], expected[seen], exact[seen])
 
 
-def _compare_routes(tally: Tally, args: Any, result: Any, expected: Any, exact: Any) -> None:
-    _compare_choices(tally, routing_scores(*args)[1], result, expected, exact)
+def _compare_routes(comparison: Comparison, args: Any, result: Any, expected: Any, exact: Any) -> None:
+    _compare_choices(comparison, routing_scores(*args)[1], result, expected, exact)
 
 
-def _compare_softmax_routes(tally: Tally, args: Any, result: Any, expected: Any, exact: Any) -> None:
+def _compare_softmax_routes(comparison: Comparison, args: Any, result: Any, expected: Any, exact: Any) -> None:
     x, gate, bias, *_ = args
-    _compare_choices(tally, softmax_scores(x, gate) + bias, result, expected, exact)
+    _compare_choices(comparison, softmax_scores(x, gate) + bias, result, expected, exact)
 
 
-def _compare_sorting(tally: Tally, args: Any, result: SortedRoutes, expected: SortedRoutes, _exact: Any) -> None:
+def _compare_sorting(
+    comparison: Comparison, args: Any, result: SortedRoutes, expected: SortedRoutes, _exact: Any
+) -> None:
     found, due = (
         {expert: sorted(own.tolist()) for expert, own in routes_by_expert(routes, args[0].numel()).items()}
         for routes in (result, expected)
     )
-    tally.mismatches += found != due
+    comparison.mismatches += found != due
 
 
-def _compare_experts(tally: Tally, args: Any, *outputs: Tensor) -> None:
+def _compare_experts(comparison: Comparison, args: Any, *outputs: Tensor) -> None:
     _, chosen, _, up, _, _, first, _ = args
     present = among(chosen, range(first, first + len(up.codes)))
-    tally.add(*(output[present] for output in outputs))
+    comparison.add(*(output[present] for output in outputs))
 
 
-def _compare_plain_experts(tally: Tally, args: Any, *outputs: Tensor) -> None:
+def _compare_plain_experts(comparison: Comparison, args: Any, *outputs: Tensor) -> None:
     _, routes, weights, *_ = args
     for present in routes_by_expert(routes, weights.numel()).values():
-        tally.add(*(output.flatten(0, 1)[present] for output in outputs))
+        comparison.add(*(output.flatten(0, 1)[present] for output in outputs))
 
 
-def _compare_choices(tally: Tally, biased: Tensor, result: Any, expected: Any, exact: Any) -> None:
+def _compare_choices(comparison: Comparison, biased: Tensor, result: Any, expected: Any, exact: Any) -> None:
     worst, worst_expected = (biased.gather(1, chosen.long()).amin(1) for chosen, _ in (result, expected))
-    tally.mismatches += int((worst < worst_expected - _NEAR_TIE).sum() + (result[0].diff() <= 0).sum())
+    comparison.mismatches += int((worst < worst_expected - _NEAR_TIE).sum() + (result[0].diff() <= 0).sum())
     agreed = (result[0] == expected[0]).all(1)
-    tally.add(result[1][agreed], expected[1][agreed], exact[1][agreed])
+    comparison.add(result[1][agreed], expected[1][agreed], exact[1][agreed])
 
 
-def _compare_draws(tally: Tally, args: Any, result: Tensor, expected: Tensor, _exact: Tensor) -> None:
+def _compare_draws(comparison: Comparison, args: Any, result: Tensor, expected: Tensor, _exact: Tensor) -> None:
     logits, draws = args
     noisy = logits + draws.temperatures[:, None] * gumbel_noise(draws.seeds, draws.positions, logits.shape[1])
     drawn, due = (noisy.gather(1, tokens.long()[:, None]) for tokens in (result, expected))
-    tally.mismatches += int(((drawn - due).abs() > _NEAR_TIE).sum())
+    comparison.mismatches += int(((drawn - due).abs() > _NEAR_TIE).sum())
 
 
-def _compare_logprobs(tally: Tally, _args: Any, *outputs: tuple[Tensor, Tensor, Tensor]) -> None:
-    tally.add(*(torch.cat([named, top], 1).nan_to_num(neginf=0) for named, top, _ in outputs))
-    tally.mismatches += not torch.equal(outputs[0][2], outputs[1][2])
+def _compare_logprobs(comparison: Comparison, _args: Any, *outputs: tuple[Tensor, Tensor, Tensor]) -> None:
+    comparison.add(*(torch.cat([named, top], 1).nan_to_num(neginf=0) for named, top, _ in outputs))
+    comparison.mismatches += not torch.equal(outputs[0][2], outputs[1][2])
 
 
-_COMPARISONS: dict[str, Callable[..., None]] = {
+_COMPARERS: dict[str, Callable[..., None]] = {
     "window_records": _compare_records,
     "index_scores": _compare_scores,
     "route": _compare_routes,

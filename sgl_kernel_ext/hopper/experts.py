@@ -4,19 +4,14 @@ So each input row takes one scale, that of its largest Q8 block. Scales are powe
 every value that is at least 2^-13 of the row's peak, and a smaller one is off by less than 2^-17 of the peak.
 `expert_layout` does the like for weights.
 
-The tensor cores keep about 14 bits of a sum. That adds next to nothing to the error against float32, but it tips some
-activations to their other FP8 neighbour, which puts a result about 1% from the reference's. In return, a route's
-result has the same bits in any batch.
+Every tiling adds a route's inputs in the same order: 128 at a time on the tensor cores, and those sums in float32.
 """
 
-import functools
 from math import ceil
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from sgl_kernel_ext.hopper.build import load
 from sgl_kernel_ext.hopper.device import aligned, multiprocessors
 from sgl_kernel_ext.hopper.expert_layout import STEP, StripedExperts
 from sgl_kernel_ext.hopper.launch import Library
@@ -28,22 +23,20 @@ class _Tiling(NamedTuple):
 
     TILE_ROUTES: int
     WARPS: int
-    RING_STAGES: int
+    PIPELINE_STAGES: int
 
 
-_SPREAD = _Tiling(TILE_ROUTES=8, WARPS=4, RING_STAGES=12)  # slower for its size, but reaches more multiprocessors
-_NARROW = _Tiling(TILE_ROUTES=32, WARPS=8, RING_STAGES=5)
-_WIDE = _Tiling(TILE_ROUTES=176, WARPS=8, RING_STAGES=5)
+_SPREAD = _Tiling(TILE_ROUTES=8, WARPS=4, PIPELINE_STAGES=12)  # slower for its size, but reaches more SMs
+_NARROW = _Tiling(TILE_ROUTES=32, WARPS=8, PIPELINE_STAGES=5)
+_WIDE = _Tiling(TILE_ROUTES=128, WARPS=8, PIPELINE_STAGES=6)
 _MAX_NARROW_MEAN = 24  # routes per expert; above it, many experts would need a second narrow tile
-_LEAST_HIDDEN = 1024  # a smaller model would not repay the compiling
-_TILE_HEADER = 4  # integers before a tile's routes, and before the first tile
+_MIN_HIDDEN = 1024  # a smaller model would not repay the compiling
+_RECORD = 4  # integers in each Tile and Route of csrc/experts_*.cuh, and before the first tile
+_MAX_TOP_K = 32  # a warp holds a row's slots
 
 
-@functools.cache
-def _libraries(hidden: int, inner: int) -> dict[_Tiling, Any]:
-    """All are built together, so that none is compiled while serving."""
-    tilings = (_SPREAD, _NARROW, _WIDE)
-    return {tiling: load("experts.cu", HIDDEN=hidden, INNER=inner, **tiling._asdict()) for tiling in tilings}
+def _library(hidden: int, inner: int, tiling: _Tiling) -> Library:
+    return Library.of("experts.cu", HIDDEN=hidden, INNER=inner, **tiling._asdict())
 
 
 def _tiling(routes: float, up: StripedExperts) -> _Tiling:
@@ -71,19 +64,31 @@ def experts(
     x, count = aligned(x), len(up.codes)
     tiling = _tiling(routes * count / total, up)
     tiles = min(routes, count + routes // tiling.TILE_ROUTES)
-    plan = chosen.new_empty(_TILE_HEADER + tiles * (_TILE_HEADER + tiling.TILE_ROUTES))
-    codes = x.new_empty(max(rows * up.codes.shape[1], routes * down.codes.shape[1]) * STEP, dtype=torch.uint8)
-    scales, inner = x.new_empty(routes, 2), x.new_empty(routes, down.inputs)
-    inputs = (x, x.stride(0), chosen.contiguous(), weights.contiguous())
-    matrices = (up.codes, up.scales, down.codes, down.scales)
-    sizes = (rows, top_k, first, count, tiles, multiprocessors(x.device))
-    library = _libraries(hidden, down.inputs)[tiling]
-    library.launch("experts", *inputs, *matrices, float(limit), *sizes, plan, codes, scales, inner, out)
+    slots = routes + 7 * min(routes, count)  # each expert's start at a multiple of 8
+    _library(hidden, down.inputs, tiling).launch(
+        "experts",
+        x=x,
+        chosen=chosen.contiguous().flatten(),
+        weights=weights.contiguous().flatten(),
+        up_strips=up.codes,
+        up_factors=up.scales,
+        down_strips=down.codes,
+        down_factors=down.scales,
+        plan=chosen.new_empty((1 + tiles) * _RECORD),
+        slots=chosen.new_empty(routes),
+        codes=up.codes.new_empty(max(up.codes.shape[1], down.codes.shape[1]), slots, STEP),
+        routes=chosen.new_empty(slots, _RECORD),
+        inner=x.new_empty(routes, down.inputs),
+        out=out,
+        first_expert=first,
+        tiles=tiles,
+        multiprocessors=multiprocessors(x.device),
+        limit=limit,
+    )
     return out
 
 
 def libraries(shapes: Shapes) -> list[Library]:
-    if not shapes.quantised or shapes.hidden < _LEAST_HIDDEN:
+    if not shapes.quantised or shapes.hidden < _MIN_HIDDEN or shapes.experts_per_token > _MAX_TOP_K:
         return []
-    widths = {"HIDDEN": shapes.hidden, "INNER": shapes.expert_width}
-    return [Library.of("experts.cu", **widths, **tiling._asdict()) for tiling in (_SPREAD, _NARROW, _WIDE)]
+    return [_library(shapes.hidden, shapes.expert_width, tiling) for tiling in (_SPREAD, _NARROW, _WIDE)]

@@ -58,3 +58,34 @@ def assert_rounds_like_reference(actual, reference, exact):
     assert_as_exact_as_reference(actual, reference, exact)
     distance, rounding = relative_error(actual, reference), relative_error(reference, exact)
     assert distance <= 0.25 * rounding, f"{distance:.3g} from a reference whose rounding error is {rounding:.3g}"
+
+
+def sizes_around_changes(plan, most):
+    """One row, `most`, and the row counts on either side of each change in `plan(rows)`."""
+    changes = [rows for rows in range(2, most + 1) if plan(rows) != plan(rows - 1)]
+    return sorted({1, most, *changes, *(rows - 1 for rows in changes)})
+
+
+def assert_batch_invariant(op, inputs, sizes):
+    """The last rows of `inputs` get the same bits from `op` at each of these row counts as among all the rows."""
+
+    def bits(rows):
+        results = op(*(each[-rows:] for each in inputs))
+        return [each.view(torch.uint8) for each in (results if isinstance(results, tuple) else [results])]
+
+    together = bits(len(inputs[0]))
+    differ = [n for n in sizes if not all(torch.equal(a[-n:], b) for a, b in zip(together, bits(n), strict=True))]
+    assert not differ, f"other bits at {differ} rows than among {len(inputs[0])}"
+
+
+def hard_rows(rows, width):
+    """Like the published model's activations: every third row is all positive, and every fourth has massive values."""
+    x = randn(rows, width)
+    x[::3] = x[::3].abs()
+    x[1::4, 7::1000] *= 300
+    return x
+
+
+def spread_scales(scales, binades):
+    """Lower each e8m0 scale by up to this many binades. The published ones span 7 to 10."""
+    return scales - torch.randint_like(scales, binades + 1)

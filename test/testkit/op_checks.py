@@ -29,7 +29,7 @@ def shadowed(name, kernel, *args, captured=True):
 
     shadow, graphed = Shadow(), ON_GPU and captured and torch.cuda.memory_reserved()  # needs the caching allocator
     result = getattr(shadow(Ops({name: replayed if graphed else kernel})), name)(*args)
-    assert shadow.tallies
+    assert shadow.comparisons
     assert not shadow.failures(), shadow.failures()
     return result
 

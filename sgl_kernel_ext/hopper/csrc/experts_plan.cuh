@@ -1,17 +1,22 @@
 // Sorts routes (a route is row * top_k + rank) into tiles of at most TILE_ROUTES routes that share an expert.
+//
+// Each route gets a slot for its input. A tile's slots are consecutive, from a multiple of 8, so TMA loads them whole.
 #pragma once
 #include <cstdint>
 
 #include "warp.cuh"
 
 constexpr bool WIDE = TILE_ROUTES > 64;  // such tiles are bound by arithmetic, and narrow ones by memory
-constexpr int GRANULE = WIDE ? 16 : 8;   // a product's width is a multiple of this many routes
+constexpr int GRANULE = WIDE ? 16 : 8;   // a GEMM's width is a multiple of this many routes
+
+constexpr int MAX_SHORT_ROUTES = 32;
+constexpr int NO_SLOT = -1;  // of a route whose expert is elsewhere
 
 struct alignas(16) Tile {
   int expert;
   int count;
   int alone;  // the expert has no other tile
-  alignas(16) int routes[TILE_ROUTES];
+  int first_slot;
 };
 
 struct Plan {
@@ -20,6 +25,7 @@ struct Plan {
 };
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+__host__ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
 struct Routing {
   const int* chosen;  // [routes]
@@ -46,63 +52,62 @@ struct Routing {
   }
 };
 
-struct ExpertTally {
+struct ExpertCount {
   int count;
   int next_place;  // among the expert's routes, for the next one that this block files
-  int first_tile;
-  int tile_size;
+  int first_slot;
 };
 
 // One warp gives each expert its tiles. They are of even size, which keeps the blocks that share weights in step.
-__device__ __forceinline__ void lay_out_tiles(ExpertTally* tallies, int experts, Plan* plan, bool write) {
-  int tile_count = 0;
-  for (int expert = threadIdx.x; expert < ceil_div(experts, 32) * 32; expert += 32) {
-    const int count = expert < experts ? tallies[expert].count + tallies[expert].next_place : 0;
+__device__ __forceinline__ void lay_out_tiles(ExpertCount* counts, int experts, Plan* plan, bool write) {
+  int tile_count = 0, slot_count = 0;
+  for (int expert = threadIdx.x; expert < round_up(experts, 32); expert += 32) {
+    const int count = expert < experts ? counts[expert].count + counts[expert].next_place : 0;
     const int tiles = ceil_div(count, TILE_ROUTES), end = tile_count + warp_inclusive_sum(tiles), first = end - tiles;
     tile_count = __shfl_sync(ALL_LANES, end, 31);
+    const int slots = round_up(count, 8), end_slot = slot_count + warp_inclusive_sum(slots);
+    const int first_slot = end_slot - slots;
+    slot_count = __shfl_sync(ALL_LANES, end_slot, 31);
     if (count == 0) continue;
     const int size = tiles == 1 ? TILE_ROUTES : ceil_div(count, tiles * GRANULE) * GRANULE;
-    tallies[expert].first_tile = first, tallies[expert].tile_size = size;
-    for (int i = 0; write && i < tiles; ++i) {
-      Tile& tile = plan->tiles[first + i];
-      tile.expert = expert, tile.count = min(size, count - i * size), tile.alone = tiles == 1;
-    }
+    counts[expert].first_slot = first_slot;
+    for (int i = 0; write && i < tiles; ++i)
+      plan->tiles[first + i] = {expert, min(size, count - i * size), tiles == 1, first_slot + i * size};
   }
   if (write) plan->tile_count = tile_count;
 }
 
 // With no more routes than lanes, one warp finds those that share an expert without counting for each expert.
-__device__ __forceinline__ void make_short_plan(const Routing& routing, Plan* plan) {
-  const int route = threadIdx.x, expert = route < routing.routes ? routing.expert_of(route) : -1;
-  const uint32_t earlier = (1u << route) - 1, fellows = __match_any_sync(ALL_LANES, expert);
-  const int place = __popc(fellows & earlier), count = __popc(fellows);
+// Returns the slot of this lane's route. Any warp can ask for those alone, by giving no `plan`.
+__device__ __forceinline__ int make_short_plan(const Routing& routing, Plan* plan) {
+  const int route = threadIdx.x % 32, expert = route < routing.routes ? routing.expert_of(route) : -1;
+  const uint32_t earlier = (1u << route) - 1, peers = __match_any_sync(ALL_LANES, expert);
+  const int place = __popc(peers & earlier), count = __popc(peers);
   const bool local = routing.is_local(expert), opens = local && place % TILE_ROUTES == 0;
+  const int slots = local && place == 0 ? round_up(count, 8) : 0;
+  const int slot = __shfl_sync(ALL_LANES, warp_inclusive_sum(slots) - slots, __ffs(peers) - 1) + place;
   const uint32_t openers = __ballot_sync(ALL_LANES, opens);
-  if (route == 0) plan->tile_count = __popc(openers);
-  if (!local) return;
-  // The route's tile is that of the last of its fellows, up to itself, that opens one.
-  const int opener = 31 - __clz(openers & fellows & (earlier << 1 | 1));
-  Tile& tile = plan->tiles[__popc(openers & ((1u << opener) - 1))];
-  tile.routes[place % TILE_ROUTES] = route;
-  if (opens) tile.expert = expert, tile.count = min(count - place, TILE_ROUTES), tile.alone = count <= TILE_ROUTES;
+  if (plan && route == 0) plan->tile_count = __popc(openers);
+  if (plan && opens)
+    plan->tiles[__popc(openers & earlier)] = {expert, min(count - place, TILE_ROUTES), count <= TILE_ROUTES, slot};
+  return local ? slot : NO_SLOT;
 }
 
 // Each of `blocks` blocks counts all routes and files its own share of them, so that none waits for another.
 // The order within an expert's share is arbitrary, and no result depends on it.
-__device__ __forceinline__ void make_plan(const Routing& routing, int block, int blocks, Plan* plan) {
-  extern __shared__ ExpertTally tallies[];
+__device__ __forceinline__ void make_plan(const Routing& routing, int block, int blocks, Plan* plan, int* slots) {
+  extern __shared__ ExpertCount counts[];
   const int share = ceil_div(routing.routes, blocks), begin = block * share, end = min(begin + share, routing.routes);
-  for (int expert = threadIdx.x; expert < routing.experts; expert += blockDim.x) tallies[expert] = {};
+  for (int expert = threadIdx.x; expert < routing.experts; expert += blockDim.x) counts[expert] = {};
+  for (int route = begin + threadIdx.x; route < end; route += blockDim.x) slots[route] = NO_SLOT;
   __syncthreads();
   routing.for_each_route(0, routing.routes, [&](int route, int expert) {
-    atomicAdd(route < begin ? &tallies[expert].next_place : &tallies[expert].count, 1);
+    atomicAdd(route < begin ? &counts[expert].next_place : &counts[expert].count, 1);
   });
   __syncthreads();
-  if (threadIdx.x < 32) lay_out_tiles(tallies, routing.experts, plan, block == 0);
+  if (threadIdx.x < 32) lay_out_tiles(counts, routing.experts, plan, block == 0);
   __syncthreads();
   routing.for_each_route(begin, end, [&](int route, int expert) {
-    ExpertTally& tally = tallies[expert];
-    const unsigned place = atomicAdd(&tally.next_place, 1);
-    plan->tiles[tally.first_tile + place / tally.tile_size].routes[place % tally.tile_size] = route;
+    slots[route] = counts[expert].first_slot + atomicAdd(&counts[expert].next_place, 1);
   });
 }

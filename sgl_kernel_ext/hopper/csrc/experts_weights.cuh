@@ -22,7 +22,7 @@ __device__ __forceinline__ uint2 magnitude_table(uint32_t shift) {
 }
 
 // Eight weights -> eight e4m3 codes.
-__device__ __forceinline__ uint2 widen(uint32_t word, uint2 table) {
+__device__ __forceinline__ uint2 dequantize(uint32_t word, uint2 table) {
   const uint32_t first = word & 0x77777777;
   const uint32_t last = __dp2a_lo(first, 0x100u, 0u);  // first >> 16, on a less busy unit
   return {permute(table.x, table.y, first) | (word & 0x80808080),
@@ -31,7 +31,7 @@ __device__ __forceinline__ uint2 widen(uint32_t word, uint2 table) {
 
 // Turns a lane's part of a strip into its eight A operands (four for each half), COUNT at a time and in order.
 template <int COUNT>
-struct Widener {
+struct Dequantizer {
   uint4 operands[COUNT];
   uint32_t words[2][4];
   uint2 tables[2];
@@ -47,7 +47,8 @@ struct Widener {
     }
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
-      const uint2 even = widen(words[0][first % 4 + i], tables[0]), odd = widen(words[1][first % 4 + i], tables[1]);
+      const uint2 even = dequantize(words[0][first % 4 + i], tables[0]);
+      const uint2 odd = dequantize(words[1][first % 4 + i], tables[1]);
       uint4& a = operands[i] = {even.x, odd.x, even.y, odd.y};
       asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w));  // keeps the work ahead of the next wait
     }
@@ -64,9 +65,6 @@ struct Widener {
 #define TERM_NAMES_96 TERM_NAMES_80 ", %45, %46, %47, %48, %49, %50, %51, %52"
 #define TERM_NAMES_112 TERM_NAMES_96 ", %53, %54, %55, %56, %57, %58, %59, %60"
 #define TERM_NAMES_128 TERM_NAMES_112 ", %61, %62, %63, %64, %65, %66, %67, %68"
-#define TERM_NAMES_144 TERM_NAMES_128 ", %69, %70, %71, %72, %73, %74, %75, %76"
-#define TERM_NAMES_160 TERM_NAMES_144 ", %77, %78, %79, %80, %81, %82, %83, %84"
-#define TERM_NAMES_176 TERM_NAMES_160 ", %85, %86, %87, %88, %89, %90, %91, %92"
 #define TERMS_8 WGMMA_VALUES_4(d, 0)
 #define TERMS_16 TERMS_8, WGMMA_VALUES_4(d, 4)
 #define TERMS_24 TERMS_16, WGMMA_VALUES_4(d, 8)
@@ -77,16 +75,17 @@ struct Widener {
 #define TERMS_96 TERMS_80, WGMMA_VALUES_8(d, 40)
 #define TERMS_112 TERMS_96, WGMMA_VALUES_8(d, 48)
 #define TERMS_128 TERMS_112, WGMMA_VALUES_8(d, 56)
-#define TERMS_144 TERMS_128, WGMMA_VALUES_8(d, 64)
-#define TERMS_160 TERMS_144, WGMMA_VALUES_8(d, 72)
-#define TERMS_176 TERMS_160, WGMMA_VALUES_8(d, 80)
 
-// d [64, N] += a [64, 32] in registers times the transpose of b [N, 32] in shared memory. Both are e4m3.
-#define DEFINE_WGMMA_FROM_REGISTERS(N)                                                             \
-  __device__ __forceinline__ void wgmma_from_registers(float (&d)[N / 2], uint4 a, uint64_t b) {   \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" TERM_NAMES_##N "}, " \
-                 "{%0, %1, %2, %3}, %4, 1, 1, 1;"                                                  \
-                 : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w), "+l"(b), TERMS_##N);                \
+#define WGMMA_FROM_REGISTERS(N, ADD)                                                             \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" TERM_NAMES_##N "}, " \
+               "{%0, %1, %2, %3}, %4, " #ADD ", 1, 1;"                                           \
+               : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w), "+l"(b), TERMS_##N)
+
+// d [64, N] = a [64, 32] in registers times the transpose of b [N, 32] in shared memory, plus d if `add`.
+#define DEFINE_WGMMA_FROM_REGISTERS(N)                                                                     \
+  __device__ __forceinline__ void wgmma_from_registers(float (&d)[N / 2], uint4 a, uint64_t b, bool add) { \
+    if (add) WGMMA_FROM_REGISTERS(N, 1);                                                                   \
+    else WGMMA_FROM_REGISTERS(N, 0);                                                                       \
   }
 DEFINE_WGMMA_FROM_REGISTERS(8)
 DEFINE_WGMMA_FROM_REGISTERS(16)
@@ -98,6 +97,3 @@ DEFINE_WGMMA_FROM_REGISTERS(80)
 DEFINE_WGMMA_FROM_REGISTERS(96)
 DEFINE_WGMMA_FROM_REGISTERS(112)
 DEFINE_WGMMA_FROM_REGISTERS(128)
-DEFINE_WGMMA_FROM_REGISTERS(144)
-DEFINE_WGMMA_FROM_REGISTERS(160)
-DEFINE_WGMMA_FROM_REGISTERS(176)

@@ -11,10 +11,19 @@ from sgl_kernel_ext.hopper import expert_layout
 from sgl_kernel_ext.hopper import experts as hopper
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.reference.moe import NO_EXPERT
-from sgl_kernel_ext.shadow import Tally
+from sgl_kernel_ext.shadow import Comparison
 from sgl_kernel_ext.table import PORTABLE
 from sgl_kernel_ext.weights import Fp4Experts
-from testkit.op_cases import ON_GPU, ON_HOPPER, assert_rounds_like_reference, randn, replayed, strided
+from testkit.op_cases import (
+    ON_GPU,
+    ON_HOPPER,
+    assert_batch_invariant,
+    assert_rounds_like_reference,
+    hard_rows,
+    randn,
+    replayed,
+    strided,
+)
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
 register_cpu_ci(est_time=15, suite="base-a-test-cpu")
@@ -42,13 +51,16 @@ def make_routes(rows, hidden, experts, top_k):
 
 
 class Layer:
-    def __init__(self, ops, hidden, inner, experts):
+    def __init__(self, ops, hidden, inner, experts, stored=None):
         self.ops, self.count = ops, experts
-        self.stored = make_matrices(experts, 2 * inner, hidden), make_matrices(experts, hidden, inner)
+        self.stored = stored or (make_matrices(experts, 2 * inner, hidden), make_matrices(experts, hidden, inner))
         self.prepared = [ops.prepare_experts(weight) for weight in self.stored]
 
     def __call__(self, x, chosen, weights, first=0):
         return replayed(self.ops.experts, x, chosen, weights, *self.prepared, LIMIT, first, first + self.count)
+
+    def eager(self, x, chosen, weights):
+        return self.ops.experts(x, chosen, weights, *self.prepared, LIMIT, 0, self.count)
 
     def results(self, x, chosen, weights):
         """The kernel's, the reference's and that of float32."""
@@ -83,6 +95,35 @@ class ExpertCases:
                 shifted = (chosen + first).masked_fill(absent, elsewhere)
                 self.assertTrue(torch.equal(layer(x, shifted, weights, first)[~absent], expected))
 
+    def test_terms_that_agree_in_sign(self):
+        """Tensor cores truncate, which takes several percent off a long sum of such terms."""
+        hidden, inner = (5120, 2304) if ON_GPU else self.odd
+        for shift in (None, 0.43):  # all agree, or two thirds do
+
+            def draw(*shape, shift=shift):
+                values = randn(*shape, dtype=torch.float32)
+                return values.abs() if shift is None else values + shift
+
+            matrices = draw(1, 2 * inner, hidden) * 3 / hidden, draw(1, hidden, inner) * 0.02
+            layer = Layer(self.ops, hidden, inner, 1, [Fp4Experts(*Q4I.quantize(each)) for each in matrices])
+            for rows in (1, 20, 300) if ON_GPU else (4,):
+                _, chosen, weights = make_routes(rows, hidden, 1, 1)
+                comparison = Comparison()
+                comparison.add(*layer.results(draw(rows, hidden).bfloat16(), chosen, weights))
+                self.assertLess(abs(comparison.bias), 0.002, (shift, rows))
+
+    def test_massive_values_and_the_published_spread_of_scales(self):
+        hidden, inner = (5120, 2304) if ON_GPU else self.odd
+        matrices = make_matrices(2, 2 * inner, hidden, binades=10), make_matrices(2, hidden, inner, binades=10)
+        _, *routes = make_routes(24, hidden, 2, 1)
+        self.assert_close(*Layer(self.ops, hidden, inner, 2, matrices).results(hard_rows(24, hidden), *routes))
+
+    @unittest.skipUnless(ON_GPU, "needs a GPU")
+    def test_a_row_has_the_same_bits_at_every_row_count(self):
+        layer = Layer(self.ops, *self.odd, 8)
+        # Tilings change by 86 rows, and the width of an expert's last tile with every few rows.
+        assert_batch_invariant(layer.eager, make_routes(900, self.odd[0], 8, 3), [*range(1, 100), *range(100, 900, 23)])
+
     def test_bad_rows_harm_no_other(self):
         layer = Layer(self.ops, *self.odd, 2)
         x, chosen, weights = make_routes(6, self.odd[0], 2, 2)
@@ -115,17 +156,10 @@ class TestHopper(ExpertCases, unittest.TestCase):
 
     def assert_close(self, actual, reference, exact):
         """The shadow run's rule, which allows for the short sums of FP8 tensor cores, and no route far off."""
-        tally = Tally()
-        tally.add(actual, reference, exact)
-        self.assertTrue(tally.passes, tally)
+        comparison = Comparison()
+        comparison.add(actual, reference, exact)
+        self.assertTrue(comparison.passes, comparison)
         self.assertLess(((actual - reference).float().norm(dim=-1) / exact.norm(dim=-1)).max(), 0.06)
-
-    def test_a_row_gives_the_same_bits_in_any_batch(self):
-        layer = Layer(self.ops, *self.odd, 8)
-        routes = make_routes(900, self.odd[0], 8, 3)
-        whole = layer(*routes)
-        for rows in (1, 9, 50, 200):
-            self.assertTrue(torch.equal(layer(*(part[-rows:] for part in routes)), whole[-rows:]))
 
 
 class TestHopperLayout(unittest.TestCase):

@@ -46,7 +46,7 @@ class TestShadowRuns(unittest.TestCase):
         server.poison_free_memory()
         crowd(server, 3)
         self.assertEqual(shadow.failures(), [])
-        self.assertLessEqual({"rotate_and_store", "paged_attend", "add_rms_norm"}, {op for op, _ in shadow.tallies})
+        self.assertLessEqual({"rotate_and_store", "paged_attend", "add_rms_norm"}, {op for op, _ in shadow.comparisons})
 
     def test_tiny(self):
         self.check(SHAPES, chunked_prefill_size=257, page_size=16)

@@ -45,7 +45,7 @@ def check_shadow(case, folder, **flags):
         server.submit(draw.choices(range(server.config.vocab_size), k=length), 3, temperature=1.0)
     server.drain()
     case.assertEqual(shadow.failures(), [])
-    case.assertLessEqual(OPS, {op for op, _ in shadow.tallies})
+    case.assertLessEqual(OPS, {op for op, _ in shadow.comparisons})
 
 
 @unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")

@@ -18,7 +18,7 @@ from testkit.tiny_longcat import write_longcat
 register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")
 
 LLAMA_HEADS = {"hidden_size": 576, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
-LLAMA_OPS = {"dense", "rms_norm", "add_rms_norm", "swiglu", "rotate_and_store", "paged_attend", "sample"}
+LLAMA_OPS = {"dense", "rms_norm", "add_rms_norm", "swiglu", "rotate_and_store", "paged_attend", "sample", "logprobs"}
 LONGCAT_OPS = LLAMA_OPS | {"ngram_hash", "softmax_route", "sort_routes", "plain_experts", "zero_experts", "sum_experts"}
 
 
@@ -39,7 +39,7 @@ class FamilyChecks:
             self.skipTest(f"needs {kernels}")
         shadow = Shadow()
         _, eager = self.serve(kernels, shadow, disable_cuda_graph=True, chunked_prefill_size=640)
-        self.assertEqual((shadow.failures(), {op for op, _ in shadow.tallies}), ([], self.ops))
+        self.assertEqual((shadow.failures(), {op for op, _ in shadow.comparisons}), ([], self.ops))
         server, graphed = self.serve(kernels, chunked_prefill_size=640)
         for a, b in zip(eager, graphed, strict=True):
             # Rounding differs with the batch's padding, and may tip a near-tie; the paths part there.
