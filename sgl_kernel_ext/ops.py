@@ -54,6 +54,11 @@ class Shapes:
     def quantised(self) -> bool:
         return bool(self.fp8_matrices)
 
+    @property
+    def batch_invariant(self) -> bool:
+        """Whether a row must get the same bits in every batch. The other models' ops do not all give that."""
+        return self.quantised
+
 
 class Ops:
     """Every op, by name. The class holds the references; an instance puts kernels in front of them."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sgl_kernel_ext.hopper import attention as hopper_attention
+from sgl_kernel_ext.hopper import dense as hopper_dense
 from sgl_kernel_ext.hopper import experts as hopper_experts
 from sgl_kernel_ext.hopper import hyper as hopper_hyper
 from sgl_kernel_ext.hopper import indexer as hopper_indexer
@@ -55,7 +56,7 @@ PORTABLE = _by_name(
 # if they cannot serve those.
 _HOPPER: dict[Callable[[Shapes], list[Library]], Kernels] = {
     hopper_linear.libraries: _by_name(hopper_linear.prepare_fp8, hopper_linear.linear, hopper_linear.grouped_linear),
-    hopper_linear.dense_libraries: _by_name(hopper_linear.dense),
+    hopper_dense.libraries: _by_name(hopper_dense.dense),
     hopper_hyper.libraries: _by_name(hopper_hyper.hyper_mix, hopper_hyper.hyper_step, hopper_hyper.hyper_advance),
     hopper_experts.libraries: _by_name(prepare_experts, hopper_experts.experts),
     hopper_attention.libraries: _by_name(
@@ -64,6 +65,10 @@ _HOPPER: dict[Callable[[Shapes], list[Library]], Kernels] = {
     hopper_indexer.score_libraries: _by_name(hopper_indexer.index_scores),
     hopper_indexer.pick_libraries: _by_name(hopper_indexer.pick_entries, hopper_indexer.pick_blocks),
 }
+
+
+def portable_kernels(shapes: Shapes) -> Kernels:
+    return PORTABLE if shapes.batch_invariant else {**PORTABLE, "dense": linear.blas_dense}
 
 
 def hopper_kernels(shapes: Shapes) -> Kernels:

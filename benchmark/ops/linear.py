@@ -1,4 +1,4 @@
-"""Dense products, the quantisation of their inputs included."""
+"""Linear layers, the quantisation of their inputs included."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

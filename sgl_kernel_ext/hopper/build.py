@@ -1,7 +1,6 @@
 """Finding nvcc, and compiling a CUDA source into a cached library."""
 
 import contextlib
-import ctypes
 import fcntl
 import functools
 import hashlib
@@ -15,7 +14,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 SOURCES = Path(__file__).with_name("csrc")
 MIN_NVCC = (12, 5)
@@ -107,29 +105,3 @@ def _text_with_headers(name: str) -> str:
     text = (SOURCES / name).read_text()
     headers = [line.split('"')[1] for line in text.splitlines() if line.startswith('#include "')]
     return "".join([text, *map(_text_with_headers, headers)])
-
-
-class Library:
-    """A compiled source. Its launchers are `extern "C"`, take the stream last and return a CUDA status."""
-
-    def __init__(self, source: str, defines: dict[str, int]) -> None:
-        self._handle = functools.cache(lambda: ctypes.CDLL(str(build(source, **defines))))
-
-    def launch(self, name: str, *args: Tensor | float | None) -> None:
-        """Tensors and None arrive as pointers, integers as int64_t and floats as float."""
-        if any(isinstance(arg, Tensor) and arg.is_meta for arg in args):  # a dry run
-            return
-        values = [
-            ctypes.c_float(arg)
-            if isinstance(arg, float)
-            else ctypes.c_int64(arg.data_ptr() if isinstance(arg, Tensor) else arg or 0)
-            for arg in args
-        ]
-        status = getattr(self._handle(), name)(*values, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
-        if status:
-            raise KernelError(f"{name} failed to launch with CUDA error {status}")
-
-
-@functools.cache
-def load(source: str, **defines: int) -> Library:
-    return Library(source, defines)

@@ -1,78 +1,78 @@
-"""Hyper-connections of four streams."""
+"""Hyper-connections of four streams. All three kernels sum in one order, which csrc/hyper.cuh defines."""
 
-from typing import NamedTuple
+from math import ceil
 
 import torch
 from torch import Tensor
 
-from sgl_kernel_ext.hopper.build import load
-from sgl_kernel_ext.hopper.launch import Library
+from sgl_kernel_ext.hopper.device import multiprocessors
+from sgl_kernel_ext.hopper.launch import Argument, Library
 from sgl_kernel_ext.ops import Shapes
 from sgl_kernel_ext.reference.hyper import HyperWeights
 
-
-class _MixTiling(NamedTuple):
-    """The macros of hyper_mix.cuh, which explains them."""
-
-    TILES: int
-    WARPS: int
-    SPLITS: int
-    BUFFERS: int  # steps in shared memory
-
-
-_FEW_ROWS = 512
-# The splits do not follow the row count, so that a row's mix is the same in every large batch.
-_MANY = _MixTiling(TILES=4, WARPS=4, SPLITS=4, BUFFERS=3)
-_ADVANCING = _MixTiling(TILES=4, WARPS=8, SPLITS=8, BUFFERS=2)
-_MAX_ADVANCING_WIDTH = 6144  # for which what is read fits in shared memory
+_SPLITS = 8
+_MIX_PARTIALS = 64  # of a row, in hyper_mix.cu
 _PARTIAL_PITCH = 32
+_FUSED_BLOCK_ROWS = 64
+_MAX_FUSED_WIDTH = 6144  # for which what is read fits in shared memory
 
 
-def _few(width: int) -> _MixTiling:
-    return _MixTiling(TILES=1, WARPS=8, SPLITS=width // 64, BUFFERS=0)
+def _library(name: str, width: int) -> Library:
+    return Library.of(f"{name}.cu", WIDTH=width)
 
 
-def _launch_mix(name: str, tiling: _MixTiling, weights: HyperWeights, streams: Tensor, *more: Tensor | float) -> Tensor:
-    """`name` is that of a source and of its launcher, which takes `more` after the streams."""
+def _launch_mix(name: str, streams: Tensor, weights: HyperWeights, partials: int, /, **more: Argument) -> Tensor:
+    """`name` is that of a source and of its launcher."""
     rows, _, width = streams.shape
-    partials = streams.new_empty(rows, tiling.SPLITS, _PARTIAL_PITCH, dtype=torch.float32)
-    mix = partials.new_empty(rows, len(weights.fn))
-    tensors = (streams.contiguous(), *more, weights.fn, weights.base, weights.scale, partials, mix)
-    library = load(f"{name}.cu", WIDTH=width, **tiling._asdict())
-    library.launch(name, *tensors, rows, weights.sinkhorn_iters, float(weights.eps), float(weights.norm_eps))
+    mix = streams.new_empty(rows, len(weights.fn), dtype=torch.float32)
+    _library(name, width).launch(
+        name,
+        streams=streams.contiguous(),
+        fn=weights.fn,
+        base=weights.base,
+        scale=weights.scale,
+        partials=mix.new_empty(rows, partials, _PARTIAL_PITCH),
+        next_mix=mix,
+        iterations=weights.sinkhorn_iters,
+        mix_eps=weights.eps,
+        norm_eps=weights.norm_eps,
+        **more,
+    )
     return mix
 
 
 def hyper_mix(streams: Tensor, weights: HyperWeights) -> Tensor:
-    rows, _, width = streams.shape
-    return _launch_mix("hyper_mix", _few(width) if rows <= _FEW_ROWS else _MANY, weights, streams)
+    row_blocks = min(ceil(len(streams) / 16), 2 * multiprocessors(streams.device) // _MIX_PARTIALS)
+    return _launch_mix("hyper_mix", streams, weights, _MIX_PARTIALS, row_blocks=row_blocks)
 
 
 def hyper_step(streams: Tensor, output: Tensor, mix: Tensor, norm: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    rows, _, width = streams.shape
     written, read = streams.new_empty(streams.shape), output.new_empty(output.shape)
-    tensors = (streams.contiguous(), output.contiguous(), mix.contiguous(), norm, written, read)
-    load("hyper_step.cu", WIDTH=width).launch("hyper_step", *tensors, rows, float(eps))
+    inputs = {"streams": streams.contiguous(), "output": output.contiguous(), "mix": mix.contiguous(), "norm": norm}
+    _library("hyper_step", streams.shape[2]).launch("hyper_step", **inputs, written=written, read=read, eps=eps)
     return written, read
+
+
+def _worth_fusing(rows: int, device: torch.device) -> bool:
+    """hyper_advance.cu takes as long for part of a wave of clusters as the other two for three quarters of one."""
+    wave = max(multiprocessors(device) // _SPLITS - 1, 1) * _FUSED_BLOCK_ROWS
+    return 4 * rows >= 3 * wave * ceil(rows / wave)
 
 
 def hyper_advance(
     streams: Tensor, output: Tensor, mix: Tensor, norm: Tensor, eps: float, following: HyperWeights
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if len(streams) <= _FEW_ROWS or streams.shape[2] > _MAX_ADVANCING_WIDTH:
+    if streams.shape[2] > _MAX_FUSED_WIDTH or not _worth_fusing(len(streams), streams.device):
         written, read = hyper_step(streams, output, mix, norm, eps)
         return written, read, hyper_mix(written, following)
     written, read = streams.new_empty(streams.shape), output.new_empty(output.shape)
-    step = (output.contiguous(), mix.contiguous(), norm, written, read, float(eps))
-    return written, read, _launch_mix("hyper_advance", _ADVANCING, following, streams, *step)
+    step = {"output": output.contiguous(), "mix": mix.contiguous(), "norm": norm, "written": written, "read": read}
+    return written, read, _launch_mix("hyper_advance", streams, following, _SPLITS, **step, eps=eps)
 
 
 def libraries(shapes: Shapes) -> list[Library]:
     """A cluster of 2 to 8 blocks, each with 1024 columns, shares a row."""
-    width = shapes.hidden
-    if shapes.streams != 4 or width not in range(2048, 8192 + 1, 1024):
+    if shapes.streams != 4 or shapes.hidden not in range(2048, 8192 + 1, 1024):
         return []
-    mixes = [("hyper_mix.cu", _few(width)), ("hyper_mix.cu", _MANY)]
-    mixes += [("hyper_advance.cu", _ADVANCING)] * (width <= _MAX_ADVANCING_WIDTH)
-    step = Library.of("hyper_step.cu", WIDTH=width)
-    return [step, *(Library.of(source, WIDTH=width, **tiling._asdict()) for source, tiling in mixes)]
+    names = ["hyper_step", "hyper_mix", *["hyper_advance"] * (shapes.hidden <= _MAX_FUSED_WIDTH)]
+    return [_library(name, shapes.hidden) for name in names]

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from sgl_kernel_ext import pdl
 from sgl_kernel_ext.hopper.build import SOURCES, KernelError, build
 
 Argument = Tensor | float | None
@@ -112,7 +113,9 @@ class Library:
         for field, given in arguments.items():
             if isinstance(given, Tensor) and not given.is_cuda:
                 raise KernelError(f"{name}: {field} must be on the GPU")
-        if status := getattr(_load(self), name)(packed, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)):
+        handle, pdl_enabled = _load(self)
+        pdl_enabled.value = pdl.enabled
+        if status := getattr(handle, name)(packed, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)):
             raise KernelError(f"{name} failed to launch with CUDA error {status}")
 
 
@@ -120,5 +123,6 @@ _signature = functools.cache(Signature)
 
 
 @functools.cache
-def _load(library: Library) -> ctypes.CDLL:
-    return ctypes.CDLL(str(library.build()))
+def _load(library: Library) -> tuple[ctypes.CDLL, ctypes.c_bool]:
+    handle = ctypes.CDLL(str(library.build()))
+    return handle, ctypes.c_bool.in_dll(handle, "pdl_enabled")

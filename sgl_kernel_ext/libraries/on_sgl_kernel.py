@@ -6,6 +6,7 @@ import sgl_kernel
 import torch
 from torch import Tensor
 
+from sgl_kernel_ext import pdl
 from sgl_kernel_ext.libraries.dispatch import LibraryKernel
 from sgl_kernel_ext.libraries.rowwise import add_rms_norm_kernel, rms_norm_kernel, swiglu_kernel
 from sgl_kernel_ext.ops import Shapes
@@ -45,11 +46,11 @@ def _is_mid_size(x: Tensor, *_rest: object) -> bool:
 
 def kernels(shapes: Shapes, device: torch.device) -> dict[str, LibraryKernel]:
     # The package's Python norms hand over to FlashInfer where that is installed, so these call its own operators.
-    operators, pdl = torch.ops.sgl_kernel, torch.cuda.get_device_capability(device) >= (9, 0)
-    add_norm = add_rms_norm_kernel(lambda *args: operators.fused_add_rmsnorm.default(*args, pdl))
+    operators, use_pdl = torch.ops.sgl_kernel, pdl.enabled and torch.cuda.get_device_capability(device) >= (9, 0)
+    add_norm = add_rms_norm_kernel(lambda *args: operators.fused_add_rmsnorm.default(*args, use_pdl))
     plain = not shapes.quantised  # the quantised family adds residuals and sorts routes inside other kernels
     return {
-        "rms_norm": rms_norm_kernel(lambda *args: operators.rmsnorm.default(*args, pdl)),
+        "rms_norm": rms_norm_kernel(lambda *args: operators.rmsnorm.default(*args, use_pdl)),
         "add_rms_norm": replace(add_norm, fastest=_is_mid_size if plain and shapes.hidden >= _WIDE else None),
         "swiglu": swiglu_kernel(sgl_kernel.silu_and_mul),
         "sort_routes": LibraryKernel(

@@ -1,4 +1,4 @@
-"""The routed experts in Triton: weights are widened to bfloat16 in registers, straight from the checkpoint's layout."""
+"""The routed experts in Triton: weights are dequantised in registers, straight from the checkpoint's layout."""
 
 import triton
 import triton.language as tl
@@ -17,7 +17,7 @@ from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.weights import Fp4Experts
 
 _SCAN = tl.constexpr(1024)  # routes or inputs that `_prepare` handles at once
-_STEP = tl.constexpr(64)  # inputs per step of a product
+_STEP = tl.constexpr(64)  # inputs per step of a GEMM
 _FEW_ROUTES, _MANY_ROUTES = 16, 128  # in a tile
 _UP_COLUMNS, _DOWN_COLUMNS = 32, 64
 
@@ -85,7 +85,7 @@ def _multiply(
 def _own_share(
     lists: tl.tensor, routes: tl.tensor, COLUMNS: tl.constexpr, PDL: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Waits for the lists. Returns a product's program's expert, its list of routes, their count, and its columns."""
+    """Waits for the lists. Returns a GEMM's program's expert, its list of routes, their count, and its columns."""
     pdl_wait(PDL)
     expert = tl.program_id(1).to(tl.int64)
     listed = lists + expert * (routes + 1)

@@ -5,15 +5,53 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_kernel_ext.portable.formats import round_bf16, to_bf16
+from sgl_kernel_ext.portable.formats import dot_bf16, round_bf16, to_bf16
 from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
-from sgl_kernel_ext.portable.narrow import Tiling, partial_products, sum_partials
 from sgl_kernel_ext.portable.norm import normalize, row_options
 from sgl_kernel_ext.reference.hyper import HyperWeights
 
-_FEW_ROWS = 512
-_FEW = Tiling(rows=16, outputs=32, depth=128, splits=160, stages=1)
-_MANY = Tiling(rows=128, outputs=32, depth=64, splits=8, warps=8, stages=4)
+# The mix has one tiling at every row count, and so one order of summation.
+_ROWS, _DEPTH, _STEPS = 64, 64, 5
+
+
+@triton.jit
+def _add_float32_dot(values: tl.tensor, weights: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Three bfloat16 parts hold a float32 exactly. Tensor cores truncate their sums, so those are kept short."""
+    high = to_bf16(weights)
+    rest = weights - high.to(tl.float32)
+    middle = to_bf16(rest)
+    small = dot_bf16(values, to_bf16(rest - middle.to(tl.float32)), tl.zeros_like(total))
+    return total + dot_bf16(values, high, dot_bf16(values, middle, small))
+
+
+@triton.jit(do_not_specialize=["count"])
+def _partial_mix(
+    streams: tl.tensor,
+    fn: tl.tensor,
+    partials: tl.tensor,
+    count: int,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    PITCH: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STEPS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A split of K into `partials` [rows, splits, PITCH]. The column after the outputs has the sum of squares."""
+    split, columns = tl.program_id(0), tl.arange(0, PITCH)[None, :]
+    rows = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    total, squares = tl.zeros([ROWS, PITCH], tl.float32), tl.zeros([ROWS], tl.float32)
+    pdl_wait(PDL)
+    for step in range(STEPS):
+        inputs = (split * STEPS + step) * DEPTH + tl.arange(0, DEPTH)
+        real = inputs < INPUTS
+        weights = tl.load(fn + columns * INPUTS + inputs[:, None], real[:, None] & (columns < OUTPUTS), other=0.0)
+        values = tl.load(streams + rows * INPUTS + inputs[None, :], real[None, :] & (rows < count), other=0.0)
+        total = _add_float32_dot(values, weights, total)
+        squares += tl.sum(values.to(tl.float32) * values.to(tl.float32), 1)
+    total = tl.where(columns == OUTPUTS, squares[:, None], total)
+    tl.store(partials + (rows * tl.num_programs(0) + split) * PITCH + columns, total, rows < count)
 
 
 @triton.jit
@@ -39,12 +77,12 @@ def _finish_mix(
     PDL: tl.constexpr,
 ) -> None:
     SIZE: tl.constexpr = (2 + COPIES) * COPIES
-    BLOCK: tl.constexpr = triton.next_power_of_2(PITCH)
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PITCH)
+    splits = tl.arange(0, triton.next_power_of_2(SPLITS))[:, None]
     scales = tl.load(scale + tl.minimum(columns // COPIES, 2))
     bases = tl.load(base + columns, columns < SIZE, other=0.0)
     pdl_wait(PDL)
-    raw = sum_partials(partials, row, SPLITS, PITCH, BLOCK)
+    raw = tl.sum(tl.load(partials + (row * SPLITS + splits) * PITCH + columns, splits < SPLITS, other=0.0), 0)
     squares = tl.sum(tl.where(columns == SIZE, raw, 0.0))
     logits = raw * tl.rsqrt(squares * (1.0 / (COPIES * WIDTH)) + norm_eps) * scales + bases
     gates = tl.sigmoid(logits)
@@ -65,9 +103,12 @@ def _finish_mix(
 
 def hyper_mix(streams: Tensor, weights: HyperWeights) -> Tensor:
     rows, copies, width = streams.shape
-    tiling = _FEW if rows <= _FEW_ROWS else _MANY
-    partials = partial_products(streams.contiguous().flatten(1), weights.fn, tiling, squares=True)
-    mix = streams.new_empty(rows, len(weights.fn), dtype=torch.float32)
+    (outputs, inputs), mix = weights.fn.shape, streams.new_empty(rows, len(weights.fn), dtype=torch.float32)
+    splits, pitch = triton.cdiv(inputs, _DEPTH * _STEPS), max(triton.next_power_of_2(outputs + 1), 16)
+    partials = mix.new_empty(rows, splits, pitch)
+    _partial_mix[splits, triton.cdiv(rows, _ROWS)](
+        streams.contiguous(), weights.fn, partials, rows, inputs, outputs, pitch, _ROWS, _DEPTH, _STEPS, **pdl_launch()
+    )
     sizes = (*partials.shape[1:], copies, width, weights.sinkhorn_iters)
     _finish_mix[(rows,)](
         partials, weights.base, weights.scale, weights.eps, weights.norm_eps, mix, *sizes, num_warps=1, **pdl_launch()

@@ -8,13 +8,17 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from sgl_kernel_ext import pdl
+
 
 @functools.cache
+def _has_pdl() -> bool:
+    return torch.cuda.is_available() and torch.version.hip is None and torch.cuda.get_device_capability() >= (9, 0)
+
+
 def pdl_launch() -> dict[str, Any]:
     """Launch options for a kernel that takes `PDL: tl.constexpr` and calls `pdl_wait`."""
-    if torch.cuda.is_available() and torch.version.hip is None and torch.cuda.get_device_capability() >= (9, 0):
-        return {"PDL": True, "launch_pdl": True}
-    return {"PDL": False}
+    return {"PDL": True, "launch_pdl": pdl.enabled} if _has_pdl() else {"PDL": False}
 
 
 @triton.jit

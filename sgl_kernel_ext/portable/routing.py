@@ -6,17 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from sgl_kernel_ext.portable.formats import to_bf16
+from sgl_kernel_ext.portable.gemm import segment_count, split_gemm, sum_splits
 from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
-from sgl_kernel_ext.portable.linear import dense
-from sgl_kernel_ext.portable.narrow import Tiling, partial_products, sum_partials
+from sgl_kernel_ext.portable.linear import blas_dense
 from sgl_kernel_ext.reference.moe import Router
 
-# The tiling for few rows reads the whole gate once per 16 rows, which stops paying beyond either limit.
-_FEW_ROWS = 512
-_FEW_SCORES = 2**16
-_FEW = Tiling(rows=16, outputs=32, depth=512, splits=16, warps=4, stages=1)
-_MANY_NARROW = Tiling(rows=64, outputs=64, depth=128, splits=2, warps=4, stages=3)
-_MANY = Tiling(rows=128, outputs=128, depth=64, splits=2, warps=8, stages=3)
 _CHOOSERS = 4096  # more programs would take longer to start than to run
 _ELEMENTS = 1024  # of an elementwise kernel's program
 _TAKEN = tl.constexpr(-(2**31))
@@ -41,7 +35,7 @@ def _greatest(values: tl.tensor, real: tl.tensor, COUNT: tl.constexpr) -> tl.ten
     return real & (keys == _TAKEN)
 
 
-@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["in_image"])
+@triton.jit(do_not_specialize=["count", "splits"], do_not_specialize_on_alignment=["in_image"])
 def _choose(
     partials: tl.tensor,
     bias: tl.tensor,
@@ -51,20 +45,21 @@ def _choose(
     chosen: tl.tensor,
     weights: tl.tensor,
     count: int,
-    SPLITS: tl.constexpr,
-    PITCH: tl.constexpr,
+    splits: int,
+    MAX_SPLITS: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    BLOCK: tl.constexpr = triton.next_power_of_2(PITCH)
+    BLOCK: tl.constexpr = triton.next_power_of_2(EXPERTS)
     row, experts = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     real = experts < EXPERTS
     for_text, for_images = tl.load(bias + experts, real), tl.load(image_bias + experts, real)
     pdl_wait(PDL)
     while row < count:
         biases = tl.where(tl.load(in_image + row), for_images, for_text)
-        scores = tl.sqrt(_softplus(sum_partials(partials, row, SPLITS, PITCH, BLOCK)))
+        logits = sum_splits(partials + row * splits * EXPERTS, experts, EXPERTS, splits, MAX_SPLITS)
+        scores = tl.sqrt(_softplus(logits))
         taken = _greatest(scores + biases, real, TOP_K)
         places = row * TOP_K + tl.cumsum(taken.to(tl.int32), 0) - 1
         tl.store(chosen + places, experts, taken)
@@ -72,18 +67,12 @@ def _choose(
         row += tl.num_programs(0)
 
 
-def _tiling(rows: int, experts: int) -> Tiling:
-    if rows <= _FEW_ROWS and rows * experts <= _FEW_SCORES:
-        return _FEW
-    return _MANY_NARROW if experts <= _MANY_NARROW.outputs else _MANY
-
-
 def route(x: Tensor, router: Router, in_image: Tensor) -> tuple[Tensor, Tensor]:
-    partials = partial_products(x, router.gate, _tiling(len(x), len(router.gate)))
+    partials = split_gemm(x, router.gate, torch.float32, preload=True)
     chosen = x.new_empty(len(x), router.top_k, dtype=torch.int32)
     weights = x.new_empty(len(x), router.top_k, dtype=torch.float32)
     inputs = (partials, router.bias, router.image_bias, in_image, float(router.scale))
-    sizes = (*partials.shape, len(router.gate), router.top_k)
+    sizes = (*partials.shape[:2], segment_count(*router.gate.shape), len(router.gate), router.top_k)
     _choose[(min(len(x), _CHOOSERS),)](*inputs, chosen, weights, *sizes, num_warps=1, **pdl_launch())
     return chosen, weights
 
@@ -113,7 +102,7 @@ def _choose_by_softmax(
 
 
 def softmax_route(x: Tensor, gate: Tensor, bias: Tensor, top_k: int, scale: float) -> tuple[Tensor, Tensor]:
-    logits = x.float() @ gate.T if gate.dtype == torch.float32 else dense(x, gate, out_dtype=torch.float32)
+    logits = x.float() @ gate.T if gate.dtype == torch.float32 else blas_dense(x, gate, out_dtype=torch.float32)
     chosen, weights = x.new_empty(len(x), top_k, dtype=torch.int32), logits.new_empty(len(x), top_k)
     _choose_by_softmax[(len(x),)](
         logits, bias, float(scale), chosen, weights, len(gate), top_k, num_warps=1, **pdl_launch()

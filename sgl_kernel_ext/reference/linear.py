@@ -1,4 +1,4 @@
-"""Dense products. An input's rows may be strided; its last axis is contiguous."""
+"""Linear layers. An input's rows may be strided; its last axis is contiguous."""
 
 import functools
 import math

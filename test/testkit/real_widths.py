@@ -4,7 +4,9 @@ import tempfile
 from pathlib import Path
 
 from benchmark.slice_config import write_config
+from sgl_kernel_ext.ops import Ops
 from testkit.in_process import InProcess
+from testkit.op_cases import spread_scales
 
 
 def write_real_widths(folder, experts=8):
@@ -30,3 +32,35 @@ def real_widths(wrap_ops=None, experts=8, **flags):
         return InProcess(
             folder, wrap_ops, load_format="dummy", language_only=True, **{"max_total_tokens": 32768} | flags
         )
+
+
+def with_hard_values(ops):
+    """Ops that give `ops` what the published model has and random weights lack.
+
+    Scales span ten binades, half the experts' weights are positive, some rows are all positive and others have
+    massive values, and attention logits reach about 100.
+    """
+
+    def prepare_fp8(weight):
+        weight.scales.copy_(spread_scales(weight.scales.amax().expand_as(weight.scales) + 1, 10))
+        return ops.prepare_fp8(weight)
+
+    def prepare_experts(weight):
+        weight.scales.copy_(spread_scales(weight.scales.amax().expand_as(weight.scales), 10))
+        weight.codes[::2] &= 0x77
+        return ops.prepare_experts(weight)
+
+    def hard(x):
+        x = x.clone()
+        x[::3] = x[::3].abs()
+        x[1::4, 7::1000] *= 300
+        return x
+
+    def attend_and_project(q, *rest):
+        sharp = q * (25 * q.float().square().mean(-1, keepdim=True).rsqrt()).to(q.dtype)
+        return ops.attend_and_project(sharp, *rest)
+
+    changed = {"prepare_fp8": prepare_fp8, "prepare_experts": prepare_experts, "attend_and_project": attend_and_project}
+    changed["experts"] = lambda x, *rest: ops.experts(hard(x), *rest)
+    changed["linear"] = lambda x, weight: ops.linear(hard(x), weight)
+    return Ops(vars(ops) | changed, ops.providers)

@@ -99,6 +99,7 @@ class ServerArgs:
     disable_cuda_graph: bool = _flag(False, "Capture no CUDA graphs.")
     disable_prefill_cuda_graph: bool = _flag(False, "Capture CUDA graphs for decoding only.")
     disable_decode_cuda_graph: bool = _flag(False, "Capture CUDA graphs for prefill only.")
+    disable_pdl: bool = _flag(False, "Start no kernel before its predecessor ends. Slower; for finding races.")
     cuda_graph_max_bs: Positive | None = _flag(None, "Largest decode batch to capture.")
 
     # Chat

@@ -36,6 +36,7 @@ from sgl_engram.model_loader.loader import ModelLoader, WeightBytes
 from sgl_engram.model_loader.updates import WeightUpdater
 from sgl_engram.models.base import ModelOptions
 from sgl_engram.models.registry import FAMILIES
+from sgl_kernel_ext import pdl
 from sgl_kernel_ext.footprint import Layout
 from sgl_kernel_ext.graphs import decode_buckets
 from sgl_kernel_ext.libraries.loading import LibraryError
@@ -66,6 +67,7 @@ def start_runner(
 ) -> tuple[ModelRunner, MemoryPlan]:
     """`wrap_ops` lets a test or a benchmark watch the ops that the model calls. `on_plan` precedes the loading."""
     refuse_silent_cpu(args)
+    pdl.enabled = not args.disable_pdl
     device = pick_device(args, rendezvous.rank)
     precision = config.dtype(args, device.type)
     dtype, spec = getattr(torch, precision), config.state(precision, args.layout(rendezvous.rank))

@@ -29,6 +29,7 @@ from sgl_engram.model_loader.updates import WeightUpdater
 from sgl_engram.models.registry import FAMILIES
 from sgl_engram.scheduler.assembly import Assembly
 from sgl_engram.scheduler.warm_up import warm_up
+from sgl_kernel_ext import pdl
 from sgl_kernel_ext.gpu import Gpu
 from sgl_kernel_ext.selection import select_ops
 
@@ -55,6 +56,7 @@ def precompile(args: ServerArgs, config: ModelConfig, plan: MemoryPlan, gpu: Gpu
     shapes = family.kernel_shapes(config.family, args.page_size, layout)
     args = dataclasses.replace(args, speculative_verify="static") if config.drafts else args  # nothing to time
     plan = dataclasses.replace(plan, host_cache=MemoryPlan.host_cache)  # none
+    pdl.enabled = not args.disable_pdl  # it is part of Triton's cache key
     with dry_run(gpu) as compiler:
         ops = memoized(
             select_ops("portable" if args.kernels == "portable" else "builtin", META, torch.bfloat16, shapes)

@@ -1,4 +1,8 @@
 // A sublayer's write to four streams of WIDTH values and the next one's read of them, eight columns at a time.
+//
+// Every kernel sums a row in one order. The row is cut into STEPS steps of SPLITS slices, and a split is the same slice
+// of every step. A split's steps are added in turn, and then the splits as a binary tree. Multiplications and additions
+// are fused by hand, so that the compiler cannot choose differently in two kernels.
 #pragma once
 #include <cuda_bf16.h>
 
@@ -9,6 +13,19 @@
 constexpr int COPIES = 4;
 constexpr int MIX = (2 + COPIES) * COPIES;
 constexpr int VECTORS = WIDTH / 8;
+constexpr int SLICE = 8;  // vectors
+constexpr int SPLITS = 8;
+constexpr int STEPS = VECTORS / (SPLITS * SLICE);
+static_assert(STEPS * SPLITS * SLICE * 8 == WIDTH);
+
+__device__ __forceinline__ int first_vector(int step, int split) { return (step * SPLITS + split) * SLICE; }
+
+// Over eight neighbouring lanes, as a binary tree.
+__device__ __forceinline__ float sum_of_eight(float value) {
+#pragma unroll
+  for (int distance = 1; distance < 8; distance *= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
+  return value;
+}
 
 struct alignas(16) Vector {
   __nv_bfloat162 pairs[4];
@@ -39,27 +56,28 @@ __device__ __forceinline__ Vector write_and_read(const Vector (&old)[COPIES], Ve
     float sums[8];
     const float write = share(COPIES + j);
 #pragma unroll
-    for (int k = 0; k < 8; ++k) sums[k] = write * result[k];
+    for (int k = 0; k < 8; ++k) sums[k] = __fmul_rn(write, result[k]);
 #pragma unroll
     for (int i = 0; i < COPIES; ++i) {
       const float carry = share((2 + i) * COPIES + j);
 #pragma unroll
-      for (int k = 0; k < 8; ++k) sums[k] += carry * old[i][k];
+      for (int k = 0; k < 8; ++k) sums[k] = fmaf(carry, old[i][k], sums[k]);
     }
     const Vector stream = Vector::nearest(sums);
     put(j, stream);
     const float read = share(j);
 #pragma unroll
-    for (int k = 0; k < 8; ++k) values[k] += read * stream[k];
+    for (int k = 0; k < 8; ++k) values[k] = fmaf(read, stream[k], values[k]);
   }
   return Vector::nearest(values);
 }
 
+// Of the slice that eight neighbouring lanes hold.
 __device__ __forceinline__ float sum_of_squares(Vector vector) {
   float sum = 0.0f;
 #pragma unroll
-  for (int k = 0; k < 8; ++k) sum += vector[k] * vector[k];
-  return sum;
+  for (int k = 0; k < 8; ++k) sum = fmaf(vector[k], vector[k], sum);
+  return sum_of_eight(sum);
 }
 
 __device__ __forceinline__ Vector normalized(Vector vector, Vector weight, float inverse_rms) {
@@ -69,11 +87,11 @@ __device__ __forceinline__ Vector normalized(Vector vector, Vector weight, float
   return Vector::nearest(values);
 }
 
-// The sums of squares of ROWS rows that a cluster shares. Each has PARTS parts, which are sent to every block.
+// The sums of squares of ROWS rows that a cluster shares. Each split has PARTS parts, which every block is sent.
 template <int ROWS, int PARTS>
 struct RowSquares {
   Mbarrier arrived;
-  alignas(16) float parts[ROWS][PARTS];
+  alignas(16) float parts[ROWS][PARTS][SPLITS];
 
   __device__ __forceinline__ void prepare() {
     if (threadIdx.x == 0) {
@@ -87,15 +105,16 @@ struct RowSquares {
   // Every thread calls this once, before it sends.
   __device__ __forceinline__ void await_peers() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-  __device__ __forceinline__ void send(int row, int part, float value, int block) {
-    st_async(&parts[row][part], value, arrived, block);
+  __device__ __forceinline__ void send(int row, int part, int split, float value, int block) {
+    st_async(&parts[row][part][split], value, arrived, block);
   }
 
+  // For eight neighbouring lanes.
   __device__ __forceinline__ float inverse_rms(int row, float eps) {
     arrived.wait(0);
     float total = 0.0f;
 #pragma unroll
-    for (const float part : parts[row]) total += part;
-    return rsqrtf(total * (1.0f / WIDTH) + eps);
+    for (int part = 0; part < PARTS; ++part) total += parts[row][part][threadIdx.x % SPLITS];
+    return rsqrtf(fmaf(sum_of_eight(total), 1.0f / WIDTH, eps));
   }
 };

@@ -1,15 +1,42 @@
 // A step of many rows that also multiplies the new streams for their mix, so that nothing has to read them again.
 //
 // A cluster of SPLITS blocks shares BLOCK_ROWS rows. In a step, a block takes SLICE vectors of each stream: its
-// threads renew them in shared memory, and then its warps multiply them. What is read waits there for its norm.
+// threads update them in shared memory, and then its warps multiply them. What is read waits there for its norm.
 #include "hyper_mix.cuh"
 
-constexpr int SLICE = STEP / 8 / COPIES;
+constexpr int TILES = 4, BLOCK_ROWS = 16 * TILES;
+constexpr int THREADS = 32 * STEP_WARPS;
+constexpr int STEP = COPIES * SLICE * 8;  // inputs
+constexpr int BUFFERS = 2;                // steps in shared memory
 constexpr int PASS = THREADS / SLICE;  // rows
 constexpr int OWN_ROWS = BLOCK_ROWS / PASS;
 static_assert(SLICE == SPLITS, "each thread of a row sends its squares to one block");
 
+// A step's operands in shared memory. Neighbouring rows are read together, and FLIP sends them to different banks.
+template <typename Chunk, int ROWS, int CHUNKS, int FLIP>
+struct Tile {
+  Chunk chunks[ROWS][CHUNKS];
+
+  __device__ __forceinline__ Chunk& at(int row, int chunk) { return chunks[row][chunk ^ (row % 2 * FLIP)]; }
+};
+
 using Slice = Tile<uint4, BLOCK_ROWS, SLICE, 4>;
+using WeightTile = Tile<float4, OUTPUTS, STEP / 4, 1>;
+
+// Adds a step, in which this lane's inputs are the chunk `chunk` of `tile`.
+__device__ __forceinline__ void add_step(Sums<TILES>& sums, const Fragment& fragment, WeightTile& fn, Slice& tile,
+                                         int chunk) {
+  Weights weights[COLUMN_TILES];
+#pragma unroll
+  for (int i = 0; i < COLUMN_TILES; ++i) {
+    const int output = 8 * i + fragment.first;
+    weights[i] = Weights(fn.at(output, 2 * fragment.octet), fn.at(output, 2 * fragment.octet + 1));
+  }
+  uint4 values[2 * TILES];
+#pragma unroll
+  for (int i = 0; i < 2 * TILES; ++i) values[i] = tile.at(fragment.first + 8 * i, chunk);
+  sums.add(values, weights);
+}
 
 struct Stage {
   Slice streams[COPIES], output;
@@ -19,10 +46,10 @@ struct Stage {
 struct Shared {
   union {
     Stage stages[BUFFERS];
-    Sums::ByWarp by_warp;
+    Sums<TILES>::ByWarp<STEP_WARPS> by_warp;
   };
   uint4 mixed[STEPS][OWN_ROWS][THREADS];
-  RowSquares<BLOCK_ROWS, SPLITS> squares;
+  RowSquares<BLOCK_ROWS, 1> squares;
 };
 
 struct Operands {
@@ -37,9 +64,9 @@ struct Operands {
 };
 
 // The blocks of a cluster take neighbouring slices, so that together they move long runs of memory.
-__device__ __forceinline__ int first_column(int step) { return (step * SPLITS + blockIdx.x) * SLICE; }
+__device__ __forceinline__ int first_column(int step) { return first_vector(step, blockIdx.x); }
 
-// One of the rows that a thread renews. Past the last row, it repeats that one and stores nothing.
+// One of the rows that a thread updates. Past the last row, it repeats that one and stores nothing.
 struct OwnRow {
   int in_block;
   int64_t index;
@@ -63,7 +90,7 @@ struct OwnRow {
     cp_async<16>(in(stage.output), p.output + index * VECTORS + column);
   }
 
-  __device__ __forceinline__ Vector renew(const Operands& p, Stage& stage, int column) {
+  __device__ __forceinline__ Vector update(const Operands& p, Stage& stage, int column) {
     Vector old[COPIES];
 #pragma unroll
     for (int i = 0; i < COPIES; ++i) old[i] = Vector::load(in(stage.streams[i]));
@@ -97,12 +124,7 @@ __device__ __forceinline__ void fetch_step(const Operands& p, Shared& shared, co
 __device__ __forceinline__ void send_squares(Shared& shared, OwnRow (&own)[OWN_ROWS]) {
   shared.squares.await_peers();
 #pragma unroll
-  for (OwnRow& row : own) {
-#pragma unroll
-    for (int distance = 1; distance < SLICE; distance *= 2)
-      row.squares += __shfl_xor_sync(ALL_LANES, row.squares, distance);
-    shared.squares.send(row.in_block, blockIdx.x, row.squares, threadIdx.x % SLICE);
-  }
+  for (OwnRow& row : own) shared.squares.send(row.in_block, 0, blockIdx.x, row.squares, threadIdx.x % SLICE);
 }
 
 __device__ __forceinline__ void store_read(const Operands& p, Shared& shared, const OwnRow (&own)[OWN_ROWS]) {
@@ -139,34 +161,52 @@ __global__ void __launch_bounds__(THREADS, 1) advance(const __grid_constant__ Op
     for (int i = 0; i < MIX; ++i) row.shares[i] = p.mix[row.index * MIX + i];
   }
 
-  const Place place;
-  Sums sums;
+  const Fragment fragment;
+  Sums<TILES> sums;
 #pragma unroll 1
   for (int step = 0; step < STEPS; ++step) {
     Stage& stage = shared.stages[step % BUFFERS];
-    cp_async_wait<BUFFERS - 1>();  // a thread renews only what it fetched itself
+    cp_async_wait<BUFFERS - 1>();  // a thread updates only what it fetched itself
 #pragma unroll
-    for (int turn = 0; turn < OWN_ROWS; ++turn)
-      own[turn].renew(p, stage, first_column(step) + threadIdx.x % SLICE).store(&shared.mixed[step][turn][threadIdx.x]);
+    for (int turn = 0; turn < OWN_ROWS; ++turn) {
+      const Vector mixed = own[turn].update(p, stage, first_column(step) + threadIdx.x % SLICE);
+      mixed.store(&shared.mixed[step][turn][threadIdx.x]);
+    }
     __syncthreads();
-    add_step(sums, place, stage.weights, stage.streams[place.octet / SLICE], place.octet % SLICE);
+    add_step(sums, fragment, stage.weights, stage.streams[fragment.octet / SLICE], fragment.octet % SLICE);
     __syncthreads();
     fetch_step(p, shared, own, step + BUFFERS);
   }
   send_squares(shared, own);
   const int64_t first_row = int64_t(blockIdx.y) * BLOCK_ROWS;
-  sums.store(place, shared.by_warp, p.partials + (first_row * SPLITS + blockIdx.x) * (PITCH / 2),
-             min(p.rows - first_row, int64_t(BLOCK_ROWS)));
+  sums.store<SPLITS>(fragment, shared.by_warp, p.partials + (first_row * SPLITS + blockIdx.x) * (PITCH / 2),
+                     min(p.rows - first_row, int64_t(BLOCK_ROWS)));
   store_read(p, shared, own);
 }
 
-// `partials` is scratch: float32 [rows, SPLITS, PITCH].
-extern "C" int hyper_advance(const uint4* streams, const uint4* output, const float* mix, const uint4* norm,
-                             uint4* written, uint4* read, float eps, const float4* fn, const float* base,
-                             const float* scale, float2* partials, float4* next_mix, int64_t rows, int64_t iterations,
-                             float mix_eps, float norm_eps, cudaStream_t stream) {
-  const Operands p{streams, output, mix, norm, fn, written, read, partials, rows, eps};
-  const LaunchConfig shape{dim3(SPLITS, (rows + BLOCK_ROWS - 1) / BLOCK_ROWS), THREADS, sizeof(Shared), SPLITS};
-  if (const int status = launch(advance, shape, stream, p)) return status;
-  return launch_finish(partials, base, scale, next_mix, rows, iterations, mix_eps, norm_eps, stream);
+struct HyperAdvanceArgs {
+  Contiguous<const bf16, 3> streams;
+  Contiguous<const bf16, 2> output;
+  Contiguous<const float, 2> mix;
+  Contiguous<const bf16, 1> norm;
+  Contiguous<bf16, 3> written;
+  Contiguous<bf16, 2> read;
+  Contiguous<const float, 2> fn;
+  Unaligned<const float, 1> base;
+  Unaligned<const float, 1> scale;
+  Contiguous<float, 3> partials;  // scratch [rows, SPLITS, PITCH]
+  Contiguous<float, 2> next_mix;
+  int64_t iterations;
+  float eps;
+  float mix_eps;
+  float norm_eps;
+};
+
+extern "C" int hyper_advance(const HyperAdvanceArgs& a, cudaStream_t stream) {
+  const Operands p{a.streams.as<const uint4>(), a.output.as<const uint4>(), a.mix.data, a.norm.as<const uint4>(),
+                   a.fn.as<const float4>(), a.written.as<uint4>(), a.read.as<uint4>(), a.partials.as<float2>(),
+                   a.streams.size[0], a.eps};
+  const LaunchConfig config{dim3(SPLITS, (p.rows + BLOCK_ROWS - 1) / BLOCK_ROWS), THREADS, sizeof(Shared), SPLITS};
+  const int status = launch(advance, config, stream, p);
+  return status ? status : launch_finish<1>(a, stream);
 }

@@ -1,17 +1,16 @@
 // A sublayer's write to four streams of WIDTH values, and the next sublayer's normalised read of them.
 //
-// A thread holds eight columns. One multiprocessor moves a row too slowly, so a cluster of BLOCKS shares it.
+// A thread holds eight columns. One SM moves a row too slowly, so a cluster of BLOCKS shares it.
 #include "hyper.cuh"
 
 constexpr int THREADS = 128;
 constexpr int BLOCKS = VECTORS / THREADS;
-constexpr int WARPS = VECTORS / 32;  // of the whole row
 static_assert(THREADS * BLOCKS * 8 == WIDTH && BLOCKS >= 2 && BLOCKS <= 8);
 
 __global__ void __launch_bounds__(THREADS, 8)
     step(const uint4* streams, const uint4* output, const float* mix, const uint4* norm, uint4* written, uint4* read,
          float eps) {
-  __shared__ RowSquares<1, WARPS> squares;
+  __shared__ RowSquares<1, STEPS> squares;
   const int64_t row = blockIdx.x / BLOCKS;
   const int column = blockIdx.x % BLOCKS * THREADS + threadIdx.x;
   pdl_launch_dependents();
@@ -28,16 +27,25 @@ __global__ void __launch_bounds__(THREADS, 8)
   const Vector mixed = write_and_read(
       old, result, [&](int i) { return __shfl_sync(ALL_LANES, own_share, i); },
       [&](int j, Vector stream) { stream.store(written + (row * COPIES + j) * VECTORS + column); });
-  float own = sum_of_squares(mixed);
-#pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) own += __shfl_xor_sync(ALL_LANES, own, distance);
+  const float own = sum_of_squares(mixed);
+  const int slice = column / SLICE, block = threadIdx.x % SLICE;
   squares.await_peers();
-  if (threadIdx.x % 32 < BLOCKS) squares.send(0, column / 32, own, threadIdx.x % 32);
+  if (block < BLOCKS) squares.send(0, slice / SPLITS, slice % SPLITS, own, block);
   normalized(mixed, weight, squares.inverse_rms(0, eps)).store(read + row * VECTORS + column);
 }
 
-extern "C" int hyper_step(const uint4* streams, const uint4* output, const float* mix, const uint4* norm,
-                          uint4* written, uint4* read, int64_t rows, float eps, cudaStream_t stream) {
-  const LaunchConfig shape{dim3(rows * BLOCKS), THREADS, 0, BLOCKS};
-  return launch(step, shape, stream, streams, output, mix, norm, written, read, eps);
+struct HyperStepArgs {
+  Contiguous<const bf16, 3> streams;
+  Contiguous<const bf16, 2> output;
+  Contiguous<const float, 2> mix;
+  Contiguous<const bf16, 1> norm;
+  Contiguous<bf16, 3> written;
+  Contiguous<bf16, 2> read;
+  float eps;
+};
+
+extern "C" int hyper_step(const HyperStepArgs& a, cudaStream_t stream) {
+  const LaunchConfig config{dim3(a.streams.size[0] * BLOCKS), THREADS, 0, BLOCKS};
+  return launch(step, config, stream, a.streams.as<const uint4>(), a.output.as<const uint4>(), a.mix.data,
+                a.norm.as<const uint4>(), a.written.as<uint4>(), a.read.as<uint4>(), a.eps);
 }

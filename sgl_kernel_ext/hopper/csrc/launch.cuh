@@ -45,6 +45,11 @@ __device__ __forceinline__ void pdl_wait() { asm volatile("griddepcontrol.wait;"
 // Blocks that ask for this much shared memory cannot pair up on one SM while another stands idle.
 constexpr size_t EXCLUSIVE_SHARED_BYTES = 114 * 1024;
 
+// launch.py sets this. Without PDL, the two instructions above do nothing.
+extern "C" {
+bool pdl_enabled = true;
+}
+
 struct LaunchConfig {
   dim3 grid;
   dim3 block;
@@ -61,7 +66,7 @@ int launch(void (*kernel)(Params...), LaunchConfig config, cudaStream_t stream, 
   }
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[0].val.programmaticStreamSerializationAllowed = pdl_enabled;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {config.cluster.x, config.cluster.y, config.cluster.z};
   const bool clustered = config.cluster.x * config.cluster.y * config.cluster.z > 1;

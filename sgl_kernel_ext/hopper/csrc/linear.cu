@@ -1,65 +1,107 @@
-// Launchers of the FP8 products, and the pass that quantises their input. linear.cuh gives the layouts.
+// Launchers of the FP8 GEMMs, and the pass that quantises their input. linear.cuh gives the layouts.
 #include "linear_narrow.cuh"
 #include "linear_wide.cuh"
 
-// A block takes 4 chunks of 8 rows. The grid is (chunks / 4, groups, rows / 8).
-__global__ void __launch_bounds__(256, 8) quantize_input(Product p, RawInput x) {
-  const int chunk = blockIdx.x * 4 + threadIdx.x / 8 % 4, row = blockIdx.z * 8 + threadIdx.x / 32;
+// Eight lanes take a chunk. The grid is (rows, groups).
+__global__ void __launch_bounds__(512, 3) quantize_input(Gemm p, RawInput x) {
+  extern __shared__ float scales[];
+  const int row = blockIdx.x, group = blockIdx.y;
   pdl_launch_dependents();
   pdl_wait();
-  if (row >= p.rows) return;
-  ChunkShare<> share;
-  share.load(x.values + row * x.row_stride + blockIdx.y * x.group_stride, chunk, x.inputs);
-  const uint32_t scale = share.scale();
-  if (chunk >= p.chunks) return;
-  for (int term = 0; term < p.terms; ++term) {
-    const int64_t index = p.input_index(blockIdx.y, chunk * p.terms + term, 0);
-    uint8_t* codes = p.codes + index * CHUNK;
-    term == 0 ? share.store(codes, row, scale) : share.store<true>(codes, row, scale);
-    if (threadIdx.x % 8 == 0) p.scales[index + row] = scale;
+#pragma unroll 1
+  for (int first = 0; first < p.chunks; first += blockDim.x / 8) {
+    const int chunk = first + threadIdx.x / 8;
+    ChunkShare<> share;
+    share.load(x.values + row * x.row_stride + group * x.group_stride, chunk, x.inputs);
+    const uint32_t scale = share.scale();
+    if (chunk >= p.chunks) break;
+    scales[chunk] = widen(scale);
+    for (int term = 0; term < p.terms; ++term) {
+      const int64_t index = p.input_index(group, chunk * p.terms + term, 0);
+      uint8_t* codes = p.codes + index * CHUNK;
+      term == 0 ? share.store(codes, row, scale) : share.store<true>(codes, row, scale);
+      if (threadIdx.x % 8 == 0) p.scales[index + row] = scale;
+    }
   }
+  __syncthreads();
+  if (threadIdx.x >= 32) return;
+  const uint32_t sum = sum_scales(p.chunks, [&](int chunk) { return scales[chunk]; });
+  if (threadIdx.x == 0) p.scale_sums[group * p.padded_rows + row] = sum;
 }
 
-static int run_quantize_input(Product p, RawInput x, int groups, cudaStream_t stream) {
-  // A multiprocessor that favoured its L1 cache would have no room for the product until this kernel ended.
-  const cudaError_t status = cudaFuncSetAttribute(quantize_input, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                                  cudaSharedmemCarveoutMaxShared);
-  const dim3 grid((p.chunks + 3) / 4, groups, (p.rows + 7) / 8);
-  return status ? status : launch(quantize_input, {grid, 256}, stream, p, x);
+// Completes an input that another kernel has quantised. A warp takes 4 rows, and the grid is (rows / 32, groups).
+__global__ void __launch_bounds__(256) sum_input_scales(Gemm p) {
+  const int row = blockIdx.x * 32 + threadIdx.x / 32 * 4 + threadIdx.x % 4, group = blockIdx.y;
+  pdl_launch_dependents();
+  pdl_wait();
+  const uint32_t sum = sum_scales(p.chunks, [&](int chunk) {
+    return row < p.rows ? widen(__ldcg(p.scales + p.input_index(group, chunk, row))) : 0.0f;
+  });
+  if (row < p.rows && threadIdx.x % 32 < 4) p.scale_sums[group * p.padded_rows + row] = sum;
 }
 
-// `scratch` takes the quantised input; without it, the product quantises for itself, and without `x` it holds it
-// already. The wide kernel can quantise its result into `next_scratch` instead of writing `out`.
-// `block_rows`, `splits` and `workers` are the fields of _Plan in linear.py.
-extern "C" int linear(const uint16_t* x, int64_t row_stride, int64_t group_stride, const uint8_t* weights,
-                      const float4* weight_scales, uint8_t* scratch, uint16_t* out, uint8_t* next_scratch, int64_t rows,
-                      int64_t padded_rows, int64_t groups, int64_t inputs, int64_t outputs, int64_t terms,
-                      int64_t block_rows, int64_t splits, int64_t workers, cudaStream_t stream) {
-  const RawInput raw{x, row_stride, group_stride, int(inputs)};
-  Product p{weights, weight_scales, scratch};
-  p.rows = rows, p.padded_rows = padded_rows;
-  p.outputs = outputs, p.tiles = (outputs + TILE - 1) / TILE, p.tiles_per_group = p.tiles / groups;
-  p.chunks = (inputs + CHUNK - 1) / CHUNK, p.terms = terms;
-  if (scratch == nullptr) {
-    const int passes = ((p.chunks + splits - 1) / splits * rows + 31) / 32;
+template <typename Kernel, typename... Args>
+static int launch_before_gemm(Kernel kernel, LaunchConfig config, cudaStream_t stream, Args... args) {
+  // An SM that favoured its L1 cache would have no room for the GEMM until this kernel ended.
+  const cudaError_t status =
+      cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
+  return status ? status : launch(kernel, config, stream, args...);
+}
+
+static int prepare_input(Gemm p, RawInput x, int groups, int max_threads, cudaStream_t stream) {
+  if (!x.values) return launch_before_gemm(sum_input_scales, {dim3((p.rows + 31) / 32, groups), 256}, stream, p);
+  const int warps = (p.chunks + 3) / 4, passes = (32 * warps - 1) / max_threads + 1;
+  const int threads = (warps + passes - 1) / passes * 32;
+  const LaunchConfig config{dim3(p.rows, groups), dim3(threads), p.chunks * sizeof(float)};
+  return launch_before_gemm(quantize_input, config, stream, p, x);
+}
+
+struct LinearArgs {
+  Optional<Strided<const bf16, 3>> x;          // None if `quantized` holds it already
+  Optional<Contiguous<uint8_t, 1>> quantized;  // None if the narrow kernel is to quantise for itself
+  Contiguous<const uint8_t, 4> weights;
+  Contiguous<const float, 3> weight_scales;
+  Contiguous<const float, 2> band_bounds;
+  Optional<Contiguous<bf16, 2>> out;
+  Optional<Contiguous<uint8_t, 1>> quantized_out;  // which the wide kernel can write instead
+  int64_t rows;
+  int64_t padded_rows;
+  int64_t groups;
+  int64_t terms;
+  int64_t block_rows;  // these three are the fields of _Plan in linear.py
+  int64_t splits;
+  int64_t workers;
+};
+
+extern "C" int linear(const LinearArgs& a, cudaStream_t stream) {
+  const RawInput raw{a.x.as<const uint16_t>(), a.x.stride[0], a.x.stride[1], int(a.x.size[2])};
+  uint16_t* out = a.out.as<uint16_t>();
+  Gemm p{a.weights.data, a.weight_scales.as<const float4>(), a.band_bounds.as<const float4>(), a.quantized.data};
+  p.rows = a.rows, p.padded_rows = a.padded_rows, p.outputs = a.out.size[1], p.terms = a.terms;
+  p.tiles = a.weights.size[0], p.tiles_per_group = p.tiles / a.groups, p.chunks = a.weights.size[1];
+  if (!p.codes) {
+    const int passes = ((p.chunks + a.splits - 1) / a.splits * p.rows + 31) / 32;
     const auto run = passes == 1 ? narrow::run<8, 1> : passes <= 3 ? narrow::run<8, 3> : narrow::run<8, 6>;
-    return run(p, raw, out, splits, workers, stream);
+    return run(p, raw, out, a.splits, a.workers, stream);
   }
-  p.scales = reinterpret_cast<uint16_t*>(scratch + groups * p.steps() * p.padded_rows * CHUNK);
-  if (const int status = x ? run_quantize_input(p, raw, groups, stream) : 0) return status;
-  if (next_scratch) {
-    const NextInput next(next_scratch, p.tiles, padded_rows);
-    return block_rows == 256 ? wide::run<256>(p, next, workers, stream) : wide::run<128>(p, next, workers, stream);
-  }
-  if (splits == 0) {
+  const int64_t scales = a.groups * p.steps() * p.padded_rows;
+  p.scales = reinterpret_cast<uint16_t*>(p.codes + scales * CHUNK), p.scale_sums = p.scales + scales;
+  // A block of 256 threads fits beside two of the narrow kernel's, which can then prefetch weights.
+  if (const int status = prepare_input(p, raw, a.groups, a.splits ? 256 : 512, stream)) return status;
+  const auto run_wide = [&](const auto& result) {
+    return a.block_rows == 256 ? wide::run<256>(p, result, a.workers, stream)
+                               : wide::run<128>(p, result, a.workers, stream);
+  };
+  if (!out) return run_wide(NextInput(a.quantized_out.data, p.tiles, p.padded_rows));
+  if (a.splits == 0) {
     CUtensorMap map;
-    if (const int status = wide::describe_result(map, p, out)) return status;
-    return block_rows == 256 ? wide::run<256>(p, map, workers, stream) : wide::run<128>(p, map, workers, stream);
+    const int status = wide::make_tensor_map(map, p, out);
+    return status ? status : run_wide(map);
   }
-  const auto run = block_rows == 8    ? narrow::run<8>
-                   : block_rows == 16 ? narrow::run<16>
-                   : block_rows == 32 ? narrow::run<32>
-                   : block_rows == 64 ? narrow::run<64>
-                                      : narrow::run<128>;
-  return run(p, raw, out, splits, workers, stream);
+  const auto run = a.block_rows == 8    ? narrow::run<8>
+                   : a.block_rows == 16 ? narrow::run<16>
+                   : a.block_rows == 32 ? narrow::run<32>
+                   : a.block_rows == 64 ? narrow::run<64>
+                                        : narrow::run<128>;
+  return run(p, raw, out, a.splits, a.workers, stream);
 }

@@ -1,6 +1,6 @@
-// The operands of the FP8 products. Inputs are cut into chunks of 128, and outputs into tiles of 128.
+// The operands of the FP8 GEMMs. Inputs are cut into chunks of 128, and outputs into tiles of 128.
 #pragma once
-#include "launch.cuh"
+#include "linear_anchor.cuh"
 #include "linear_input.cuh"
 
 constexpr int TILE = 128;
@@ -13,11 +13,13 @@ struct RawInput {
   int inputs;
 };
 
-struct Product {
+struct Gemm {
   const uint8_t* weights;       // [tiles, chunks, 128, 128], swizzled
   const float4* weight_scales;  // [tiles, chunks]: one scale per 32 outputs
+  const float4* band_bounds;    // [tiles]: likewise
   uint8_t* codes;               // [groups, chunks, terms, padded_rows, 128], swizzled
   uint16_t* scales;             // bfloat16 [groups, chunks, terms, padded_rows]
+  uint16_t* scale_sums;         // bfloat16 [groups, padded_rows]
   int rows, padded_rows, outputs, tiles, tiles_per_group, chunks;
   int terms;  // an input is the sum of one or two codes
 
@@ -29,7 +31,7 @@ struct Product {
   }
 };
 
-// The product of one chunk. The tensor cores add FP8 products with only about 14 bits, so longer sums are ours.
+// Starts the MMAs of one chunk. The tensor cores accumulate FP8 products in about 14 bits, so longer sums are float32.
 template <int N>
 __device__ __forceinline__ void start_chunk(float (&d)[N], uint64_t a, uint64_t b) {
   wgmma_fence();

@@ -1,4 +1,4 @@
-// Quantising the input of an FP8 product, which the kernel that makes that input may do itself.
+// Quantising the input of an FP8 GEMM, which the kernel that makes that input may do itself.
 #pragma once
 #include <cuda_fp8.h>
 
@@ -8,6 +8,10 @@
 constexpr int CHUNK = 128;
 
 __device__ __forceinline__ float widen(uint32_t bf16_bits) { return __uint_as_float(bf16_bits << 16); }
+
+// Q8's scales are at least 2^-22. They are stored without that floor, so that they also bound a faint chunk closely.
+// This applies it to one bfloat16 scale or a pair.
+__device__ __forceinline__ uint32_t floored(uint32_t scales) { return __vmaxu2(scales, (127 - 22) * 0x00800080); }
 
 // One lane's share of a row's chunk, which LANES neighbouring lanes quantise together.
 template <int LANES = 8>
@@ -37,14 +41,14 @@ struct ChunkShare {
     peak = max(peak & 0xFFFF, peak >> 16);
 #pragma unroll
     for (int lanes = 1; lanes < LANES; lanes *= 2) peak = max(peak, __shfl_xor_sync(ALL_LANES, peak, lanes));
-    // 448 is 1.75 * 2^8, and adding 0x1F carries when the mantissa is above 1.75. The least scale is 2^-22.
-    return peak >= 0x7F80 ? 0x7FC0 : (max((peak + 0x1F) >> 7, 127 - 22 + 8) - 8) << 7;
+    // 448 is 1.75 * 2^8, and adding 0x1F carries when the mantissa is above 1.75. Below 2^-40, every code is 0.
+    return peak >= 0x7F80 ? 0x7FC0 : (max((peak + 0x1F) >> 7, 127 - 40 + 8) - 8) << 7;
   }
 
   // Writes the codes into a row of a swizzled tile. With REMAINDER, writes the codes of what those leave over.
   template <bool REMAINDER = false>
   __device__ __forceinline__ void store(uint8_t* tile, int row, uint32_t scale) const {
-    const float inverse = widen((254 << 7) - scale);
+    const float inverse = widen((254 << 7) - floored(scale));
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
       uint32_t codes[4];
@@ -61,7 +65,7 @@ struct ChunkShare {
   }
 };
 
-// A product's input of one term, as `Product` lays it out. Chunks are numbered through the groups.
+// A GEMM's input of one term, as `Gemm` lays it out. Chunks are numbered through the groups.
 struct NextInput {
   uint8_t* codes;
   uint16_t* scales;

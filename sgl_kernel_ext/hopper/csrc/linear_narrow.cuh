@@ -1,7 +1,7 @@
-// The FP8 product for few rows, which is bound by reading the weights.
+// The FP8 GEMM for few rows, which is bound by reading the weights.
 //
-// A block streams a tile's weights through a ring, starting before its predecessors end, and each of its two
-// warpgroups multiplies 64 outputs by ROWS rows. A cluster splits a tile's chunks among its blocks.
+// A block streams a tile's weights through a pipeline, starting before its predecessors end, and each of its two
+// warpgroups multiplies 64 outputs by ROWS rows. Under split-K, a cluster shares a tile's chunks.
 #pragma once
 #include "linear.cuh"
 
@@ -9,11 +9,12 @@ namespace narrow {
 
 constexpr int CONSUMERS = 32 * CONSUMER_WARPS;
 constexpr int RAW_ROWS = 8, RAW_CHUNKS = 24;  // the most that a block quantises by itself
+constexpr int RAW_ROW_CHUNKS = 64;            // and the most that its cluster does
 constexpr int MAX_SPLITS = 8;
-constexpr int CACHED_STEPS = 4;          // fetched into the L2 cache if there is time left after filling the ring
-constexpr uint32_t EARLY_CLOCKS = 1300;  // a step's share of the memory's time
+constexpr int CACHED_STEPS = 4;             // prefetched into L2 if there is time left after filling the pipeline
+constexpr uint32_t PREFETCH_CLOCKS = 1300;  // a step's share of the memory's time
 
-// With RAW, a block quantises its share of the input itself and keeps all of it. Otherwise it comes through the ring.
+// With RAW, a block quantises its share of the input itself and keeps all of it. Otherwise TMA brings it.
 template <int ROWS, bool RAW>
 struct Shared {
   static constexpr int STAGES = ROWS == 64 ? 3 : ROWS >= 32 ? 4 : 5;  // up to 64 rows, two blocks fit side by side
@@ -22,90 +23,97 @@ struct Shared {
   uint8_t weights[STAGES][TILE_BYTES];
   float4 parts[ROWS + MAX_SPLITS - 1][32];
   float weight_scales[STAGES][4];
-  uint16_t scales[SLOTS][ROWS];
-  Mbarrier full[STAGES], empty[STAGES], gathered;
+  alignas(16) uint16_t scales[STAGES][ROWS];
+  uint16_t scale_sums[STAGES][ROWS];                     // with a tile's first step
+  float row_scales[RAW ? RAW_ROW_CHUNKS : 1][RAW_ROWS];  // with RAW, those of all the cluster's chunks
+  Mbarrier full[STAGES], empty[STAGES], reduced, scaled;
   volatile bool running;  // the predecessors have ended
   alignas(1024) uint8_t codes[SLOTS][ROWS * CHUNK];  // last, so that unused slots need no memory
 };
 
 // A block's steps within each of its tiles, which are blockIdx.y, blockIdx.y + gridDim.y and so on.
-struct Share {
+struct KRange {
   int first, count;
 
-  __device__ explicit Share(const Product& p) {
+  __device__ explicit KRange(const Gemm& p) {
     first = p.steps() * blockIdx.x / gridDim.x;
     count = p.steps() * (blockIdx.x + 1) / gridDim.x - first;
   }
 };
 
 template <int ROWS, bool RAW>
-__device__ __forceinline__ void load_weights(Shared<ROWS, RAW>& shared, const Product& p, int tile, int step,
-                                             int stage) {
-  const int64_t index = p.weight_index(tile, step);
-  shared.full[stage].arrive_expect_tx(TILE_BYTES + 16 + (RAW ? 0 : ROWS * (CHUNK + 2)));
+__device__ __forceinline__ void load_weights(Shared<ROWS, RAW>& shared, const Gemm& p, int tile, KRange range,
+                                             int step, int stage) {
+  const int64_t index = p.weight_index(tile, range.first + step);
+  shared.full[stage].arrive_expect_tx(TILE_BYTES + 16 + (RAW ? 0 : ROWS * (step == 0 ? CHUNK + 4 : CHUNK + 2)));
   tma_load_evict_first(shared.weights[stage], p.weights + index * TILE_BYTES, TILE_BYTES, shared.full[stage]);
   tma_load(shared.weight_scales[stage], p.weight_scales + index, 16, shared.full[stage]);
 }
 
 // Sets up the barriers and asks for the first weights.
 template <int ROWS, bool RAW>
-__device__ __forceinline__ void start(Shared<ROWS, RAW>& shared, const Product& p, Share share) {
+__device__ __forceinline__ void start(Shared<ROWS, RAW>& shared, const Gemm& p, KRange range) {
   constexpr int STAGES = Shared<ROWS, RAW>::STAGES;
   for (int stage = 0; stage < STAGES; ++stage) {
     shared.full[stage].init(1);
     shared.empty[stage].init(CONSUMER_WARPS);
   }
-  shared.gathered.init(1);
+  shared.reduced.init(1);
+  shared.scaled.init(1);
   fence_barrier_init();
-  load_weights(shared, p, blockIdx.y, share.first, 0);
+  load_weights(shared, p, blockIdx.y, range, 0, 0);
   shared.running = false;
   const int owned_pieces = (ROWS - blockIdx.x + gridDim.x - 1) / gridDim.x;
-  shared.gathered.arrive_expect_tx(owned_pieces * (gridDim.x - 1) * sizeof(shared.parts[0]));
+  shared.reduced.arrive_expect_tx(owned_pieces * (gridDim.x - 1) * sizeof(shared.parts[0]));
+  if (RAW) shared.scaled.arrive_expect_tx((p.chunks - range.count) * p.rows * sizeof(float));
 }
 
-// Fills the rest of the ring. While the predecessors run, that is done no faster than the memory can deliver:
+// Fills the rest of the pipeline. While the predecessors run, that is done no faster than the memory can deliver:
 // a queue of our loads would hold up each of their short, dependent ones.
 template <int ROWS, bool RAW>
-__device__ __forceinline__ void fetch_early(Shared<ROWS, RAW>& shared, const Product& p, Share share) {
+__device__ __forceinline__ void prefetch_weights(Shared<ROWS, RAW>& shared, const Gemm& p, KRange range) {
   constexpr int STAGES = Shared<ROWS, RAW>::STAGES;
-  for (int step = 1; step < min(STAGES + CACHED_STEPS, share.count); ++step) {
+  for (int step = 1; step < min(STAGES + CACHED_STEPS, range.count); ++step) {
     const uint32_t since = clock();
-    while (!shared.running && uint32_t(clock()) - since < EARLY_CLOCKS) __nanosleep(40);
+    while (!shared.running && uint32_t(clock()) - since < PREFETCH_CLOCKS) __nanosleep(40);
     if (step < STAGES) {
-      load_weights(shared, p, blockIdx.y, share.first + step, step);
+      load_weights(shared, p, blockIdx.y, range, step, step);
     } else if (shared.running) {
       return;
     } else {
-      tma_prefetch_l2(p.weights + p.weight_index(blockIdx.y, share.first + step) * TILE_BYTES, TILE_BYTES);
+      tma_prefetch_l2(p.weights + p.weight_index(blockIdx.y, range.first + step) * TILE_BYTES, TILE_BYTES);
     }
   }
 }
 
 template <int ROWS, bool RAW>
-__device__ __forceinline__ void produce(Shared<ROWS, RAW>& shared, const Product& p, Share share) {
+__device__ __forceinline__ void produce(Shared<ROWS, RAW>& shared, const Gemm& p, KRange range) {
   constexpr int STAGES = Shared<ROWS, RAW>::STAGES;
-  fetch_early(shared, p, share);
+  prefetch_weights(shared, p, range);
   pdl_wait();
-  PipelineState<STAGES> ring;
+  PipelineState<STAGES> pipe;
   for (int tile = blockIdx.y; tile < p.tiles; tile += gridDim.y) {
     const int group = tile / p.tiles_per_group;
-    for (int step = 0; step < share.count; ++step, ring.advance()) {
+    for (int step = 0; step < range.count; ++step, pipe.advance()) {
       if (tile != blockIdx.y || step >= STAGES) {
-        shared.empty[ring.stage].wait(ring.parity ^ 1);
-        load_weights(shared, p, tile, share.first + step, ring.stage);
+        shared.empty[pipe.stage].wait(pipe.parity ^ 1);
+        load_weights(shared, p, tile, range, step, pipe.stage);
       }
       if constexpr (!RAW) {
-        const int64_t index = p.input_index(group, share.first + step, blockIdx.z * ROWS);
-        tma_load(shared.codes[ring.stage], p.codes + index * CHUNK, ROWS * CHUNK, shared.full[ring.stage]);
-        tma_load(shared.scales[ring.stage], p.scales + index, ROWS * 2, shared.full[ring.stage]);
+        const int64_t index = p.input_index(group, range.first + step, blockIdx.z * ROWS);
+        tma_load(shared.codes[pipe.stage], p.codes + index * CHUNK, ROWS * CHUNK, shared.full[pipe.stage]);
+        tma_load(shared.scales[pipe.stage], p.scales + index, ROWS * 2, shared.full[pipe.stage]);
+        const uint16_t* sums = p.scale_sums + group * p.padded_rows + blockIdx.z * ROWS;
+        if (step == 0) tma_load(shared.scale_sums[pipe.stage], sums, ROWS * 2, shared.full[pipe.stage]);
       }
     }
   }
 }
 
-// Waits for the input, and quantises PASSES * 32 of its (chunk, row) pieces.
+// Waits for the input, and quantises PASSES * 32 of its (chunk, row) pieces. Each piece's lanes give its scale
+// to the blocks of the cluster, since anchors depend on the whole row.
 template <int PASSES>
-__device__ __forceinline__ void quantize(Shared<RAW_ROWS, true>& shared, const Product& p, RawInput x, Share share) {
+__device__ __forceinline__ void quantize(Shared<RAW_ROWS, true>& shared, const Gemm& p, RawInput x, KRange range) {
   const uint16_t* group = x.values + blockIdx.y / p.tiles_per_group * x.group_stride;
   ChunkShare<> pieces[PASSES];
   int slots[PASSES], rows[PASSES];
@@ -118,50 +126,85 @@ __device__ __forceinline__ void quantize(Shared<RAW_ROWS, true>& shared, const P
   pdl_wait();
 #pragma unroll
   for (int i = 0; i < PASSES; ++i)
-    if (slots[i] < share.count) pieces[i].load(group + rows[i] * x.row_stride, share.first + slots[i], x.inputs);
+    if (slots[i] < range.count) pieces[i].load(group + rows[i] * x.row_stride, range.first + slots[i], x.inputs);
 #pragma unroll
   for (int i = 0; i < PASSES; ++i) {
     const uint32_t scale = pieces[i].scale();
-    if (slots[i] < share.count) {
+    if (slots[i] < range.count) {
+      float* to = &shared.row_scales[range.first + slots[i]][rows[i]];
+      if (const int block = threadIdx.x % MAX_SPLITS; block == blockIdx.x) {
+        *to = widen(scale);
+      } else if (block < gridDim.x) {
+        st_async(to, widen(scale), shared.scaled, block);
+      }
       pieces[i].store(shared.codes[slots[i]], rows[i], scale);
-      shared.scales[slots[i]][rows[i]] = scale;
     }
   }
   shared.running = true;
   fence_async_proxy();
   named_barrier_sync(1, CONSUMERS);
+  shared.scaled.wait(0);
+}
+
+// A lane has two rows in every eight. Returns their sums of scales, as a pair of bfloat16.
+template <int ROWS, bool RAW>
+__device__ __forceinline__ uint32_t scale_sums(Shared<ROWS, RAW>& shared, const Gemm& p, int stage, int first_row) {
+  const int row = first_row + threadIdx.x % 4 * 2;
+  if constexpr (RAW) {
+    const auto sum = [&](int row) {
+      return sum_scales(p.chunks, [&](int chunk) { return shared.row_scales[chunk][row]; });
+    };
+    return sum(row) | sum(row + 1) << 16;
+  } else {
+    return *reinterpret_cast<const uint32_t*>(&shared.scale_sums[stage][row]);
+  }
+}
+
+// Of this warp's outputs.
+__device__ __forceinline__ float band_bound(const Gemm& p, int tile) {
+  float bound;
+  const float* from = &p.band_bounds[min(tile, p.tiles - 1)].x + threadIdx.x / 64;
+  asm volatile("ld.global.f32 %0, [%1];" : "=f"(bound) : "l"(from));  // volatile, so that it starts early
+  return bound;
 }
 
 template <int ROWS, bool RAW, int STAGES>
-__device__ __forceinline__ void multiply(Shared<ROWS, RAW>& shared, PipelineState<STAGES>& ring, int steps,
+__device__ __forceinline__ void multiply(Shared<ROWS, RAW>& shared, PipelineState<STAGES>& pipe, KRange range,
                                          float (&sums)[ROWS / 2]) {
   // The shuffle shows the compiler that the descriptors are the same in all lanes, which makes the loop much shorter.
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const uint64_t weights = smem_descriptor(shared.weights[0] + warp / 4 * 64 * CHUNK);
   const uint64_t codes = smem_descriptor(shared.codes);
-  for (int step = 0; step < steps; ++step, ring.advance()) {
-    const int slot = RAW ? step : ring.stage;
+  for (int step = 0; step < range.count; ++step, pipe.advance()) {
+    const int slot = RAW ? step : pipe.stage;
     float chunk[ROWS / 2];
-    shared.full[ring.stage].wait(ring.parity);
-    const float weight_scale = shared.weight_scales[ring.stage][warp / 2];
+    shared.full[pipe.stage].wait(pipe.parity);
+    const float weight_scale = avoid_ties(shared.weight_scales[pipe.stage][warp / 2]);
     uint32_t scales[ROWS / 8];
+    if constexpr (RAW) {
+      const float* pair = shared.row_scales[range.first + step] + lane % 4 * 2;
+      scales[0] = __byte_perm(__float_as_uint(pair[0]), __float_as_uint(pair[1]), 0x7632);
+    } else {
 #pragma unroll
-    for (int j = 0; j < ROWS / 8; ++j) scales[j] = reinterpret_cast<uint32_t*>(shared.scales[slot])[4 * j + lane % 4];
-    start_chunk(chunk, weights + ring.stage * (TILE_BYTES / 16), codes + slot * (ROWS * CHUNK / 16));
+      for (int j = 0; j < ROWS / 8; ++j) scales[j] = reinterpret_cast<uint32_t*>(shared.scales[slot])[4 * j + lane % 4];
+    }
+    start_chunk(chunk, weights + pipe.stage * (TILE_BYTES / 16), codes + slot * (ROWS * CHUNK / 16));
     wgmma_wait(chunk);
     __syncwarp();
-    if (lane == 0) shared.empty[ring.stage].arrive();
+    if (lane == 0) shared.empty[pipe.stage].arrive();
 #pragma unroll
     for (int i = 0; i < ROWS / 2; ++i) {
-      const float2 pair = unpack_bf16(scales[i / 4]);
+      const float2 pair = unpack_bf16(floored(scales[i / 4]));
       sums[i] = fmaf(chunk[i], weight_scale * (i % 2 ? pair.y : pair.x), sums[i]);
     }
   }
+#pragma unroll
+  for (float& sum : sums) sum -= anchor_in_binade(sum);
 }
 
 // A piece is one warp's 16 outputs for 8 rows. Those of a block are numbered warp * ROWS / 8 + row / 8.
 template <int ROWS>
-__device__ __forceinline__ void store(const Product& p, uint16_t* out, int tile, int piece, float4 sums) {
+__device__ __forceinline__ void store(const Gemm& p, uint16_t* out, int tile, int piece, float4 sums) {
   const int lane = threadIdx.x % 32, output = tile * TILE + piece / (ROWS / 8) * 16 + lane % 4 * 2;
   const int64_t row = blockIdx.z * ROWS + piece % (ROWS / 8) * 8 + lane / 4;
 #pragma unroll
@@ -175,7 +218,7 @@ __device__ __forceinline__ void store(const Product& p, uint16_t* out, int tile,
 
 // Deals the pieces out to the blocks of the cluster, each of which adds up and stores its own.
 template <int ROWS, bool RAW>
-__device__ __forceinline__ void add_splits(Shared<ROWS, RAW>& shared, const Product& p, uint16_t* out,
+__device__ __forceinline__ void reduce_splits(Shared<ROWS, RAW>& shared, const Gemm& p, uint16_t* out,
                                            const float (&sums)[ROWS / 2]) {
   const int warp = threadIdx.x / 32, splits = gridDim.x;
   float4* parts = shared.parts[0] + threadIdx.x % 32;
@@ -186,12 +229,12 @@ __device__ __forceinline__ void add_splits(Shared<ROWS, RAW>& shared, const Prod
     if (owner == blockIdx.x) {
       parts[slot * 32] = part;
     } else {
-      st_async(parts + slot * 32, part, shared.gathered, owner);
+      st_async(parts + slot * 32, part, shared.reduced, owner);
     }
     if (++owner == splits) owner = 0, slot += splits;
   }
   named_barrier_sync(1, CONSUMERS);
-  shared.gathered.wait(0);
+  shared.reduced.wait(0);
   for (int piece = warp * splits + blockIdx.x; piece < ROWS; piece += CONSUMER_WARPS * splits) {
     float4 total = {};
 #pragma unroll
@@ -206,30 +249,38 @@ __device__ __forceinline__ void add_splits(Shared<ROWS, RAW>& shared, const Prod
 // The grid is (splits, tiles or fewer, rows / ROWS). With several splits, each cluster has one tile.
 // PASSES is 0 if the input is already quantised.
 template <int ROWS, int PASSES>
-__global__ void __launch_bounds__(CONSUMERS + 32, ROWS > 64 ? 1 : 2) product(Product p, RawInput x, uint16_t* out) {
+__global__ void __launch_bounds__(CONSUMERS + 32, ROWS > 64 ? 1 : 2) gemm(Gemm p, RawInput x, uint16_t* out) {
   using Memory = Shared<ROWS, (PASSES > 0)>;
   extern __shared__ __align__(1024) uint8_t memory[];
   Memory& shared = *reinterpret_cast<Memory*>(memory);
-  const Share share(p);
+  const KRange range(p);
   const bool split = gridDim.x > 1;
   pdl_launch_dependents();
-  if (threadIdx.x == CONSUMERS) start(shared, p, share);
+  if (threadIdx.x == CONSUMERS) start(shared, p, range);
   __syncthreads();
   if (split) cluster_sync_relaxed();
-  if (threadIdx.x == CONSUMERS) produce(shared, p, share);
+  if (threadIdx.x == CONSUMERS) produce(shared, p, range);
   if (threadIdx.x >= CONSUMERS) return;
 
+  float bound = band_bound(p, blockIdx.y);
   if constexpr (PASSES > 0) {
-    quantize<PASSES>(shared, p, x, share);
+    quantize<PASSES>(shared, p, x, range);
   } else {
     pdl_wait();
     shared.running = true;
   }
-  PipelineState<Memory::STAGES> ring;
+  PipelineState<Memory::STAGES> pipe;
   for (int tile = blockIdx.y; tile < p.tiles; tile += gridDim.y) {
-    float sums[ROWS / 2] = {};
-    multiply(shared, ring, share.count, sums);
-    if (split) return add_splits(shared, p, out, sums);
+    float sums[ROWS / 2];
+    if (PASSES == 0) shared.full[pipe.stage].wait(pipe.parity);
+#pragma unroll
+    for (int i = 0; i < ROWS / 2; i += 4) {
+      const float2 pair = unpack_bf16(scale_sums(shared, p, pipe.stage, 2 * i));
+      sums[i] = sums[i + 2] = anchor_for(pair.x, bound), sums[i + 1] = sums[i + 3] = anchor_for(pair.y, bound);
+    }
+    bound = band_bound(p, tile + gridDim.y);
+    multiply(shared, pipe, range, sums);
+    if (split) return reduce_splits(shared, p, out, sums);
 #pragma unroll
     for (int i = 0; i < ROWS / 2; i += 4) {
       const int piece = threadIdx.x / 32 * (ROWS / 8) + i / 4;
@@ -239,12 +290,12 @@ __global__ void __launch_bounds__(CONSUMERS + 32, ROWS > 64 ? 1 : 2) product(Pro
 }
 
 template <int ROWS, int PASSES = 0>
-int run(Product p, RawInput x, uint16_t* out, int splits, int clusters, cudaStream_t stream) {
-  const auto kernel = product<ROWS, PASSES>;
+int run(Gemm p, RawInput x, uint16_t* out, int splits, int clusters, cudaStream_t stream) {
+  const auto kernel = gemm<ROWS, PASSES>;
   const dim3 grid(splits, clusters, (p.rows + ROWS - 1) / ROWS);
   const int unused_slots = PASSES > 0 ? RAW_CHUNKS - (p.chunks + splits - 1) / splits : 0;
   size_t bytes = sizeof(Shared<ROWS, (PASSES > 0)>) - unused_slots * ROWS * CHUNK;
-  // Larger clusters cannot reach every multiprocessor, so their blocks have to double up.
+  // Larger clusters cannot reach every SM, so their blocks have to double up.
   if (splits <= 2) bytes = max(bytes, EXCLUSIVE_SHARED_BYTES);
   const cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributeClusterSchedulingPolicyPreference,
                                                   cudaClusterSchedulingPolicyLoadBalancing);

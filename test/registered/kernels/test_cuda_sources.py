@@ -16,13 +16,15 @@ from sgl_engram.configs.ranks import RankLayout
 from sgl_engram.models.deepseek_v41.sizes import kernel_shapes
 from sgl_kernel_ext.hopper.build import SOURCES, KernelError, find_nvcc
 from sgl_kernel_ext.hopper.launch import Library, Signature
+from sgl_kernel_ext.ops import Shapes
 from sgl_kernel_ext.table import hopper_libraries
 from testkit.registry import register_cpu_ci
 
 register_cpu_ci(est_time=40, suite="base-a-test-cpu")
 
 PUBLISHED = json.loads(Path(benchmark.__file__).with_name("v41-flash.config.json").read_text())["text_config"]
-LIBRARIES = hopper_libraries(kernel_shapes(msgspec.convert(PUBLISHED, DeepseekV41Config), 64, RankLayout()))
+FLASH = kernel_shapes(msgspec.convert(PUBLISHED, DeepseekV41Config), 64, RankLayout())
+LIBRARIES = hopper_libraries(FLASH) + hopper_libraries(Shapes(hidden=4096, heads=32, head_dim=128, page_size=64))
 
 
 class TestSources(unittest.TestCase):

@@ -1,5 +1,6 @@
 """The kernels of RMS normalisation and hyper-connections, against their references."""
 
+import functools
 import unittest
 
 from testkit.kernels import assert_as_exact_as_reference
@@ -11,7 +12,18 @@ from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.portable.norm import rms_norm
 from sgl_kernel_ext.reference.hyper import HyperWeights
 from sgl_kernel_ext.table import PORTABLE
-from testkit.op_cases import EPS, ON_GPU, ON_HOPPER, assert_rounds_like_reference, randn, replayed, strided
+from testkit.op_cases import (
+    EPS,
+    ON_GPU,
+    ON_HOPPER,
+    assert_batch_invariant,
+    assert_rounds_like_reference,
+    hard_rows,
+    randn,
+    replayed,
+    sizes_around_changes,
+    strided,
+)
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
 register_cpu_ci(est_time=8, suite="base-a-test-cpu")
@@ -28,7 +40,7 @@ def make_weights(width, iterations=20, eps=1e-6):
 
 
 def make_streams(rows, width):
-    return randn(rows, 4, width) * randn(rows, 4, 1).exp()
+    return hard_rows(rows, 4 * width).view(rows, 4, width) * randn(rows, 4, 1).exp()
 
 
 class TestRmsNorm(unittest.TestCase):
@@ -88,6 +100,24 @@ class TestPortable(unittest.TestCase):
                 assert_rounds_like_reference(read, *expected)
                 assert_as_exact_as_reference(following, *[Ops.hyper_mix(written, weights)] * 2)
 
+    @unittest.skipUnless(ON_GPU, "needs a GPU")
+    def test_a_row_has_the_same_bits_at_every_row_count_fused_or_not(self):
+        plan = functools.partial(hopper._worth_fusing, device=torch.device("cuda", 0))
+        sizes = [16, 17, 64, 65, *sizes_around_changes(plan, 1700)]
+        for width in {width for _, width in self.shapes}:
+            weights, norm, streams = make_weights(width), randn(width), make_streams(1700, width)
+            inputs = streams, hard_rows(1700, width), Ops.hyper_mix(streams, make_weights(width))
+
+            def unfused(*inputs, weights=weights, norm=norm):
+                written, read = self.ops.hyper_step(*inputs, norm, EPS)
+                return written, read, self.ops.hyper_mix(written, weights)
+
+            fused = functools.partial(self.ops.hyper_advance, norm=norm, eps=EPS, following=weights)
+            with self.subTest(width=width):
+                self.assertTrue(all(map(torch.equal, fused(*inputs), unfused(*inputs))))
+                assert_batch_invariant(fused, inputs, sizes)
+                assert_batch_invariant(unfused, inputs, sizes)
+
     def test_a_row_ignores_its_neighbours(self):
         _, width = self.shapes[-1]
         streams, output, weights, norm = make_streams(3, width), randn(3, width), make_weights(width), randn(width)
@@ -104,16 +134,7 @@ class TestPortable(unittest.TestCase):
 @unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
 class TestHopper(TestPortable):
     ops = Ops({**PORTABLE, **{name: getattr(hopper, name) for name in ("hyper_mix", "hyper_step", "hyper_advance")}})
-    shapes = [(3, 2048), (600, 2048), (5, 8192), *REAL]
-
-    def test_an_advanced_row_is_the_same_in_every_large_batch(self):
-        streams, output, weights, norm = make_streams(1100, 5120), randn(1100, 5120), make_weights(5120), randn(5120)
-        mix = Ops.hyper_mix(streams, weights)
-        streams[:577] = torch.nan
-        together = self.ops.hyper_advance(streams, output, mix, norm, EPS, weights)
-        apart = self.ops.hyper_advance(streams[577:], output[577:], mix[577:], norm, EPS, weights)
-        for whole, part in zip(together, apart):
-            self.assertTrue(whole[577:].equal(part))
+    shapes = [(3, 2048), (1600, 2048), (5, 8192), *REAL]
 
 
 if __name__ == "__main__":

@@ -1,16 +1,35 @@
-"""The kernels of the dense products, against their references."""
+"""The kernels of the linear layers, against their references."""
 
 import functools
+import itertools
 import unittest
+from unittest import mock
 
 from testkit.kernels import assert_as_exact_as_reference, relative_error
 
 import torch
 
+from sgl_kernel_ext.hopper import dense as hopper_dense
 from sgl_kernel_ext.hopper import linear as hopper
+from sgl_kernel_ext.hopper.device import multiprocessors
 from sgl_kernel_ext.ops import Ops
+from sgl_kernel_ext.portable import gemm
+from sgl_kernel_ext.shadow import Comparison
 from sgl_kernel_ext.table import PORTABLE
-from testkit.op_cases import ON_GPU, ON_HOPPER, assert_rounds_like_reference, fp8_weight, randn, replayed, strided
+from sgl_kernel_ext.weights import Fp8Weight
+from testkit.op_cases import (
+    ON_GPU,
+    ON_HOPPER,
+    assert_batch_invariant,
+    assert_rounds_like_reference,
+    fp8_weight,
+    hard_rows,
+    randn,
+    replayed,
+    sizes_around_changes,
+    spread_scales,
+    strided,
+)
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
 register_cpu_ci(est_time=30, suite="base-a-test-cpu")
@@ -25,6 +44,17 @@ PER_RANK = [(576, 5120), (5120, 288), (5120, 1024)]
 def make_input(rows, inputs):
     """Blocks of unlike sizes, so that a scale applied to the wrong one shows."""
     return strided((randn(rows, inputs // 32, 32) * randn(rows, inputs // 32, 1).exp()).flatten(1))
+
+
+def hard_weight(outputs, inputs):
+    """Scales as spread as those of `engram.wkv`, and every other output's weights all positive."""
+    weight = fp8_weight(outputs, inputs)
+    weight.codes[::2] &= 0x7F
+    return Fp8Weight(weight.codes, spread_scales(torch.full_like(weight.scales, 119), 10))
+
+
+def portable_sizes(outputs, inputs, most, **options):
+    return sizes_around_changes(lambda rows: gemm.plan(rows, outputs, inputs, **options), most)
 
 
 class TestPortable(unittest.TestCase):
@@ -64,6 +94,36 @@ class TestPortable(unittest.TestCase):
                         check = assert_rounds_like_reference if round_input else assert_as_exact_as_reference
                         check(actual, reference, exact)
 
+    def sizes(self, groups, outputs, inputs, most):
+        return sorted({*portable_sizes(groups * outputs, inputs, most, groups=groups), 128, 129})
+
+    def test_inputs_like_the_real_models(self):
+        for outputs, inputs in self.shapes:
+            weight, x = hard_weight(outputs, inputs), hard_rows(12, inputs)
+            prepared = self.ops.prepare_fp8(weight)
+            self.assertEqual(isinstance(prepared, hopper.TiledWeight), self.ops.prepare_fp8 is hopper.prepare_fp8)
+            results = self.ops.linear(x, prepared), Ops.linear(x, weight), Ops.linear(x.float(), weight)
+            for row, kernel_reference_exact in enumerate(zip(*results, strict=True)):
+                comparison = Comparison()
+                comparison.add(*kernel_reference_exact)
+                error, rounding, _ = comparison.relative
+                # Where all terms agree in sign, truncation within a chunk shows. It stays below bfloat16's half step.
+                self.assertLess(
+                    error, 1.25 * rounding + 2**-9 * (row % 3 == 0), (outputs, inputs, row, str(comparison))
+                )
+                self.assertLess(abs(comparison.bias), 2**-9, (outputs, inputs, row, str(comparison)))
+
+    @unittest.skipUnless(ON_GPU, "needs a GPU")
+    def test_a_row_has_the_same_bits_at_every_row_count(self):
+        most = 2400
+        for groups, outputs, inputs in [*((1, *shape) for shape in self.shapes), *self.grouped_shapes]:
+            weight = self.ops.prepare_fp8(hard_weight(groups * outputs, inputs))
+            x = hard_rows(most, groups * inputs).unflatten(1, (groups, inputs))
+            for round_input in (True, False)[:groups]:
+                with self.subTest(groups=groups, outputs=outputs, inputs=inputs, round_input=round_input):
+                    op = functools.partial(self.ops.grouped_linear, weight=weight, round_input=round_input)
+                    assert_batch_invariant(op, [x], self.sizes(groups, outputs, inputs, most))
+
     def test_extreme_inputs(self):
         weight = fp8_weight(96, 256)
         for scale in (1e-8, 1e-4, 1e30):
@@ -87,32 +147,61 @@ class TestPortable(unittest.TestCase):
                 poisoned = self.ops.linear(x, weight)
                 self.assertTrue(torch.equal(poisoned[0], clean[0]) and torch.equal(poisoned[2:], clean[2:]))
 
+
+class TestDense(unittest.TestCase):
+    small = [(13, 168), (7, 100), (70, 1100)]
+    published = [(128, 512), (32, 5120), (1024, 5120), (40, 15360), (32320, 256), (32320, 5120), (8192, 5120)]
+
+    def setUp(self):
+        torch.manual_seed(0)
+
+    def check(self, dense, shapes, row_counts):
+        for (outputs, inputs), rows in itertools.product(shapes, row_counts):
+            weight, x = randn(outputs, inputs), strided(randn(rows, inputs))
+            for dtype in (torch.float32, torch.bfloat16):
+                with self.subTest(outputs=outputs, inputs=inputs, rows=rows, dtype=dtype):
+                    actual = replayed(functools.partial(dense, out_dtype=dtype), x, weight)
+                    reference = Ops.dense(x, weight, out_dtype=dtype)
+                    self.assertEqual((actual.shape, actual.dtype), (reference.shape, reference.dtype))
+                    assert_as_exact_as_reference(actual, reference, x.double() @ weight.double().T)
+
+    def test_matches_reference(self):
+        self.check(PORTABLE["dense"], self.small + self.published * ON_GPU, (1, 19, 300) if ON_GPU else (19,))
+
+    @unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
+    def test_hoppers_matches_reference(self):
+        self.check(hopper_dense.dense, self.small + self.published, (1, 8, 19, 300))
+
     @unittest.skipUnless(ON_GPU, "needs a GPU")
-    def test_dense(self):
-        for outputs, inputs in [(13, 168), (7, 100), (128, 512), (32, 5120), (1024, 5120), (40, 15360), (32320, 5120)]:
-            weight = randn(outputs, inputs)
-            for rows in (1, 8, 19, 300):
-                x = strided(randn(rows, inputs))
-                for dtype in (torch.float32, torch.bfloat16):
-                    with self.subTest(outputs=outputs, inputs=inputs, rows=rows, dtype=dtype):
-                        actual = replayed(functools.partial(self.ops.dense, out_dtype=dtype), x, weight)
-                        reference = Ops.dense(x, weight, out_dtype=dtype)
-                        self.assertEqual((actual.shape, actual.dtype), (reference.shape, reference.dtype))
-                        assert_as_exact_as_reference(actual, reference, x.double() @ weight.double().T)
+    def test_a_row_has_the_same_bits_at_every_row_count(self):
+        for outputs, inputs in self.published:
+            with self.subTest(outputs=outputs, inputs=inputs):
+                op = functools.partial(PORTABLE["dense"], weight=randn(outputs, inputs), out_dtype=torch.float32)
+                assert_batch_invariant(
+                    op, [hard_rows(2400, inputs)], portable_sizes(outputs, inputs, 2400, preload=True)
+                )
+
+    def test_one_program_adds_segments_as_split_k_does(self):
+        x, weight = hard_rows(40, 1700), randn(70, 1700)
+        with mock.patch.object(gemm, "plan", side_effect=[(gemm._SOME, 1), (gemm._SOME, 4)]):
+            self.assertTrue(torch.equal(*(PORTABLE["dense"](x, weight, out_dtype=torch.float32) for _ in range(2))))
 
 
 @unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
 class TestHopper(TestPortable):
-    ops = Ops({name: getattr(hopper, name) for name in ("prepare_fp8", "linear", "grouped_linear", "dense")})
+    ops = Ops({name: getattr(hopper, name) for name in ("prepare_fp8", "linear", "grouped_linear")})
     shapes = SMALL + PUBLISHED + PER_RANK
     grouped_shapes = [(3, 64, 96), (3, 128, 160), (8, 1024, 4096), (2, 1024, 4096), (1, 1024, 4096)]
     row_counts = (1, 3, 8, 9, 17, 64, 65, 200, 700, 2400)
 
-    def test_decoded_row_does_not_depend_on_its_batch(self):
-        weight, x = self.ops.prepare_fp8(fp8_weight(1792, 5120)), make_input(64, 5120)
-        together = self.ops.linear(x, weight)
-        for rows in (1, 8, 13, 32):
-            self.assertTrue(torch.equal(self.ops.linear(x[:rows], weight), together[:rows]), rows)
+    def sizes(self, groups, outputs, inputs, most):
+        tiles, chunks, processors = (
+            -(-groups * outputs // 128),
+            -(-inputs // 128),
+            multiprocessors(torch.device("cuda", 0)),
+        )
+        changes = sizes_around_changes(lambda rows: hopper._plan(rows, tiles, chunks, processors), most)
+        return sorted({*range(1, 9), *changes})  # up to 8, the count also picks how a block quantises
 
     def test_weight_that_cannot_be_tiled_is_still_served(self):
         weight, x = fp8_weight(128, 256), randn(2, 256)
@@ -134,6 +223,16 @@ class TestTiling(unittest.TestCase):
                 change, peak = (tiled.values() - values).abs(), values.abs().max()
                 self.assertFalse(change[values.abs() >= peak * 2**-13].any())
                 self.assertLess(change.max(), peak * 2**-17)
+
+    def test_the_published_spread_of_scales_is_tiled(self):
+        weight = hard_weight(256, 1024)
+        weight.codes[1::2] &= 0xAF  # values far below their block's peak, as in heavy-tailed weights
+        self.assertIsInstance(hopper.prepare_fp8(weight), hopper.TiledWeight)
+
+    def test_bounds_hold_the_largest_sum_of_a_chunk(self):
+        tiled = hopper.prepare_fp8(hard_weight(256, 384))
+        largest = 512 * tiled.values().abs().view(8, 32, 3, 128).sum(-1).amax((1, 2))
+        self.assertTrue(((largest < tiled.bounds.flatten()) & (tiled.bounds.flatten() < 1.01 * largest)).all())
 
     def test_scale_of_a_zero_block_does_not_matter(self):
         weight = fp8_weight(64, 128)

@@ -1,5 +1,6 @@
 """The kernels around the experts, against their references."""
 
+import functools
 import unittest
 
 from testkit.kernels import DEVICE, assert_as_exact_as_reference
@@ -7,9 +8,18 @@ from testkit.kernels import DEVICE, assert_as_exact_as_reference
 import torch
 
 from sgl_kernel_ext.ops import Ops
-from sgl_kernel_ext.portable import routing
+from sgl_kernel_ext.portable import gemm, routing
 from sgl_kernel_ext.reference.moe import NO_EXPERT, Router, routing_scores
-from testkit.op_cases import ON_GPU, assert_rounds_like_reference, randn, replayed, strided
+from testkit.op_cases import (
+    ON_GPU,
+    assert_batch_invariant,
+    assert_rounds_like_reference,
+    hard_rows,
+    randn,
+    replayed,
+    sizes_around_changes,
+    strided,
+)
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
 register_cpu_ci(est_time=5, suite="base-a-test-cpu")
@@ -52,6 +62,14 @@ class TestRoute(unittest.TestCase):
                 inputs = randn(rows, width), make_router(width, experts, top_k), image_mask(rows)
                 self.assert_routes(*inputs, *replayed(routing.route, *inputs))
 
+    @unittest.skipUnless(ON_GPU, "needs a GPU")
+    def test_a_row_has_the_same_bits_at_every_row_count(self):
+        inputs = hard_rows(8300, 5120), image_mask(8300)
+        for experts in (48, 128, 384):
+            router = make_router(5120, experts, 6)
+            sizes = sizes_around_changes(functools.partial(gemm.plan, outputs=experts, inputs=5120, preload=True), 8300)
+            assert_batch_invariant(lambda x, image, router=router: routing.route(x, router, image), inputs, sizes)
+
     def test_tiny_scores_keep_their_digits(self):
         router = make_router(128, 12, 3)
         router.gate[:, 0] = -1
@@ -86,6 +104,12 @@ class TestElementwise(unittest.TestCase):
                 routes = routed, torch.randint(7, (rows, top_k), dtype=torch.int32, device=DEVICE), range(7)
                 expected = Ops.sum_experts(*routes, shared), Ops.sum_experts(*routes, shared.float())
                 assert_rounds_like_reference(replayed(routing.sum_experts, *routes, shared), *expected)
+
+    def test_a_row_has_the_same_bits_at_every_row_count(self):
+        routed, chosen = hard_rows(60, 160).view(20, 3, 160), torch.randint(7, (20, 3), device=DEVICE).int()
+        inputs, sizes = (routed, chosen, randn(20, 160)), (1, 2, 13, 16)
+        assert_batch_invariant(lambda *rows: routing.sum_experts(*rows[:2], range(1, 7), rows[2]), inputs, sizes)
+        assert_batch_invariant(functools.partial(routing.swiglu, limit=10.0), [hard_rows(20, 192)], sizes)
 
     def test_sum_experts_leaves_out_the_absent(self):
         chosen = torch.tensor([[NO_EXPERT, 3, 4], [4, 5, 6], [0, 1, 7]], dtype=torch.int32, device=DEVICE)

@@ -11,11 +11,12 @@ import torch
 from sgl_engram.configs.ranks import RankLayout
 from sgl_engram.distributed.groups import Parallel
 from sgl_engram.model_executor import startup
+from sgl_kernel_ext import pdl
 from sgl_kernel_ext.ops import CHAIN_NAMES, OP_NAMES, Ops
 from sgl_kernel_ext.shadow import Shadow
 from testkit.fixtures import text_goldens
 from testkit.in_process import InProcess
-from testkit.real_widths import real_widths
+from testkit.real_widths import real_widths, with_hard_values
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
 register_cpu_ci(est_time=7, suite="base-a-test-cpu")
@@ -24,15 +25,13 @@ register_cuda_ci(est_time=120, stage="base-b", runner_config="1-gpu-small")
 SPECULATE = {"speculative_algorithm": "dspark", "speculative_verify": "static"}  # so that the draft's ops run too
 OTHER_FAMILIES = {"add_rms_norm", "softmax_route", "sort_routes", "plain_experts", "zero_experts"}
 OTHER_FAMILIES |= {"rotate_and_store", "paged_attend"}
-RUN_OPS = (
-    {op for op in OP_NAMES if not op.startswith(("prepare_", "ngram_"))} - OTHER_FAMILIES - {"mask_tokens", "logprobs"}
-)
+RUN_OPS = {op for op in OP_NAMES if not op.startswith(("prepare_", "ngram_"))} - OTHER_FAMILIES - {"mask_tokens"}
 FAITHFUL = {name: getattr(Ops, name) for name in OP_NAMES}
 
 
 def one_rank(tp_size, ep_size):
     """Without peers its sums are partial and it gathers copies of itself, but its ops have their true shapes."""
-    alone = SimpleNamespace(sum=lambda tensor: tensor, gather=lambda tensor: torch.stack([tensor] * tp_size))
+    alone = SimpleNamespace(all_reduce=lambda own: own, all_gather=lambda own: torch.stack([own] * tp_size))
     return mock.patch.object(
         startup, "init_distributed", return_value=(Parallel(RankLayout(1, tp_size, ep_size), attention=alone), 1)
     )
@@ -42,7 +41,7 @@ def one_rank(tp_size, ep_size):
 class TestKernelsInAForward(unittest.TestCase):
     def assert_passes(self, shadow):
         self.assertEqual(shadow.failures(), [])
-        self.assertEqual({op for op, _ in shadow.tallies} - set(CHAIN_NAMES), RUN_OPS)
+        self.assertEqual({op for op, _ in shadow.comparisons} - set(CHAIN_NAMES), RUN_OPS)
 
     def test_tiny(self):
         shadow = Shadow()
@@ -54,9 +53,10 @@ class TestKernelsInAForward(unittest.TestCase):
         server.drain()
         self.assert_passes(shadow)
 
-    def run_real_widths(self, **flags):
+    def run_real_widths(self, harden=lambda ops: ops, **flags):
         shadow = Shadow()
-        server = real_widths(shadow, disable_cuda_graph=True, chunked_prefill_size=3000, **SPECULATE, **flags)
+        flags |= {"disable_cuda_graph": True, "chunked_prefill_size": 3000, **SPECULATE}
+        server = real_widths(lambda ops: harden(shadow(ops)), **flags)
         server.poison_free_memory()
         draw = random.Random(0)
         for length, tokens in [(17_001, 9), (130, 3), (1, 2)]:
@@ -69,6 +69,12 @@ class TestKernelsInAForward(unittest.TestCase):
 
     def test_real_widths_on_the_portable_kernels(self):
         self.run_real_widths(kernels="portable")
+
+    def test_values_like_the_real_models(self):
+        self.run_real_widths(with_hard_values)
+
+    def test_values_like_the_real_models_on_the_portable_kernels(self):
+        self.run_real_widths(with_hard_values, kernels="portable")
 
     def run_one_rank(self, tp_size, ep_size):
         with one_rank(tp_size, ep_size):
@@ -85,6 +91,21 @@ class TestKernelsInAForward(unittest.TestCase):
 
     def test_one_of_eight_ranks_that_share_every_expert(self):
         self.run_one_rank(8, 1)
+
+
+@unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
+class TestPdl(unittest.TestCase):
+    def replies(self, **flags):
+        server, draw = real_widths(chunked_prefill_size=1024, max_running_requests=16, **flags), random.Random(0)
+        prompts = [draw.choices(range(server.config.vocab_size), k=n) for n in (1500, 300, 70, *range(1, 10))]
+        replies = [server.submit(prompt, 4 + 2 * index) for index, prompt in enumerate(prompts)]
+        server.drain()
+        return [(reply.tokens, reply.logprobs) for reply in replies]
+
+    def test_turning_it_off_changes_no_bit(self):
+        without = self.replies(disable_pdl=True)
+        self.assertFalse(pdl.enabled)
+        self.assertEqual(without, self.replies())
 
 
 class TestShadowCatchesBugs(unittest.TestCase):
@@ -106,7 +127,7 @@ class TestShadowCatchesBugs(unittest.TestCase):
                 wrap_ops=lambda _: shadow(Ops(FAITHFUL)), device="cpu", tp_size=4, ep_size=4, **SPECULATE
             )
         server.generate(text_goldens()["len300"].input_ids[:60], 4, temperature=1.0, top_k=50)
-        self.assertEqual((shadow.failures(), {op for op, _ in shadow.tallies}), ([], RUN_OPS))
+        self.assertEqual((shadow.failures(), {op for op, _ in shadow.comparisons}), ([], RUN_OPS))
 
     def test_each_fault_is_pinned_on_its_op(self):
         faulty = {
@@ -124,6 +145,9 @@ class TestShadowCatchesBugs(unittest.TestCase):
             ),
         }
         self.assertEqual(self.failing_ops(faulty), set(faulty))
+
+    def test_a_bias_below_the_error_bounds(self):
+        self.assertEqual(self.failing_ops({"experts": lambda *args: Ops.experts(*args) * 0.995}), {"experts"})
 
     def test_a_fault_in_a_later_ranks_experts(self):
         faulty = {"experts": lambda x, chosen, weights, *rest: Ops.experts(x, chosen, weights.flip(1), *rest)}
