@@ -280,9 +280,9 @@ struct Block {
     float acc[HEADS / 2] = {};
     if (warpgroup >= kOwnTiles) gemm_pv(acc);
     else if (threadIdx.x < HEADS) find_output_scale(threadIdx.x);
+    cluster_wait();  // until every block has its weights, copies may be reading this one's
     __syncthreads();
     if (warpgroup >= kOwnTiles) store(acc);
-    cluster_wait();  // until every block has its weights, copies may be reading this one's
   }
 };
 

@@ -48,11 +48,6 @@ struct RowCursor {
   __device__ __forceinline__ Mbarrier& located(Shared& s) const { return s.located[turn % kRowsInFlight]; }
 };
 
-__device__ __forceinline__ void arrive_as_warp(Mbarrier& barrier) {
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) barrier.arrive();
-}
-
 // In an MMA's result, a thread holds this head and the one 8 further on.
 __device__ __forceinline__ unsigned own_head() { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4; }
 
@@ -74,7 +69,7 @@ __device__ __forceinline__ void unpack_rows(const Params& p, Shared& s) {
         load_recent(pieces, entries, tile, half(i));
         s.freed[slot.stage].wait(slot.parity ^ 1);
         unpack(pieces, s.slots[slot.stage]);
-        arrive_as_warp(s.unpacked[slot.stage]);
+        s.unpacked[slot.stage].arrive();
       }
     }
     const int tiles = entries.count_tiles(p);
@@ -99,7 +94,7 @@ __device__ __forceinline__ void unpack_rows(const Params& p, Shared& s) {
         unpack<0, 2>(pieces[i], s.slots[slot.stage]);
         const uint4 next = own_picks(p, entries, min(later, tiles - 1));  // now that there are registers for it
         unpack<2, 4>(pieces[i], s.slots[slot.stage]);
-        arrive_as_warp(s.unpacked[slot.stage]);
+        s.unpacked[slot.stage].arrive();
         if (later + arrived(i ^ 1) < tiles) load_picked(pieces[i], p, next, half(i));
       }
     }
@@ -259,7 +254,7 @@ __device__ __forceinline__ void score_rows(const Params& p, Shared& s) {
       online_softmax(logits, row_max, row_sum, seen, scores);
       store_weights(s.weights[at.stage], logits);
       if (tile + 1 >= tiles) store_softmax(scores, row_max, row_sum);
-      arrive_as_warp(scores.ready);
+      scores.ready.arrive();
     }
   }
   // The second block of a pair must outlive the first one's use of its memory.
@@ -327,7 +322,7 @@ __device__ __forceinline__ void locate_row(const Params& p, Shared& s, RowCursor
   Indices<128> indices;
   indices.load(p, row.index());
   row.entries(s).locate(p, row.index(), indices);
-  arrive_as_warp(row.located(s));
+  row.located(s).arrive();
   const int thread = threadIdx.x % 128, later = row.index() + gridDim.x;
   if (row.turn > 0 && thread == 0) tma_prefetch_l2(p.q + row.index() * p.q_stride, p.heads * kHeadDim * sizeof(*p.q));
   if (later < p.rows && 8 * thread < p.top_k) prefetch_sector(p.picks + later * p.picks_stride + 8 * thread);
@@ -385,8 +380,8 @@ __device__ __forceinline__ void sum_rows(const Params& p, const Out& out, Shared
       gemm_pv(s.weights[at.stage], s.slots[slot], sums);
       if (tile + 1 >= tiles) softmax[0] = scores.softmax[own_head()], softmax[1] = scores.softmax[own_head() + 8];
       wgmma_wait(sums);
-      arrive_as_warp(s.freed[slot]);
-      if (threadIdx.x % 32 == 0) BLOCKS == 1 ? scores.consumed.arrive() : scores.consumed.arrive_remote(1);
+      s.freed[slot].arrive();
+      BLOCKS == 1 ? scores.consumed.arrive() : scores.consumed.arrive_remote(1);
     }
     store_result(p, out, s, row, half, sums, softmax);
   }
@@ -399,9 +394,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared& s = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) {
-    for (Scores& scores : s.scores) scores.ready.init(BLOCKS == 2 && blockIdx.y == 0 ? 1 : 4), scores.consumed.init(8);
-    for (int i = 0; i < kSlots; ++i) s.unpacked[i].init(4), s.freed[i].init(4);
-    for (Mbarrier& located : s.located) located.init(4);
+    for (Scores& scores : s.scores) {
+      scores.ready.init(BLOCKS == 2 && blockIdx.y == 0 ? 1 : 128), scores.consumed.init(256);
+    }
+    for (int i = 0; i < kSlots; ++i) s.unpacked[i].init(128), s.freed[i].init(128);
+    for (Mbarrier& located : s.located) located.init(128);
     for (Mbarrier& delivered : s.delivered) delivered.init(1);
   }
   pdl_launch_dependents();
