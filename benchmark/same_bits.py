@@ -32,7 +32,7 @@ HALF = ("--disable-cuda-graph", "--page-size", "256", "--disaggregation-bootstra
 MODES: dict[str, list[Sequence[str]]] = {  # the flags of each server
     "default": [ON_HOST],
     "drafts": [(*DRAFTS, "--page-size", "8", "--chunked-prefill-size", "1000")],  # with the tables on the GPU
-    "pair": [(*HALF, "prefill", "--decoder-replay", "off"), (*HALF, "decode")],
+    "pair": [(*HALF, "prefill", "--decoder-replay", "off"), (*HALF, "decode", "--disable-pdl")],
     "tp2": [("--tp-size", "2")],  # another layout rounds otherwise, so it is compared with itself
 }
 

@@ -86,7 +86,7 @@ class TestVerify(unittest.TestCase):
     def test_the_kernels_graphs_and_drafts_pass(self):
         status, rows = verify("--speculative-algorithm", "DSPARK", "--lengths", "20", "700")
         self.assertEqual(status, 0, rows)
-        exact = ("plain decoding", "batching", "CUDA graphs", "prefix cache", "speculation", "exact replay")
+        exact = ("plain decoding", "batching", "PDL", "CUDA graphs", "prefix cache", "speculation", "exact replay")
         self.assertEqual([rows[feature] for feature in ("kernels", *exact)], ["ok", *["equal"] * len(exact)])
 
     def test_only_the_kernels_get_a_tolerance_where_equal_bits_are_promised(self):
@@ -109,7 +109,7 @@ class TestVerify(unittest.TestCase):
         plain, *variants = variants_of(own, 500, family)
         self.assertEqual((variants[-1].feature, variants[-1].args), ("bounded replay", own))
         self.assertEqual((plain.args.kernels, plain.args.table_placement, plain.args.tp_size), ("reference", "file", 4))
-        self.assertEqual(len({variant.feature for variant in variants}), 8)
+        self.assertEqual(len({variant.feature for variant in variants}), 9)
         self.assertEqual([variant.feature for variant in variants_of(plain.args, 500, family)], ["plain"])
 
     def test_it_fits_the_model_and_takes_a_servers_chat_flags(self):

@@ -9,7 +9,7 @@ from sgl_engram.configs.server_args import ServerArgs
 
 # These round differently from the variant before them. Each scores the replies of those that come after it.
 BASELINES = ("plain", "kernels", "expert and data parallelism")
-NEED_KERNELS = ("kernels", "CUDA graphs")
+NEED_KERNELS = ("kernels", "PDL", "CUDA graphs")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ def variants_of(own: ServerArgs, longest: int, family: FamilyConfig) -> list[Var
         "table placement": {"engram_config": '{"placement": "disk"}'} if from_files else {},  # it always fits
         "page size": {"page_size": ServerArgs.page_size},
         "chunked prefill": {"chunked_prefill_size": -1, "max_prefill_tokens": None, "context_length": longest},
+        "PDL": {"disable_pdl": True},
         "CUDA graphs": {"disable_cuda_graph": True},
         "overlap scheduling": {"disable_overlap_schedule": True},
         "prefix cache": {
