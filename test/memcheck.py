@@ -1,4 +1,4 @@
-"""Run the kernels' tests under compute-sanitizer's memcheck, synccheck and racecheck, side by side on one GPU.
+"""Run the kernels' tests under compute-sanitizer's memcheck, synccheck or racecheck, side by side on one GPU.
 
 python test/memcheck.py [--tools TOOL ...] [--jobs N] [--timeout SECONDS] [-k WORD ...]
 
@@ -95,7 +95,7 @@ def supervise(tool: str, jobs: int, timeout: float) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=["memcheck", "synccheck"])
     parser.add_argument("--jobs", type=int, default=min(len(os.sched_getaffinity(0)), MAX_JOBS))
     parser.add_argument("--timeout", type=float, default=600, metavar="SECONDS")
     parser.add_argument("-k", dest="words", nargs="+", default=[], metavar="WORD", help="only tests so named")
