@@ -25,6 +25,7 @@ from benchmark.slice_config import SERVED, write_config
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.rank_processes import SchedulerProcess, all_ready, rank_processes
 from sgl_engram.protocol.messages import BootstrapRoom, Cancel, Failed, Generate, Outputs, SamplingParams
+from sgl_engram.protocol.token_ids import TokenIds
 
 HOST, VOCABULARY = "127.0.0.1", 1000
 TRIALS, UNTIMED = 6, 2
@@ -113,7 +114,10 @@ class Bench:
         number = next(self._ids)
         (ids,) = random_prompts(1, length, VOCABULARY, seed=number)
         return Generate(
-            number, ids, SamplingParams(tokens, random.getrandbits(63)), room=BootstrapRoom(number, HOST, port)
+            number,
+            TokenIds.of(ids),
+            SamplingParams(tokens, random.getrandbits(63)),
+            room=BootstrapRoom(number, HOST, port),
         )
 
 

@@ -15,10 +15,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from benchmark.hand_off import HOST, Client
-from benchmark.record import parser, record
+from benchmark.record import RESULTS, parser, record
 from sgl_engram.configs.server_args import NANO_PATH, ServerArgs
 from sgl_engram.entrypoints.rank_processes import all_ready, rank_processes
 from sgl_engram.protocol.messages import BootstrapRoom, Cancel, Generate, SamplingParams
+from sgl_engram.protocol.token_ids import TokenIds
 
 ROUNDS, TOKENS, SETTLING_SECONDS, CONTEXT = 5, 60, 4.0, 4096
 
@@ -42,7 +43,7 @@ async def measure(model: str, waiting: int) -> dict[str, float]:
 
     def request(tokens: int) -> Generate:
         number = next(ids)
-        return Generate(number, [5, 6, 7], SamplingParams(tokens), room=BootstrapRoom(number, HOST, port))
+        return Generate(number, TokenIds.of([5, 6, 7]), SamplingParams(tokens), room=BootstrapRoom(number, HOST, port))
 
     with contextlib.ExitStack() as stack:
         processes = [process for args in settings for process in stack.enter_context(rank_processes(args))]
@@ -77,6 +78,7 @@ async def measure(model: str, waiting: int) -> dict[str, float]:
 
 def main() -> None:
     command = parser(__doc__)
+    command.set_defaults(output=RESULTS.with_name("waiting-handoffs-cpu.json"))
     command.add_argument("--model", default=NANO_PATH, help="a checkpoint")
     command.add_argument("--waiting", type=int, default=3000, help="how many requests wait")
     options = command.parse_args()

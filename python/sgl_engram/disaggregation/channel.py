@@ -61,7 +61,7 @@ class HandoffChannel(ABC):
     def __init__(self, channel: Channel, own: Endpoint) -> None:
         self._channel, self._own, self._lock = channel, own, threading.Lock()
         self._secret = own.args.disaggregation_secret or ""
-        self._weights = frames.WeightIdentity(own.weights_digest(), own.args.weight_version)
+        self._weights = frames.WeightStamp(own.weights_digest(), own.args.weight_version)
         self._generation_paused = False
         self._hold: int | None = None  # during a weight update, the id of the latest `HoldHandoffs`
         self._unread: deque[ToScheduler] = deque()
@@ -189,10 +189,10 @@ class HandoffChannel(ABC):
             for number in filter(self._open_ids().__contains__, message.ids):
                 self._abort(number, ABORTED)
         elif isinstance(message, messages.Control):
-            self._obey(message)
+            self._on_control(message)
         return None
 
-    def _obey(self, control: messages.Control) -> None:
+    def _on_control(self, control: messages.Control) -> None:
         was_paused = self._paused
         match control.command:
             case messages.Pause(mode):
@@ -208,7 +208,7 @@ class HandoffChannel(ABC):
                     self._end_all(HandoffError(refusal, 503), Finish("error", refusal, 503))
                 self._hold = None
             case messages.SetWeightVersion(version):
-                before, self._weights = self._weights, frames.WeightIdentity(self._own.weights_digest(), version)
+                before, self._weights = self._weights, frames.WeightStamp(self._own.weights_digest(), version)
                 if self._weights != before:
                     self._on_weights()
         if self._paused != was_paused:

@@ -54,7 +54,7 @@ class _Peer:
 class _State:
     """What a prefill server has sent since its `Begin`. The front sees none of it until the state is used."""
 
-    weights: frames.WeightIdentity
+    weights: frames.WeightStamp
     expected: ExpectedResults
     outputs: list[Output] = field(default_factory=list)
 
@@ -63,7 +63,7 @@ class _State:
 class _Handoff:
     request: Generate
     peer: _Peer
-    opened_under: frames.WeightIdentity  # this server's
+    opened_under: frames.WeightStamp  # this server's
     deadline: Deadline | None
     started_at: float = 0.0
     staged: int = 0

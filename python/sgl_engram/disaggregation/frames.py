@@ -25,7 +25,7 @@ RoomKey = tuple[int, int]  # a bootstrap room's number and index
 Status = Literal[400, 500, 502, 503, 504] | None  # for the clients of both halves; None is an abort
 
 
-class WeightIdentity(Struct, frozen=True):
+class WeightStamp(Struct, frozen=True):
     digest: str  # of every tensor
     version: str  # the operator's label
 
@@ -87,7 +87,7 @@ class Begin(Struct, tag=True):
     """These weights compute all that follows. It replaces whatever came before."""
 
     id: int
-    weights: WeightIdentity
+    weights: WeightStamp
 
 
 class RemoteBuffer(Struct):

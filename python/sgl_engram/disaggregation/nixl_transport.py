@@ -50,7 +50,7 @@ class NixlTransport:
 
     async def send(self, connection: Connection, chunk: frames.Chunk, data: Tensor) -> None:
         """Returns before the chunk has been read, so that several are under way."""
-        buffer = await self._lease()
+        buffer = await self._acquire()
         try:
             await self._copy(buffer, buffer.memory[: len(data)], data)
             ticket, memory = secrets.token_bytes(16), buffer.memory
@@ -66,7 +66,7 @@ class NixlTransport:
     async def receive(self, _connection: Connection, chunk: frames.Chunk, data: Tensor) -> None:
         if chunk.remote is None:
             raise HandoffError("the prefill server did not say where to read the state")
-        buffer = await self._lease()
+        buffer = await self._acquire()
         try:
             read = _Read(self._agent, chunk.remote, buffer.memory[: len(data)])
             buffer.settled = read.has_ended
@@ -80,7 +80,7 @@ class NixlTransport:
         finally:
             self._release(buffer)
 
-    async def _lease(self) -> _Buffer:
+    async def _acquire(self) -> _Buffer:
         await self._in_use.acquire()
         return self._free.pop() if self._free else self._register()
 

@@ -38,7 +38,7 @@ class _Run:
 
     id: int
     handoff: "_Handoff"
-    unsent: list[frames.WeightIdentity | Exported | Output]
+    unsent: list[frames.WeightStamp | Exported | Output]
     last: Output | None = None
 
 
@@ -47,7 +47,7 @@ class _Peer:
     """A decode server."""
 
     connection: Connection
-    outbox: Mailbox[tuple[_Run, frames.WeightIdentity | Exported | Output]]
+    outbox: Mailbox[tuple[_Run, frames.WeightStamp | Exported | Output]]
     wanted: Collection[str] = ()
     mismatch: HandoffError | None = None  # in the two servers' settings
     paused: bool = False
