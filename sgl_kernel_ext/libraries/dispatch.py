@@ -15,7 +15,7 @@ def always(*_args: object) -> bool:
 class LibraryKernel:
     run: Callable[..., Any]  # has the op's signature
     supports: Condition = always
-    fastest: Condition | None = None  # which calls it measured faster than ours, if any. benchmark/README.md has the times.
+    fastest: Condition | None = None  # which calls it measured faster than ours, if any.
     # Compiles it, so that no request waits for that. It is told whether it gets every call, or only the fastest.
     warm_up: Callable[[bool], object] | None = None
 
