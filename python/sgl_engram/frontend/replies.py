@@ -98,8 +98,8 @@ class GenerateReplies:
 
         def own_logprob(score: TokenLogprobs) -> float:
             """slime compares it with its own logprob among the kept tokens."""
-            mask = score.sampling_mask if prompt.sampling_params.return_top_p_token_ids else None
-            return mask.logprob if mask else score.logprob
+            mask = score.sampling_mask
+            return mask.logprob if mask and prompt.sampling_params.return_top_p_token_ids else score.logprob
 
         def fields_for(name: str, tokens: Iterable[int], scores: Callable[[], Iterable[TokenLogprobs | None]]) -> Json:
             own = (entry(own_logprob(score) if score else None, token) for score, token in zip(scores(), tokens))

@@ -16,7 +16,9 @@ from sgl_engram.frontend.stops import StopScanner
 from sgl_engram.frontend.tokenizer import Detokenizer, Tokenizer
 from sgl_engram.protocol.messages import Output, TokenLogprobs
 
-unpack_logprobs = msgspec.msgpack.Decoder(list[TokenLogprobs]).decode
+_ARRAY_32, _BLOCK_BYTES = b"\xdd", 2**17
+_encode_into = msgspec.msgpack.Encoder().encode_into
+_decode_block = msgspec.msgpack.Decoder(list[TokenLogprobs]).decode
 
 
 @dataclass(frozen=True)
@@ -30,27 +32,27 @@ class Ending:
 class PackedLogprobs(msgspec.Struct, gc=False):
     """Scores that wait to be read. As objects they would take six times the memory, and slow the garbage collector."""
 
-    data: bytearray = bytearray()  # runs of positions in MessagePack, each after its length
+    blocks: tuple[bytes, ...] = ()  # each a MessagePack array
+    items: bytearray = bytearray()  # of the next block
+    num_items: int = 0
     count: int = 0
 
     def __len__(self) -> int:
         return self.count
 
     def __iter__(self) -> Iterator[TokenLogprobs]:
-        return itertools.chain.from_iterable(map(unpack_logprobs, self.runs()))
+        return itertools.chain.from_iterable(map(_decode_block, (*self.blocks, self._next_block())))
 
     def extend(self, positions: list[TokenLogprobs]) -> None:
-        if positions:
-            run = msgspec.msgpack.encode(positions)
-            self.data += len(run).to_bytes(4) + run
-            self.count += len(positions)
+        for position in positions:
+            _encode_into(position, self.items, -1)
+            self.num_items += 1
+            if len(self.items) >= _BLOCK_BYTES:
+                self.blocks, self.items, self.num_items = (*self.blocks, self._next_block()), bytearray(), 0
+        self.count += len(positions)
 
-    def runs(self) -> Iterator[bytearray]:
-        """A reply has one for each token."""
-        end = 0
-        while (start := end + 4) < len(self.data):
-            end = start + int.from_bytes(self.data[end:start])
-            yield self.data[start:end]
+    def _next_block(self) -> bytes:
+        return _ARRAY_32 + self.num_items.to_bytes(4) + self.items
 
 
 class Delta(msgspec.Struct, gc=False):

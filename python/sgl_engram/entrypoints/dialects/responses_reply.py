@@ -20,10 +20,12 @@ from sgl_engram.entrypoints.dialects.writer import (
 from sgl_engram.frontend.chat_stream import ChatUpdate, FinishReason
 from sgl_engram.frontend.errors import ApiError, RequestError
 from sgl_engram.frontend.replies import Json, Listing
-from sgl_engram.frontend.sample import Sample, unpack_logprobs
+from sgl_engram.frontend.sample import Sample
 from sgl_engram.frontend.tokenizer_manager import TokenizerManager
+from sgl_engram.protocol.messages import TokenLogprobs
 
-Scored = tuple[int, bytearray]  # a token and its packed logprobs
+Scored = tuple[int, bytes]  # a token and its logprobs, which as objects would take six times the memory
+_unpack = msgspec.msgpack.Decoder(TokenLogprobs).decode
 
 CALL_ID_PREFIXES = {"function_call": "fc_", "custom_tool_call": "ctc_", "tool_search_call": "tsc_"}
 # The settings that a response repeats, with their defaults.
@@ -101,7 +103,7 @@ class ResponsesWriter:
 
     def events(self, update: ChatUpdate) -> list[Json]:
         events = []
-        self._logprobs += zip(update.delta.token_ids, update.delta.logprobs.runs())
+        self._logprobs += zip(update.delta.token_ids, map(msgspec.msgpack.encode, update.delta.logprobs))
         for part in update.parts:
             events += self._add(part)
         if update.finish:
@@ -144,9 +146,7 @@ class ResponsesWriter:
 
     def _entries(self, scored: list[Scored]) -> object:
         """Of the tokens that `scored` has now."""
-        return self._listing(
-            logprob_entry(self._tokenizer, token, *unpack_logprobs(run)) for token, run in scored.copy()
-        )
+        return self._listing(logprob_entry(self._tokenizer, token, _unpack(packed)) for token, packed in scored.copy())
 
     def _add_call(self, call: ToolCall) -> list[Json]:
         fields = self._options.call_fields.get(call.name) or {"type": "function_call", "name": call.name}

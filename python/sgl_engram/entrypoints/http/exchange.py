@@ -9,6 +9,7 @@ from sgl_engram.entrypoints.dialects.writer import openai_error
 from sgl_engram.entrypoints.http.lazy_json import Lazy, encode, fill
 from sgl_engram.frontend.bootstrap import BootstrapInfo
 from sgl_engram.frontend.errors import ApiError
+from sgl_engram.frontend.pace import Pace
 from sgl_engram.frontend.replies import Json
 
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -78,12 +79,12 @@ class Exchange:
 
     async def _write(self, pieces: Iterable[bytes], more: bool) -> None:
         """In parts, so that a client that is not reading has no second copy waiting for it."""
-        body = b""
+        body, pace = b"", Pace()
         for piece in pieces:
             for start in range(0, len(piece), WRITE_BYTES):
                 if len(body) >= WRITE_BYTES:
                     await self._send({"type": "http.response.body", "body": body, "more_body": True})
-                    await asyncio.sleep(0)
+                    await pace.give_way()
                     body = b""
                 body += piece[start : start + WRITE_BYTES]
         await self._send({"type": "http.response.body", "body": body, "more_body": more})

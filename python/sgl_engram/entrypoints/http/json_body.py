@@ -20,7 +20,7 @@ MAX_CONTAINERS = 2**19
 MAX_STRINGS = 2**21
 MAX_VALUES = 2**22  # besides the ids of prompts
 MAX_KEYS = 2**19  # of one object
-MAX_WIDE_CHARACTERS = 2**24  # of a string that is not ASCII, which may take four bytes for each
+MAX_WIDE_CHARACTERS = 2**23  # of a string that is not ASCII, which may take four bytes for each
 
 SLICE_BYTES = 2**17
 _PROMPT_FIELDS = ("input_ids", "prompt")

@@ -16,13 +16,13 @@ from sgl_engram.protocol.token_ids import TokenIds
 _GAP = b"\0"  # which JSON never holds
 _LIST_GAP, _TEXT_GAP = orjson.Fragment(b"[%b]" % _GAP), orjson.Fragment(b'"%b"' % _GAP)
 _IDS_AT_ONCE = 2**14
-_PIECE_BYTES = 2**16
+_BATCH_BYTES, _PIECE_BYTES = 2**11, 2**16
 
 
 class LazyList:
     """Stands for `list(items)` in what is given to `encode`. Each item is made and encoded once.
 
-    An item that is a dict may hold lazy values of its own.
+    An item may hold lazy values of its own.
     """
 
     def __init__(self, items: Iterable[object]) -> None:
@@ -50,12 +50,13 @@ class LazyList:
 
     @staticmethod
     def _encode(items: Iterable[object]) -> Iterator[bytes]:
-        for item in items:
-            if isinstance(item, dict):
-                lazies: list[Lazy] = []
-                yield from _filled(b"," + encode(item, lazies), lazies)
-            else:
-                yield b"," + orjson.dumps(item)
+        """Small items go many at a time."""
+        remaining, count = iter(items), 1
+        while batch := list(itertools.islice(remaining, count)):
+            lazies: list[Lazy] = []
+            text = encode(batch, lazies)
+            yield from _filled(b"," + text[1:-1], lazies)
+            count = max(min(count * _BATCH_BYTES // len(text), 2 * count), 1)
 
     @staticmethod
     def _encode_ids(ids: TokenIds) -> Iterator[bytes]:
