@@ -106,8 +106,8 @@ CASES: dict[str, tuple[str, Callable[[], Json | bytes], int]] = {
         lambda: {"input_ids": ids(4000), "top_logprobs_num": 2048} | SCORED | ONE_TOKEN,
         200,
     ),
-    "routing_of_256k": ("/generate", lambda: {"input_ids": ids(2**18, 3), "return_routed_experts": True}, 200),
-    "cached_routing_of_256k": ("/generate", lambda: {"input_ids": ids(2**18, 3), "return_routed_experts": True}, 200),
+    "routing_of_1m": ("/generate", lambda: {"input_ids": ids(CONTEXT, 3), "return_routed_experts": True}, 200),
+    "cached_routing_of_1m": ("/generate", lambda: {"input_ids": ids(CONTEXT, 3), "return_routed_experts": True}, 200),
 }
 
 

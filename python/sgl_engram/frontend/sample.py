@@ -12,6 +12,7 @@ from sgl_engram.chat.conversation import ReplyPart
 from sgl_engram.frontend.input_processor import PreparedPrompt
 from sgl_engram.frontend.long_text import LongText
 from sgl_engram.frontend.request_log import log_failure, log_finish, request_id
+from sgl_engram.frontend.routing_rows import RoutingRows
 from sgl_engram.frontend.stops import StopScanner
 from sgl_engram.frontend.tokenizer import Detokenizer, Tokenizer
 from sgl_engram.protocol.messages import Output, TokenLogprobs
@@ -84,7 +85,7 @@ class Sample:
         self.queue_seconds = 0.0
         self.began = self.token_time = time.monotonic()  # the second is when the latest tokens came
         self._unread = Delta()
-        self._routing = bytearray()
+        self._routing = None if prepared.routing_start is None else RoutingRows()
         self.mask_ids: list[bytes] = []  # of each token's `SamplingMask`
         self._mask_room = prepared.max_mask_ids
         self._options = prepared.prompt.sampling_params
@@ -104,7 +105,8 @@ class Sample:
         self.verified_tokens = max(self.verified_tokens, output.verified_tokens)
         self.verified_drafts = max(self.verified_drafts, output.verified_drafts)
         self.queue_seconds = output.queue_seconds or self.queue_seconds
-        self._routing += output.routing
+        if self._routing:
+            self._routing.extend(output.routing)
         self._unread.prompt_logprobs.extend(output.prompt_logprobs)
         for offset, token in enumerate(output.token_ids):
             if output.logprobs and (mask := output.logprobs[offset].sampling_mask):
@@ -144,10 +146,10 @@ class Sample:
 
     def routed_experts(self) -> LongText | None:
         """Base64 of int32 [rows, layers, experts per token], if asked for. The last token has no row."""
-        if self.prepared.routing_start is None:
+        if self._routing is None or self.prepared.routing_start is None:
             return None
         rows = max(len(self.prepared.input_ids) + self.completion_tokens - 1 - self.prepared.routing_start, 0)
-        return LongText.base64(memoryview(self._routing)[: rows * self.prepared.routing_row_bytes])
+        return self._routing.base64(rows * self.prepared.routing_row_bytes)
 
     def _append(self, token: int) -> Ending | None:
         self.completion_tokens += 1

@@ -1,7 +1,7 @@
 """One HTTP request and its response: JSON in, and JSON or server-sent events out."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 
 from starlette.types import Send
 
@@ -77,10 +77,12 @@ class Exchange:
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._write(pieces, more=False)
 
-    async def _write(self, pieces: Iterable[bytes], more: bool) -> None:
+    async def _write(self, pieces: list[bytes], more: bool) -> None:
         """In parts, so that a client that is not reading has no second copy waiting for it."""
         body, pace = b"", Pace()
-        for piece in pieces:
+        pieces.reverse()
+        while pieces:
+            piece = pieces.pop()  # freeing a gigabyte all at once would stall every stream
             for start in range(0, len(piece), WRITE_BYTES):
                 if len(body) >= WRITE_BYTES:
                     await self._send({"type": "http.response.body", "body": body, "more_body": True})

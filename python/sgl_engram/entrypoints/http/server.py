@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import signal
@@ -26,9 +27,9 @@ logger.setLevel(logging.INFO)  # scripts wait for these lines, whatever the log 
 
 BACKLOG = 4096
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep idle connections, so that they are the ones to close them
-SWITCH_SECONDS = 0.001  # the loop waits this long for the GIL after each system call, while a thread reads a large body
 DRAIN_SECONDS = 30
 LAST_WRITES_SECONDS = 3
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 class Listener(uvicorn.Server):
@@ -59,8 +60,7 @@ class Service:
     async def run(self, manager: TokenizerManager) -> None:
         """Returns after a signal, and raises if the scheduler fails."""
         self._manager = manager
-        gc.freeze()  # a full collection stalls every stream, and need not walk what start-up made
-        sys.setswitchinterval(SWITCH_SECONDS)
+        _keep_pauses_short()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, manager, number)
         logger.info("The server is fired up and ready to roll!")
@@ -108,6 +108,16 @@ async def serve(args: ServerArgs) -> None:
     finally:
         listener.should_exit = True
         await listening
+
+
+def _keep_pauses_short() -> None:
+    """Each of these would otherwise stall every stream."""
+    gc.freeze()  # a full collection need not walk what start-up made
+    sys.setswitchinterval(0.001)  # the loop waits so long for the GIL after each system call, if a thread is busy
+    # Left to itself, glibc puts a long reply's blocks on its heap, and gives the gigabyte back in one call.
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_THRESHOLD, 2 << 20)
+    libc.mallopt(M_TRIM_THRESHOLD, 64 << 20)
 
 
 def _listen(args: ServerArgs) -> socket.socket:

@@ -11,6 +11,7 @@ import orjson
 
 from sgl_engram.entrypoints.http import json_body
 from sgl_engram.entrypoints.http.lazy_json import LazyList, encode, fill
+from sgl_engram.frontend import routing_rows
 from sgl_engram.frontend.errors import RequestError, ServerError
 from sgl_engram.frontend.long_text import LongText
 from sgl_engram.frontend.requests import parse_generate
@@ -101,6 +102,14 @@ class TestSlices(unittest.TestCase):
         plain = {"ids": ids, "data": base64.b64encode(data).decode(), "none": []}
         self.assertEqual(json.loads(b"".join(pieces)), [plain, {"text": text}, [1]])
         self.assertLess(max(map(len, pieces)), 400_000)
+
+    @mock.patch.object(routing_rows, "_BLOCK_BYTES", 3 << 17)
+    def test_routing_is_cut_anywhere_in_its_blocks(self):
+        data, rows = random.Random(0).randbytes(10**6), routing_rows.RoutingRows()
+        for start, end in ((0, 7), (7, 900_000), (900_000, None)):
+            rows.extend(data[start:end])
+        for size in (0, 5, 3 << 17, 800_001, 2 * 10**6):
+            self.assertEqual(base64.b64decode(str(rows.base64(size)), validate=True), data[:size])
 
 
 class TestLargeBatches(FrontCase):

@@ -134,6 +134,8 @@ class TestSlowCopies(HicacheCase):
         self.assertLess(self.loads()[0].after.position, position)
 
     def test_pages_are_not_reused_while_they_are_written(self):
+        self.server = HashServer(pages=12, windows=0, host=HOST)
+        self.copies = self.server.copies
         self.stall()
         self.server.submit(prompt(0, 45), 1)
         self.steps(3)
