@@ -72,7 +72,7 @@ class ChatTemplate(Protocol):
     def call_grammar(self, rules: CallRules, answer: Schema | None, loose_schemas: bool) -> str:
         """A Lark grammar for what follows the reasoning: calls by `rules` or, failing that, JSON by `answer`.
 
-        With `loose_schemas`, tools that are not strict follow their schemas too, with parameters in any order.
+        With `loose_schemas`, tools that are not strict follow their schemas too.
         """
 
     def parser(self, style: ReplyStyle) -> ReplyParser: ...

@@ -1,6 +1,7 @@
 """Walking a JSON Schema: its references, unions and intersections."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Hashable, Iterator, Set
 from typing import Any
 from urllib.parse import unquote
 
@@ -10,6 +11,7 @@ Json = dict[str, Any]
 Branch = list[Json]  # schemas that must all hold, whose `$ref`, `allOf` and `anyOf` have been expanded
 
 MAX_EXPANDED_SCHEMAS = 200_000  # references and unions can multiply without end
+MAX_EXCLUSIVE_OPTIONS = 64  # of a `oneOf`, each of which is compared with every other
 _TYPE_NAMES = {
     str: "string",
     int: "number",
@@ -21,7 +23,8 @@ _TYPE_NAMES = {
 }
 TYPES = frozenset(_TYPE_NAMES.values())
 ANNOTATIONS = frozenset("$schema $id id $comment $defs definitions title description default examples".split())
-_EXPANDED_OR_STRING = ANNOTATIONS | {"$ref", "allOf", "anyOf", "minLength", "maxLength", "pattern", "format"}
+EXPANDED = ("$ref", "allOf", "anyOf")
+_COMPARED_DEPTH = 2  # how deep the member may lie that tells two options apart
 _ONE_SCHEMA = frozenset("items additionalItems additionalProperties contains propertyNames not if then else".split())
 _SCHEMA_LISTS = frozenset(("allOf", "anyOf", "oneOf", "prefixItems", "items"))
 _SCHEMA_MAPS = frozenset(("properties", "patternProperties", "dependentSchemas"))
@@ -34,6 +37,7 @@ class SchemaDocument:
     def __init__(self, root: Json, max_expanded: int = MAX_EXPANDED_SCHEMAS) -> None:
         self.root = root
         self._expanded, self._max_expanded = 0, max_expanded
+        self._derived: dict[tuple[int, tuple[str, ...]], tuple[Json, Json]] = {}
 
     def branches(self, schema: Any) -> list[Branch]:
         """A value is valid if it matches any one of these."""
@@ -54,22 +58,17 @@ class SchemaDocument:
 
     def allowed_types(self, schema: Any) -> set[str]:
         """It may hold a type that no valid value has, but lacks none that one has."""
-        return {name for branch in self.branches(schema) for name in self._branch_types(branch)}
+        return {name for branch in self.branches(schema) for name in self.branch_types(branch)}
 
-    def without_strings(self, schema: Any) -> Json | None:
-        """A schema for the valid values that are not strings. None if there are plainly none."""
-        options = []
+    def exclusive_branches(self, schema: Any, kinds: Set[str]) -> Iterator[Branch]:
+        """As `branches`, for values of these `kinds`. A `oneOf` is expanded too, if its options can be told apart."""
         for branch in self.branches(schema):
-            if others := self._branch_types(branch) - {"string"}:
-                parts = (
-                    {key: value for key, value in part.items() if key not in _EXPANDED_OR_STRING} for part in branch
-                )
-                first, *rest = [part for part in parts if part] or [{}]
-                named = first.get("type", others)
-                is_integer = "number" not in ([named] if isinstance(named, str) else named)
-                first["type"] = sorted("integer" if name == "number" and is_integer else name for name in others)
-                options.append({"allOf": [first, *rest]} if rest else first)
-        return {"anyOf": options} if options else None
+            at = next((at for at, part in enumerate(branch) if "oneOf" in part), None)
+            if at is None or (options := self._exclusive_options(branch, at, kinds)) is None:
+                yield branch
+                continue
+            for option in options:
+                yield from self.exclusive_branches({"allOf": option}, kinds)
 
     def standalone(self, schema: Json) -> Json:
         """A document for `schema` alone, with the definitions that it reaches and without annotations."""
@@ -110,16 +109,60 @@ class SchemaDocument:
         if self._expanded > self._max_expanded:
             raise GrammarError(f"its references and unions expand to over {self._max_expanded} schemas")
 
-    def _branch_types(self, branch: Branch) -> set[str]:
+    def branch_types(self, branch: Branch) -> set[str]:
         allowed = set(TYPES)
         for part in branch:
             allowed &= types(part)
-            if (values := literals(part)) is not None:
-                self.count(len(values))
-                allowed &= set(map(type_of, values))
             if "oneOf" in part:
                 allowed &= self.allowed_types({"anyOf": part["oneOf"]})
-        return allowed
+        values = self.branch_literals(branch)
+        return allowed if values is None else allowed & set(map(type_of, values))
+
+    def branch_literals(self, branch: Branch) -> list[Any] | None:
+        """The values that every `enum` and `const` leaves, if there is any of those."""
+        lists = [values for part in branch if (values := literals(part)) is not None]
+        self.count(sum(map(len, lists)))
+        others = [set(map(_hashable, values)) for values in lists[1:]]
+        return [value for value in lists[0] if all(_hashable(value) in each for each in others)] if lists else None
+
+    def _exclusive_options(self, branch: Branch, at: int, kinds: Set[str]) -> list[list[Any]] | None:
+        """For each option of the `oneOf` in `branch[at]`: the schemas that hold if it alone matches."""
+        options = keyword(branch[at], "oneOf", list, [])
+        if len(options) > MAX_EXCLUSIVE_OPTIONS:
+            return None
+        rest = [self._without(part, EXPANDED + ("oneOf",) * (index == at)) for index, part in enumerate(branch)]
+        exclusive = [[*rest, option] for option in options]
+        for own, other in itertools.permutations(range(len(options)), 2):
+            if self._is_empty([*rest, options[own], options[other]], kinds, _COMPARED_DEPTH):
+                continue
+            only_requires = isinstance(options[other], dict) and options[other].keys() - ANNOTATIONS == {"required"}
+            if not only_requires:
+                return None
+            exclusive[own].append(self._lacking(options[other]))
+        return exclusive
+
+    def _is_empty(self, schemas: list[Any], kinds: Set[str], depth: int) -> bool:
+        """Whether types, literals and required members show that no value of these `kinds` matches all `schemas`."""
+        for branch in self.branches({"allOf": schemas}):
+            allowed = self.branch_types(branch) & kinds
+            members = (member_schemas(branch, name) for name in required_names(branch) if depth)
+            if allowed - {"object"} or (allowed and not any(self._is_empty(m, TYPES, depth - 1) for m in members)):
+                return False
+        return True
+
+    def _without(self, part: Json, names: tuple[str, ...]) -> Json:
+        if part.keys().isdisjoint(names):
+            return part
+        return self._derive(part, names, {name: value for name, value in part.items() if name not in names})
+
+    def _lacking(self, part: Json) -> Json:
+        """Matches the objects that lack a member which `part` requires."""
+        options = [{"properties": {name: False}} for name in required_names([part])]
+        return self._derive(part, (), {"type": "object", "anyOf": options})
+
+    def _derive(self, part: Json, how: tuple[str, ...], derived: Json) -> Json:
+        """The same object each time, since a recursive schema is recognised by the ids of its parts."""
+        return self._derived.setdefault((id(part), how), (part, derived))[1]
 
     def _resolve(self, reference: Any) -> Any:
         document, _, pointer = unquote(str(reference)).partition("#")
@@ -163,6 +206,29 @@ def literals(schema: Json) -> list[Any] | None:
     if "const" not in schema:
         return values
     return [schema["const"]] if values is None or schema["const"] in values else []
+
+
+def required_names(branch: Branch) -> dict[str, None]:
+    """Draft 3's `required: true`, on a member's own schema, names none."""
+    parts = (part for part in branch if not isinstance(part.get("required"), bool))
+    return dict.fromkeys(str(name) for part in parts for name in keyword(part, "required", list, []))
+
+
+def member_schemas(branch: Branch, name: str | None) -> list[Any]:
+    """Those that an object's member must match. None stands for any name that the branch does not list."""
+    return [
+        keyword(part, "properties", dict, {}).get(
+            name, "patternProperties" in part or part.get("additionalProperties", True)
+        )
+        for part in branch
+    ]
+
+
+def _hashable(value: Any) -> Hashable:
+    """Equal for equal JSON values: 1 is 1.0, and is not true."""
+    if isinstance(value, dict):
+        return frozenset((name, _hashable(member)) for name, member in value.items())
+    return tuple(map(_hashable, value)) if type_of(value) == "array" else (type_of(value), value)
 
 
 def objects(value: Any) -> Iterator[Json]:

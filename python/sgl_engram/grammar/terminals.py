@@ -1,8 +1,7 @@
-"""Lark terminals for what llguidance's `%json` cannot match: unquoted strings, and bounded numbers with exponents."""
+"""Lark terminals for unquoted strings, which llguidance's `%json` cannot match."""
 
 import collections
 import json
-import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -125,43 +124,6 @@ class RawStrings:
 
     def _named(self, strings: Strings) -> str:
         return strings if isinstance(strings, str) else self._define(" | ".join(map(literal, sorted(strings))))
-
-
-def exponent_numbers(branch: Branch) -> str | None:
-    """Numbers like 1e-05, as Python prints them, from the powers of ten that lie wholly within the branch's bounds."""
-    others = ("multipleOf", "enum", "const", "oneOf", "not", "if")
-    if any(not _allows_fractions(part) or not part.keys().isdisjoint(others) for part in branch):
-        return None
-    bounds = [(name, part[name]) for part in branch for name in _BOUNDS if type(part.get(name)) in (int, float)]
-    if not bounds or any(part.get(name) is True for part in branch for name in _BOUNDS):  # draft 4's exclusive bounds
-        return None
-
-    def is_within(number: float) -> bool:
-        return all(_BOUNDS[name](number, bound) for name, bound in bounds)
-
-    patterns = [re.escape(repr(bound)) for _, bound in bounds if "e" in repr(bound) and is_within(bound)]
-    for sign in ("", "-"):
-        powers = [
-            re.escape(f"{power:+03}")
-            for power in _POWERS
-            if is_within(float(f"{sign}1e{power}")) and is_within(math.nextafter(float(f"{sign}1e{power + 1}"), 0))
-        ]
-        patterns += [rf"{sign}[1-9](\.\d{{1,16}})?e({'|'.join(powers)})"] if powers else []
-    return _regex("|".join(patterns)) if patterns else None
-
-
-def _allows_fractions(schema: Json) -> bool:
-    named = schema.get("type", "number")
-    return named == "number" or (isinstance(named, list) and "number" in named)
-
-
-_POWERS = (*range(-40, -4), *range(16, 40))
-_BOUNDS: dict[str, Callable[[float, float], bool]] = {
-    "minimum": lambda number, bound: number >= bound,
-    "maximum": lambda number, bound: number <= bound,
-    "exclusiveMinimum": lambda number, bound: number > bound,
-    "exclusiveMaximum": lambda number, bound: number < bound,
-}
 
 
 def literal(text: str) -> str:

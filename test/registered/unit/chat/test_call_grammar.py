@@ -29,6 +29,7 @@ BERTH = {
         "crew": {"type": "array", "items": {"$ref": "#/$defs/sailor"}, "maxItems": 2},
     },
     "required": ["boat", "metres"],
+    "additionalProperties": False,
     "$defs": {"sailor": {"type": "object", "properties": {"age": {"enum": [7, 8]}}, "additionalProperties": False}},
 }
 NORTH, BOAT = invoke("camera", gate="north"), invoke("berth", boat="a", metres=3)
@@ -88,7 +89,7 @@ class GrammarTest(FrontCase):
 
     async def test_only_a_strict_tool_is_refused_for_its_schema(self):
         vast = {"properties": {f"p{k}": {"$ref": "#"} for k in range(900)}}
-        for schema in ({"oneOf": [{}]}, {"properties": {"a": {"type": "knot"}}}, {"required": 1}, vast):
+        for schema in ({"oneOf": [{}, {}]}, {"properties": {"a": {"type": "knot"}}}, {"required": 1}, vast):
             guidance = await self.guidance(tools=[tool(parameters=schema)], tool_choice="required")
             self.assert_language(guidance, [calls(NORTH)], ["Hi"])
             await self.assert_refused({"messages": [user("Go")], "tools": [tool("x", schema, strict=True)]}, "tool")

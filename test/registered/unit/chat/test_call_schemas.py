@@ -32,9 +32,9 @@ STRINGS = [
     *['{"x": 1}', "<think>", "｜DSML｜", "x/y", "A-1", "2024-02-29", "2023-02-29", "10.0.0.1", "::1", "1::2::3"],
     *["123e4567-e89b-12d3-a456-426614174000", "The quick brown fox, and the lazy dog."],
 ]
-NUMBERS = [0, 1, 2, 7, -3, 100, 1234567, 0.5, -1.25, 99.9]
+NUMBERS = [0, 1, 2, 7, -3, 100, 1234567, 0.5, -1.25, 99.9, 1.0, 7.0, -3.0, 0.0, 3e20, -1e16, 4.5e-120]
 NESTED = [[], [1], [1, 2, 3], ["a"], ["ab", "é\n"], [{"x": 1}], {}, {"x": 1}, {"x": "a"}, {"x": 2, "y": "ab"}]
-VALUES = [*STRINGS, *NUMBERS, 1e-05, -2.5e-07, True, False, None, *NESTED, {"x": {"x": {}}}]
+VALUES = [*STRINGS, *NUMBERS, 1e-05, -2.5e-07, True, False, None, *NESTED, {"x": {"x": {}}}, "a\x7f\x01"]
 PATTERNS = [
     *["^[a-z]+$", "b", "^a", "c$", "^a$|^b$", "^(a|ab)$", r"^\d+$", r"^[\w-]{2,3}$", "(^a)|(s$)", "/", r"^\S*$"],
     *["^(?!a)[a-z]*$", r"^(?=.*\d).{3}$", r"[|$^(]", r"\.$", "^$", "^(?:a|b)+", r"\\"],
@@ -95,8 +95,64 @@ def value_schema(rng, definitions, depth=0):
         lambda: {"type": "string", "if": string(), "then": string(), "else": string()},
         lambda: {"type": "array", "items": {"type": rng.choice(["integer", "string", "object"])}, "maxItems": 2},
         lambda: {"type": "object", "properties": {"x": {}, "y": {"$ref": "#/$defs/word"}}, "required": ["x"]},
+        lambda: {"enum": [{"x": 1, "y": [2, "a"]}, [1, {}], True]},
     ]
     return rng.choice(leaves + composites * (depth < 2))()
+
+
+def nested_schema(rng, depth=0):
+    """Of what lies inside an array or object, where strings are JSON too."""
+
+    def inner():
+        return nested_schema(rng, depth + 1)
+
+    def members(**fixed):
+        properties = {name: inner() for name in rng.sample(["x", "y", 'q"\n'], rng.randrange(4))} | fixed
+        required = [name for name in properties if name in fixed or rng.random() < 0.4]
+        others = rng.choice([{}, {"additionalProperties": False}, {"additionalProperties": inner()}])
+        return {"type": "object", "properties": properties, "required": required} | others
+
+    def count():
+        return {rng.choice(["minItems", "maxItems"]): rng.randrange(4) for _ in range(rng.randrange(3))}
+
+    bound = {rng.choice(["minimum", "maximum", "exclusiveMinimum"]): rng.choice([0, 1, 7, -2.5e-7, 2e-5])}
+    leaves = [
+        {"type": "string"},
+        {"type": ["string", "null"], "minLength": 1, "maxLength": 3},
+        {"type": "string", "pattern": "^[a-z]+$"},
+        {"type": rng.choice(["integer", "number", "boolean"])},
+        {"type": rng.choice(["integer", "number"])} | bound,
+        {"enum": rng.sample(VALUES, 4)},
+        {},
+    ]
+    composites = [
+        members,
+        members,
+        lambda: {"type": "array", "items": inner()} | count(),
+        lambda: {"type": "array", "prefixItems": [inner(), inner()], "items": rng.choice([False, inner()])} | count(),
+        lambda: {"anyOf": [inner(), inner()]},
+        lambda: {"oneOf": [members(kind={"const": kind}) for kind in ("a", 1, True)]},
+        lambda: members() | {"oneOf": [{"required": ["x"]}, {"required": ["y", "z"]}]},
+    ]
+    return rng.choice(composites)() if depth == 0 or (depth < 3 and rng.random() < 0.4) else rng.choice(leaves)
+
+
+def near_value(rng, schema):
+    """A value that is likely to be valid, with its members in any order."""
+    if not isinstance(schema, dict) or rng.random() < 0.04:
+        return rng.choice(VALUES)
+    if options := schema.get("anyOf") or schema.get("oneOf"):
+        rest = {name: value for name, value in schema.items() if not name.endswith("Of")}
+        return near_value(rng, (option := rng.choice(options)) | rest | {"also": option.get("required", [])})
+    if schema.get("type") == "array":
+        items = schema.get("prefixItems", []) + [schema["items"]] * 4
+        return [near_value(rng, item) for item in items[: rng.randrange(5)]]
+    if schema.get("type") == "object":
+        needed = [*schema["required"], *schema.get("also", [])]
+        names = sorted({*needed, *(name for name in [*schema["properties"], "z"] if rng.random() < 0.4)})
+        schemas = {name: schema["properties"].get(name, schema.get("additionalProperties")) for name in names}
+        return {name: near_value(rng, schemas[name]) for name in rng.sample(names, len(names))}
+    return rng.choice([*filter(jsonschema.Draft202012Validator(schema).is_valid, rng.sample(VALUES, 25))] or VALUES)
 
 
 def tool_schema(rng):
@@ -110,8 +166,9 @@ def tool_schema(rng):
         "type": "object",
         "properties": {name: value_schema(rng, definitions) for name in names},
         "required": [name for name in names if rng.random() < 0.5],
-        "additionalProperties": rng.choice([False, False, True, {"type": "string", "maxLength": 2}]),
     }
+    if (others := rng.choice([None, False, False, True, {"type": "string", "maxLength": 2}])) is not None:
+        body["additionalProperties"] = others
     definitions["body"] = body
     top = rng.choice([body, body, {"$ref": "#/$defs/body"}, {"allOf": [body, {"required": names[:1]}]}])
     return top | {"$defs": definitions}, names
@@ -162,13 +219,44 @@ class CallSchemasTest(unittest.TestCase):
             for _ in range(12):
                 arguments = {
                     name: rng.choice(fitting[name] if fitting[name] and rng.random() < 0.7 else VALUES)
-                    for name in names
+                    for name in rng.sample(names, len(names))
                     if rng.random() < 0.85
                 } | ({"other": rng.choice(VALUES)} if rng.random() < 0.2 else {})
                 verdicts.append(validator.is_valid(arguments))
                 self.assertEqual(self.passes(matcher, arguments), verdicts[-1], (arguments, schema))
         self.assertGreater(min(verdicts.count(True), verdicts.count(False)), 3 * self.schemas)
         self.assertGreater(len(verdicts), 0.9 * 12 * self.schemas)
+
+    def test_nested_values_and_unions_at_the_top(self):
+        rng, verdicts = random.Random(2), []
+        for _ in range(self.schemas // 2):
+            schema = nested_schema(rng)
+            if "oneOf" not in schema or 'q\\"' in json.dumps(schema):
+                schema = {"type": "object", "properties": {"a": schema}, "required": []}
+            validator = jsonschema.Draft202012Validator(schema)
+            try:
+                matcher = self.matcher(schema)
+            except ChatError as error:
+                self.assertRegex(str(error), "allows no value", schema)
+                continue
+            for arguments in (
+                near_value(rng, schema | {"required": ["a"]} if "oneOf" not in schema else schema) for _ in range(12)
+            ):
+                if isinstance(arguments, dict):
+                    verdicts.append(validator.is_valid(arguments))
+                    self.assertEqual(self.passes(matcher, arguments), verdicts[-1], (arguments, schema))
+        self.assertGreater(min(verdicts.count(True), verdicts.count(False)), self.schemas)
+
+    def test_long_and_wide_values(self):
+        names = [f"p{at}" for at in range(70)]
+        wide = self.matcher({"properties": {"a": {"required": names}}})
+        self.assertTrue(self.passes(wide, {"a": dict.fromkeys(names[63:] + names[62::-1], 1)}))
+        self.assertFalse(self.passes(wide, {"a": dict.fromkeys(names[:-1], 1)}))
+        links = {f"d{at}": {"properties": {"k": {"$ref": f"#/$defs/d{(at + 1) % 100}"}}} for at in range(100)}
+        self.assertTrue(self.passes(self.matcher({"$ref": "#/$defs/d0", "$defs": links}), {"k": {"k": 1}}))
+        table = self.matcher({"properties": {"a": {"properties": {"x": {}}}, "b": {"maxItems": 10**6}}})
+        ids = self.encoded({"a": {f"k{at}": at for at in range(2500)}, "b": [0] * 2500})
+        self.assertTrue(table.consume_tokens(ids), table.get_error())
 
     def test_patterns_and_formats(self):
         for pattern in PATTERNS:
@@ -191,6 +279,13 @@ class CallSchemasTest(unittest.TestCase):
         matcher = self.matcher({"properties": {"a": {"type": "number", "exclusiveMinimum": 1e-7, "maximum": 1e-5}}})
         numbers = [1e-8, 1e-7, 1e-6, 9.5e-6, 1e-5, 1.5e-5, -1e-6, 1e20]
         self.assertEqual([number for number in numbers if self.passes(matcher, {"a": number})], [1e-6, 9.5e-6, 1e-5])
+        sizes = [1e-9, 2e-6, 2.09e-6, 2.1e-6, 2.11e-6, 2.2e-6, 9.9e-6, 1e-5, 1, 1e16, 3.5e20, 3.51e20, 1e300]
+        numbers = sizes + [-size for size in sizes]
+        for name, bound in itertools.product(("minimum", "maximum", "exclusiveMinimum"), (2.1e-6, -2.1e-6, 1e-5)):
+            schema = {"properties": {"a": {"type": "number", name: bound}}}
+            matcher, validator = self.matcher(schema), jsonschema.Draft202012Validator(schema)
+            for arguments in ({"a": number} for number in numbers):
+                self.assertEqual(self.passes(matcher, arguments), validator.is_valid(arguments), (schema, arguments))
 
     def test_a_union_at_the_top(self):
         one = {"properties": {"kind": {"const": "one"}, "a": {"type": "integer"}}, "required": ["kind", "a"]}
@@ -226,6 +321,7 @@ class CallSchemasTest(unittest.TestCase):
             ({"$ref": "#"}, "refers only to itself"),
             ({"$ref": "#/$defs/d0", "$defs": doubling}, "expand to over"),
             ({"minProperties": 1}, "`minProperties` at the top"),
+            ({"oneOf": [{}, {"type": "object"}]}, "`oneOf` at the top, whose options may overlap"),
             ({"type": "string"}, "allows no object"),
             ({"properties": {"a": {"maxLength": "3"}}}, "`maxLength` cannot be"),
             ({"properties": {"a": False}, "required": ["a"]}, "allows no value"),
