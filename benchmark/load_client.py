@@ -44,6 +44,7 @@ class Report:
 class _MetaInfo(msgspec.Struct):
     completion_tokens: int
     cached_tokens: int = 0
+    finish_reason: dict[str, object] | None = None
 
 
 class _Event(msgspec.Struct):
@@ -66,7 +67,7 @@ class _Stream(asyncio.Protocol):
     def on_body(self, body: bytes) -> None:
         *events, self.unparsed = (self.unparsed + body).split(b"\n\n")
         for event in events:
-            if event != b"data: [DONE]":
+            if event.startswith(b"data: {") and (self.first or not _is_keep_alive(event.removeprefix(b"data: "))):
                 self.last = time.perf_counter(), event.removeprefix(b"data: ")
                 self.first = self.first or self.last
 
@@ -77,6 +78,11 @@ class _Stream(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         if not self.done.done():
             self.done.set_exception(RuntimeError(f"The connection was lost in mid-reply: {error}"))
+
+
+def _is_keep_alive(event: bytes) -> bool:
+    meta_info = msgspec.json.decode(event, type=_Event).meta_info
+    return meta_info is not None and not meta_info.completion_tokens and not meta_info.finish_reason
 
 
 def _meta_info(event: bytes) -> _MetaInfo:

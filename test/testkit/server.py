@@ -66,15 +66,20 @@ class Server:
         with ThreadPoolExecutor(len(bodies)) as pool:
             return list(pool.map(lambda body: self.post(path, body), bodies))
 
-    def stream(self, path, body, ends_with_done=True):
-        """Yields the JSON of each event before `[DONE]`. Closing the generator disconnects."""
+    def stream(self, path, body, ends_with_done=True, keep_alives=False):
+        """Yields the JSON of each event before `[DONE]`. Closing the generator disconnects.
+
+        A slow machine adds keep-alive events to /generate, so those before the first token are left out by default.
+        """
         with self._exchange("POST", path, {**body, "stream": True}, None) as response:
             assert response.status == 200, f"{path} answered {response.status}: {response.read()!r}"
             for line in response:
                 if line.strip() == b"data: [DONE]":
                     return
                 if line.startswith(b"data: "):
-                    yield json.loads(line.removeprefix(b"data: "))
+                    info = (event := json.loads(line.removeprefix(b"data: "))).get("meta_info")
+                    if keep_alives or not info or info["completion_tokens"] or info["finish_reason"]:
+                        yield event
             assert not ends_with_done, f"the stream ended without [DONE]\n{_tail(self.log_path)}"
 
     def _expect_success(self, method, path, body):

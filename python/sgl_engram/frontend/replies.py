@@ -28,6 +28,7 @@ class GenerateReplies:
         self._batched = batched
         self._tokenizer = tokenizer
         self._listing = listing
+        self._latest: dict[int, Json] = {}  # by sample that has had an event: what the next one repeats
 
     async def whole(self) -> Json | list[Json]:
         samples = await self._generation.finished()
@@ -39,17 +40,24 @@ class GenerateReplies:
 
     async def events(self, incremental: bool) -> AsyncIterator[list[Json]]:
         """Yields the events that are ready together."""
-        latest: dict[int, Json] = {}
         async for samples in self._generation:
             events = []
             for sample in samples:
-                earlier = latest.get(sample.index)
-                event = self._reply(sample, is_first=earlier is None)
-                if earlier and not incremental:
-                    _prepend(earlier, event)
-                latest[sample.index] = {} if incremental or sample.ending else event
-                events.append(event | {"index": sample.index} if self._batched else event)
+                events.append(self._event(sample, self._reply(sample, is_first=sample.index not in self._latest)))
+                self._latest[sample.index] = {} if incremental or sample.ending else events[-1]
             yield events
+
+    def keep_alive(self) -> list[Json]:
+        """An event with nothing new. SGLang's clients read every line as JSON, so a comment would fail them."""
+        if (sample := next((sample for sample in self._generation.samples if not sample.ending), None)) is None:
+            return []
+        reply = {"text": "", "output_ids": [], "meta_info": self.meta_info(sample, Delta(), is_first=False)}
+        return [self._event(sample, reply)]
+
+    def _event(self, sample: Sample, reply: Json) -> Json:
+        if earlier := self._latest.get(sample.index):
+            _prepend(earlier, reply)
+        return reply | {"index": sample.index} if self._batched else reply
 
     def _reply(self, sample: Sample, is_first: bool) -> Json:
         if not self._batched:

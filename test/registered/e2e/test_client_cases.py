@@ -187,6 +187,9 @@ class ScriptedTest(CasesCase):
         first = [next(stream) for stream in streams]
         completions = events(self.server, "/v1/completions", {"prompt": "Hi"})
         self.assertEqual(next(completions)["choices"][0]["text"], "")
+        native = self.server.stream("/generate", {"text": "Hi"}, keep_alives=True)
+        self.assertEqual(next(native)["output_ids"], [])
+        native.close()
         self.assertEqual([first[0]["type"], next(messages)["type"]], ["message_start", "ping"])
         kinds = [event["type"] for event in (first[1], next(responses), next(responses))]
         self.assertEqual(kinds, ["response.created", "response.in_progress", "response.in_progress"])

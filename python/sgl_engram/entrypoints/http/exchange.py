@@ -36,12 +36,12 @@ class Exchange:
         await self._reply([body], kind)
 
     async def stream(
-        self, batches: AsyncIterator[list[Json]], keep_alive: Callable[[], list[Json]] = list, named: bool = False
+        self, batches: AsyncIterator[list[Json]], keep_alive: Callable[[], list[Json]], named: bool = False
     ) -> None:
         """Sends each batch of events in one write. While the client is not reading, `batches` is not read either.
 
-        A stream that has been silent for a while gets the events of `keep_alive`, or else a comment line. `named`
-        events are labelled with their `type`, and no `[DONE]` follows them.
+        A stream that has been silent for a while gets the events of `keep_alive`. `named` events are labelled with
+        their `type`, and no `[DONE]` follows them.
         """
         await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         writing, writes = asyncio.Lock(), 0
@@ -49,7 +49,7 @@ class Exchange:
         async def write(events: list[Json]) -> None:
             nonlocal writes
             lists: list[Lazy] = []
-            body = b"".join([_event(event, named, lists) for event in events]) or b": working\n\n"
+            body = b"".join([_event(event, named, lists) for event in events])
             async with writing:
                 await self._write(await fill(body, lists) if lists else [body], more=True)
             writes += 1
@@ -58,8 +58,8 @@ class Exchange:
             while True:
                 before = writes
                 await asyncio.sleep(KEEP_ALIVE_SECONDS / 2)
-                if writes == before and not writing.locked():
-                    await write(keep_alive())
+                if writes == before and not writing.locked() and (events := keep_alive()):
+                    await write(events)
 
         timer = asyncio.create_task(break_silences())
         try:

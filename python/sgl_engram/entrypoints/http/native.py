@@ -18,7 +18,8 @@ async def generate(manager: TokenizerManager, exchange: Exchange) -> None:
     with await manager.submit(request.prompts, bootstrap=exchange.bootstrap) as generation:
         replies = GenerateReplies(generation, request.batched, manager.tokenizer, LazyList)
         if request.stream:
-            await exchange.stream(replies.events(manager.args.incremental_streaming_output))
+            # It has no opening event: as with SGLang, clients time the first token by the first event.
+            await exchange.stream(replies.events(manager.args.incremental_streaming_output), replies.keep_alive)
         else:
             await exchange.reply(await replies.whole())
 

@@ -142,6 +142,7 @@ class CompletionReplies:
         )
 
     async def chunks(self) -> AsyncIterator[list[Json]]:
+        yield self.keep_alive()
         async for samples in self._generation:
             yield [self._chunk(sample, self._choices[sample.index].read()) for sample in samples]
         if extension := routing_extension(self._generation.samples[0]):

@@ -15,7 +15,6 @@ import PIL.Image
 
 from sgl_engram import Engine
 from sgl_engram.entrypoints.dialects.chat_completions_request import FIELDS
-from sgl_engram.entrypoints.http import exchange
 from sgl_engram.frontend import images
 from testkit.chat import CAMERA, CASES, COLOURS, FULL, IMAGE, calls, expected_ids, ids, image, invoke, say, tool, user
 from testkit.fixtures import REPOSITORY, TINY_CHECKPOINT
@@ -232,18 +231,6 @@ class ClientsTest(unittest.TestCase):
     def test_the_docs_list_every_field(self):
         docs = "".join((REPOSITORY / "docs" / name).read_text() for name in ("api.md", "chat.md"))
         self.assertEqual(FIELDS - set(re.findall(r"`(\w+)", docs)), set())
-
-
-class KeepAliveTest(unittest.IsolatedAsyncioTestCase):
-    async def test_a_stream_with_no_event_of_its_own_for_a_silence_gets_a_comment(self):
-        bodies = asyncio.Queue()
-
-        async def batches():
-            self.assertEqual([await bodies.get() for _ in range(2)], [None, b": working\n\n"])
-            yield []
-
-        with mock.patch.object(exchange, "KEEP_ALIVE_SECONDS", 0.01):
-            await exchange.Exchange({}, {}, {}, lambda message: bodies.put(message.get("body"))).stream(batches())
 
 
 class EngineTest(unittest.TestCase):
