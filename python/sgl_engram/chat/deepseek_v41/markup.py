@@ -88,13 +88,14 @@ class Lexer:
         attributes = {key: "".join(values) for key, *values in _ATTRIBUTE.findall(rest)}
         if is_cut and not (name == "invoke" and bracket == "<"):
             return [Tag(bracket + DSML + body)]
-        return [Tag(bracket + DSML + body, name, bracket == "</", bool(slash), attributes)]
+        return [Tag(bracket + DSML + body, name, bracket == "</", bool(slash) and not is_cut, attributes)]
 
 
 @dataclass
 class _Call:
     name: str
     is_damaged: bool = False
+    is_self_closed: bool = False  # it ends at whatever comes next, unless that is a parameter
     arguments: dict[str, str] = field(default_factory=dict)  # values as JSON
     parameter: Tag | None = None  # the one that is open
     value: list[str] = field(default_factory=list)
@@ -122,6 +123,11 @@ class CallReader:
         return bool(self._call and self._call.parameter)
 
     def read(self, piece: str | Tag) -> None:
+        if self._call and self._call.is_self_closed:
+            if isinstance(piece, Tag) and piece.name == "parameter" and not piece.closes:
+                self._call.is_self_closed = False
+            elif isinstance(piece, Tag) or piece.strip():
+                self._end_call()
         call = self._call
         if isinstance(piece, str):
             if call and call.parameter:
@@ -137,15 +143,14 @@ class CallReader:
             self._end_parameter(is_closed=False)
             call.parameter = piece
             if piece.self_closed:
+                call.value.append(piece.attributes.get("value", ""))
                 self._end_parameter(is_closed=True)
         elif piece.name:
             if call and call.parameter:  # this tag may be part of the value
                 call.is_damaged = True
             self._end_call()
             if piece.name == "invoke":
-                self._call = self._begin(piece.attributes.get("name", ""))
-                if piece.self_closed:
-                    self._end_call()
+                self._open_call(piece)
         elif call:
             call.is_damaged = True
 
@@ -155,12 +160,22 @@ class CallReader:
             if call.parameter and not call.name:  # a stray tag, and the answer after it
                 self.prose, self._call = self.prose + call.value, None
                 return
-            call.is_damaged |= not is_complete or call.parameter is not None or self._lacks_arguments(call)
+            if not call.is_self_closed:
+                call.is_damaged |= not is_complete or call.parameter is not None or self._lacks_arguments(call)
             self._end_call()
 
     def _begin(self, name: str) -> _Call:
         self.has_begun = True
         return _Call(name, is_damaged=not (name and self._schemas))
+
+    def _open_call(self, tag: Tag) -> None:
+        """An attribute that is named after one of the tool's parameters is that argument."""
+        call = self._call = self._begin(tag.attributes.get("name", ""))
+        for name, text in tag.attributes.items():
+            if name != "name" and self._allowed_types(call.name, name) is not None:
+                call.parameter, call.value = Tag("", attributes={"name": name}), [text]
+                self._end_parameter(is_closed=True)
+        call.is_self_closed = tag.self_closed
 
     def _close(self, name: str) -> None:
         if name in ("invoke", "calls"):
@@ -199,21 +214,22 @@ class CallReader:
             return _quoted(text)
         if marked == "false" and _json_type(word):
             return word
-        allowed = self._allowed_types(call.name, tag.attributes.get("name", ""))
+        allowed = self._allowed_types(call.name, tag.attributes.get("name", "")) or TYPES
         spelled = _PYTHON_WORDS.get(word, word) if marked == "false" or "string" not in allowed else word
         if _json_type(spelled) in allowed - {"string"}:
             return spelled
         is_broken_json = word.startswith(("{", "[", '"')) or word.lstrip("-") in ("", "NaN", "Infinity")
         return None if marked == "false" and is_broken_json else _quoted(text)
 
-    def _allowed_types(self, tool: str, parameter: str) -> Set[str]:
+    def _allowed_types(self, tool: str, parameter: str) -> Set[str] | None:
+        """None if the tool is not known to have this parameter."""
         document = SchemaDocument(self._schemas.get(tool, {}), _MAX_EXPANDED_SCHEMAS)
         try:
             parts = [part for branch in document.branches(document.root) for part in branch]
             schemas = [own[parameter] for part in parts if parameter in (own := keyword(part, "properties", dict, {}))]
-            return document.allowed_types({"anyOf": schemas or [True]})
+            return document.allowed_types({"anyOf": schemas}) if schemas else None
         except (GrammarError, RecursionError):
-            return TYPES
+            return None
 
     def _lacks_arguments(self, call: _Call) -> bool:
         document = SchemaDocument(self._schemas.get(call.name, {}), _MAX_EXPANDED_SCHEMAS)

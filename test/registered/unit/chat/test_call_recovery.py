@@ -67,6 +67,9 @@ class RecoveryTest(unittest.TestCase):
             (WHOLE.replace(END_PARAMETER, f"</{D} param>"), SEED),
             (WHOLE.replace(f"{END_PARAMETER}\n", f"</{D} parameter"), SEED),
             (WHOLE + END, SEED),
+            (WHOLE.replace('"jot">', '"jot"/>'), SEED),
+            (f'<{D} invoke name="jot" id="1" text="seed" copies="2"/>', both),
+            (JOT + f'<{D} parameter name="text" value="seed"/>' + END, SEED),
         ]:
             with self.subTest(markup):
                 self.assertEqual(read("Hi" + calls(markup, WHOLE)), ("", "Hi", [expected, SEED], 0))
@@ -101,6 +104,14 @@ class RecoveryTest(unittest.TestCase):
         self.assertEqual(read(text.partition(END_PARAMETER)[0]), ("", "", [], 1))
         self.assertEqual(read(JOT + parameter("copies", 2)), ("", "", [], 1))
         self.assertEqual(read(f"\n\n<{D} calls>\n{WHOLE}</{D} ca", is_complete=False), ("", "", [SEED], 0))
+
+    def test_a_cut_sends_only_the_calls_that_had_ended(self):
+        made = [f'<{D} invoke name="rest"/>', WHOLE.rstrip(), f'<{D} invoke name="rest"/>']
+        text = calls(*made)
+        ends = [text.index("".join(made[:count])) + len("".join(made[:count])) for count in (1, 2, 3)]
+        for cut in (cut for cut in range(len(text)) if text[:cut].count("｜") % 2 == 0):
+            sent = [REST, SEED, REST][: sum(end <= cut for end in ends)]
+            self.assertEqual(read(text[:cut], is_complete=False)[2], sent, text[:cut])
 
     def test_a_stray_tag_does_not_swallow_the_answer(self):
         for stray in (END, END_PARAMETER, f"</{D} calls>", f"<{D} calls>\n", f"<{D} foo>", f"<{D}", calls(), D):
