@@ -1,9 +1,12 @@
 """Behind SGLang's real router, a split request gets the single server's answer on either transport."""
 
+import base64
 import contextlib
 import http.client
 import json
+import math
 import unittest
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 
 from testkit import split_cases
@@ -50,6 +53,28 @@ class TestTcp(split_cases.SplitCase):
         assert_exact(last, request, GOLDENS["len17"])
         *_, last = self.router.stream("/generate", request_for(GOLDENS["len17"], return_logprob=False))
         self.assertEqual(last["output_ids"], GOLDENS["len17"].greedy_ids)
+
+    def test_sampled_logprobs_and_masks_follow_from_the_models_own_scores(self):
+        """The first token's come from prefill, and the others from decode, with drafts."""
+        prompt, vocabulary = GOLDENS["len17"].input_ids, 1024
+        sampling = {"temperature": 0.7, "top_k": 5, "presence_penalty": 1.5, "logit_bias": {"200": 9}}
+        sampling |= {"max_new_tokens": 8, "sampling_seed": 1, "ignore_eos": True}
+        body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True, "return_sampling_mask": True}
+        reply = self.pair.post("/generate", body)
+        tokens, info = reply["output_ids"], reply["meta_info"]
+        scoring = greedy(prompt + tokens, 1, return_logprob=True, logprob_start_len=0, top_logprobs_num=vocabulary)
+        rows = self.pair.post("/generate", scoring)["meta_info"]["input_top_logprobs"][len(prompt) :]
+        for at, (token, row) in enumerate(zip(tokens, rows, strict=True)):
+            scores = {t: (score + 9 * (t == 200) - 1.5 * (t in tokens[:at])) / 0.7 for score, t, _ in row}
+            kept = sorted(sorted(scores, key=scores.get)[-5:])
+            self.assertEqual(info["output_token_sampling_mask"][at], kept)
+            reported = info["output_token_logprobs"][at][0], info["output_token_sampling_logprobs"][at]
+            for logprob, among in zip(reported, (scores, kept)):
+                self.assertAlmostEqual(logprob, scores[token] - math.log(sum(math.exp(scores[t]) for t in among)), 3)
+        self.assertIn("spec_verify_ct", info)
+        sampling["custom_params"] = {"return_top_p_token_ids": True}
+        kept = base64.b64decode(self.pair.post("/generate", body)["meta_info"]["top_p_token_ids"])
+        self.assertEqual(array("i", kept).tolist(), [t for mask in info["output_token_sampling_mask"] for t in mask])
 
     def test_the_other_routes(self):
         common = {"model": MODEL, "temperature": 0}
