@@ -31,9 +31,9 @@ from sgl_engram.frontend.errors import RequestError
 from sgl_engram.frontend.replies import Json
 from sgl_engram.frontend.requests import Label, SamplingOptions, TopLogprobs, checked, refuse_unsupported
 
-UNSUPPORTED = ("functions", "function_call", "audio", "web_search_options", "chat_template", "documents", "echo")
-# Fields of /generate whose results only `meta_info` has room for.
+UNSUPPORTED = ("functions", "function_call", "audio", "web_search_options", "documents", "echo")
 ROLES = get_args(Role)
+# Fields of /generate whose results only `meta_info` has room for.
 META_INFO_FIELDS = (
     "logprob_start_len",
     "token_ids_logprob",

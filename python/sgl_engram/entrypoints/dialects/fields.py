@@ -59,6 +59,7 @@ FOREIGN_SAMPLING = (
     "truncate_prompt_tokens",
     "include_stop_str_in_output",
 )
+NATIVE_LOGPROBS = ("top_logprobs_num", "token_ids_logprob")  # like `return_*` fields, they ask for data
 MODES = ("auto", "none", "required")
 TOOL_NAME = re.compile(r'[^"<>\s]{1,512}')
 BILLING_LINE = re.compile(r"(?i:x-anthropic-billing-header).{0,4096}?(?=\n|You are|\Z)\s*")
@@ -142,9 +143,10 @@ def sampling_options(fields: Mapping[str, Any], answer: AnswerFormat, **override
 def chat_prompt(
     fields: Mapping[str, Any], rid_prefix: str, options: SamplingOptions, served: Sequence[str] = (), **extras: Any
 ) -> Prompt:
-    """`served` names the protocol's own `return_*` fields."""
+    """`served` names the protocol's own fields that ask for data."""
     refuse_unserved_returns(fields, (*SHARED_FIELDS, *served))
-    refuse_unsupported(fields, (*UNSUPPORTED_INPUTS, "image_data"))
+    refuse_unsupported(fields, (name for name in NATIVE_LOGPROBS if name not in served))
+    refuse_unsupported(fields, (*UNSUPPORTED_INPUTS, "image_data", "chat_template"))
     shared = {name: fields.get(name) for name in (*SHARED_FIELDS, "input_ids")}
     rid = shared["rid"] or rid_prefix + uuid.uuid4().hex
     prompt = parse_prompt(shared | extras | {"rid": rid, "sampling_params": options})

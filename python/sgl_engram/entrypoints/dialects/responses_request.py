@@ -31,7 +31,7 @@ from sgl_engram.frontend.chat_request import ChatRequest
 from sgl_engram.frontend.replies import Json
 from sgl_engram.frontend.requests import Label, TopLogprobs, checked, refuse_unsupported
 
-UNSUPPORTED = ("conversation", "background", "prompt", "response_format")
+UNSUPPORTED = ("conversation", "background", "prompt", "response_format", "logprobs", "continue_final_message")
 TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
 CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 OUTPUTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")

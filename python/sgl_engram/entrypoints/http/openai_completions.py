@@ -10,7 +10,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from sgl_engram.entrypoints.dialects.fields import SHARED_FIELDS, Format, StreamOptions, answer_format, sampling_options
+from sgl_engram.entrypoints.dialects.fields import (
+    NATIVE_LOGPROBS,
+    SHARED_FIELDS,
+    Format,
+    StreamOptions,
+    answer_format,
+    sampling_options,
+)
 from sgl_engram.entrypoints.dialects.writer import completion_usage, routing_extension
 from sgl_engram.entrypoints.http.exchange import Exchange
 from sgl_engram.entrypoints.http.lazy_json import LazyList
@@ -84,7 +91,7 @@ async def completions(manager: TokenizerManager, exchange: Exchange) -> None:
 
 
 def _prompts(request: CompletionRequest, fields: Json) -> list[Prompt]:
-    refuse_unsupported(fields, (*UNSUPPORTED_INPUTS, "image_data", "suffix", "custom_params"))
+    refuse_unsupported(fields, (*UNSUPPORTED_INPUTS, *NATIVE_LOGPROBS, "image_data", "suffix", "custom_params"))
     refuse_unserved_returns(fields, (*SHARED_FIELDS, "return_token_ids"))
     answer = answer_format("response_format", request.response_format)
     is_text = isinstance(request.prompt, str) or any(isinstance(first, str) for first in request.prompt[:1])

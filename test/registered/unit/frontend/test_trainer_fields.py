@@ -8,6 +8,7 @@ from unittest import mock
 
 from sgl_engram.configs.flags import from_keywords
 from sgl_engram.entrypoints.dialects.anthropic_request import read_messages
+from sgl_engram.entrypoints.dialects.responses_request import read_response
 from sgl_engram.frontend import input_processor
 from sgl_engram.frontend.errors import RequestError
 from sgl_engram.frontend.requests import parse_generate
@@ -49,6 +50,14 @@ class TrainerFieldsTest(FrontCase):
         ):
             with self.assertRaisesRegex(RequestError, name):
                 await self.generate(**fields)
+
+    async def test_another_routes_field_is_not_silently_ignored(self):
+        foreign = {"top_logprobs_num": 2, "token_ids_logprob": [5], "chat_template": "x", "logprobs": True}
+        for name, value in foreign.items():
+            await self.assert_refused(HELLO | {name: value}, f"`{name}` is not", read_messages)
+        for name, value in (foreign | {"continue_final_message": True}).items():
+            await self.assert_refused({"input": "Hello", name: value}, f"`{name}` is not", read_response)
+        await self.assert_refused(HELLO | {"top_logprobs_num": 2}, "`top_logprobs_num` is not")
 
     async def test_sglangs_variable_leaves_temperature_out(self):
         for value, expected in (("1", False), ("0", True)):
