@@ -11,6 +11,7 @@ import functools
 import itertools
 import json
 import random
+import re
 import statistics
 import time
 import urllib.request
@@ -26,6 +27,7 @@ R = TypeVar("R")
 Figures = dict[str, float]
 
 ROLLOUT_RUNS = 3
+TOKEN_COUNT = re.compile(rb'"completion_tokens": ?(\d+)')
 
 
 def together(call: Callable[[T], R], items: Sequence[T]) -> list[R]:
@@ -107,13 +109,17 @@ class Traffic:
         return [self._random.randrange(3, 100_000) for _ in range(count)]
 
     def _ask(self, prompt: list[int], tokens: int, stream: bool = True, **fields: bool) -> list[float]:
-        """When it was sent, then when each event, or the whole reply, came."""
+        """When it was sent, then when each event with new tokens, or the whole reply, came."""
         sampling = {"max_new_tokens": tokens, "ignore_eos": True}
         body = json.dumps({"input_ids": prompt, "stream": stream, "sampling_params": sampling} | fields).encode()
         request = urllib.request.Request(self._url + "/generate", body, {"Content-Type": "application/json"})
         sent = time.perf_counter()
         with urllib.request.urlopen(request, timeout=120) as response:
-            return [sent, *(time.perf_counter() for line in response if b"{" in line[:7])]
+            times = {b"0": sent}  # by the count of tokens, which a keep-alive event repeats
+            for line in response:
+                if count := TOKEN_COUNT.search(line):
+                    times.setdefault(count[1], time.perf_counter())
+            return list(times.values())
 
 
 def main() -> None:
