@@ -60,7 +60,8 @@ class TestReadme(unittest.TestCase):
             self.assertIn(f"def {test}(" if test else "def test_", files[file].read_text(), file)
 
     def test_every_link_between_the_docs_leads_somewhere(self):
-        for page in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md"), REPOSITORY / "benchmark/README.md"]:
+        beside_the_code = [REPOSITORY / folder / "README.md" for folder in ("benchmark", "test", "scripts/nano")]
+        for page in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md"), *beside_the_code]:
             for path, heading in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
                 target = page.parent / path if path else page
                 self.assertTrue(target.exists(), f"{page.name} links to {path}")

@@ -115,7 +115,9 @@ class TestServingModes(unittest.TestCase):
                 check_batch(server, self.goldens, prompt_start=scored)
 
     def test_a_drawn_eos_ends_the_ngrams_too(self):
-        reply = start(self.folder).generate(prompt(9), 4, logit_bias={EOS: 100.0})
+        server = start(self.folder)  # a bias would force the draw too, but would show in the logprobs
+        server.runner.ops.sample = lambda logits, draws: torch.full((len(logits),), EOS, dtype=torch.int32)
+        reply = server.generate(prompt(9), 4)
         self.assertEqual(reply.tokens, [EOS] * 4)
         assert_follows(reply, golden_along(self.model, prompt(9), reply.tokens))
 
