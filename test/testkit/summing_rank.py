@@ -36,7 +36,7 @@ def expected_sum(ranks, rows, dtype, seed):
 def graphed(work):
     work()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # NCCL has threads of its own
         result = work()
     return lambda: graph.replay() or result
 

@@ -28,7 +28,7 @@ class TestNcclRanks(unittest.TestCase):
         flags += (*two_machines(), *SIZES)
         self.enterContext(launch_second_machine(*flags, model=other, env=own_host("second")))
         with launch_server(*flags, model=other, env=own_host("first")) as server:
-            self.assertIn("capturing graphs", server.log())
+            self.assertIn("Capturing graphs", server.log())
             server.post("/update_weights_from_disk", {"model_path": str(TINY_CHECKPOINT)})
             assert_greedy_paths(self, GOLDENS, server.post_together("/generate", list(map(request_for, GOLDENS))))
             then(server)

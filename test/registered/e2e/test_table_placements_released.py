@@ -20,7 +20,7 @@ class TestReleasedTier(unittest.TestCase):
             replies, log = server.post_together("/generate", requests), server.log()
         self.assertIn(f"placement {placement}:", log)
         self.assertNotIn("As a fallback", log)
-        self.assertEqual("capturing graphs" in log, graphs)
+        self.assertEqual("Capturing graphs" in log, graphs)
         assert_prompt_scores(self, GOLDENS.values(), replies)
         assert_greedy_paths(self, GOLDENS.values(), replies)
 

@@ -78,7 +78,7 @@ class TestTiny(unittest.TestCase):
         for placement, config in CONFIGS.items():
             with self.subTest(placement), self.assertLogs("sgl_engram") as logs:
                 self.assertEqual(bucketed_replies(self.folder, engram_config=config), expected)
-                self.assertRegex("\n".join(logs.output), f"(?s)placement {placement}:.*capturing graphs")
+                self.assertRegex("\n".join(logs.output), f"(?s)placement {placement}:.*Capturing graphs")
                 self.assertNotIn("As a fallback", "\n".join(logs.output))
 
     def test_float32_is_exact(self):

@@ -1,6 +1,5 @@
 """Sums over ranks have the bits of a float32 sum in rank order, for few rows and many. On a GPU, inside graphs."""
 
-import os
 import socket
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from pathlib import Path
 import torch
 
 import testkit
+from sgl_engram.entrypoints.rank_processes import child_environment
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
 register_cpu_ci(est_time=10, suite="base-a-test-cpu")
@@ -21,7 +21,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 class TestRankSums(unittest.TestCase):
     def start(self, rank, *numbers, listener=()):
         command = list(map(str, [sys.executable, "-m", "testkit.summing_rank", DEVICE, *numbers, *listener]))
-        env = os.environ | {"NCCL_HOSTID": f"host-{rank}", "NCCL_NET": "Socket"}  # so that ranks may share a GPU
+        own_host = {"NCCL_HOSTID": f"host-{rank}", "NCCL_NET": "Socket"}  # so that ranks may share a GPU
+        env = child_environment() | own_host
         process = subprocess.Popen(
             command, cwd=Path(testkit.__file__).parents[1], env=env, stdout=subprocess.PIPE, pass_fds=listener
         )
