@@ -40,7 +40,7 @@ class HashServer:
         self.memory = KVCacheManager(pools, routing, not args.disable_radix_cache, self.copies)
         self.runner, self.replies = hash_model.HashRunner(pools), Replies()
         if self.copies:
-            self.copies.watch(self.runner, page_size)
+            self.copies.watch(self.runner)
         policy = VerifyPolicy(drafts, 3, None) if drafts else None
         self.scheduler = Scheduler(args, pools.spec.cone, chunk, self.memory, policy, self.replies)
         self.loop = EventLoop(self.scheduler, self.runner, Ranks(Parallel(), hash_model.LAYERS + 1))

@@ -26,11 +26,10 @@ class SlowCopies(HostPools):
         for name in ("save_window", "load_window"):
             setattr(pools, name, self._logging(getattr(pools, name)))
 
-    def watch(self, runner, page_size):
+    def watch(self, runner):
         def sample(output):
             for span in output.spans:
-                written = span.run.allocation.pages[max(span.start, span.run.plan.cached) // page_size :]
-                self.used += [("page", page) for page in written]
+                self.used += [("page", page) for page in span.run.allocation.pages]
             position = len(self.used)
 
             def wait():
@@ -44,10 +43,10 @@ class SlowCopies(HostPools):
     def fence(self):
         return SimpleNamespace(synchronize=lambda: None, position=len(self.used))
 
-    def ended(self, copies, idle):
+    def ended(self, copies):
         for future in [future for future in self.in_flight if self.ends()]:
             self.finish(future)
-        return super().ended(copies, idle=False)
+        return super().ended(copies)
 
     def finish(self, future):
         future.set_result(self.in_flight.pop(future)())

@@ -2,12 +2,14 @@
 
 from array import array
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 
 from sgl_engram.configs.state import Cone
 from sgl_engram.mem_cache.host_pools import Fence, HostPools, Indices
 from sgl_engram.mem_cache.radix_cache import CacheKey, Node, RadixCache, Tier
+
+_IDLE_WAIT_S = 0.001  # for which a new request may go unread
 
 
 @dataclass(eq=False)
@@ -22,10 +24,11 @@ class _Copy:
 
 @dataclass(frozen=True)
 class _Boundary:
-    """A point between two steps. Work on the device that uses what was released before it is behind its fence."""
+    """A point between two steps. Work on the device that uses what was given up before it is behind its fence."""
 
     fence: Fence
     released_pages: int
+    unlocked_pages: int
     used_windows: set[int] = field(default_factory=set)  # from then until the next
 
 
@@ -42,7 +45,7 @@ class HostCache:
         self._write = _Copy()  # a step's writes are started together
         self._in_flight: dict[_Copy, Future[None]] = {}
         self._loading: set[int] = set()  # for each load, the first host page that it reads, or that of its window
-        self._previous = self._latest = _Boundary(pools.fence(), 0)
+        self._previous = self._latest = self._boundary()
 
     @property
     def copying(self) -> bool:
@@ -104,20 +107,28 @@ class HostCache:
         """The steps' stream has been told to read or write it."""
         self._latest.used_windows.add(window)
 
-    def poll(self, idle: bool) -> None:
-        self._previous, self._latest = self._latest, _Boundary(self._pools.fence(), self._device.released)
+    def poll(self) -> None:
+        self._previous, self._latest = self._latest, self._boundary()
         if self._write.nodes:
             copy, self._write = self._write, _Copy()
             self._in_flight[copy] = self._pools.write(copy.pages, copy.windows, self._latest.fence)
         if not self._in_flight:
             return
-        ended = self._pools.ended(list(self._in_flight.values()), idle)
+        ended = self._pools.ended(list(self._in_flight.values()))
         for copy in [copy for copy, has_ended in zip(self._in_flight, ended, strict=True) if has_ended]:
             del self._in_flight[copy]
             for action in copy.on_end:
                 action()
             for node in copy.nodes:
                 self._cache.unlock(node)
+
+    def wait(self) -> None:
+        """For a moment, or until a copy ends on this rank."""
+        if self._in_flight:
+            wait(self._in_flight.values(), _IDLE_WAIT_S, FIRST_COMPLETED)
+
+    def _boundary(self) -> _Boundary:
+        return _Boundary(self._pools.fence(), self._device.released, self._device.unlocked)
 
     def _missing_window(self, node: Node, on_device: int, on_host: int) -> int:
         """After how many pages the last useful window of a path lies, if only the host has it. Otherwise 0."""
@@ -131,12 +142,13 @@ class HostCache:
     def _add_pages(self, copy: _Copy, node: Node, first: int, end: int) -> bool:
         """Returns whether the step in flight may be using a target. Those are avoided if others can be evicted."""
         cache, device = self._cache, self._device
-        recent = min(device.released - self._previous.released_pages, len(device.free))
-        cache.evict(device, min(end - first + recent - len(device.free), device.evictable))
+        released = min(device.released - self._previous.released_pages, len(device.free))  # which are taken last
+        unlocked = min(device.unlocked - self._previous.unlocked_pages, device.evictable)  # which are evicted last
+        cache.evict(device, min(end - first + released - len(device.free), device.evictable - unlocked))
         targets = cache.take(device, end - first)
         copy.pages.add(targets, self._host_rows(cache.pages(node, self._host, first, end)))
         copy.on_end.append(lambda: cache.insert(node, device, first, targets))
-        return len(device.free) < recent
+        return len(device.free) < released or device.evictable < unlocked
 
     def _add_window(self, copy: _Copy, node: Node, end: int, target: int) -> None:
         source = self._host.windows.use(self._page(node, self._host, end - 1))

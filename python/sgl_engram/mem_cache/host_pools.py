@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,7 +18,6 @@ from sgl_kernel_ext.transfer import upload
 Fence = torch.cuda.Event | None  # a point in the steps' stream. The CPU has finished whatever it was given
 
 _STAGING_BYTES = 32 << 20  # under a millisecond of PCIe, for which a step's own copies may have to wait
-_IDLE_WAIT_S = 0.005
 
 
 class HostSizes(NamedTuple):
@@ -69,10 +68,8 @@ class HostPools:
     def load(self, pages: Indices, windows: Indices, after: Fence) -> Future[None]:
         return self.loader.submit(self._copy, pages, windows, after, False)
 
-    def ended(self, copies: Sequence[Future[None]], idle: bool) -> list[bool]:
+    def ended(self, copies: Sequence[Future[None]]) -> list[bool]:
         """Which have ended on all ranks. Raises if one has failed."""
-        if idle:
-            wait(copies, _IDLE_WAIT_S, FIRST_COMPLETED)
         own = [copy.done() and copy.result() is None for copy in copies]
         return [all(ranks) for ranks in zip(*self._peers.all_gather_integers(own), strict=True)]
 

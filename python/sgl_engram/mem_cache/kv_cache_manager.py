@@ -144,10 +144,14 @@ class KVCacheManager:
                 return pages * self.page_size
         return None
 
-    def poll_copies(self, idle: bool) -> None:
-        """All ranks call this once between two steps. If `idle`, it waits a moment for a copy rather than spin."""
+    def poll_copies(self) -> None:
+        """All ranks call this once between two steps."""
         if self._host_cache:
-            self._host_cache.poll(idle)
+            self._host_cache.poll()
+
+    def wait_for_copies(self) -> None:
+        if self._host_cache:
+            self._host_cache.wait()
 
     def flush(self) -> None:
         """Empty both tiers. Running sequences and copies keep their pages, which nothing else can find any more."""

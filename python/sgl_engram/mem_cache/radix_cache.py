@@ -54,7 +54,7 @@ class Tier:
         self.windows = StoredWindows(windows)
         self.lru: OrderedDict[Node, None] = OrderedDict()  # unlocked nodes, oldest first and children before parents
         self.evictable = 0  # their pages
-        self.released = 0  # pages, since the start
+        self.released = self.unlocked = 0  # pages that have become free, and evictable, since the start
 
     @property
     def available(self) -> int:
@@ -123,6 +123,7 @@ class RadixCache:
                 if pages := node.pages[tier.index]:
                     tier.lru[node] = None
                     tier.evictable += len(pages)
+                    tier.unlocked += len(pages)
 
     def length(self, leaf: Node, tier: Tier) -> int:
         """How many pages of the path `tier` has."""

@@ -56,6 +56,11 @@ def plan_host_cache(
             size = min(size, share * spare / (copies_per_machine(args, spec) + routing_bytes / page_bytes))
         host = of_size(size)
         if not asked and host.pages <= sizes.pages:
+            logger.info(
+                "The host cache is off: a quarter of the host's spare memory holds %d tokens, and the KV pool %d.",
+                host.pages * sizes.page_size,
+                sizes.pages * sizes.page_size,
+            )
             return HostSizes()
     if not host.pages:
         raise StartupError(f"The host cache has no room for one page of {page_bytes} bytes. Raise --hicache-size.")

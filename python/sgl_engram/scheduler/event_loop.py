@@ -57,6 +57,8 @@ class EventLoop:
                 if batch.needs_masks:
                     scheduler.collect()
                 pending = runner.sample(output)
+        elif not copies:
+            scheduler.rest()
         if exporter:
             exporter.export(copies)
         if importer and copies:

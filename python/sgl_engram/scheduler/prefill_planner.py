@@ -22,9 +22,9 @@ class PrefillPlanner:
         self._cone, self._replay, self._kv_cache = cone, replay, kv_cache
         self._routing = CachedRouting(kv_cache, send)
 
-    def begin_step(self, idle: bool) -> None:
-        """Take in the host cache's copies that have ended. `idle` says that no step is in flight."""
-        self._kv_cache.poll_copies(idle)
+    def begin_step(self) -> None:
+        """Take in the host cache's copies that have ended."""
+        self._kv_cache.poll_copies()
         self._routing.begin_step()
 
     def must_wait(self, req: Req, spare_pages: int) -> bool:

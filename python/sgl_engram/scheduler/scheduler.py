@@ -65,7 +65,12 @@ class Scheduler:
 
     def begin_step(self) -> None:
         """Take in what has happened beside the steps. This goes on while generation is paused."""
-        self._planner.begin_step(idle=self._in_flight is None)
+        self._planner.begin_step()
+
+    def rest(self) -> None:
+        """With no step to launch or collect, wait a moment for a copy rather than take the GIL from its thread."""
+        if self._in_flight is None:
+            self._kv_cache.wait_for_copies()
 
     def admit_prefilled(self) -> list[tuple[Span, Prefilled]]:
         """Give memory to requests that another server has prefilled. The caller fills it, then calls `take`."""

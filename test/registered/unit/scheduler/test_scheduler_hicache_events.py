@@ -3,6 +3,7 @@
 import threading
 import unittest
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import torch
 
@@ -132,6 +133,27 @@ class TestSlowCopies(HicacheCase):
         self.steps(3)
         self.assertEqual(len(reply.tokens), 1)
         self.assertLess(self.loads()[0].after.position, position)
+
+    def test_a_load_into_pages_that_the_step_in_flight_reads_waits_for_it(self):
+        self.move_to_host(prompt(0))
+        self.server.submit(prompt(3, 45), 3, salt="b")
+        self.steps(2)
+        self.server.scheduler.handle(Cancel([len(self.server.replies) - 1]))
+        self.server.submit(prompt(1, 2), 1)  # which takes the only page that was freed
+        self.assertEqual(self.run_alone(prompt(0)).cached_tokens, 24)  # SlowCopies checks the fence
+
+    def test_only_a_round_without_a_step_waits_for_a_copy(self):
+        for overlap in (True, False):
+            self.server = HashServer(host=HOST, disable_overlap_schedule=not overlap)
+            self.copies = self.server.copies
+            self.stall()
+            with self.subTest(overlap=overlap), mock.patch("sgl_engram.mem_cache.host_cache.wait") as wait:
+                for first in range(2):
+                    reply = self.server.submit(prompt(first), 5)
+                    self.steps(5 + overlap)
+                    self.assertEqual((len(reply.tokens), wait.call_count), (5, 0))
+                self.steps(1)
+                self.assertEqual(wait.call_count, 1)
 
     def test_pages_are_not_reused_while_they_are_written(self):
         self.server = HashServer(pages=12, windows=0, host=HOST)

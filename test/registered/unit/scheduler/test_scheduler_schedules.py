@@ -52,7 +52,8 @@ class Schedule:
         draw, server = self.draw, self.server
         for _ in range(10):
             if server.copies and self.link.random() < 0.3:  # as if others had filled the device's pool
-                server.memory._cache.evict(server.memory.device, server.memory.device.evictable)
+                device = server.memory.device
+                device.release(server.memory._cache.take(device, device.available))
             event = draw.random()
             if event < 0.75 or not self.sent:
                 self.submit()
