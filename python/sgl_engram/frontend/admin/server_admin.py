@@ -195,8 +195,8 @@ class ServerAdmin:
                 await self._set_version(request.weight_version, request.flush_cache or not may_keep)
                 if isinstance(command, messages.LoadWeights):
                     self.model_path = command.model_path
-                if request.keep_pause:
-                    await self._pause("in_place")
+                if request.keep_pause and not self._paused:
+                    await self._pause("retract")  # nothing is running, and `in_place` would let old prefixes stay
             finally:
                 await self._release()
 

@@ -118,7 +118,17 @@ class TestServerAdmin(unittest.IsolatedAsyncioTestCase):
 
     async def test_flush_cache_and_keep_pause_are_honoured(self):
         await self.complete(self.admin.update_from_disk({"model_path": "x", "flush_cache": False, "keep_pause": True}))
-        self.assertEqual(self.sent[1:], [m.SetWeightVersion("1", weight_epoch=0), m.Pause("in_place")])
+        self.assertEqual(self.sent[1:], [m.SetWeightVersion("1", weight_epoch=0), m.Pause("retract")])
+
+    async def test_keep_pause_does_not_let_a_later_update_keep_old_prefixes(self):
+        for pause in (None, "retract"):
+            self.start()
+            if pause:
+                await self.admin.pause(pause)
+            bucket = TENSORS | {"flush_cache": False, "keep_pause": True}
+            await self.complete(self.admin.update_from_group(bucket))  # a frozen tensor
+            await self.complete(self.admin.update_from_group(bucket), weights_changed=True)
+            self.assertIn(m.SetWeightVersion("1", weight_epoch=1), self.sent)
 
     async def test_a_refusal_changes_nothing(self):
         with self.assertRaisesRegex(RequestError, "No such folder"), self.assertLogs(server_admin.logger, "ERROR"):
