@@ -34,7 +34,7 @@ _ROWS = re.compile(r"(.*)\[([0-9]{1,18}):([0-9]{1,18})\]", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Entry:
+class ManifestEntry:
     """A tensor of the checkpoint, or some of its rows."""
 
     label: str  # `name`, and the range of rows if the trainer gave one
@@ -56,7 +56,7 @@ def parse_manifest(
     shapes: Sequence[Sequence[int]],
     inventory: Inventory,
     in_files: Collection[str],
-) -> list[Entry]:
+) -> list[ManifestEntry]:
     if not len(names) == len(dtypes) == len(shapes):
         raise StartupError(f"There are {len(names)} names, {len(dtypes)} dtypes and {len(shapes)} shapes.")
     names = [checkpoint_label(name, inventory) for name in names]
@@ -73,7 +73,7 @@ def parse_manifest(
 
 def _parse_entry(
     label: str, dtype: str, shape: tuple[int, ...], inventory: Inventory, in_files: Collection[str]
-) -> Entry:
+) -> ManifestEntry:
     ranged = _ROWS.fullmatch(label)
     name, first, whole = ranged[1] if ranged else label, int(ranged[2]) if ranged else 0, shape
     spec, stored = inventory.specs.get(name), _STORED_DTYPES.get(dtype)
@@ -94,7 +94,7 @@ def _parse_entry(
     if spec and spec.quantised:
         stem, _, kind = name.rpartition(".")
         partner = f"{stem}.{'scale' if kind == 'weight' else 'weight'}{label.removeprefix(name)}"
-    return Entry(
+    return ManifestEntry(
         label, name, first, PLAIN_DTYPES.get(stored, torch.uint8), shape, partner, _invalid_last_byte(stored, spec)
     )
 
@@ -113,8 +113,8 @@ def _whole_shape(spec: TensorSpec, rows: range, shape: tuple[int, ...]) -> tuple
     return spec.shape[0], *shape[1:]
 
 
-def batches(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
-    batch, size = list[Entry](), 0
+def batches(entries: Sequence[ManifestEntry]) -> Iterator[list[ManifestEntry]]:
+    batch, size = list[ManifestEntry](), 0
     for entry in entries:
         if batch and size + entry.nbytes > BATCH_BYTES:
             yield batch
@@ -125,13 +125,13 @@ def batches(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
         yield batch
 
 
-def unpaired(entries: Collection[Entry]) -> list[Entry]:
+def unpaired(entries: Collection[ManifestEntry]) -> list[ManifestEntry]:
     """Codes without their scales and scales without their codes, which cannot be written yet."""
     labels = {entry.label for entry in entries}
     return [entry for entry in entries if entry.partner and entry.partner not in labels]
 
 
-def peak_bytes(entries: Sequence[Entry], waiting: Iterable[Entry]) -> int:
+def peak_bytes(entries: Sequence[ManifestEntry], waiting: Iterable[ManifestEntry]) -> int:
     """The most that is held at once while `entries` arrive. More than the limit is refused."""
     peak = 0
     for batch in batches(entries):
@@ -148,7 +148,7 @@ def peak_bytes(entries: Sequence[Entry], waiting: Iterable[Entry]) -> int:
 class ReceivedTensors:
     """A `WeightSource` that fills only the rows that were received, and records their blocks in `identity`."""
 
-    def __init__(self, tensors: Mapping[Entry, Tensor], identity: WeightIdentity) -> None:
+    def __init__(self, tensors: Mapping[ManifestEntry, Tensor], identity: WeightIdentity) -> None:
         self._identity, self.by_name = identity, defaultdict[str, list[tuple[int, Tensor]]](list)
         for entry, tensor in tensors.items():
             self.by_name[entry.name].append((entry.first_row, tensor))

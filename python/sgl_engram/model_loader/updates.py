@@ -22,7 +22,14 @@ from sgl_engram.model_loader.checkpoint import Checkpoint
 from sgl_engram.model_loader.identity import Checksummed
 from sgl_engram.model_loader.inventory import list_problems
 from sgl_engram.model_loader.loader import ModelLoader
-from sgl_engram.model_loader.manifest import Entry, ReceivedTensors, batches, parse_manifest, peak_bytes, unpaired
+from sgl_engram.model_loader.manifest import (
+    ManifestEntry,
+    ReceivedTensors,
+    batches,
+    parse_manifest,
+    peak_bytes,
+    unpaired,
+)
 from sgl_engram.model_loader.writer import WeightWriter
 
 logger = logging.getLogger(__name__)
@@ -57,7 +64,7 @@ class WeightUpdater:
         self._writer, self._mapped = WeightWriter(loader.loaded, device), loader.loaded.mapped
         self._in_files = [name for mapped in self._mapped for name in mapped.dtypes]
         self._groups: dict[str, TrainerGroup] = {}
-        self._waiting: dict[Entry, Tensor] = {}  # codes without their scales, and the reverse
+        self._waiting: dict[ManifestEntry, Tensor] = {}  # codes without their scales, and the reverse
         self._dirty: set[str] = set()  # labels that a failed update may have written in part
         self._writing = False  # whether this rank has written anything in the current update
         self.on_progress: Callable[[float], None] = lambda _: None  # told how many seconds the next piece may take
@@ -188,7 +195,7 @@ class WeightUpdater:
             self.close_groups(group_name)
             raise
 
-    def _receive_all(self, group: TrainerGroup, entries: Sequence[Entry]) -> None:
+    def _receive_all(self, group: TrainerGroup, entries: Sequence[ManifestEntry]) -> None:
         used = [entry for entry in entries if entry.name in self._inventory.specs]
         with self._on_all_ranks([entry.label for entry in used]):
             waiting = self._waiting
@@ -228,8 +235,8 @@ class WeightUpdater:
         return checkpoint
 
     def _receive(
-        self, group: TrainerGroup, batch: Sequence[Entry], waiting: dict[Entry, Tensor]
-    ) -> dict[Entry, Tensor]:
+        self, group: TrainerGroup, batch: Sequence[ManifestEntry], waiting: dict[ManifestEntry, Tensor]
+    ) -> dict[ManifestEntry, Tensor]:
         """Receive a batch, write what is complete, and return what is not."""
         expected = [Broadcast(entry.label, entry.nbytes, entry.invalid_last_byte) for entry in batch]
         received = zip(batch, group.receive(expected, self._progress), strict=True)
