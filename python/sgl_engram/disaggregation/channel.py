@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.disaggregation import connection, frames
-from sgl_engram.disaggregation.connection import Connection
+from sgl_engram.disaggregation.connection import PeerConnection
 from sgl_engram.disaggregation.errors import ABORTED, HandoffError
 from sgl_engram.disaggregation.transport import Transport
 from sgl_engram.protocol import messages
@@ -32,7 +32,7 @@ _WORKERS = 8
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class LocalServer:
     """This server, as its peers see it."""
 
     args: ServerArgs
@@ -58,7 +58,7 @@ class Deadline:
 class HandoffChannel(ABC):
     """Holds each request back for its other half. The hooks are called with the lock held."""
 
-    def __init__(self, channel: Channel, own: Endpoint) -> None:
+    def __init__(self, channel: Channel, own: LocalServer) -> None:
         self._channel, self._own, self._lock = channel, own, threading.Lock()
         self._secret = own.args.disaggregation_secret or ""
         self._weights = frames.WeightStamp(own.weights_digest(), own.args.weight_version)
@@ -133,7 +133,7 @@ class HandoffChannel(ABC):
         """Not called while this server is paused."""
 
     @abstractmethod
-    def _connections(self) -> Iterable[Connection]: ...
+    def _connections(self) -> Iterable[PeerConnection]: ...
 
     @abstractmethod
     def _open_ids(self) -> Collection[int]: ...
@@ -217,7 +217,7 @@ class HandoffChannel(ABC):
             if was_paused:
                 self._on_resume()
 
-    def _announce(self, peer: Connection) -> None:
+    def _announce(self, peer: PeerConnection) -> None:
         peer.ping = frames.Ping(self._paused)
         peer.post(peer.ping)
 

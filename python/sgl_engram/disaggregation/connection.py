@@ -50,7 +50,7 @@ class Mailbox(Generic[T]):
         return [self._items.popleft() for _ in range(len(self._items))]
 
 
-class Connection:
+class PeerConnection:
     """Any thread may `post`, even before there is a socket. All else belongs to the loop."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, sock: socket.socket | None = None) -> None:

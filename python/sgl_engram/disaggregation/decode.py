@@ -1,7 +1,6 @@
 """The decode server's side: fetch a request's state, and only then let the scheduler see the request."""
 
 import asyncio
-import heapq
 import time
 from collections.abc import Collection, Iterable
 from concurrent.futures import Future
@@ -14,11 +13,12 @@ from sgl_engram.configs.allowed_hosts import AllowedHosts
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.state import StateSpec
 from sgl_engram.disaggregation import frames
-from sgl_engram.disaggregation.channel import Deadline, Endpoint, HandoffChannel, request_digests
-from sgl_engram.disaggregation.connection import Connection
+from sgl_engram.disaggregation.channel import Deadline, HandoffChannel, LocalServer, request_digests
+from sgl_engram.disaggregation.connection import PeerConnection
 from sgl_engram.disaggregation.errors import HandoffError
 from sgl_engram.disaggregation.kv_staging import KVStaging, state_bytes
 from sgl_engram.disaggregation.result_checks import ExpectedResults
+from sgl_engram.disaggregation.start_queue import StartQueue
 from sgl_engram.protocol.channel import Channel
 from sgl_engram.protocol.messages import BootstrapRoom, Cancel, Generate, Output, Prefilled, ToScheduler
 
@@ -30,24 +30,11 @@ _MIN_STAGED_BYTES = 4 << 20  # what a request counts for at least, which bounds 
 class _Peer:
     """A prefill server."""
 
-    connection: Connection
+    connection: PeerConnection
     paused: bool = False
     staged: int = 0
     handoffs: dict[int, "_Handoff"] = field(default_factory=dict)  # until their state has arrived
-    matched: dict[int, "_Handoff"] = field(default_factory=dict)  # waiting for staging memory
-    # A heap of their rounds and ids. A round serves one sample of each API request, so a batch delays others little.
-    turns: list[tuple[int, int]] = field(default_factory=list)
-    round: int = 0
-
-    def add_matched(self, handoff: "_Handoff") -> None:
-        self.matched[handoff.request.id] = handoff
-        heapq.heappush(self.turns, (self.round + 1 + handoff.request.batch_index, handoff.request.id))
-
-    def next_matched(self) -> "_Handoff":
-        while self.turns[0][1] not in self.matched:
-            heapq.heappop(self.turns)
-        self.round = max(self.round, self.turns[0][0] - 1)
-        return self.matched[self.turns[0][1]]
+    matched: StartQueue = field(default_factory=StartQueue)  # those of them that wait for staging memory
 
 
 @dataclass(eq=False)
@@ -70,9 +57,15 @@ class _Handoff:
     staging: Future[KVStaging] | None = None
     state: _State | None = None
 
+    @property
+    def allocated(self) -> KVStaging | None:
+        """Its staging, unless that is still being allocated or could not be."""
+        staging = self.staging
+        return staging.result() if staging and staging.done() and not staging.exception() else None
+
 
 class KVReceiver(HandoffChannel):
-    def __init__(self, channel: Channel, own: Endpoint, spec: StateSpec, config: ModelConfig) -> None:
+    def __init__(self, channel: Channel, own: LocalServer, spec: StateSpec, config: ModelConfig) -> None:
         super().__init__(channel, own)
         self._spec, self._config = spec, config
         self._hosts = AllowedHosts(own.args.disaggregation_allowed_hosts or "")
@@ -127,8 +120,9 @@ class KVReceiver(HandoffChannel):
 
     def _forget(self, handoff: _Handoff) -> None:
         peer = handoff.peer
-        for table in (self._handoffs, self._arrived, self._queued, peer.handoffs, peer.matched):
+        for table in (self._handoffs, self._arrived, self._queued, peer.handoffs):
             table.pop(handoff.request.id, None)
+        peer.matched.discard(handoff.request.id)
         if handoff.staged:
             self._staged -= handoff.staged
             peer.staged -= handoff.staged
@@ -152,7 +146,7 @@ class KVReceiver(HandoffChannel):
                 if handoff.deadline and (late := handoff.deadline.tick()):
                     self._fail(handoff, late)
 
-    def _connections(self) -> Iterable[Connection]:
+    def _connections(self) -> Iterable[PeerConnection]:
         return (peer.connection for peer in self._peers.values())
 
     def _open_ids(self) -> Collection[int]:
@@ -165,7 +159,7 @@ class KVReceiver(HandoffChannel):
         """Dials if there is no connection yet. None if the host is not allowed."""
         address = room.host.strip("[]"), room.port
         if address not in self._peers and self._hosts.admits(address[0]):
-            peer = self._peers[address] = _Peer(Connection(self._loop))
+            peer = self._peers[address] = _Peer(PeerConnection(self._loop))
             self._announce(peer.connection)
             self._spawn(self._serve(address, peer))
         return self._peers.get(address)
@@ -205,14 +199,14 @@ class KVReceiver(HandoffChannel):
         match frame:
             case frames.Abort(_, message, status):
                 raise HandoffError.from_peer(message, status)
-            case frames.Matched() if not handoff.staged:
+            case frames.Matched() if not handoff.staged and request.id not in handoff.peer.matched:
                 # Staging is taken only now, so that a request with no other half keeps none from others.
                 handoff.deadline = None
-                handoff.peer.add_matched(handoff)
+                handoff.peer.matched.add(request)
                 self._start_matched()
             case frames.Begin(_, weights) if handoff.staging:
-                if state and handoff.staging.done():
-                    handoff.staging.result().rewind()
+                if state and (staging := handoff.allocated):
+                    staging.rewind()
                 handoff.state = _State(weights, ExpectedResults.of(request, self._config))
             case frames.Results(_, output) if state:
                 state.expected.take(output)
@@ -227,12 +221,12 @@ class KVReceiver(HandoffChannel):
         ready = [] if self._paused else [peer for peer in self._peers.values() if not peer.paused]
         while ready := [peer for peer in ready if peer.matched]:
             peer = min(ready, key=lambda each: each.staged)
-            handoff = peer.next_matched()
+            handoff = peer.handoffs[peer.matched.first()]
             number, length = handoff.request.id, len(handoff.request.input_ids)
             size = max(state_bytes(self._spec, length), _MIN_STAGED_BYTES)
             if peer.staged and self._staged + size > STAGED_BYTES:
                 return
-            del peer.matched[number]
+            peer.matched.start(number)
             self._staged += size
             peer.staged += size
             handoff.staged, handoff.started_at, handoff.deadline = size, time.monotonic(), self._transfer_deadline()
@@ -262,8 +256,8 @@ class KVReceiver(HandoffChannel):
         self._totals["handoff_bytes"] += chunk.size
 
     def _complete(self, handoff: _Handoff, has_state: bool) -> None:
-        staging, number = handoff.staging, handoff.request.id
-        if has_state and not (staging and staging.done() and not staging.exception() and staging.result().complete):
+        staging, number = handoff.allocated, handoff.request.id
+        if has_state and not (staging and staging.complete):
             raise HandoffError("the prefill server left out some of the prompt's state")
         if not self._paused and (error := self._mismatch(handoff)):  # now, so that the prefill half fails too
             raise error

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.disaggregation import frames
-from sgl_engram.disaggregation.connection import SILENCE_S, Connection
+from sgl_engram.disaggregation.connection import SILENCE_S, PeerConnection
 from sgl_engram.disaggregation.errors import HandoffError
 
 BUFFERS_IN_USE = 8
@@ -48,7 +48,7 @@ class NixlTransport:
         except Exception as error:  # NIXL's errors have no common base
             raise StartupError(f"NIXL cannot start on {device}; check UCX_NET_DEVICES and UCX_TLS: {error}") from None
 
-    async def send(self, connection: Connection, chunk: frames.Chunk, data: Tensor) -> None:
+    async def send(self, connection: PeerConnection, chunk: frames.Chunk, data: Tensor) -> None:
         """Returns before the chunk has been read, so that several are under way."""
         buffer = await self._acquire()
         try:
@@ -63,7 +63,7 @@ class NixlTransport:
         finally:
             self._release(buffer)
 
-    async def receive(self, _connection: Connection, chunk: frames.Chunk, data: Tensor) -> None:
+    async def receive(self, _connection: PeerConnection, chunk: frames.Chunk, data: Tensor) -> None:
         if chunk.remote is None:
             raise HandoffError("the prefill server did not say where to read the state")
         buffer = await self._acquire()

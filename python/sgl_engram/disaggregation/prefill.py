@@ -13,8 +13,8 @@ from torch import Tensor
 
 from sgl_engram.configs.state import StateSpec
 from sgl_engram.disaggregation import frames
-from sgl_engram.disaggregation.channel import Deadline, Endpoint, HandoffChannel, request_digests
-from sgl_engram.disaggregation.connection import Connection, Mailbox
+from sgl_engram.disaggregation.channel import Deadline, HandoffChannel, LocalServer, request_digests
+from sgl_engram.disaggregation.connection import Mailbox, PeerConnection
 from sgl_engram.disaggregation.errors import HandoffError
 from sgl_engram.disaggregation.kv_staging import state_bytes
 from sgl_engram.distributed.groups import bytes_of
@@ -46,7 +46,7 @@ class _Run:
 class _Peer:
     """A decode server."""
 
-    connection: Connection
+    connection: PeerConnection
     outbox: Mailbox[tuple[_Run, frames.WeightStamp | Exported | Output]]
     wanted: Collection[str] = ()
     mismatch: HandoffError | None = None  # in the two servers' settings
@@ -70,7 +70,7 @@ class _Handoff:
 
 
 class KVSender(HandoffChannel):
-    def __init__(self, channel: Channel, own: Endpoint, spec: StateSpec, listener: socket.socket) -> None:
+    def __init__(self, channel: Channel, own: LocalServer, spec: StateSpec, listener: socket.socket) -> None:
         super().__init__(channel, own)
         self._spec, self._run_ids = spec, itertools.count(-1, -1)  # the front's ids count up from 0
         self._peers: set[_Peer] = set()
@@ -164,7 +164,7 @@ class KVSender(HandoffChannel):
                     del self._unmatched[handoff.room]
                 self._fail(handoff, late)
 
-    def _connections(self) -> Iterable[Connection]:
+    def _connections(self) -> Iterable[PeerConnection]:
         return (peer.connection for peer in self._peers)
 
     def _open_ids(self) -> Collection[int]:
@@ -216,7 +216,7 @@ class KVSender(HandoffChannel):
         while True:
             try:
                 sock, _ = await self._loop.sock_accept(listener)
-                self._spawn(self._serve(_Peer(Connection(self._loop, sock), Mailbox(self._loop))))
+                self._spawn(self._serve(_Peer(PeerConnection(self._loop, sock), Mailbox(self._loop))))
             except OSError:  # such as too many open files
                 await asyncio.sleep(0.1)
 

@@ -11,7 +11,7 @@ from sgl_engram.configs.allowed_hosts import AllowedHosts
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
-from sgl_engram.disaggregation.channel import Endpoint
+from sgl_engram.disaggregation.channel import LocalServer
 from sgl_engram.disaggregation.decode import KVReceiver
 from sgl_engram.disaggregation.pool_copies import Exporter, Importer
 from sgl_engram.disaggregation.prefill import KVSender
@@ -35,7 +35,7 @@ def disaggregate(
     if not args.disaggregation_secret and not _is_local(args):
         logger.warning("Without --disaggregation-secret, anyone on the network can pose as the other server.")
     device = runner.pools.device
-    own = Endpoint(
+    own = LocalServer(
         args, _settings(args, config, device), lambda: runner.updater.identity, _transport(args, device), device
     )
     if decodes:

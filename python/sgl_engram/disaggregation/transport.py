@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from sgl_engram.disaggregation.connection import Connection
+from sgl_engram.disaggregation.connection import PeerConnection
 from sgl_engram.disaggregation.frames import Chunk
 
 
@@ -15,9 +15,9 @@ class Transport(Protocol):
     @property
     def staging(self) -> torch.device: ...
 
-    async def send(self, connection: Connection, chunk: Chunk, data: Tensor) -> None: ...
+    async def send(self, connection: PeerConnection, chunk: Chunk, data: Tensor) -> None: ...
 
-    async def receive(self, connection: Connection, chunk: Chunk, data: Tensor) -> None:
+    async def receive(self, connection: PeerConnection, chunk: Chunk, data: Tensor) -> None:
         """Fill `data` with the chunk whose frame has just been read."""
 
 
@@ -26,8 +26,8 @@ class TcpTransport:
 
     staging = torch.device("cpu")
 
-    async def send(self, connection: Connection, chunk: Chunk, data: Tensor) -> None:
+    async def send(self, connection: PeerConnection, chunk: Chunk, data: Tensor) -> None:
         await connection.send_chunk(chunk, data.numpy().data)
 
-    async def receive(self, connection: Connection, _chunk: Chunk, data: Tensor) -> None:
+    async def receive(self, connection: PeerConnection, _chunk: Chunk, data: Tensor) -> None:
         await connection.read_into(data.numpy().data)

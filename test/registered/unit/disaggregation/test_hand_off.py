@@ -274,6 +274,19 @@ class TestAnswers(PairTest):
             self.assertLessEqual(sum(bool(reply.finish) for reply in batch), 3)
             turn_until(lambda: all(reply.finish for reply in batch + stubs), self.prefill, self.decode)
 
+    def test_a_higher_priority_gets_staging_first(self):
+        requests = [replace(self.request("len1", 1), priority=priority) for priority in (0, 0, 0, 0, 0, 3)]
+        with mock.patch.object(decode_side, "STAGED_BYTES", 1):
+            self.prefill.command(Pause("in_place"))
+            turn_until(lambda: all(peer.paused for peer in peers_of(self.decode)), self.decode)
+            *others, urgent = [self.decode.accept(request) for request in requests]
+            stubs = [self.prefill.accept(request) for request in requests]
+            turn_until(lambda: any(len(peer.matched) == 6 for peer in peers_of(self.decode)), self.prefill, self.decode)
+            self.prefill.command(Continue())
+            turn_until(lambda: urgent.finish, self.prefill, self.decode)
+            self.assertFalse(any(reply.finish for reply in others))
+            turn_until(lambda: all(reply.finish for reply in others + stubs), self.prefill, self.decode)
+
     def test_staging_is_taken_in_turn(self):
         with mock.patch.object(decode_side, "STAGED_BYTES", 1):
             for reply in hand_off(self.prefill, self.decode, *(self.request() for _ in range(3))):
