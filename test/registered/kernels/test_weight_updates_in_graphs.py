@@ -35,8 +35,10 @@ def nccl_trainer(server):
     def call(method):
         return lambda **fields: server.send((method, fields))
 
+    tensors = read_tensors(TINY_CHECKPOINT)
+    torch.zeros(1, device="cuda")  # starting CUDA on a crowded GPU is slow, and must not count against the timeout
     trainer = Trainer(call("join_group"), call("from_group"), backend="nccl")
-    trainer.send(read_tensors(TINY_CHECKPOINT))
+    trainer.send(tensors)
     server.recv()
 
 
