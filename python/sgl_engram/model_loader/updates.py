@@ -39,7 +39,7 @@ _MAX_GROUP_RANKS = 65536
 
 
 class UpdateRefused(Exception):
-    """No weight has changed."""
+    """No weight that is served has changed."""
 
 
 class UpdateBroken(Exception):
@@ -244,7 +244,7 @@ class WeightUpdater:
         held = waiting | arrived
         waiting = {entry: held.pop(entry) for entry in unpaired(held)}
         source = ReceivedTensors(held, self._identity)
-        self._writing |= bool(held)
+        self._writing |= any(entry.name in self._inventory.specs for entry in held)
         self._writer.write(source, source.by_name.keys())
         for entry, tensor in held.items():
             self._identity.record_optional(entry.name, None if entry.label == entry.name else entry.first_row, tensor)

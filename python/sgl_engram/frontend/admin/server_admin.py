@@ -187,7 +187,7 @@ class ServerAdmin:
                 self._unfit = reply.unfit
                 if reply.error:
                     logger.error("The weight update has failed: %s", reply.error)
-                    if reply.unfit:
+                    if reply.unfit or (self._disaggregated and reply.weights_changed):  # unserved tensors count too
                         await self._set_version(None, flush=True)
                     raise RequestError(reply.error)
                 # Only `in_place` lets state outlive its weights, and never where it would go on to another server.

@@ -137,6 +137,12 @@ class TestServerAdmin(unittest.IsolatedAsyncioTestCase):
         self.assertEqual(self.kinds(), ["LoadWeights", "Generate"])
         self.assertEqual((self.manager.weight_version, self.admin.model_path), ("1", "old"))
 
+    async def test_a_failure_that_changes_only_the_checksum_reaches_the_hand_offs_while_they_are_held(self):
+        self.start(disaggregation_mode="decode")
+        with self.assertRaisesRegex(RequestError, "Cut off"), self.assertLogs(server_admin.logger, "ERROR"):
+            await self.complete(self.admin.update_from_group(TENSORS), error="Cut off.", weights_changed=True)
+        self.assertEqual(self.kinds()[-2:], ["SetWeightVersion", "ReleaseHandoffs"])
+
     async def test_half_updated_weights_are_never_run(self):
         update = await self.begin(self.admin.update_from_disk(DISK))
         held = await self.submit()

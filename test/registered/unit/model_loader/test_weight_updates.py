@@ -249,6 +249,13 @@ class TestFromATrainer(UpdateCase):
         self.assertIsNone(updater.unfit)
         assert_follows(reply(server), GOLDEN)
 
+    def test_a_trainer_that_dies_among_tensors_that_are_not_served(self):
+        server, sent = self.start(), pick(OTHER, "mtp.0.attn.") | pick(OTHER, "head.")
+        with mock.patch.object(manifest, "BATCH_BYTES", 1), self.assertRaisesRegex(UpdateRefused, "Contact with"):
+            self.trainer(server).send(sent, dying_after=2)
+        self.assertIsNone(server.runner.updater.unfit)
+        assert_follows(reply(server), GOLDEN)
+
     def test_the_broadcasts_of_a_refused_list_are_not_taken_for_the_next(self):
         server, norm = self.start(), TRUE["norm.weight"]
         updater, trainer = server.runner.updater, self.trainer(server)
