@@ -76,8 +76,8 @@ def pd_workers(prefills, decodes):
 
 
 @contextlib.contextmanager
-def launch_router(*flags, groups=1):
-    """Yields a `Server` for the router, once it has found all `groups` of every worker in the flags healthy."""
+def launch_router(*flags, groups=None):
+    """Yields a `Server` for the router, once it has found all its workers healthy, or with --dp-aware all `groups`."""
     port, metrics_port = free_ports(2)
     listeners = ("--host", HOST, "--port", port, "--prometheus-host", HOST, "--prometheus-port", metrics_port)
     quick = ("--disable-tokenizer-autoload", "--worker-startup-check-interval", 1, "--policy", "round_robin")
@@ -85,7 +85,8 @@ def launch_router(*flags, groups=1):
     command = [str(part) for part in (sys.executable, "-m", "smg.launch_router", *listeners, *quick, *flags)]
     with launch_process(command) as (process, log_path):
         router = Server(process, port, log_path)
-        wait_until(lambda: healthy_workers(router) == groups * sum(part.startswith("http://") for part in command), 120)
+        expected = groups or sum(part.startswith("http://") for part in command)
+        wait_until(lambda: healthy_workers(router) == expected, 120)
         yield router
 
 

@@ -46,8 +46,9 @@ class SplitCase(unittest.TestCase):
         decode = half("decode", "--page-size", 32, *common, *cls.DECODE, tokens=2048)
         cls.prefill, cls.decode = start_together(cls.enterClassContext, prefill, decode)
         cls.pair = Pair(cls.prefill, cls.decode)
+        groups = sum(server.get("/v1/loads")["dp_rank_count"] for server in (cls.prefill, cls.decode))
         cls.router = cls.enterClassContext(
-            launch_router(*pd_workers([cls.prefill], [cls.decode]), *cls.ROUTER, groups=2 if cls.ROUTER else 1)
+            launch_router(*pd_workers([cls.prefill], [cls.decode]), *cls.ROUTER, groups=groups if cls.ROUTER else None)
         )
         cls.pool = cls.enterClassContext(ThreadPoolExecutor(4))
 

@@ -51,5 +51,10 @@ class TestOneGroupTowardsGroupsOfTwo(split_cases.SplitCase):
     DECODE = ("--tp-size", 4, "--attn-dp-size", 2, "--ep-size", 2, *split_cases.SplitCase.DECODE)
 
 
+@nightly_on_cpu()
+class TestTheRouterChoosesAmongUnlikeGroups(split_cases.SplitCase):
+    PREFILL, DECODE, ROUTER = (), (*TWO_GROUPS, *split_cases.SplitCase.DECODE), ("--dp-aware",)
+
+
 if __name__ == "__main__":
     unittest.main()
