@@ -102,12 +102,13 @@ class Requests:
         return dict(choice)
 
     def _run_alone(self) -> Iterator[tuple[str, Json]]:
-        for golden in self._texts:
-            request = request_for(golden, **fresh_salt(), **PROMPT_LOGPROBS, **ROUTING)
-            yield golden.name, self._server.post("/generate", request)["meta_info"]
+        """The texts come last. One of them is also a chat, and only its run as a text has scores and routing."""
         for golden, _, messages in self._chats.values():
             reply = chat_as_generate(self._server, messages, request_for(golden, **fresh_salt()))
             yield golden.name, reply["meta_info"]
+        for golden in self._texts:
+            request = request_for(golden, **fresh_salt(), **PROMPT_LOGPROBS, **ROUTING)
+            yield golden.name, self._server.post("/generate", request)["meta_info"]
 
     def _check_start(self, reply: Json, request: Json, golden: Golden) -> Json:
         return self._check(reply, request, shortened(golden, len(reply["output_ids"])))
