@@ -59,6 +59,7 @@ class Assembly:
 
     def ranks(self, front: Channel | None) -> Ranks:
         args, runner, sizes = self._args, self._runner, self._runner.pools.sizes
-        cached_tokens = 0 if args.disable_radix_cache else sizes.pages * sizes.page_size
+        pages = max(sizes.pages, self.host_pools.sizes.pages if self.host_pools else 0)
+        cached_tokens = 0 if args.disable_radix_cache else pages * sizes.page_size
         router = DataParallelRouter(args.attn_dp_size, args.page_size, cached_tokens) if args.attn_dp_size > 1 else None
         return Ranks(runner.parallel, len(runner.model.stages), front, router)

@@ -12,6 +12,7 @@ from testkit.processes import children
 from testkit.registry import nightly_on_cpu, register_cpu_ci, register_cuda_ci
 from testkit.replies import ROUTING, assert_exact, fresh_salt, greedy, request_for, serve, shortened
 from testkit.tiny_llama import prompt, write_llama
+from testkit.tiny_longcat import goldens_of, write_longcat
 from testkit.transformers_oracle import golden_from
 
 register_cpu_ci(est_time=60, suite="base-b-test-cpu")
@@ -90,6 +91,17 @@ class TestOtherLayouts(HostCacheCase):
             assert_exact(server.post("/generate", request), request, GOLDEN)
             server.post("/generate", greedy([7 + rank] * (POOL - 2), 2, routed_dp_rank=rank, **fresh_salt()))
         self.assertEqual(host_hits(server), 2 * 32)
+
+        request = greedy(list(range(100)), 1)
+        server.post("/generate", request | {"routed_dp_rank": 1})
+        for _ in range(3):
+            server.post("/generate", greedy([7] * (POOL - 2), 2, routed_dp_rank=1, **fresh_salt()))
+        self.assertEqual(server.post("/generate", request)["meta_info"]["cached_tokens"], 96)  # it finds its group
+
+    def test_longcat_whose_embedding_reads_the_tokens_before_a_hit(self):
+        folder = self.enterContext(tempfile.TemporaryDirectory())
+        golden = goldens_of(write_longcat(folder), 5)[-1]
+        self.check(self.enterContext(serve(*FLAGS, model=folder, tokens=POOL)), golden)
 
 
 @nightly_on_cpu()

@@ -64,6 +64,11 @@ class TestMemoryPlan(unittest.TestCase):
         with self.assertRaisesRegex(StartupError, "--disable-radix-cache"):
             tokens(enable_hierarchical_cache=True, disable_radix_cache=True)
 
+    def test_the_log_says_why_the_host_cache_is_off(self):
+        with self.assertLogs("sgl_engram", "INFO") as logs:
+            pages = plan(host=100 * GIB, enable_return_routed_experts=True)[1].sizes.pages
+        self.assertRegex(logs.output[0], f"host cache is off.* the KV pool {pages * 64}")
+
     def test_a_machine_keeps_one_host_cache_for_each_group(self):
         for flags, copies in (({}, 1), ({"attn_dp_size": 2}, 2)):
             made = plan(tp_size=4, hicache_size=30, **flags)[1]
