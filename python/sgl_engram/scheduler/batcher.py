@@ -132,8 +132,15 @@ class Batcher:
         others = [req for req in (*self.chunked_reqs, *waiting) if req is not first and not req.prefilled]
         lengths = {req: (-req.priority, self._rows_left(req)) for req in others}
         for req in sorted((req for req, length in lengths.items() if length <= limit), key=lengths.__getitem__):
-            if req.run or (not self._must_wait(req) and self._allocate(req)):
+            if not req.run and self._admit_overdue() and not req.run and not self._must_wait(req):
+                self._allocate(req)
+            if req.run:
                 yield req
+
+    def _admit_overdue(self) -> bool:
+        """Whether they all have their memory now, so that passing them no longer starves them."""
+        overdue = itertools.filterfalse(self._planner.awaits_prefill, self.waiting.overdue())
+        return all(not req.prefilled and not self._must_wait(req) and self._allocate(req) for req in overdue)
 
     def _backlog(self) -> Iterator[int]:
         """The rows left of each prompt that could run, in order."""
@@ -153,7 +160,9 @@ class Batcher:
             if bool(req.prefilled) != prefilled:
                 return
             if self._must_wait(req):
-                continue
+                if self._planner.awaits_prefill(req) or req not in self.waiting.overdue():
+                    continue
+                return  # others could evict what it loads, again and again
             if not self._allocate(req):
                 return  # nobody passes a request that is waiting for memory
             yield req

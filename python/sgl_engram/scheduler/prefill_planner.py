@@ -27,10 +27,14 @@ class PrefillPlanner:
         self._kv_cache.poll_copies()
         self._routing.begin_step()
 
+    def awaits_prefill(self, req: Req) -> bool:
+        """Whether another request is computing more of its prefix, which may take many steps."""
+        return not req.owes_scores and self._kv_cache.is_being_computed(req.cache_key)
+
     def must_wait(self, req: Req, spare_pages: int) -> bool:
         """Whether more of its prefix is about to be ready. Others may be admitted meanwhile."""
         kv_cache, key = self._kv_cache, req.cache_key
-        if not req.owes_scores and kv_cache.is_being_computed(key):
+        if self.awaits_prefill(req):
             return True
         return not req.prefilled and (kv_cache.load_back(key, spare_pages) or self._routing.delays(req, spare_pages))
 

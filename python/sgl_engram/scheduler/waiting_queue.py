@@ -53,13 +53,22 @@ class WaitingQueue:
             ranked[:_MATCHED] = sorted(
                 ranked[:_MATCHED], key=lambda req: (-req.priority, req.round > due, -cached_pages(req))
             )
+        offered, length = set[Req](), 0
         for req in ranked:
-            while self._first_overtaken >= MAX_OVERTAKEN:
-                yield (first := self._by_round[0])
-                if first.run is None:
-                    return
-            if req.run is None:
+            while length != len(self):  # each admission may make others overdue
+                length = len(self)
+                overdue = [each for each in self.overdue() if each not in offered]
+                offered.update(overdue)
+                yield from (each for each in overdue if each.run is None)
+            if req.run is None and req not in offered:
                 yield req
+
+    def overdue(self) -> list[Req]:
+        """The oldest of those that no other may pass once they can start."""
+        count, passes = 0, self._first_overtaken
+        while passes >= MAX_OVERTAKEN and count < _MATCHED:
+            count, passes = count + 1, passes - self._by_round[count].overtaken
+        return self._by_round[:count]
 
     def _current_round(self) -> int:
         first = bisect.bisect_left(self._by_round, (1, 0), key=_round_order)

@@ -36,6 +36,32 @@ class TestOrder(unittest.TestCase):
         server.drain()
         self.assertEqual(admissions(server)[-3:], [0, MAX_OVERTAKEN + 2, MAX_OVERTAKEN + 1])
 
+    def test_short_requests_keep_passing_a_long_prompt_that_another_waits_for(self):
+        for second in (prompt(0, 4000), prompt(1, 4000)):  # for its pages, or for its turn
+            with self.subTest(same=second[0] == 0):
+                server = HashServer(pages=2100, slots=8, chunk=4, context=5000)
+                server.runner.skip_model()
+                long = [server.submit(ids, 1) for ids in (prompt(0, 4000), second)]
+                for _ in range(MAX_OVERTAKEN + 20):
+                    short = server.submit([2], 1)
+                    server.step()
+                    server.step()
+                    self.assertEqual((len(short.tokens), long[0].tokens), (1, []))
+                server.drain()
+                self.assertEqual([len(reply.tokens) for reply in long], [1, 1])
+
+    def test_short_requests_stop_passing_an_overdue_one_that_lacks_memory(self):
+        server = HashServer(pages=1100, slots=8, chunk=4, context=5000)
+        server.runner.skip_model()
+        for first in range(2):
+            server.submit(prompt(first, 4000), 1)
+        for _ in range(MAX_OVERTAKEN + 20):
+            server.submit([2], 1)
+            server.step()
+        self.assertEqual(sum(len(reply.tokens) for reply in server.replies.values()), MAX_OVERTAKEN)
+        server.drain()
+        self.assertTrue(all(reply.tokens for reply in server.replies.values()))
+
     def test_another_client_waits_for_a_sample_or_two_of_a_batch(self):
         for policy in ("fcfs", "lpm"):
             for steps in (0, 50):

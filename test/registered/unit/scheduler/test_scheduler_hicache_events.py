@@ -9,6 +9,7 @@ import torch
 
 from sgl_engram.mem_cache.host_pools import HostSizes
 from sgl_engram.protocol.messages import Cancel, Continue, FlushCache, Pause, SetWeightVersion
+from sgl_engram.scheduler.waiting_queue import MAX_OVERTAKEN
 from testkit.hash_model import LAYERS, NAN_TOKEN, plain_reply, routed
 from testkit.hash_server import HashServer
 from testkit.registry import register_cpu_ci
@@ -141,6 +142,16 @@ class TestSlowCopies(HicacheCase):
         self.server.scheduler.handle(Cancel([len(self.server.replies) - 1]))
         self.server.submit(prompt(1, 2), 1)  # which takes the only page that was freed
         self.assertEqual(self.run_alone(prompt(0)).cached_tokens, 24)  # SlowCopies checks the fence
+
+    def test_only_so_many_requests_pass_one_that_is_loading(self):
+        self.move_to_host(prompt(0))
+        self.stall()
+        loaded = self.server.submit(prompt(0), 1)
+        others = [self.server.submit([1], 1) for _ in range(MAX_OVERTAKEN + 9)]
+        self.steps(2 * MAX_OVERTAKEN)
+        self.assertEqual(sum(len(reply.tokens) for reply in others), MAX_OVERTAKEN)
+        self.resume()
+        self.assertEqual((loaded.cached_tokens, len(others[-1].tokens)), (24, 1))
 
     def test_only_a_round_without_a_step_waits_for_a_copy(self):
         for overlap in (True, False):

@@ -7,7 +7,7 @@ from unittest import mock
 
 from sgl_engram.mem_cache.host_pools import HostSizes
 from sgl_engram.protocol.messages import Cancel, Continue, FlushCache, Pause
-from sgl_engram.scheduler import cached_routing
+from sgl_engram.scheduler import cached_routing, waiting_queue
 from sgl_engram.scheduler.prefill_budget import MAX_SCORES
 from testkit.hash_model import LAYERS, NAN_TOKEN, VOCABULARY, WINDOW, plain_reply, routed
 from testkit.hash_server import HashServer
@@ -145,7 +145,10 @@ class TestRandomSchedules(unittest.TestCase):
         for seed in seeds:
             schedule = Schedule(seed)
             try:
-                with mock.patch.object(cached_routing, "MAX_CACHED_ROWS", [3, 100][seed % 2]):
+                with (
+                    mock.patch.object(cached_routing, "MAX_CACHED_ROWS", [3, 100][seed % 2]),
+                    mock.patch.object(waiting_queue, "MAX_OVERTAKEN", [1, 2, 256][seed % 3]),
+                ):
                     schedule.run()
                 self.check(schedule, seen)
             except Exception as error:
