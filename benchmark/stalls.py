@@ -65,6 +65,7 @@ CASES: dict[str, tuple[str, Callable[[], Json | bytes], int]] = {
     ),
     "32mb_text": ("/generate", lambda: repeated('{"text":"', "fifteen letters🦜", '"}'), 413),
     "8m_wide_characters": ("/generate", lambda: {"text": "a", "x": "a" * (2**23 - 1) + "🦜"}, 200),
+    "16m_characters_of_chat": (CHAT, lambda: {"messages": [user("a b " * (2**22 - 1) + "漢")]}, 400),
     "32mb_escapes": ("/generate", lambda: repeated('{"text":"a","x":"', '\\"\\\\', '"}'), 200),
     "1m_tokens_of_text": ("/generate", lambda: {"text": prose(CONTEXT)}, 200),
     "1m_tokens_of_chat": (

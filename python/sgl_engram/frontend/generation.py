@@ -7,6 +7,7 @@ from typing import Self, TypeVar
 
 from sgl_engram.frontend.errors import ApiError, RequestError, ServerError
 from sgl_engram.frontend.sample import Sample
+from sgl_engram.frontend.thread_pools import in_thread
 
 T = TypeVar("T")
 
@@ -62,7 +63,7 @@ class Generation:
         prompts = (sample.prepared for sample in self.samples)
         entries = sum(len(prepared.input_ids) + prepared.logprob_entries + 64 for prepared in prompts)
         entries += sum(sample.completion_tokens for sample in self.samples)
-        return await asyncio.to_thread(write) if entries > _ENTRIES_ON_THE_LOOP else write()
+        return await in_thread(write) if entries > _ENTRIES_ON_THE_LOOP else write()
 
     def __aiter__(self) -> Self:
         return self

@@ -13,6 +13,7 @@ from sgl_engram.protocol.messages import Cancel, Generate, Output, RejectRooms, 
 ABORTED = Ending("abort", message="The request was aborted.")
 
 _MESSAGES_AT_ONCE, _BYTES_AT_ONCE = 128, 4 << 20
+_TURN_SECONDS = 0.016  # slower than the scheduler reads, so that no backlog forms in the channel
 
 
 class LiveSamples:
@@ -112,7 +113,7 @@ class LiveSamples:
         self._batches.clear()
 
     def _dispatch_in_turns(self, ids: Iterator[int]) -> None:
-        """A large batch is sent over many turns of the event loop, so other requests go out between its samples."""
+        """A large batch is sent in turns, so other requests go out between its samples."""
         work = 0.0
         while not self.holding and (key := next(ids, None)) is not None:
             if message := self._held.get(key):
@@ -120,7 +121,7 @@ class LiveSamples:
                 size = len(message.input_ids.data) + sum(len(image.pixels) for image in message.images)
                 work += 1 / _MESSAGES_AT_ONCE + size / _BYTES_AT_ONCE
             if work >= 1:
-                asyncio.get_running_loop().call_soon(self._dispatch_in_turns, ids)
+                asyncio.get_running_loop().call_later(_TURN_SECONDS, self._dispatch_in_turns, ids)
                 return
 
     def _dispatch(self, key: int) -> None:

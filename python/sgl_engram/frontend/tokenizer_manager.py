@@ -240,7 +240,10 @@ class TokenizerManager:
             raise ServerError(reason)
 
     def _check_room(self, samples: int) -> None:
-        """No earlier request counts for more samples than this one has, so a large batch cannot shut out small ones."""
+        """No earlier request counts for more samples than this one has, so a large batch cannot shut out small ones.
+
+        That overfills the queue, but at most twice. The square keeps a few batches from using up that margin too.
+        """
         self._check_open()
         limit, reserved = self.args.max_queued_requests, self._reserved.values()
         if samples > limit:
@@ -248,7 +251,7 @@ class TokenizerManager:
         unfinished = len(self._live) + sum(reserved)
         if unfinished + samples > limit:
             excess = self._live.excess_over(samples) + sum(max(count - samples, 0) for count in reserved)
-            if unfinished - excess + samples > limit:
+            if unfinished - excess + samples > limit or unfinished + samples**2 > 2 * limit:
                 raise ServerError(f"The queue is full: {unfinished} of {limit} samples are unfinished. Try later.")
 
     async def _samples_of(

@@ -1,6 +1,5 @@
 """Parsing a request's body. A parser keeps the GIL, so a large body is parsed in slices, on a thread."""
 
-import asyncio
 import bisect
 import codecs
 import itertools
@@ -13,6 +12,7 @@ import orjson
 from numpy.typing import NDArray
 
 from sgl_engram.frontend.errors import RequestError
+from sgl_engram.frontend.thread_pools import in_thread, is_bulky
 from sgl_engram.protocol.token_ids import TokenIds
 
 # Each of these takes two bytes to send and some hundred to hold. They are freed, and searched for garbage, all at once.
@@ -20,9 +20,10 @@ MAX_CONTAINERS = 2**19
 MAX_STRINGS = 2**21
 MAX_VALUES = 2**22  # besides the ids of prompts
 MAX_KEYS = 2**19  # of one object
-MAX_WIDE_CHARACTERS = 2**23  # of a string that is not ASCII, which may take four bytes for each
+MAX_STRING_BYTES = 2**25  # in memory, where every character is as wide as the widest. Some calls copy it whole
 
 SLICE_BYTES = 2**17
+BULKY_BYTES, BULKY_ITEMS = 2**20, 2**10  # of a body, and of a field such as a batch or a conversation
 _PROMPT_FIELDS = ("input_ids", "prompt")
 _MAX_DEPTH = 1024  # the parser's
 _LONGEST_ESCAPE = len(r"\ud83e\udd9c")
@@ -31,16 +32,25 @@ Container = list[Any] | dict[str, Any]
 
 
 async def read_fields(body: bytearray) -> dict[str, Any]:
-    """The body's JSON object. No body counts as an empty object. In a large one, prompts' ids become `TokenIds`."""
+    """The body's JSON object. No body counts as an empty object. In a large one, prompts' ids become `TokenIds`.
+
+    It sets `is_bulky` for the rest of the request.
+    """
+    is_bulky.set(len(body) > BULKY_BYTES)
     if body.startswith(codecs.BOM_UTF8):
         del body[: len(codecs.BOM_UTF8)]
     if len(body) > SLICE_BYTES and not _is_mostly_text(body):
-        fields = await asyncio.to_thread(_SlicedParser(body).parse)
+        fields = await in_thread(_SlicedParser(body).parse)
     else:
         fields = _loads(body, 0) if body.strip() else {}
     if not isinstance(fields, dict):
         raise RequestError("The body must be a JSON object.")
+    is_bulky.set(is_bulky.get() or any(map(_has_many_items, fields.values())))
     return fields
+
+
+def _has_many_items(value: Any) -> bool:
+    return isinstance(value, list) and len(value) > BULKY_ITEMS and not isinstance(value[0], int)
 
 
 def _is_mostly_text(body: bytearray) -> bool:
@@ -212,9 +222,13 @@ class _SlicedParser:
                     if back == _LONGEST_ESCAPE or end - back == start + 1:
                         raise
             start = end - back
-        if sum(map(len, parts)) > MAX_WIDE_CHARACTERS and not all(map(str.isascii, parts)):
-            raise _over_limit(f"{MAX_WIDE_CHARACTERS} characters in one string that is not ASCII")
+        if sum(map(len, parts)) > (limit := MAX_STRING_BYTES // max(map(_character_bytes, parts))):
+            raise _over_limit(f"{limit} characters in one string that has such wide ones")
         return "".join(parts)
+
+
+def _character_bytes(text: str) -> int:
+    return 1 if text.isascii() else 2 if len(text.encode("utf-16-le")) == 2 * len(text) else 4
 
 
 def _loads(text: bytes | bytearray, offset: int) -> Any:

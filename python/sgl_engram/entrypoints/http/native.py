@@ -8,13 +8,14 @@ from sgl_engram.entrypoints.http.lazy_json import LazyList
 from sgl_engram.frontend.errors import ServerError
 from sgl_engram.frontend.replies import GenerateReplies
 from sgl_engram.frontend.requests import parse_generate
+from sgl_engram.frontend.thread_pools import in_thread
 from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 
 HEALTH_SECONDS = 20
 
 
 async def generate(manager: TokenizerManager, exchange: Exchange) -> None:
-    request = await asyncio.to_thread(parse_generate, exchange.fields)  # a large batch is slow to check
+    request = await in_thread(parse_generate, exchange.fields)  # a large batch is slow to check
     with await manager.submit(request.prompts, bootstrap=exchange.bootstrap) as generation:
         replies = GenerateReplies(generation, request.batched, manager.tokenizer, LazyList)
         if request.stream:

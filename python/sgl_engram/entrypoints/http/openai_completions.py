@@ -1,6 +1,5 @@
 """OpenAI's /v1/completions and /v1/models."""
 
-import asyncio
 import itertools
 import time
 import uuid
@@ -36,6 +35,7 @@ from sgl_engram.frontend.requests import (
     refuse_unsupported,
 )
 from sgl_engram.frontend.sample import Delta, Sample
+from sgl_engram.frontend.thread_pools import in_thread
 from sgl_engram.frontend.tokenizer import Detokenizer, Tokenizer
 from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 from sgl_engram.protocol.messages import TokenLogprobs
@@ -76,12 +76,12 @@ def _model_card(manager: TokenizerManager) -> Json:
 
 async def completions(manager: TokenizerManager, exchange: Exchange) -> None:
     request = checked(exchange.fields, CompletionRequest)
-    prompts = await asyncio.to_thread(_prompts, request, exchange.fields)
+    prompts = await in_thread(_prompts, request, exchange.fields)
     if request.echo or request.logprobs is not None:
         manager.inputs.tokenizer_for("`echo` or `logprobs`")
     with await manager.submit(prompts, DEFAULT_NEW_TOKENS, exchange.bootstrap) as generation:
         if request.echo or len(generation.samples) > 1:
-            replies = await asyncio.to_thread(CompletionReplies, manager, request, generation)
+            replies = await in_thread(CompletionReplies, manager, request, generation)
         else:
             replies = CompletionReplies(manager, request, generation)
         if request.stream:

@@ -1,6 +1,5 @@
 """The routes of OpenAI's Responses, the one protocol in which the server remembers a conversation."""
 
-import asyncio
 import uuid
 from collections.abc import AsyncIterator
 from typing import Any
@@ -19,6 +18,7 @@ from sgl_engram.frontend.errors import RequestError
 from sgl_engram.frontend.replies import Json
 from sgl_engram.frontend.requests import checked
 from sgl_engram.frontend.response_store import ResponseStore
+from sgl_engram.frontend.thread_pools import in_thread
 from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 
 
@@ -30,8 +30,8 @@ class StoreFields(Struct):
 
 async def create(manager: TokenizerManager, exchange: Exchange) -> None:
     store = manager.responses
-    fields, history = await asyncio.to_thread(_with_stored_items, exchange.fields, store)
-    chat, request = await asyncio.to_thread(read_response, fields, manager.args)
+    fields, history = await in_thread(_with_stored_items, exchange.fields, store)
+    chat, request = await in_thread(read_response, fields, manager.args)
     # A client chooses its `rid`, so that cannot be the key to a stored conversation.
     response_id = f"resp_{uuid.uuid4().hex}" if history is not None and fields.get("rid") else chat.prompt.rid
 
@@ -39,7 +39,7 @@ async def create(manager: TokenizerManager, exchange: Exchange) -> None:
         if history is not None:
             lists: list[Lazy] = []
             pieces = await fill(encode(response, lists), lists)
-            body = await asyncio.to_thread(b"".join, pieces) if len(pieces) > 64 else b"".join(pieces)
+            body = await in_thread(b"".join, pieces) if len(pieces) > 64 else b"".join(pieces)
             items = {item["id"]: orjson.dumps(item, default=lambda _logprobs: []) for item in response["output"]}
             store.put(response_id, body, (*history, *items.values()), items)
 
@@ -65,8 +65,8 @@ async def create(manager: TokenizerManager, exchange: Exchange) -> None:
 
 
 async def count_tokens(manager: TokenizerManager, exchange: Exchange) -> None:
-    fields, _ = await asyncio.to_thread(_with_stored_items, exchange.fields | {"store": False}, manager.responses)
-    chat, _ = await asyncio.to_thread(read_response, fields, manager.args)
+    fields, _ = await in_thread(_with_stored_items, exchange.fields | {"store": False}, manager.responses)
+    chat, _ = await in_thread(read_response, fields, manager.args)
     await exchange.reply({"object": "response.input_tokens", "input_tokens": await manager.count_tokens(chat)})
 
 

@@ -1,6 +1,5 @@
 """/tokenize, /detokenize and /tokenizer_info."""
 
-import asyncio
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -13,6 +12,7 @@ from sgl_engram.frontend.errors import RequestError, ServerError
 from sgl_engram.frontend.long_text import LongText
 from sgl_engram.frontend.replies import Json
 from sgl_engram.frontend.requests import MAX_PROMPTS, checked
+from sgl_engram.frontend.thread_pools import in_thread
 from sgl_engram.frontend.tokenizer import MAX_TOKENS
 from sgl_engram.frontend.tokenizer_manager import TokenizerManager
 
@@ -33,12 +33,12 @@ async def tokenize(manager: TokenizerManager, exchange: Exchange) -> None:
 
 
 async def detokenize(manager: TokenizerManager, exchange: Exchange) -> None:
-    text = await asyncio.to_thread(_decode, manager, exchange.fields)
+    text = await in_thread(_decode, manager, exchange.fields)
     await exchange.reply({"text": text, "prompt": text})  # SGLang's name, and vLLM's, which lm-eval reads
 
 
 async def tokenizer_info(manager: TokenizerManager, exchange: Exchange) -> None:
-    await exchange.reply(await asyncio.to_thread(_describe, manager))
+    await exchange.reply(await in_thread(_describe, manager))
 
 
 def _describe(manager: TokenizerManager) -> Json:
@@ -67,7 +67,7 @@ async def _tokenize_texts(manager: TokenizerManager, fields: Json) -> Json:
 async def _tokenize_chat(manager: TokenizerManager, fields: Json) -> Json:
     if fields.get("prompt") is not None:
         raise RequestError("Give either `prompt` or `messages`, not both.")
-    chat, _ = await asyncio.to_thread(read_chat_completion, fields, manager.args)
+    chat, _ = await in_thread(read_chat_completion, fields, manager.args)
     tokens = await manager.tokenize_chat(lambda: list(manager.chat_processor.render(chat).input_ids), chat)
     return {"tokens": tokens, "count": len(tokens)}
 

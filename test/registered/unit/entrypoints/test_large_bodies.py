@@ -2,8 +2,10 @@
 
 import asyncio
 import base64
+import contextlib
 import json
 import random
+import threading
 import unittest
 from unittest import mock
 
@@ -15,6 +17,7 @@ from sgl_engram.frontend import routing_rows
 from sgl_engram.frontend.errors import RequestError, ServerError
 from sgl_engram.frontend.long_text import LongText
 from sgl_engram.frontend.requests import parse_generate
+from sgl_engram.frontend.thread_pools import ThreadPools, in_thread
 from sgl_engram.protocol.channel import STEP_MESSAGES, FrontChannel, SchedulerChannel
 from sgl_engram.protocol.messages import Cancel, Failed, Generate
 from sgl_engram.protocol.token_ids import TokenIds
@@ -86,6 +89,35 @@ class TestSlices(unittest.TestCase):
         ):
             self.assertRaisesRegex(RequestError, cause, read, body)
 
+    @mock.patch.object(json_body, "MAX_STRING_BYTES", 2**21)
+    def test_a_string_is_limited_by_its_widest_character(self):
+        for last, limit in (("a", 2**21), ("漢", 2**20), ("🦜", 2**19)):
+            text, padding = "a" * (limit - 1) + last, " " * 2**20
+            self.assertEqual(read((json.dumps({"text": text}) + padding).encode()), {"text": text})
+            with self.assertRaisesRegex(RequestError, f"{limit} characters"):
+                read((json.dumps({"text": text + "a"}) + padding).encode())
+
+    def test_an_ordinary_request_does_not_queue_behind_bulky_ones(self):
+        gate = threading.Event()
+        self.addCleanup(gate.set)
+
+        async def serve(fields, work):
+            await json_body.read_fields(bytearray(orjson.dumps(fields)))
+            await asyncio.gather(in_thread(work), ThreadPools().tokenize(work, 0))
+
+        async def flood(bulky):
+            gate.clear()
+            waiting = asyncio.gather(*(serve(bulky, gate.wait) for _ in range(40)))
+            await asyncio.sleep(0.2)
+            try:
+                await asyncio.wait_for(serve({"input_ids": [1] * 10**5}, lambda: None), 20)
+            finally:
+                gate.set()
+                await waiting
+
+        for bulky in ({"text": ["a"] * 2000}, {"text": "a" * 2**20}):
+            asyncio.run(flood(bulky))
+
     def test_ids_that_are_not_plain_integers_are_left_to_the_route(self):
         for odd, outcome in ((8.0, 8), ("8", 8), (2**40, 2**40), (True, None)):
             fields = read(json.dumps({"input_ids": [1] * 10**5 + [odd]}).encode())
@@ -130,12 +162,27 @@ class TestLargeBatches(FrontCase):
         with await self.submit_samples(2):
             self.assertEqual(self.manager._live.excess_over(1), 1)
 
+    async def test_a_batch_is_sent_no_faster_than_the_scheduler_reads(self):
+        with mock.patch.object(asyncio.get_running_loop(), "call_later") as call_later:
+            await self.submit_samples(1, 1024)
+            await asyncio.sleep(0)
+        self.assertLess(len(self.sent) / call_later.call_args.args[0], STEP_MESSAGES / 0.05)  # in a step of 50 ms
+
     async def test_small_requests_still_fill_the_queue(self):
         self.start(max_queued_requests=4)
         for prompts in (4, 1, 1, 1):
             await self.submit_samples(prompts)
         with self.assertRaisesRegex(ServerError, "queue is full"):
             await self.submit_samples(1)
+
+    async def test_ever_smaller_batches_overfill_the_queue_at_most_twice(self):
+        self.start(max_queued_requests=256)
+        for requests in range(1, 257):
+            with contextlib.suppress(ServerError):
+                await self.submit_samples(1, 256 // requests)
+            if requests == 20:
+                await self.submit_samples(1, 2)
+        self.assertEqual(len(self.manager._live), 2 * 256)
 
     async def test_a_client_that_leaves_stops_the_rest_from_being_sent(self):
         with await self.submit_samples(1, 1024):
