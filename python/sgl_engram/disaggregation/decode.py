@@ -50,7 +50,7 @@ class _State:
 class _Handoff:
     request: Generate
     peer: _Peer
-    opened_under: frames.WeightStamp  # this server's
+    updates_before: int  # how often this server's weights had changed when it came. They may change back
     deadline: Deadline | None
     started_at: float = 0.0
     staged: int = 0
@@ -74,7 +74,7 @@ class KVReceiver(HandoffChannel):
         self._arrived: dict[int, _Handoff] = {}  # during a pause
         self._queued: dict[int, _Handoff] = {}  # that the scheduler has, and has not imported
         self._withdrawn: list[_Handoff] = []  # queued ones that it has just been told to drop
-        self._staged = 0
+        self._staged = self._updates = 0
 
     def receive(self, timeout: float) -> list[ToScheduler]:
         self._withdrawn.clear()
@@ -95,7 +95,7 @@ class KVReceiver(HandoffChannel):
 
     def _open(self, request: Generate, room: BootstrapRoom) -> None:
         if peer := self._peer_at(room):
-            handoff = _Handoff(request, peer, self._weights, self._bootstrap_deadline())
+            handoff = _Handoff(request, peer, self._updates, self._bootstrap_deadline())
             self._handoffs[request.id] = peer.handoffs[request.id] = handoff
             peer.connection.post(frames.Open(request.id, (room.number, room.index), request_digests(request)))
         else:
@@ -129,6 +129,7 @@ class KVReceiver(HandoffChannel):
             self._start_matched()
 
     def _on_weights(self) -> None:
+        self._updates += 1
         for number, handoff in list(self._queued.items()):
             if handoff.state and handoff.state.weights.digest != self._weights.digest:
                 self._tell_scheduler(Cancel([number]))
@@ -273,7 +274,7 @@ class KVReceiver(HandoffChannel):
         """State that this server's own update has outdated is no error. It is computed again."""
         assert handoff.state
         theirs, ours = handoff.state.weights, self._weights
-        if theirs == ours or handoff.opened_under != ours:
+        if theirs == ours or handoff.updates_before != self._updates:
             return None
         if theirs.version != ours.version:
             return HandoffError.differing("--weight-version", theirs.version, ours.version)

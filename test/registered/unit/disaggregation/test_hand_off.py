@@ -135,6 +135,19 @@ class TestNewWeights(PairTest):
         turn_until(lambda: stub.finish, self.prefill, self.decode)
         self.update_and_check("retract")
 
+    def test_a_return_to_the_weights_under_which_a_request_came(self):
+        halves = self.prefill, self.decode
+        self.decode.update(TINY_CHECKPOINT)
+        self.decode.accept(self.asked)
+        self.decode.turn()
+        self.decode.update(self.old)
+        stub = self.prefill.accept(self.asked)
+        with mock.patch.object(self.prefill, "step"):
+            turn_until(lambda: self.decode.handoffs._staged, *halves)
+        self.decode.command(Pause("retract"))
+        turn_until(lambda: stub.finish, *halves)
+        self.update_and_check("retract")
+
     def test_a_prompt_that_ran_before_its_other_half_came_runs_again(self):
         self.prefill.accept(self.asked)
         self.prefill.turn()
