@@ -18,7 +18,7 @@ class LibraryError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Library:
+class Provider:
     name: str  # as `--kernels` and the extra call it
     package: str
     remedy: str
@@ -36,8 +36,8 @@ class Library:
 LIBRARIES = {
     library.name: library
     for library in (
-        Library("sgl-kernel", "sgl_kernel", "Each release of sglang-kernel suits one torch: 0.4.4 is for 2.11."),
-        Library("flashinfer", "flashinfer", "It needs nvcc, ninja and a CUDA build of torch."),
+        Provider("sgl-kernel", "sgl_kernel", "Each release of sglang-kernel suits one torch: 0.4.4 is for 2.11."),
+        Provider("flashinfer", "flashinfer", "It needs nvcc, ninja and a CUDA build of torch."),
     )
 }
 
@@ -60,7 +60,7 @@ def with_library(name: str, ours: Kernels, shapes: Shapes, device: torch.device)
     return _merged(LIBRARIES[name], ours, shapes, device, forced=True)
 
 
-def _merged(library: Library, ours: Kernels, shapes: Shapes, device: torch.device, forced: bool) -> Kernels:
+def _merged(library: Provider, ours: Kernels, shapes: Shapes, device: torch.device, forced: bool) -> Kernels:
     merged = dict(ours)
     try:
         for op, kernel in library.kernels(shapes, device).items():

@@ -14,7 +14,7 @@ import torch
 from sgl_kernel_ext.libraries import loading
 from sgl_kernel_ext.libraries.dispatch import LibraryKernel
 from sgl_kernel_ext.libraries.kv_splits import KVSplits
-from sgl_kernel_ext.libraries.loading import Library, LibraryError, with_fastest, with_library
+from sgl_kernel_ext.libraries.loading import LibraryError, Provider, with_fastest, with_library
 from sgl_kernel_ext.selection import select_ops
 from testkit.paged_cases import LLAMA, TOY, attention_case
 from testkit.registry import register_cpu_ci
@@ -27,7 +27,7 @@ FOREIGN_BUILD = "Could not load any library!\\n\\nDetails:\\n- ImportError: ops.
 
 
 def providing(**kernels):
-    return mock.patch.multiple(Library, installed=True, kernels=lambda *_: kernels)
+    return mock.patch.multiple(Provider, installed=True, kernels=lambda *_: kernels)
 
 
 class TestLibraryChoice(unittest.TestCase):
@@ -52,7 +52,7 @@ class TestLibraryChoice(unittest.TestCase):
         self.assertEqual(named["swiglu"].library, "sgl-kernel")
 
     def test_an_absent_one_is_passed_over_in_silence_unless_named(self):
-        with mock.patch.object(Library, "installed", False), self.assertNoLogs(loading.logger):
+        with mock.patch.object(Provider, "installed", False), self.assertNoLogs(loading.logger):
             self.assertEqual(with_fastest(OURS, *WHERE), OURS)
             with self.assertRaisesRegex(LibraryError, r"pip install '\.\[sgl-kernel\]'"):
                 with_library("sgl-kernel", OURS, *WHERE)
