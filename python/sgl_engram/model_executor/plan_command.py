@@ -45,7 +45,7 @@ def report(args: ServerArgs, plan: MemoryPlan) -> str:
         *section(f"Each host, of {args.nnodes}", plan.host_bytes),
         *([f"Engram tables: placement {args.table_placement}"] if plan.has_tables else []),
         f"KV tokens: {sizes.pages * sizes.page_size}, for up to {sizes.slots} requests{groups}",
-        *([f"KV tokens in the host cache: {plan.host_cache.pages * sizes.page_size}"] if plan.host_cache.pages else []),
+        f"KV tokens in the host cache: {plan.host_cache.pages * sizes.page_size}",
     ]
     return "\n".join(lines)
 
