@@ -113,7 +113,9 @@ class Endpoint:
         self.guard.check(request, is_admin=self.access is Access.ADMIN)
         check_access(self.access, request.headers, self.args)
         try:
-            fields = await read_fields(await self.bodies.receive(request))
+            async with self.bodies.receive(request) as body:
+                fields = await read_fields(body)
+            del body  # its request may run for long
         except ApiError:
             await admin.on_unreadable_body(self.handler, self.manager)
             raise

@@ -18,9 +18,16 @@ class BodiesTest(unittest.IsolatedAsyncioTestCase):
         self.enterContext(mock.patch.object(bodies, "MAX_TOTAL_BODY_BYTES", 100))
         self.buffers = bodies.BodyBuffers()
 
-    async def upload(self, size, finished=False):
+    async def upload(self, size, finished=False, parsed=None):
         messages = asyncio.Queue()
-        task = asyncio.create_task(self.buffers.receive(Request({"type": "http", "headers": []}, messages.get)))
+
+        async def read():
+            async with self.buffers.receive(Request({"type": "http", "headers": []}, messages.get)) as body:
+                if parsed:
+                    await parsed.wait()
+                return body
+
+        task = asyncio.create_task(read())
         await self.send(messages, size, finished)
         return messages, task
 
@@ -40,6 +47,15 @@ class BodiesTest(unittest.IsolatedAsyncioTestCase):
     async def test_a_body_that_is_itself_the_largest_is_refused_and_never_cut(self):
         (_, stalled), (_, large) = await self.upload(40), await self.upload(70, finished=True)
         self.assertEqual((large.exception().status, stalled.done()), (503, False))
+
+    async def test_bodies_that_wait_to_be_parsed_count_but_leave_room_for_small_ones(self):
+        self.enterContext(mock.patch.object(bodies, "MAX_TOTAL_BODY_BYTES", 2560))
+        parsed = asyncio.Event()
+        tasks = [(await self.upload(size, True, parsed))[1] for size in (2000, 600, 500, 240, 10)]
+        parsed.set()
+        outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+        self.assertEqual([getattr(each, "status", 200) for each in outcomes], [200, 503, 503, 200, 200])
+        self.assertEqual(len(await (await self.upload(2560, finished=True))[1]), 2560)
 
     async def test_every_ending_returns_its_room(self):
         messages, left = await self.upload(90)
