@@ -138,7 +138,7 @@ def main() -> None:
         prompts = [draw.choices(range(3, vocabulary * 3 // 4), k=length) for length in options.lengths]
         expected, passed = dict[str, list[Reply]](), True
         for mode, found in zip(modes, pool.map(lambda mode: run_mode(mode, model, common, prompts), modes)):
-            expected[mode] = found.pop("expected", None) or expected["default"]
+            expected[mode] = found.pop("expected", []) or expected["default"]
             passed &= report(mode, found, expected[mode])
     if not passed:
         raise SystemExit("Some differ.")

@@ -18,6 +18,7 @@ from benchmark.slice_config import slice_settings
 from sgl_engram.batch.schedule_batch import ScheduleBatch
 from sgl_engram.model_executor.startup import start_runner
 from sgl_engram.protocol.messages import Generate, SamplingParams
+from sgl_engram.protocol.token_ids import TokenIds
 from sgl_engram.scheduler.assembly import Assembly
 from sgl_engram.scheduler.event_loop import EventLoop
 
@@ -27,7 +28,7 @@ TOKENS = 256
 def tokens_per_second(loop: EventLoop, size: int) -> float:
     """Greedy decoding through the real scheduler, from the first tokens on."""
     for number, prompt in enumerate(random_prompts(size, 16, 100_000)):
-        loop.scheduler.handle(Generate(number, prompt, SamplingParams(1 + TOKENS, temperature=0)))
+        loop.scheduler.handle(Generate(number, TokenIds.of(prompt), SamplingParams(1 + TOKENS, temperature=0)))
     loop.step()
     torch.cuda.synchronize()
     start = time.perf_counter()

@@ -14,6 +14,7 @@ from sgl_engram.mem_cache.kv_cache_manager import KVCacheManager
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.model_runner import ModelRunner
 from sgl_engram.protocol.messages import Generate, SamplingParams
+from sgl_engram.protocol.token_ids import TokenIds
 from sgl_engram.scheduler.prefill_planner import PrefillPlanner
 from sgl_kernel_ext.formats import Q4C, Q4I, Q8
 
@@ -42,7 +43,7 @@ def _spans(runner: ModelRunner, vocab_size: int, count: int, length: int, replay
     planner = PrefillPlanner(runner.pools.spec.cone, replay, memory, send=lambda _: None)
     for index in range(count):
         ids = torch.randint(vocab_size, (length,)).tolist()
-        req = Req(Generate(index, ids, SamplingParams(_MAX_STEPS, seed=random.getrandbits(63))), index)
+        req = Req(Generate(index, TokenIds.of(ids), SamplingParams(_MAX_STEPS, seed=random.getrandbits(63))), index)
         allocation = memory.allocate(req.cache_key, spare_pages=0)
         assert allocation is not None
         while len(allocation.pages) < memory.pages_for(req.max_len):

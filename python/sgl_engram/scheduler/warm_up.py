@@ -3,6 +3,7 @@
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.model_executor.memory_plan import MemoryPlan
 from sgl_engram.protocol.messages import Generate, LogprobParams, SamplingParams
+from sgl_engram.protocol.token_ids import TokenIds
 from sgl_engram.scheduler.event_loop import EventLoop
 
 _WARM_UP_TOKENS, _MAX_WARM_UP_ROWS = 3, 16384
@@ -13,7 +14,7 @@ def warm_up(loop: EventLoop, config: ModelConfig, plan: MemoryPlan) -> None:
     """Run a few requests, so that no user's request waits for a kernel to compile or finds memory short."""
     room = plan.sizes.longest_sequence - _WARM_UP_TOKENS
     for index, rows in enumerate([*_WARM_UP_ROWS, min(plan.chunk, _MAX_WARM_UP_ROWS)]):
-        ids = [(index + 7 * position) % config.vocab_size for position in range(min(rows, room))]
+        ids = TokenIds.of([(index + 7 * position) % config.vocab_size for position in range(min(rows, room))])
         sampling = SamplingParams(_WARM_UP_TOKENS, top_p=0.9 if index % 2 else 1, frequency_penalty=0.1)
         if ids:
             loop.scheduler.handle(Generate(index, ids, sampling, LogprobParams(max(len(ids) - 3, 0), top=1)))
