@@ -31,3 +31,7 @@ class RowPlan:
             if layer == cone.last_source:
                 first = min(first, cached)
         return cls((first, *reversed(floors)), cached)
+
+    def rows(self, start: int, end: int) -> list[int]:
+        """For each stage, how many of the last rows from `start` to `end` it runs."""
+        return [max(end - max(start, floor), 0) for floor in self.floors]

@@ -72,10 +72,12 @@ class ScheduleBatch:
     @functools.cached_property
     def prefill_rows(self) -> NDArray[np.int64]:
         """[stages, prefills]: how many of each chunk's last rows a stage runs."""
-        floors = np.array([span.run.plan.floors for span in self.prefills]).T
-        starts, ends = np.array([(span.start, span.end) for span in self.prefills]).T
-        rows: NDArray[np.int64] = (ends - np.maximum(floors, starts)).clip(0)
-        return rows
+        return np.array([span.run.plan.rows(span.start, span.end) for span in self.prefills]).T
+
+
+def max_mixed_rows(chunk: int, mixed_size: int) -> int:
+    """The most prompt rows beside decodes, however few layers they run. Memory is planned for that many."""
+    return min(chunk, 2 * mixed_size)
 
 
 @dataclass(frozen=True)

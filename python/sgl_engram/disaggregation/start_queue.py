@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sgl_engram.protocol.messages import Generate
 
-MAX_OVERTAKEN = 256  # as in the scheduler's queue
+MAX_OVERTAKEN = 256  # a request that this many later ones have passed goes first, so that none starves
 
 
 class _Place(NamedTuple):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from sgl_engram.batch.schedule_batch import max_mixed_rows
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
@@ -72,7 +73,7 @@ def plan_memory(
     chunk = min(chunk, args.max_prefill_tokens or chunk)
     chunk = max(chunk // args.attn_dp_size, 1)  # the experts see every group's rows at once
     drawn = slots + min(slots, MAX_SPECULATING) * config.drafts  # prompts can end beside the verify blocks
-    rows = max(chunk, min(chunk, 2 * args.mixed_prefill_size) + drawn)
+    rows = max(chunk, max_mixed_rows(chunk, args.mixed_prefill_size) + drawn)
     scratch = _scratch_bytes(config, rows * args.attn_dp_size, drawn, longest, dtype) + _RUNTIME_BYTES[device]
     per_slot = spec.slot_bytes(page_size) + 4 * (config.vocab_size + -(-longest // page_size))
     per_slot += 4 * (longest + 1) * spec.keeps_tokens

@@ -41,6 +41,11 @@ def refuse_silent_cpu(args: ServerArgs) -> None:
     )
 
 
+def uses_triton(args: ServerArgs) -> bool:
+    """Whether a model on a GPU will, as far as the flags tell."""
+    return args.kernels != "reference" and args.dtype != "float32" and bool(importlib.util.find_spec("triton"))
+
+
 def check_kernels(device: torch.device, *, cuda: bool, triton: bool) -> None:
     """Builds and launches a kernel of each kind that will be used."""
     if not (cuda or triton):
@@ -96,7 +101,7 @@ def _check_without_model(args: ServerArgs) -> None:
     refuse_silent_cpu(args)
     device = pick_device(args, 0)
     check_rank_sum(args, device)
-    triton = args.kernels != "reference" and args.dtype != "float32" and bool(importlib.util.find_spec("triton"))
+    triton = uses_triton(args)
     cuda = triton and args.kernels != "portable" and is_hopper(device) and find_nvcc() is not None
     check_kernels(device, cuda=cuda, triton=triton)
 

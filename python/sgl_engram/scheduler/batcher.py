@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from sgl_engram.batch.req import Req, Run
-from sgl_engram.batch.schedule_batch import Span
+from sgl_engram.batch.schedule_batch import Span, max_mixed_rows
 from sgl_engram.mem_cache.kv_cache_manager import KVCacheManager
 from sgl_engram.mem_cache.radix_cache import CacheKey
 from sgl_engram.protocol.messages import Prefilled
@@ -48,7 +48,7 @@ class Batcher:
             return []
         budget = PrefillBudget(self._chunk, self._chunk)
         if decode_rows is not None:
-            budget.rows = min(self._chunk, 2 * self._mixed_size)  # however few layers they run, as memory is planned
+            budget.rows = max_mixed_rows(self._chunk, self._mixed_size)
             budget.work = mixed_work(self._mixed_size, decode_rows, self._backlog())
         if budget.rows_for(first, self.running[first]) < self._rows_left(first):
             half = PrefillBudget(budget.rows // 2, budget.work / 2, budget.scores // 2)

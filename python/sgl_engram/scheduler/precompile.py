@@ -6,7 +6,6 @@ Its entry is `python -m THIS SETTINGS_JSON PLAN_JSON GPU_JSON`.
 
 import contextlib
 import dataclasses
-import importlib.util
 import json
 import os
 import subprocess
@@ -23,6 +22,7 @@ from sgl_engram.layers.weights import Part, Weights
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.memory_plan import MemoryPlan
 from sgl_engram.model_executor.model_runner import ModelRunner
+from sgl_engram.model_executor.preflight import uses_triton
 from sgl_engram.model_executor.startup import capture_graphs, model_options
 from sgl_engram.model_loader.loader import ModelLoader
 from sgl_engram.model_loader.updates import WeightUpdater
@@ -38,8 +38,8 @@ def start_in_background(
     stack: contextlib.ExitStack, args: ServerArgs, rank: int, plan: MemoryPlan, device: torch.device
 ) -> None:
     """On each machine's first rank, if it runs Triton on an NVIDIA GPU. The process is ended with `stack`."""
-    uses_triton = args.kernels != "reference" and args.dtype != "float32" and importlib.util.find_spec("triton")
-    if uses_triton and device.type == "cuda" and not torch.version.hip and not args.layout(rank).machine.index:
+    on_nvidia = device.type == "cuda" and not torch.version.hip
+    if uses_triton(args) and on_nvidia and not args.layout(rank).machine.index:
         arguments = [msgspec.json.encode(each) for each in (args.public(), plan, Gpu.of(device))]
         command: list[str | bytes] = [sys.executable, "-P", "-m", __name__, *arguments]
         child = stack.enter_context(subprocess.Popen(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}))

@@ -55,8 +55,8 @@ def work_of(span: Span) -> float:
 
 
 def _work(run: Run, start: int, rows: int) -> float:
-    _entry, *floors = run.plan.floors
-    return sum(max(start + rows - max(floor, start), 0) for floor in floors) / len(floors)
+    _entry, *layer_rows = run.plan.rows(start, start + rows)
+    return sum(layer_rows) / len(layer_rows)
 
 
 def _score_limit(req: Req, run: Run, scores: int) -> int:

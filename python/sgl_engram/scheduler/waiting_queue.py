@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from sgl_engram.batch.req import Req
+from sgl_engram.disaggregation.start_queue import MAX_OVERTAKEN
 
-MAX_OVERTAKEN = 256  # a request that this many later ones have passed goes first, so that none starves
 _CONSIDERED, _MATCHED = 1024, 128  # bound the work of one step
 
 
