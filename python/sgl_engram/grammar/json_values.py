@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Any
 
 from sgl_engram.grammar.errors import GrammarError
+from sgl_engram.grammar.formats import FORMATS
 from sgl_engram.grammar.lark import Definitions
 from sgl_engram.grammar.limits import check_object
 from sgl_engram.grammar.numbers import Interval, only_integers
@@ -24,7 +25,7 @@ from sgl_engram.grammar.schema import (
     required_names,
     type_of,
 )
-from sgl_engram.grammar.terminals import FORMATS, MAX_LENGTH, literal
+from sgl_engram.grammar.terminals import MAX_LENGTH, literal
 
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Conditions on a value as a whole, which a list of members or items cannot express.

@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from sgl_engram.grammar.errors import GrammarError
+from sgl_engram.grammar.formats import FORMATS
 
 Json = dict[str, Any]
 Branch = list[Json]  # schemas that must all hold, whose `$ref`, `allOf` and `anyOf` have been expanded
@@ -28,7 +29,6 @@ _COMPARED_DEPTH = 2  # how deep the member may lie that tells two options apart
 _ONE_SCHEMA = frozenset("items additionalItems additionalProperties contains propertyNames not if then else".split())
 _SCHEMA_LISTS = frozenset(("allOf", "anyOf", "oneOf", "prefixItems", "items"))
 _SCHEMA_MAPS = frozenset(("properties", "patternProperties", "dependentSchemas"))
-_ENFORCED_FORMATS = "date time date-time duration email hostname ipv4 ipv6 uuid uri".split()
 
 
 class SchemaDocument:
@@ -89,7 +89,7 @@ class SchemaDocument:
                     copied[key] = copy(value)
                 elif key == "enum" and isinstance(value, list):
                     self.count(len(value))
-            if copied.get("format") not in _ENFORCED_FORMATS:
+            if str(copied.get("format")) not in FORMATS:
                 copied.pop("format", None)
             if reference := keyword(part, "$ref", str, ""):
                 if reference not in names:
