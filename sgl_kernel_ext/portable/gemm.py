@@ -131,11 +131,13 @@ def _reduce(
     _store(out + row * outputs + columns, total, columns < outputs)
 
 
+@functools.cache
 def _segment_length(outputs: int, inputs: int) -> int:
     wanted = max(_SPLIT_PROGRAMS // triton.cdiv(outputs, _FEW.outputs), 1)
     return int(max(triton.cdiv(inputs, wanted * _FEW.depth) * _FEW.depth, _MIN_SEGMENT))
 
 
+@functools.cache
 def segment_count(outputs: int, inputs: int) -> int:
     return int(triton.cdiv(inputs, _segment_length(outputs, inputs)))
 
