@@ -33,8 +33,9 @@ class _Batch:
     def __init__(self, sequences: int, each: int, length: int) -> None:
         index = torch.arange(sequences * each, device="cuda")
         before = index % each
-        fields = [length - each + before, index // each, before, each - 1 - before, index * 0, index * 0]
-        self.rows = Rows(torch.stack(fields).int())
+        self.rows = Rows.build(
+            positions=length - each + before, slots=index // each, before=before, after=each - 1 - before
+        )
         self.queries, self.weights = Q4I.round(_random(len(index), HEADS, DIM)), _random(len(index), HEADS)
         pages = max(sequences * length, 2 * CONTEXT) // PAGE
         pool = Q4I.pack(_random(256, PAGE, DIM)).repeat(pages // 256, 1, 1)

@@ -73,3 +73,11 @@ class HashServer:
                 return
             self.step()
         raise AssertionError("the scheduler does not come to rest")
+
+
+def prompt(first, length=25):
+    return [first] + [position * position % 7 % 4 for position in range(1, length)]
+
+
+def admissions(server):
+    return list(dict.fromkeys(span.req.id for batch in server.runner.launched for span in batch.spans))

@@ -79,8 +79,12 @@ def assert_batch_invariant(op, inputs, sizes):
 
 
 def hard_rows(rows, width):
+    return hardened(randn(rows, width))
+
+
+def hardened(x):
     """Like the published model's activations: every third row is all positive, and every fourth has massive values."""
-    x = randn(rows, width)
+    x = x.clone()
     x[::3] = x[::3].abs()
     x[1::4, 7::1000] *= 300
     return x

@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmark.slice_config import write_config
 from sgl_kernel_ext.ops import Ops
 from testkit.in_process import InProcess
-from testkit.op_cases import spread_scales
+from testkit.op_cases import hardened, spread_scales
 
 
 def write_real_widths(folder, experts=8):
@@ -50,17 +50,11 @@ def with_hard_values(ops):
         weight.codes[::2] &= 0x77
         return ops.prepare_experts(weight)
 
-    def hard(x):
-        x = x.clone()
-        x[::3] = x[::3].abs()
-        x[1::4, 7::1000] *= 300
-        return x
-
     def attend_and_project(q, *rest):
         sharp = q * (25 * q.float().square().mean(-1, keepdim=True).rsqrt()).to(q.dtype)
         return ops.attend_and_project(sharp, *rest)
 
     changed = {"prepare_fp8": prepare_fp8, "prepare_experts": prepare_experts, "attend_and_project": attend_and_project}
-    changed["experts"] = lambda x, *rest: ops.experts(hard(x), *rest)
-    changed["linear"] = lambda x, weight: ops.linear(hard(x), weight)
+    changed["experts"] = lambda x, *rest: ops.experts(hardened(x), *rest)
+    changed["linear"] = lambda x, weight: ops.linear(hardened(x), weight)
     return Ops(vars(ops) | changed, ops.providers)

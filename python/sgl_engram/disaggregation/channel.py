@@ -8,6 +8,7 @@ change of weights therefore falls wholly before or after each decision that depe
 import asyncio
 import hashlib
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Coroutine, Iterable
@@ -168,6 +169,10 @@ class HandoffChannel(ABC):
         self._outward.append(output)
         if len(self._outward) == 1:
             self.wake()
+
+    def _count_finished(self, started_at: float) -> None:
+        self._totals["num_finished_handoffs"] += 1
+        self._handoff_seconds += time.monotonic() - started_at
 
     def _report_failure(self, number: int, error: HandoffError) -> None:
         finish = Finish("abort", "The request was aborted on the other server.")

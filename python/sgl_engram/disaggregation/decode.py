@@ -264,8 +264,7 @@ class KVReceiver(HandoffChannel):
             raise error
         del handoff.peer.handoffs[number]
         handoff.peer.connection.post(frames.Done(number))
-        self._totals["num_finished_handoffs"] += 1
-        self._handoff_seconds += time.monotonic() - handoff.started_at
+        self._count_finished(handoff.started_at)
         self._arrived[number] = handoff
         if not self._paused:
             self._deliver(handoff)

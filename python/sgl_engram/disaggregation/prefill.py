@@ -269,8 +269,7 @@ class KVSender(HandoffChannel):
             last = (handoff.run and handoff.run.last) or Output(0)
             stub = Output(handoff.request.id, cached_tokens=last.cached_tokens, queue_seconds=last.queue_seconds)
             self._tell_front(replace(stub, finish=Finish("length")))
-            self._totals["num_finished_handoffs"] += 1
-            self._handoff_seconds += time.monotonic() - handoff.started_at
+            self._count_finished(handoff.started_at)
             self._close(handoff, None)
         else:
             self._fail(handoff, HandoffError(f"the decode server sent {type(frame).__name__} out of turn"))

@@ -116,16 +116,13 @@ class LiveSamples:
         """A large batch is sent in turns, so other requests go out between its samples."""
         work = 0.0
         while not self.holding and (key := next(ids, None)) is not None:
-            if message := self._held.get(key):
-                self._dispatch(key)
+            if message := self._held.pop(key, None):
+                self._send(message)
                 size = len(message.input_ids.data) + sum(len(image.pixels) for image in message.images)
                 work += 1 / _MESSAGES_AT_ONCE + size / _BYTES_AT_ONCE
             if work >= 1:
                 asyncio.get_running_loop().call_later(_TURN_SECONDS, self._dispatch_in_turns, ids)
                 return
-
-    def _dispatch(self, key: int) -> None:
-        self._send(self._held.pop(key))
 
     def _end(self, ids: list[int], ending: Ending) -> None:
         for key in ids:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import msgspec
 
@@ -16,9 +15,8 @@ from sgl_engram.entrypoints.http.access import Access
 from sgl_engram.entrypoints.http.openai_completions import CompletionRequest
 from sgl_engram.entrypoints.http.tokenizing import DetokenizeRequest, TokenizeRequest
 from sgl_engram.frontend.admin import requests as admin
+from sgl_engram.frontend.replies import Json
 from sgl_engram.frontend.requests import Prompt, SamplingOptions, Streaming
-
-Json = dict[str, Any]
 
 _Shared = msgspec.defstruct(
     "SharedFields",

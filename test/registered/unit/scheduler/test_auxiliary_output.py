@@ -10,7 +10,7 @@ from sgl_engram.scheduler import cached_routing
 from sgl_engram.scheduler.prefill_budget import MAX_SCORES
 from testkit.fixtures import text_goldens
 from testkit.hash_model import LAYERS, plain_reply, routed
-from testkit.hash_server import HashServer
+from testkit.hash_server import HashServer, prompt
 from testkit.in_process import InProcess, Replies
 from testkit.registry import register_cpu_ci
 from testkit.replies import shortened
@@ -19,10 +19,6 @@ from testkit.transformers_oracle import assert_follows
 register_cpu_ci(est_time=15, suite="base-a-test-cpu")
 
 GOLDENS = [shortened(text_goldens()[name], 8) for name in ("len3", "len33")]
-
-
-def prompt(first, length):
-    return [first] + [position * position % 7 % 4 for position in range(1, length)]
 
 
 class TestRealModel(unittest.TestCase):

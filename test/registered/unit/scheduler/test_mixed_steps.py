@@ -5,14 +5,10 @@ from unittest import mock
 
 from sgl_engram.batch.schedule_batch import StepShape
 from sgl_engram.model_executor.tail_event import first_tail_stage
-from testkit.hash_server import HashServer
+from testkit.hash_server import HashServer, prompt
 from testkit.registry import register_cpu_ci
 
 register_cpu_ci(est_time=3, suite="base-a-test-cpu")
-
-
-def prompt(first, length):
-    return [first] + [position * position % 7 % 4 for position in range(1, length)]
 
 
 def chunks(server):

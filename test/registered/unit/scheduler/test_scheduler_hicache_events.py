@@ -11,16 +11,12 @@ from sgl_engram.mem_cache.host_pools import HostSizes
 from sgl_engram.protocol.messages import Cancel, Continue, FlushCache, Pause, SetWeightVersion
 from sgl_engram.scheduler.waiting_queue import MAX_OVERTAKEN
 from testkit.hash_model import LAYERS, NAN_TOKEN, plain_reply, routed
-from testkit.hash_server import HashServer
+from testkit.hash_server import HashServer, prompt
 from testkit.registry import register_cpu_ci
 
 register_cpu_ci(est_time=3, suite="base-a-test-cpu")
 
 HOST = HostSizes(pages=64, windows=8)
-
-
-def prompt(first, length=25):
-    return [first] + [position * position % 7 % 4 for position in range(1, length)]
 
 
 class HicacheCase(unittest.TestCase):

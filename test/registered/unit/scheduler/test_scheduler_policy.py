@@ -10,18 +10,10 @@ from sgl_engram.protocol.messages import (
     SetWeightVersion,
 )
 from testkit.hash_model import NAN_TOKEN
-from testkit.hash_server import HashServer
+from testkit.hash_server import HashServer, admissions, prompt
 from testkit.registry import register_cpu_ci
 
 register_cpu_ci(est_time=5, suite="base-a-test-cpu")
-
-
-def prompt(first, length):
-    return [first] + [position * position % 7 % 4 for position in range(1, length)]
-
-
-def admissions(server):
-    return list(dict.fromkeys(span.req.id for batch in server.runner.launched for span in batch.spans))
 
 
 class TestOrder(unittest.TestCase):
