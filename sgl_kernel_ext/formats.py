@@ -1,13 +1,14 @@
-"""The model's three block-scaled number formats, and the cache records that hold them.
+"""The DeepSeek models' block-scaled number formats, and the cache records that hold them.
 
 A record is one vector's codes followed by its scales, as bytes. Four-bit codes put the even element in the low nibble.
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 E4M3 = torch.float8_e4m3fn
 E4M3_MAX = 448.0
@@ -98,3 +99,42 @@ class BlockFormat:
 Q8 = BlockFormat(bits=8, block=32, least_peak=1e-4, power_of_two=True)  # inputs of packed weights, window KV
 Q4I = BlockFormat(bits=4, block=32, least_peak=6 * 2.0**-126, power_of_two=True)  # index keys and queries, experts
 Q4C = BlockFormat(bits=4, block=16, least_peak=6 * 2.0**-9, power_of_two=False)  # compressed KV
+
+
+@functools.cache
+def q8(block: int) -> BlockFormat:
+    """Q8 with a scale for every `block` values."""
+    return replace(Q8, block=block)
+
+
+@dataclass(frozen=True)
+class MixedFormat:
+    """Q8 in blocks of 64, but for the last `kept` values, which stay bfloat16.
+
+    A record is the codes, the kept values, the scales, and zeros up to a multiple of 8 bytes: 584 for V4's 448 + 64.
+    """
+
+    kept: int
+    coded: BlockFormat = q8(64)
+
+    def record_bytes(self, width: int) -> int:
+        return -(-(self.coded.record_bytes(width - self.kept) + 2 * self.kept) // 8) * 8
+
+    def pack(self, x: Tensor) -> Tensor:
+        """[..., width] -> records. float32 activations are their own records."""
+        if x.dtype == torch.float32:
+            return x
+        codes, scales = self.coded.quantize(x[..., : -self.kept])
+        record = torch.cat([codes, x[..., -self.kept :].contiguous().view(torch.uint8), scales], -1)
+        return pad(record, (0, -record.shape[-1] % 8))
+
+    def unpack(self, records: Tensor) -> Tensor:
+        """Records -> float32 [..., width]."""
+        if records.dtype == torch.float32:
+            return records
+        blocks, padding = divmod(records.shape[-1] - 2 * self.kept, self.coded.record_bytes(self.coded.block))
+        codes, kept, scales, _ = records.split([blocks * self.coded.block, 2 * self.kept, blocks, padding], -1)
+        return torch.cat([self.coded.dequantize(codes, scales), kept.contiguous().view(torch.bfloat16)], -1)
+
+
+RecordFormat = BlockFormat | MixedFormat

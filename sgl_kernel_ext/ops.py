@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from sgl_kernel_ext.formats import Q4C, Q8, RecordFormat
 from sgl_kernel_ext.reference import (
     attention,
     cache,
@@ -49,6 +50,12 @@ class Shapes:
     experts_per_token: int = 0
     expert_width: int = 0
     fp8_matrices: tuple[tuple[int, int], ...] = ()  # (outputs, inputs) of every FP8 GEMM, per group if grouped
+    input_block: int = Q8.block  # of the packed weights
+    window_format: RecordFormat = Q8
+    entry_format: RecordFormat = Q4C  # of compressed KV
+    query_norm: bool = False  # whether attention is given `q_eps`
+    unpicked_ratio: int = 0  # of the entries that rows attend to without picks
+    own_reads: bool = False  # whether the hyper-connections use `hyper_enter`, and not `hyper_step` or `hyper_advance`
 
     @property
     def quantised(self) -> bool:
@@ -75,9 +82,11 @@ class Ops:
     hyper_read = staticmethod(hyper.hyper_read)
     hyper_step = staticmethod(hyper.hyper_step)
     hyper_advance = staticmethod(hyper.hyper_advance)
+    hyper_enter = staticmethod(hyper.hyper_enter)
 
     prepare_experts = staticmethod(moe.prepare_experts)
     route = staticmethod(moe.route)
+    hash_route = staticmethod(moe.hash_route)
     experts = staticmethod(moe.experts)
     swiglu = staticmethod(moe.swiglu)
     sum_experts = staticmethod(moe.sum_experts)
@@ -133,8 +142,10 @@ class Ops:
         window: int,
         picked: attention.Picked | None,
         projection: attention.HeadProjection,
+        form: RecordFormat = Q8,
+        q_eps: float | None = None,
     ) -> Tensor:
-        return self.project_heads(self.attend(q, sink, rope, rows, recent, window, picked), projection)
+        return self.project_heads(self.attend(q, sink, rope, rows, recent, window, picked, form, q_eps), projection)
 
 
 OP_NAMES = tuple(name for name, member in vars(Ops).items() if isinstance(member, staticmethod))

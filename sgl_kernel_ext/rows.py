@@ -101,7 +101,7 @@ class Recent:
     fresh: Tensor  # [rows, record]
     ring: Tensor  # [slots, ring size, record]; position p is at p % ring size
 
-    def look_back(self, rows: Rows, reach: int, part: slice = slice(None)) -> Tensor:
+    def look_back(self, rows: Rows, reach: int, part: Tensor | slice = slice(None)) -> Tensor:
         """[rows in `part`, reach, record], oldest first and ending at each row. Positions below 0 hold anything."""
         is_fresh, in_fresh, in_ring = rows.once(_places_behind, reach, self.ring.shape[1])
         older = torch.embedding(self.ring.flatten(0, 1), in_ring[part])

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgl_kernel_ext.formats import Q4C, Q4I, Q8, BlockFormat
+from sgl_kernel_ext.formats import Q4C, Q4I, Q8, RecordFormat
 from sgl_kernel_ext.ops import CHAIN_NAMES, OP_NAMES, Ops
 from sgl_kernel_ext.reference.indexer import seen_columns
 from sgl_kernel_ext.reference.moe import among, routing_scores
@@ -125,12 +125,15 @@ class Shadow:
             comparison.mismatches += sum(not torch.equal(_bits(a), _bits(b)) for a, b in pairs if a is not b)
             return result
         if name in _STORES:
-            return _compare_store(comparison, _STORES[name], kernel, reference, args)
+            return _compare_store(comparison, options.get("form", _STORES[name]), kernel, reference, args)
         if name == "rotate_and_store":
             return _compare_rotation(comparison, kernel, args)
         expected, exact = reference(*given), reference(*(_map_tensors(arg, _widen) for arg in given))
         result = kernel(*args)
-        if name in _COMPARERS:
+        if name == "window_records":
+            unpack = options.get("form", Q8).unpack
+            comparison.add(unpack(result), unpack(expected), exact)
+        elif name in _COMPARERS:
             _COMPARERS[name](comparison, args, result, expected, exact)
         else:
             for outputs in zip(*map(_tensors, (result, expected, exact)), strict=True):
@@ -140,7 +143,7 @@ class Shadow:
 
 def _compare_store(
     comparison: Comparison,
-    form: BlockFormat,
+    form: RecordFormat,
     kernel: Callable[..., None],
     reference: Callable[..., None],
     args: tuple[Any, ...],
@@ -170,10 +173,6 @@ def _compare_rotation(comparison: Comparison, kernel: Callable[..., Tensor], arg
     return result
 
 
-def _compare_records(comparison: Comparison, _args: Any, result: Tensor, expected: Tensor, exact: Tensor) -> None:
-    comparison.add(Q8.unpack(result), Q8.unpack(expected), exact)
-
-
 def _compare_scores(comparison: Comparison, args: Any, result: Tensor, expected: Tensor, exact: Tensor) -> None:
     _, _, rows, keys, columns, candidates = args
     seen = seen_columns(columns, keys.visible(rows), candidates)
@@ -182,6 +181,11 @@ def _compare_scores(comparison: Comparison, args: Any, result: Tensor, expected:
 
 def _compare_routes(comparison: Comparison, args: Any, result: Any, expected: Any, exact: Any) -> None:
     _compare_choices(comparison, routing_scores(*args)[1], result, expected, exact)
+
+
+def _compare_hash_routes(comparison: Comparison, _args: Any, result: Any, expected: Any, exact: Any) -> None:
+    comparison.mismatches += not torch.equal(result[0], expected[0])
+    comparison.add(result[1], expected[1], exact[1])
 
 
 def _compare_softmax_routes(comparison: Comparison, args: Any, result: Any, expected: Any, exact: Any) -> None:
@@ -231,9 +235,9 @@ def _compare_logprobs(comparison: Comparison, _args: Any, *outputs: tuple[Tensor
 
 
 _COMPARERS: dict[str, Callable[..., None]] = {
-    "window_records": _compare_records,
     "index_scores": _compare_scores,
     "route": _compare_routes,
+    "hash_route": _compare_hash_routes,
     "softmax_route": _compare_softmax_routes,
     "sort_routes": _compare_sorting,
     "experts": _compare_experts,

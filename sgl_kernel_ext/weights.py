@@ -7,7 +7,7 @@ keeps its tensors in fields, and experts' tensors have the expert as their first
 import contextlib
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 import torch
 from torch import Tensor
@@ -19,10 +19,14 @@ _SQUARES = BlockFormat(bits=8, block=Q8.block**2, least_peak=E4M3_MAX * 2.0**-12
 
 @dataclass(frozen=True)
 class Fp8Weight:
-    """A matrix [outputs, inputs] of e4m3 codes with an e8m0 scale per 32 x 32 block."""
+    """A matrix [outputs, inputs] of e4m3 codes with an e8m0 scale per 32 x 32 block.
+
+    A checkpoint's scales for larger blocks are repeated as they are loaded.
+    """
 
     codes: Tensor  # uint8 [outputs, inputs]
     scales: Tensor  # uint8 [outputs / 32, inputs / 32]
+    input_block: int = field(default=Q8.block, kw_only=True)  # its input is rounded to Q8 in blocks of so many
 
     def values(self) -> Tensor:
         """float32 [outputs, inputs]."""
@@ -41,6 +45,7 @@ class Fp4Experts:
 
     codes: Tensor  # uint8 [experts, outputs, inputs / 2]
     scales: Tensor  # uint8 [experts, outputs, inputs / 32]
+    input_block: int = field(default=Q8.block, kw_only=True)  # as in `Fp8Weight`
 
     def values(self, expert: int) -> Tensor:
         """float32 [outputs, inputs]."""
@@ -53,7 +58,7 @@ class Fp4Experts:
 
 def overwrite(weight: Fp8Weight | Fp4Experts, new: Fp8Weight | Fp4Experts, experts: Sequence[int] | None) -> None:
     """Copy `new`, which has the same layout, into the memory of `weight` or of some of its `experts`."""
-    names = {field.name for field in fields(weight)}
+    names = {each.name for each in fields(weight)}
     for name, held in list(vars(weight).items()):
         if name not in names:  # a cached property
             del vars(weight)[name]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from sgl_kernel_ext.formats import Q8, RecordFormat
 from sgl_kernel_ext.hopper import linear
 from sgl_kernel_ext.hopper.device import multiprocessors
 from sgl_kernel_ext.hopper.launch import Library
@@ -92,14 +93,34 @@ def _launch(
 
 
 def attend(
-    q: Tensor, sink: Tensor, rope: Tensor, rows: Rows, recent: Recent, window: int, picked: Picked | None
+    q: Tensor,
+    sink: Tensor,
+    rope: Tensor,
+    rows: Rows,
+    recent: Recent,
+    window: int,
+    picked: Picked | None,
+    form: RecordFormat = Q8,
+    q_eps: float | None = None,
 ) -> Tensor:
+    assert (form, q_eps) == (Q8, None)
     out = q.new_empty(q.shape)
     _launch(out, q, sink, rope, rows, recent, window, picked)
     return out
 
 
-def attend_block(q: Tensor, sink: Tensor, rope: Tensor, rows: Rows, recent: Recent, window: int, block: int) -> Tensor:
+def attend_block(
+    q: Tensor,
+    sink: Tensor,
+    rope: Tensor,
+    rows: Rows,
+    recent: Recent,
+    window: int,
+    block: int,
+    form: RecordFormat = Q8,
+    q_eps: float | None = None,
+) -> Tensor:
+    assert (form, q_eps) == (Q8, None)
     if window + block > _MAX_WINDOW:
         return portable.attend_block(q, sink, rope, rows, recent, window, block)
     out = q.new_empty(q.shape)
@@ -116,8 +137,11 @@ def attend_and_project(
     window: int,
     picked: Picked | None,
     projection: HeadProjection,
+    form: RecordFormat = Q8,
+    q_eps: float | None = None,
 ) -> Tensor:
     """With many rows, each kernel writes the next one's FP8 input, which spares two passes over wide tensors."""
+    assert (form, q_eps) == (Q8, None)
     groups, down, up, count = projection.groups, projection.down, projection.up, len(q)
     if not (
         projection.round_input

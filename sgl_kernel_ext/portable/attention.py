@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sgl_kernel_ext.formats import Q8, RecordFormat
 from sgl_kernel_ext.portable.formats import (
     decode_e2m1,
     decode_e4m3,
@@ -181,10 +182,30 @@ def _launch(
 
 
 def attend(
-    q: Tensor, sink: Tensor, rope: Tensor, rows: Rows, recent: Recent, window: int, picked: Picked | None
+    q: Tensor,
+    sink: Tensor,
+    rope: Tensor,
+    rows: Rows,
+    recent: Recent,
+    window: int,
+    picked: Picked | None,
+    form: RecordFormat = Q8,
+    q_eps: float | None = None,
 ) -> Tensor:
+    assert (form, q_eps) == (Q8, None)
     return _launch(q, sink, rope, rows, recent, window, picked, 0)
 
 
-def attend_block(q: Tensor, sink: Tensor, rope: Tensor, rows: Rows, recent: Recent, window: int, block: int) -> Tensor:
+def attend_block(
+    q: Tensor,
+    sink: Tensor,
+    rope: Tensor,
+    rows: Rows,
+    recent: Recent,
+    window: int,
+    block: int,
+    form: RecordFormat = Q8,
+    q_eps: float | None = None,
+) -> Tensor:
+    assert (form, q_eps) == (Q8, None)
     return _launch(q, sink, rope, rows, recent, window, None, block)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_kernel_ext.formats import Q4C, Q4I, Q8, BlockFormat
+from sgl_kernel_ext.formats import Q4C, Q4I, Q8, BlockFormat, RecordFormat
 from sgl_kernel_ext.portable.formats import pack_nibbles, quantize_q4c, quantize_q4i, quantize_q8, rotate, round_bf16
 from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.portable.norm import normalize, row_options
@@ -62,8 +62,15 @@ def _window_records(
 
 
 def window_records(
-    kv: Tensor, norm: Tensor, eps: float, rope: Tensor, rows: Rows, non_finite: Tensor | None = None
+    kv: Tensor,
+    norm: Tensor,
+    eps: float,
+    rope: Tensor,
+    rows: Rows,
+    non_finite: Tensor | None = None,
+    form: RecordFormat = Q8,
 ) -> Tensor:
+    assert form == Q8
     count, width = kv.shape
     records = kv.new_empty(count, Q8.record_bytes(width), dtype=torch.uint8)
     _window_records[(count,)](
@@ -163,7 +170,10 @@ def _pool_groups(
     tl.store(out + row * WIDTH + columns, normalize(round_bf16(total / gate_sum), weight, eps, WIDTH), inside)
 
 
-def pool_groups(recent: Recent, rows: Rows, ratio: int, norm: Tensor, eps: float) -> Tensor:
+def pool_groups(
+    recent: Recent, rows: Rows, ratio: int, norm: Tensor, eps: float, bias: Tensor | None = None, overlap: bool = False
+) -> Tensor:
+    assert bias is None and not overlap
     fresh, ring = recent.fresh, recent.ring
     out = norm.new_empty(len(rows), len(norm))
     records = (fresh, fresh.stride(0), ring, ring.stride(0))
@@ -238,11 +248,22 @@ def _store(
     _store_entries[(len(x),)](x, x.stride(0), norm, eps, rope, *fields, *pages, *sizes, **options, **pdl_launch())
 
 
-def store_compressed(latent: Tensor, rope: Tensor, rows: Rows, paged: Paged, non_finite: Tensor | None = None) -> None:
+def store_compressed(
+    latent: Tensor, rope: Tensor, rows: Rows, paged: Paged, non_finite: Tensor | None = None, form: RecordFormat = Q4C
+) -> None:
+    assert form == Q4C
     _store(latent, None, 0.0, rope, rows, paged, Q4C, non_finite)
 
 
 def store_index_keys(
-    keys: Tensor, norm: Tensor, eps: float, rope: Tensor, rows: Rows, paged: Paged, non_finite: Tensor | None = None
+    keys: Tensor,
+    norm: Tensor | None,
+    eps: float,
+    rope: Tensor,
+    rows: Rows,
+    paged: Paged,
+    non_finite: Tensor | None = None,
+    hadamard: bool = False,
 ) -> None:
+    assert not hadamard
     _store(keys, norm, eps, rope, rows, paged, Q4I, non_finite)

@@ -49,7 +49,8 @@ def _index_queries(
     tl.store(out + row * (HEADS * DIM) + starts + within, to_bf16(round_q4i(rotated)), inside)
 
 
-def index_queries(q: Tensor, rope: Tensor, rows: Rows) -> Tensor:
+def index_queries(q: Tensor, rope: Tensor, rows: Rows, hadamard: bool = False) -> Tensor:
+    assert not hadamard
     count, heads, dim = q.shape
     out = q.new_empty(q.shape)
     q = q.flatten(1)

@@ -4,20 +4,27 @@ Packed records cannot hold a NaN or an infinity, so the ops that pack them repor
 a slot's value is lowered to `rows.before` of each of its rows that has one.
 """
 
+import torch
 from torch import Tensor
 
-from sgl_kernel_ext.formats import Q4C, Q4I, Q8, BlockFormat
-from sgl_kernel_ext.reference.norm import rms_norm, rotate
+from sgl_kernel_ext.formats import Q4C, Q4I, Q8, RecordFormat
+from sgl_kernel_ext.reference.norm import hadamard_rotate, rms_norm, rotate
 from sgl_kernel_ext.rows import NEVER, Paged, Recent, Rows
 
 
 def window_records(
-    kv: Tensor, norm: Tensor, eps: float, rope: Tensor, rows: Rows, non_finite: Tensor | None = None
+    kv: Tensor,
+    norm: Tensor,
+    eps: float,
+    rope: Tensor,
+    rows: Rows,
+    non_finite: Tensor | None = None,
+    form: RecordFormat = Q8,
 ) -> Tensor:
-    """[rows, head_dim] -> the Q8 records that serve as both key and value."""
+    """[rows, head_dim] -> the records that serve as both key and value."""
     values = rotate(rms_norm(kv, norm, eps), rope, rows.positions)
     _report(values, rows, slice(None), non_finite)
-    return Q8.pack(values)
+    return form.pack(values)
 
 
 def _report(values: Tensor, rows: Rows, packed: Tensor | slice, non_finite: Tensor | None) -> None:
@@ -37,41 +44,66 @@ def _ring_places(rows: Rows, size: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     return kept, (rows.slots[kept].long(), rows.positions[kept].long() % size)
 
 
-def pool_groups(recent: Recent, rows: Rows, ratio: int, norm: Tensor, eps: float) -> Tensor:
+def pool_groups(
+    recent: Recent, rows: Rows, ratio: int, norm: Tensor, eps: float, bias: Tensor | None = None, overlap: bool = False
+) -> Tensor:
     """Pool each row with the `ratio` - 1 before it, by a softmax per channel, and normalise.
 
-    A record is float32 [2 * head_dim]: values, then gates. The result is [rows, head_dim] in the dtype of `norm`.
-    It is zero for rows that end no group or write no entry.
+    A record is float32 [2 * channels]: values, then gates. Both tensors of `recent` may be columns of wider ones.
+    `bias`, float32 [ratio, channels], is added to a gate by its position in its group. With `overlap`, a record has
+    twice the result's channels: a group's own positions bring their last half, and the group before, if any, its first.
+
+    The result is [rows, width] in the dtype of `norm`. It is zero for rows that end no group or write no entry.
     """
-    values, gates = recent.look_back(rows, ratio).chunk(2, -1)
+    writes, groups = rows.once(_writers, ratio), 2 if overlap else 1
+    values, gates = recent.look_back(rows, groups * ratio, writes).chunk(2, -1)
+    if bias is not None:
+        gates = gates + bias.repeat(groups, 1)
+    if overlap:
+        exists = (rows.positions[writes] >= ratio)[:, None, None]
+        values, gates = (
+            torch.cat([each[:, :ratio, : len(norm)].where(exists, absent), each[:, ratio:, len(norm) :]], 1)
+            for each, absent in ((values, 0), (gates, -torch.inf))
+        )
     pooled = rms_norm((gates.softmax(1) * values).sum(1).to(norm.dtype), norm, eps)
-    return pooled.where(rows.once(_writes, ratio)[:, None], 0)
+    return norm.new_zeros(len(rows), len(norm)).index_copy_(0, writes, pooled)
 
 
-def _writes(rows: Rows, ratio: int) -> Tensor:
-    return ((rows.positions + 1) % ratio == 0) & (rows.positions >= rows.write_from)
+def _writers(rows: Rows, ratio: int) -> Tensor:
+    """The indexes of the rows that write an entry."""
+    return (((rows.positions + 1) % ratio == 0) & (rows.positions >= rows.write_from)).nonzero()[:, 0]
 
 
 def _group_starts(rows: Rows, ratio: int) -> Tensor:
     return rows.positions // ratio * ratio
 
 
-def _store(
-    values: Tensor, rope: Tensor, rows: Rows, paged: Paged, form: BlockFormat, non_finite: Tensor | None
-) -> None:
-    values = rotate(values, rope, rows.once(_group_starts, paged.ratio))
-    writes = rows.once(_writes, paged.ratio).nonzero()[:, 0]
+def _store(values: Tensor, rows: Rows, paged: Paged, form: RecordFormat, non_finite: Tensor | None) -> None:
+    writes = rows.once(_writers, paged.ratio)
     _report(values, rows, writes, non_finite)
     paged.pool[paged.locate(rows.slots[writes], rows.positions[writes] // paged.ratio)] = form.pack(values)[writes]
 
 
-def store_compressed(latent: Tensor, rope: Tensor, rows: Rows, paged: Paged, non_finite: Tensor | None = None) -> None:
-    """Rows that end a group store `latent` [rows, head_dim] as Q4C, rotated to the group's first position."""
-    _store(latent, rope, rows, paged, Q4C, non_finite)
+def store_compressed(
+    latent: Tensor, rope: Tensor, rows: Rows, paged: Paged, non_finite: Tensor | None = None, form: RecordFormat = Q4C
+) -> None:
+    """Rows that end a group store `latent` [rows, head_dim], rotated to the group's first position."""
+    _store(rotate(latent, rope, rows.once(_group_starts, paged.ratio)), rows, paged, form, non_finite)
 
 
 def store_index_keys(
-    keys: Tensor, norm: Tensor, eps: float, rope: Tensor, rows: Rows, paged: Paged, non_finite: Tensor | None = None
+    keys: Tensor,
+    norm: Tensor | None,
+    eps: float,
+    rope: Tensor,
+    rows: Rows,
+    paged: Paged,
+    non_finite: Tensor | None = None,
+    hadamard: bool = False,
 ) -> None:
-    """Rows that end a group store `keys` [rows, index_dim] as Q4I, normalised and rotated likewise."""
-    _store(rms_norm(keys, norm, eps), rope, rows, paged, Q4I, non_finite)
+    """Rows that end a group store `keys` [rows, index_dim] as Q4I.
+
+    They are normalised if there is a `norm`, rotated likewise, and then by `hadamard_rotate` if asked.
+    """
+    keys = rotate(keys if norm is None else rms_norm(keys, norm, eps), rope, rows.once(_group_starts, paged.ratio))
+    _store(hadamard_rotate(keys) if hadamard else keys, rows, paged, Q4I, non_finite)

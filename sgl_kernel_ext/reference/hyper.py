@@ -1,7 +1,8 @@
 """Hyper-connections: a token's residual is several streams, which each sublayer reads from and writes to.
 
 A mix is float32 [rows, (2 + copies) * copies]: the read weights, the write weights, then the matrix that carries
-stream i into stream j, row by row. A sublayer's read weights serve the sublayer after it.
+stream i into stream j, row by row. In V4.1 a sublayer's read weights serve the sublayer after it. In V4 they serve
+its own input, which `hyper_enter` reads.
 """
 
 from dataclasses import dataclass
@@ -54,10 +55,22 @@ def hyper_write(streams: Tensor, output: Tensor, mix: Tensor) -> Tensor:
     return (write[..., None] * output.float()[:, None] + carry.mT @ streams.float()).to(streams.dtype)
 
 
+def read_weights(streams: Tensor, weights: HyperWeights) -> Tensor:
+    """The first `copies` values of `hyper_mix`. It needs only so many rows of `weights`, as V4's head has."""
+    flat, copies = streams.flatten(1).float(), streams.shape[1]
+    raw = flat @ weights.fn[:copies].T * inverse_rms(flat, weights.norm_eps)
+    return (raw * weights.scale[0] + weights.base[:copies]).sigmoid() + weights.eps
+
+
+def collapse(streams: Tensor, read: Tensor) -> Tensor:
+    """The streams' sum, [rows, width], weighted by `read` [rows, copies]."""
+    return (read[..., None] * streams.float()).sum(1).to(streams.dtype)
+
+
 def hyper_read(streams: Tensor, mix: Tensor, norm: Tensor, eps: float) -> Tensor:
     """The next sublayer's normalised input, [rows, width]."""
     read, _, _ = _split(mix, streams.shape[1])
-    return rms_norm((read[..., None] * streams.float()).sum(1).to(streams.dtype), norm, eps)
+    return rms_norm(collapse(streams, read), norm, eps)
 
 
 def hyper_step(streams: Tensor, output: Tensor, mix: Tensor, norm: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -72,3 +85,11 @@ def hyper_advance(
     """`hyper_step`, and the mix of the sublayer that the new streams enter."""
     streams, x = hyper_step(streams, output, mix, norm, eps)
     return streams, x, hyper_mix(streams, following)
+
+
+def hyper_enter(
+    streams: Tensor, output: Tensor, mix: Tensor, norm: Tensor, eps: float, reader: HyperWeights
+) -> tuple[Tensor, Tensor]:
+    """Like `hyper_step`, but the new streams are read with the `read_weights` that `reader` makes of them."""
+    streams = hyper_write(streams, output, mix)
+    return streams, rms_norm(collapse(streams, read_weights(streams, reader)), norm, eps)

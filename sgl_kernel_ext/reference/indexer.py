@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from sgl_kernel_ext.formats import Q4I
-from sgl_kernel_ext.reference.norm import rotate
+from sgl_kernel_ext.reference.norm import hadamard_rotate, rotate
 from sgl_kernel_ext.rows import Paged, Rows
 
 _TILE_VALUES = 1 << 24  # bounds the keys and the per-head scores that exist at once
@@ -36,9 +36,10 @@ def seen_columns(columns: int, visible: Tensor, candidates: Candidates | None) -
     return (entries >= 0) & (entries < visible[:, None])
 
 
-def index_queries(q: Tensor, rope: Tensor, rows: Rows) -> Tensor:
-    """[rows, heads, index_dim] -> the same, rotated and rounded to Q4I."""
-    return Q4I.round(rotate(q, rope, rows.positions))
+def index_queries(q: Tensor, rope: Tensor, rows: Rows, hadamard: bool = False) -> Tensor:
+    """[rows, heads, index_dim] -> the same, rotated, then by `hadamard_rotate` if asked, and rounded to Q4I."""
+    q = rotate(q, rope, rows.positions)
+    return Q4I.round(hadamard_rotate(q) if hadamard else q)
 
 
 def index_scores(

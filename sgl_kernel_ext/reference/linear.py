@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sgl_kernel_ext.formats import Q8
+from sgl_kernel_ext.formats import q8
 from sgl_kernel_ext.weights import Fp8Weight
 
 _FEW_ROWS = 64
@@ -30,18 +30,18 @@ def worth_widening(codes: Tensor) -> bool:
 
 def prepare_fp8(weight: Fp8Weight) -> Fp8Weight:
     """The form in which `linear` wants a loaded weight."""
-    return _Widened(weight.codes, weight.scales) if worth_widening(weight.codes) else weight
+    return _Widened(**vars(weight)) if worth_widening(weight.codes) else weight
 
 
 def linear(x: Tensor, weight: Fp8Weight) -> Tensor:
-    """[rows, inputs] -> [rows, outputs], with the input rounded to Q8."""
-    return (Q8.round(x).float() @ weight.values().T).to(x.dtype)
+    """[rows, inputs] -> [rows, outputs], with the input rounded to Q8 in the weight's `input_block`."""
+    return (q8(weight.input_block).round(x).float() @ weight.values().T).to(x.dtype)
 
 
 def grouped_linear(x: Tensor, weight: Fp8Weight, round_input: bool) -> Tensor:
     """[rows, groups, inputs] -> [rows, outputs]: each group makes its own consecutive share of the outputs."""
     matrices = weight.values().unflatten(0, (x.shape[1], -1))
-    inputs = Q8.round(x) if round_input else x
+    inputs = q8(weight.input_block).round(x) if round_input else x
     return torch.einsum("rgi,goi->rgo", inputs.float(), matrices).flatten(1).to(x.dtype)
 
 

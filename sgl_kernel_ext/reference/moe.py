@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import pad, silu, softplus
 
-from sgl_kernel_ext.formats import Q8
+from sgl_kernel_ext.formats import q8
 from sgl_kernel_ext.reference.linear import worth_widening
 from sgl_kernel_ext.weights import Fp4Experts
 
@@ -20,6 +20,13 @@ class Router:
     bias: Tensor  # float32 [experts]
     image_bias: Tensor  # float32 [experts]
     top_k: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class HashRouter:
+    gate: Tensor  # [experts, width]
+    table: Tensor  # int32 [vocabulary, top_k]: each token's experts, in any order
     scale: float
 
 
@@ -37,12 +44,21 @@ class _Widened(Fp4Experts):
 
 def prepare_experts(weight: Fp4Experts) -> Fp4Experts:
     """The form in which `experts` wants a loaded weight."""
-    return _Widened(weight.codes, weight.scales) if worth_widening(weight.codes) else weight
+    return _Widened(**vars(weight)) if worth_widening(weight.codes) else weight
+
+
+def _gate_scores(x: Tensor, gate: Tensor) -> Tensor:
+    return softplus(x.float() @ gate.float().T).sqrt()
+
+
+def _weigh(scores: Tensor, chosen: Tensor, scale: float) -> Tensor:
+    scores = scores.gather(1, chosen)
+    return scale * scores / (scores.sum(-1, keepdim=True) + 1e-20)
 
 
 def routing_scores(x: Tensor, router: Router, in_image: Tensor) -> tuple[Tensor, Tensor]:
     """Each expert's score without and with its bias, both float32 [rows, experts]."""
-    scores = softplus(x.float() @ router.gate.float().T).sqrt()
+    scores = _gate_scores(x, router.gate)
     return scores, scores + torch.where(in_image[:, None], router.image_bias, router.bias)
 
 
@@ -53,8 +69,17 @@ def route(x: Tensor, router: Router, in_image: Tensor) -> tuple[Tensor, Tensor]:
     """
     scores, biased = routing_scores(x, router, in_image)
     chosen = biased.topk(router.top_k).indices.sort().values
-    scores = scores.gather(1, chosen)
-    return chosen.int(), router.scale * scores / (scores.sum(-1, keepdim=True) + 1e-20)
+    return chosen.int(), _weigh(scores, chosen, router.scale)
+
+
+def hash_route(x: Tensor, router: HashRouter, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Like `route`, but the experts are those of the tokens' `ids`, int32 [rows], and the gate only weighs them.
+
+    An expert that a token lists again runs once: the repeat counts in the weights' sum, and becomes `NO_EXPERT`.
+    """
+    chosen = router.table.index_select(0, ids).long().sort().values
+    repeats = pad(chosen.diff() == 0, (1, 0))
+    return chosen.masked_fill(repeats, NO_EXPERT).int(), _weigh(_gate_scores(x, router.gate), chosen, router.scale)
 
 
 def _activate(up: Tensor, limit: float) -> Tensor:
@@ -76,7 +101,7 @@ def experts(
     NaN. There are `total` experts to choose from, which tells a kernel how much work to expect.
     """
     outputs = x.new_full((chosen.numel(), x.shape[1]), torch.nan)
-    inputs = Q8.round(x).float()
+    inputs = q8(up.input_block).round(x).float()
     ids, routes = chosen.flatten().sort(stable=True)  # a search for each expert would wait for the GPU each time
     found, counts = (each.tolist() for each in ids.unique_consecutive(return_counts=True))
     by_route = routes, routes // chosen.shape[1], weights.reshape(-1, 1)[routes]
@@ -84,7 +109,7 @@ def experts(
         if (expert := choice - first) not in range(len(up.codes)):
             continue
         inner = _activate((inputs.index_select(0, rows) @ up.values(expert).T).to(x.dtype), limit)
-        inner = Q8.round((shares * inner).to(x.dtype))
+        inner = q8(down.input_block).round((shares * inner).to(x.dtype))
         outputs.index_copy_(0, own, (inner.float() @ down.values(expert).T).to(x.dtype))
     return outputs.view(*chosen.shape, x.shape[1])
 

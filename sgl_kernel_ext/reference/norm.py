@@ -1,4 +1,4 @@
-"""Normalisation and rotary embedding."""
+"""Normalisation, rotary embedding and the Hadamard rotation."""
 
 import torch
 from torch import Tensor
@@ -18,6 +18,24 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
     """The norm of x + residual, and that sum, each rounded once. A kernel may overwrite both inputs."""
     total = x.float() + residual
     return rms_norm(total, weight, eps).to(x.dtype), total.to(x.dtype)
+
+
+def head_norm(q: Tensor, eps: float) -> Tensor:
+    """Scale each head of q [..., head_dim] to unit RMS.
+
+    The squares, their mean, its sum with `eps`, the inverse root and the product are each rounded to q's dtype.
+    """
+    mean = q.square().float().mean(-1, keepdim=True).to(q.dtype)
+    return q * (mean.float() + eps).to(q.dtype).float().rsqrt().to(q.dtype)
+
+
+def hadamard_rotate(x: Tensor) -> Tensor:
+    """Multiply the last axis, a power of two wide, by Sylvester's Hadamard matrix over sqrt(width). One rounding."""
+    width, values = x.shape[-1], x.float()
+    for level in range(width.bit_length() - 1):
+        low, high = values.unflatten(-1, (-1, 2, 1 << level)).unbind(-2)
+        values = torch.stack([low + high, low - high], -2).flatten(-3)
+    return (values * width**-0.5).to(x.dtype)
 
 
 def rotate(x: Tensor, rope: Tensor, positions: Tensor, inverse: bool = False) -> Tensor:

@@ -26,6 +26,7 @@ SPECULATE = {"speculative_algorithm": "dspark", "speculative_verify": "static"} 
 OTHER_FAMILIES = {"add_rms_norm", "softmax_route", "sort_routes", "plain_experts", "zero_experts"}
 OTHER_FAMILIES |= {"rotate_and_store", "paged_attend"}
 RUN_OPS = {op for op in OP_NAMES if not op.startswith(("prepare_", "ngram_"))} - OTHER_FAMILIES - {"mask_tokens"}
+RUN_OPS -= {"hash_route", "hyper_enter"}  # V4's
 FAITHFUL = {name: getattr(Ops, name) for name in OP_NAMES}
 
 
@@ -131,7 +132,7 @@ class TestShadowCatchesBugs(unittest.TestCase):
 
     def test_each_fault_is_pinned_on_its_op(self):
         faulty = {
-            "attend": lambda q, sink, rope, rows, recent, window, picked: Ops.attend(
+            "attend": lambda q, sink, rope, rows, recent, window, picked, *_: Ops.attend(
                 q, sink, rope, rows, recent, window - 1, picked
             ),
             "linear": lambda x, weight: Ops.linear(x.float(), weight).to(x.dtype),  # skips the input's rounding

@@ -31,11 +31,11 @@ class Watch:
         self.positions, self.picks = [[] for _ in range(LAYERS)], [[] for _ in range(LAYERS)]
 
     def __call__(self, ops):
-        def attend(q, sink, rope, rows, recent, window, picked):
+        def attend(q, sink, rope, rows, recent, window, picked, *more):
             layer = self._layers.setdefault(sink.data_ptr(), len(self._layers))
             self.positions[layer] += rows.positions.tolist()
             self.picks[layer] += picked.picks.tolist() if picked else []
-            return ops.attend(q, sink, rope, rows, recent, window, picked)
+            return ops.attend(q, sink, rope, rows, recent, window, picked, *more)
 
         return Ops(vars(ops) | {"attend": attend})
 
