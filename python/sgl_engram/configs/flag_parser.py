@@ -57,7 +57,7 @@ def read_words(parser: argparse.ArgumentParser, argv: Sequence[str]) -> dict[str
 
 def from_text(name: str, text: Any) -> Any:
     """argparse only finds each flag's text, so that a file's values are converted in the same way."""
-    if not isinstance(text, str):
+    if not isinstance(text, str) or (name, text) == ("paged_experts_num_resident", "auto"):
         return text
     kind = (setting_kinds() | SGLANG_KINDS).get(name)
     if isinstance(kind, schema.BoolType):

@@ -70,6 +70,7 @@ def from_keywords(keywords: Mapping[str, Any]) -> ServerArgs:
     _fold_dp_attention(given)
     _fold_graph_backends(given)
     _fold_table_placement(given)
+    _fold_experts(given)
     _fold_variables(given)
     _fold_disaggregation(given)
     kinds = setting_kinds()
@@ -163,6 +164,13 @@ def _fold_table_placement(given: dict[str, Any]) -> None:
     config = given.pop("engram_config", None)
     if config := fold_variables(config if isinstance(config, str | None) else json.dumps(config), os.environ):
         given["engram_config"] = config
+
+
+def _fold_experts(given: dict[str, Any]) -> None:
+    if isinstance(config := given.get("expert_config"), Mapping):
+        given["expert_config"] = json.dumps(config)
+    if given.get("paged_experts_num_resident") == "auto":
+        del given["paged_experts_num_resident"]
 
 
 def _fold_variables(given: dict[str, Any]) -> None:

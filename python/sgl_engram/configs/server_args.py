@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from sgl_engram.configs.allowed_hosts import AllowedHosts, parse_origins
 from sgl_engram.configs.errors import StartupError
+from sgl_engram.configs.expert_placement import ExpertConfig, parse_expert_config
 from sgl_engram.configs.ranks import RankLayout, divisors
 from sgl_engram.configs.reasoning_effort import parse_effort
 from sgl_engram.configs.table_placement import Placement, parse_placement
@@ -65,6 +66,19 @@ class ServerArgs:
     nccl_port: Port | None = _flag(None, "The loopback port where the ranks meet, without --dist-init-addr.")
     dist_timeout: Positive = _flag(1800, "Seconds that a rank waits for the others.")
     engram_config: Text | None = _flag(None, 'Where the Engram tables live, as JSON: {"placement": "cpu"}.')
+
+    # Cached experts
+    expert_config: Text | None = _flag(
+        None, 'Where the routed experts live, as JSON: {"placement": "cpu", "gpu_experts": N}. By default, planned.'
+    )
+    enable_paged_experts: bool | None = _flag(None, "Cache the experts if they do not fit the GPU, as by default.")
+    paged_experts_num_resident: Positive | None = _flag(None, "gpu_experts, as a number for each layer.")
+    paged_experts_host_memory_gb: Annotated[float, Meta(ge=0, le=1e6)] | None = _flag(
+        None, "host_experts, as GiB on each machine."
+    )
+    paged_experts_enable_disk: bool | None = _flag(
+        None, "Read the experts that the host cannot keep from the checkpoint, as by default."
+    )
 
     # Memory and scheduling
     mem_fraction_static: Annotated[float, Meta(gt=0, le=1)] | None = _flag(
@@ -189,6 +203,7 @@ class ServerArgs:
             raise StartupError("--chat-template cannot be combined with --skip-tokenizer-init.")
         self._check_access()
         self._check_ranks()
+        self._check_experts()
         AllowedHosts(self.disaggregation_allowed_hosts or "")
         parse_placement(self.engram_config)
         _json_object("default_chat_template_kwargs", self.default_chat_template_kwargs)
@@ -221,6 +236,23 @@ class ServerArgs:
                     f"not {self.dist_init_addr!r}."
                 )
 
+    def _check_experts(self) -> None:
+        asked, per_layer, host_size = self.experts, self.paged_experts_num_resident, self.paged_experts_host_memory_gb
+        counted = (asked.gpu_experts, asked.host_experts, per_layer, host_size) != (None,) * 4
+        if self.enable_paged_experts is False and (counted or asked.placement != "gpu"):
+            raise StartupError("--no-enable-paged-experts contradicts the flags that ask for a cache of experts.")
+        if asked.placement == "gpu" and (counted or self.enable_paged_experts or self.paged_experts_enable_disk):
+            raise StartupError(
+                '--expert-config {"placement": "gpu"} keeps every expert on the GPU, '
+                "so it cannot have gpu_experts, host_experts or SGLang's flags for paged experts."
+            )
+        if asked.placement == "disk" and self.paged_experts_enable_disk is False:
+            raise StartupError('--expert-config {"placement": "disk"} contradicts --no-paged-experts-enable-disk.')
+        if asked.gpu_experts and per_layer:
+            raise StartupError("Give either gpu_experts in --expert-config or --paged-experts-num-resident.")
+        if asked.host_experts is not None and host_size is not None:
+            raise StartupError("Give either host_experts in --expert-config or --paged-experts-host-memory-gb.")
+
     def layout(self, rank: int) -> RankLayout:
         return RankLayout(rank, self.tp_size, self.ep_size, self.attn_dp_size, self.nnodes)
 
@@ -236,6 +268,12 @@ class ServerArgs:
     @property
     def table_placement(self) -> Placement:
         return parse_placement(self.engram_config)
+
+    @property
+    def experts(self) -> ExpertConfig:
+        asked = parse_expert_config(self.expert_config)
+        resident = self.enable_paged_experts is False and asked.placement == "auto"
+        return msgspec.structs.replace(asked, placement="gpu") if resident else asked
 
     @property
     def chat_template_defaults(self) -> dict[str, Any]:

@@ -50,6 +50,12 @@ LACKING_FLAGS: Lacking = {
         ("hicache_storage_backend", "hicache_storage_backend_extra_config", "hicache_storage_prefetch_policy"),
         ("keeping the prefix cache in storage", ()),
     ),
+    "cpu_offload_gb": ("offloading whole layers; --expert-config caches the experts instead", ("0",)),
+    "offload_group_size": ("offloading whole layers; --expert-config caches the experts instead", ("-1", "0")),
+    **dict.fromkeys(
+        ("kt_weight_path", "kt_method", "kt_cpuinfer", "kt_threadpool_count", "kt_num_gpu_experts"),
+        ("computing experts on the CPU; --expert-config caches them on the GPU instead", ()),
+    ),
     "enable_memory_saver": ("releasing memory", OFF),
     "grammar_backend": ("turning grammars off", ("xgrammar", "outlines", "llguidance")),
 }

@@ -6,13 +6,16 @@ import torch
 
 from sgl_engram.batch.schedule_batch import max_mixed_rows
 from sgl_engram.configs.errors import StartupError
+from sgl_engram.configs.expert_placement import ExpertPlacement
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.state import StateSpec
+from sgl_engram.configs.table_placement import Placement
 from sgl_engram.configs.units import show_bytes
 from sgl_engram.mem_cache.host_pools import HostSizes
 from sgl_engram.mem_cache.state_pools import PoolSizes
 from sgl_engram.model_executor.available_memory import AvailableMemory
+from sgl_engram.model_executor.expert_plan import place_experts
 from sgl_engram.model_executor.host_cache_memory import host_cache_bytes, plan_host_cache
 from sgl_engram.model_executor.image_encodings import CACHED_IMAGE_ROWS
 from sgl_engram.model_executor.stage_graphs import stage_buckets
@@ -43,9 +46,10 @@ class MemoryPlan:
     chunk: int  # the most prompt rows in one step
     device_bytes: dict[str, int]  # of each rank, by use
     host_bytes: dict[str, int]  # of each machine, by use
-    has_tables: bool = True
+    tables: Placement | None = None  # None if the model has none
     host_cache: HostSizes = HostSizes()
     stage_buckets: tuple[int, ...] = ()
+    experts: ExpertPlacement | None = None  # None if they are resident
 
     def __str__(self) -> str:
         tokens = self.sizes.pages * self.sizes.page_size
@@ -84,6 +88,10 @@ def plan_memory(
         "image encodings": CACHED_IMAGE_ROWS * config.family.hidden_size * dtype.itemsize if config.vision else 0,
     }
     on_host = _host_uses(args, config, weights.tables, device)
+    if experts := place_experts(args, weights.experts):
+        uses["weights"] -= experts.sizes.count * experts.sizes.slot_bytes
+        uses["expert cache"] = experts.gpu_experts * experts.sizes.slot_bytes
+        on_host["experts"] = experts.host_experts * experts.sizes.slot_bytes * args.layout(0).machine.count
     _check_host(on_host, available)
 
     free = available.free - (sum(on_host.values()) // args.layout(0).machine.count if device == "cpu" else 0)
@@ -119,7 +127,8 @@ def plan_memory(
     if host_cache.pages:
         on_host["prefix cache"] = host_cache_bytes(args, spec, host_cache) + host_cache.pages * routing
         _check_host(on_host, available)
-    return MemoryPlan(sizes, chunk, uses, on_host, weights.tables > 0, host_cache, buckets)
+    tables = args.table_placement if weights.tables else None
+    return MemoryPlan(sizes, chunk, uses, on_host, tables, host_cache, buckets, experts)
 
 
 def _plan_stage_graphs(

@@ -43,7 +43,7 @@ def report(args: ServerArgs, plan: MemoryPlan) -> str:
     lines = [
         *section(f"Each GPU, of {args.tp_size}", plan.device_bytes),
         *section(f"Each host, of {args.nnodes}", plan.host_bytes),
-        *([f"Engram tables: placement {args.table_placement}"] if plan.has_tables else []),
+        *([f"Engram tables: placement {plan.tables}"] if plan.tables else []),
         f"KV tokens: {sizes.pages * sizes.page_size}, for up to {sizes.slots} requests{groups}",
         f"KV tokens in the host cache: {plan.host_cache.pages * sizes.page_size}",
     ]

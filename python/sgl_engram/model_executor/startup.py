@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 
 import torch
 
@@ -32,7 +33,7 @@ from sgl_engram.model_executor.preflight import (
     start_cuda_builds,
     warm_up_collectives,
 )
-from sgl_engram.model_loader.loader import ModelLoader, WeightBytes
+from sgl_engram.model_loader.loader import ModelLoader
 from sgl_engram.model_loader.updates import WeightUpdater
 from sgl_engram.models.base import ModelOptions
 from sgl_engram.models.registry import FAMILIES
@@ -95,18 +96,20 @@ def start_runner(
         if args.table_placement != "gpu" and not config.family.tables and not rendezvous.rank:
             logger.warning("--engram-config and %s have no effect: the model has no n-gram tables.", HOST_TABLE)
         dummy = args.load_format == "dummy"
-        loader = ModelLoader(config, dummy, parallel.layout, args.table_placement, for_gpu=device.type == "cuda")
+        loader = ModelLoader(config, dummy, parallel.layout, for_gpu=device.type == "cuda")
         if args.nnodes > 1 and len(set(parallel.host.all_gather(loader.fingerprint()))) > 1:
             raise StartupError("The machines have different models: their config.json or their weights differ.")
         token_map = load_token_map(config) if config.use_engram else []
         available, own = measure_available_memory(device, parallel.host, sharers), loader.weight_bytes(dtype, packing)
-        most = WeightBytes(max(count for (count,) in parallel.host.all_gather_integers([own.resident])), own.tables)
+        most = replace(own, resident=max(count for (count,) in parallel.host.all_gather_integers([own.resident])))
         plan = plan_memory(args, config, spec, most, dtype, device.type, available)
         logger.info("Memory plan for %s", plan)
     on_plan(plan, device)
     with phase("Loading weights"):
         options = model_options(args, plan, token_map)
-        model = loader.load(options, ops, device, dtype, parallel, lambda: raise_failed_builds(builds))
+        model = loader.load(
+            options, ops, device, dtype, parallel, lambda: raise_failed_builds(builds), plan.tables or "gpu"
+        )
         if device.type == "cuda":
             torch.cuda.empty_cache()
         updater = WeightUpdater(args, config, loader, token_map, device, parallel)

@@ -14,6 +14,7 @@ import torch
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from sgl_engram.configs.expert_placement import ExpertSizes
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.ranks import RankLayout
 from sgl_engram.configs.table_placement import Placement
@@ -37,6 +38,7 @@ _ACTIVATIONS = torch.float16  # stands for their dtype in a dry run, since no mo
 class WeightBytes:
     resident: int  # on a rank's device once they are loaded, without the tables
     tables: int  # whole
+    experts: ExpertSizes = ExpertSizes()  # which `resident` includes
 
 
 @dataclass
@@ -66,11 +68,9 @@ class _WithProgress:
 class ModelLoader:
     """The constructor checks every tensor's name, dtype and shape, and allocates nothing."""
 
-    def __init__(
-        self, config: ModelConfig, dummy: bool, layout: RankLayout, placement: Placement = "gpu", for_gpu: bool = False
-    ) -> None:
+    def __init__(self, config: ModelConfig, dummy: bool, layout: RankLayout, for_gpu: bool = False) -> None:
         self._config, self._family = config, FAMILIES[type(config.family)]
-        self._layout, self._placement, self._own = layout, placement, self._dry_run(layout)
+        self._layout, self._own = layout, self._dry_run(layout)
         self.checkpoint = None if dummy else Checkpoint(config.path, pinned=for_gpu)
         if self.checkpoint:
             self.checkpoint.check(self.inventory)
@@ -101,7 +101,16 @@ class ModelLoader:
         plain = [part.destination for part in self._own.loaded.direct if not part.role.startswith("table")]
         resident = sum(tensor.numel() * size(tensor) for tensor in plain)
         resident += sum(prepared_bytes(packed.weight, packing) for packed in self._own.loaded.packed)
-        return WeightBytes(resident, sum(math.prod(part.shape) * size(part.destination) for part in tables))
+        table_bytes = sum(math.prod(part.shape) * size(part.destination) for part in tables)
+        return WeightBytes(resident, table_bytes, self._expert_sizes(packing))
+
+    def _expert_sizes(self, packing: Layout) -> ExpertSizes:
+        stacks = [packed for packed in self._own.loaded.packed if packed.spec.kind == "fp4"]
+        if not stacks:
+            return ExpertSizes()
+        counts = [len(packed.spec.stacks) for packed in stacks[::2]]  # a layer has an up and a down stack
+        slot, stored = (sum(prepared_bytes(each.weight, form) for each in stacks) for form in (packing, Layout()))
+        return ExpertSizes(sum(counts), max(counts), slot // sum(counts), stored // sum(counts))
 
     def load(
         self,
@@ -111,9 +120,10 @@ class ModelLoader:
         dtype: torch.dtype,
         parallel: Parallel,
         check: Callable[[], None] = lambda: None,
+        tables: Placement = "gpu",
     ) -> Model:
         """`check` is called between tensors, and ends the load by raising."""
-        total = sum(self._values_read(part) * self._value_bytes(part) for part in self.parts)
+        total = sum(self._values_read(part, tables) * self._value_bytes(part) for part in self.parts)
         quiet = not (logger.isEnabledFor(logging.INFO) and sys.stderr.isatty())
         package = logging.getLogger("sgl_engram")
         with (
@@ -122,9 +132,7 @@ class ModelLoader:
         ):
             values = Checksummed(self.checkpoint, self.identity) if self.checkpoint else RandomWeights(device)
             source = _WithProgress(values, bar, self._value_bytes, check)
-            weights = Weights(
-                source, ops, device, dtype, parallel, self._placement, self.checkpoint, loaded=self.loaded
-            )
+            weights = Weights(source, ops, device, dtype, parallel, tables, self.checkpoint, loaded=self.loaded)
             return self._family.build(self._config.family, options, weights)
 
     def _dry_run(self, layout: RankLayout) -> _DryRun:
@@ -134,10 +142,10 @@ class ModelLoader:
         self._family.build(self._config.family, options, weights)
         return run
 
-    def _values_read(self, part: Part) -> int:
-        if not part.role.startswith("table") or self._placement in ("gpu", "per_rank"):
+    def _values_read(self, part: Part, tables: Placement) -> int:
+        if not part.role.startswith("table") or tables in ("gpu", "per_rank"):
             return part.destination.numel()
-        return len(self._layout.machine.of(part.shape[0])) * part.shape[1] if self._placement == "shared" else 0
+        return len(self._layout.machine.of(part.shape[0])) * part.shape[1] if tables == "shared" else 0
 
     def _value_bytes(self, part: Part) -> int:
         """As it is stored. Random weights count as bfloat16."""

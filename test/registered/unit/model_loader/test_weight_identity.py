@@ -56,9 +56,9 @@ def load(model=TINY_CHECKPOINT, rank=0, host=None, **flags):
     args = ServerArgs(model_path=str(model), tokenizer_path=str(model), **flags)
     config, parallel = ModelConfig.load(args), Parallel(args.layout(rank), **{"host": host} if host else {})
     dummy, dtype = args.load_format == "dummy", getattr(torch, config.dtype(args, DEVICE.type))
-    loader = ModelLoader(config, dummy, parallel.layout, args.table_placement, DEVICE.type == "cuda")
+    loader = ModelLoader(config, dummy, parallel.layout, DEVICE.type == "cuda")
     options = ModelOptions(1, 16, range(config.vocab_size), keep_routing=False, round_wo_a_input=True)
-    loader.load(options, Ops(), DEVICE, dtype, parallel)
+    loader.load(options, Ops(), DEVICE, dtype, parallel, tables=args.table_placement)
     return WeightUpdater(args, config, loader, [], DEVICE, parallel)
 
 

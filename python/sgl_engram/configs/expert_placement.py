@@ -1,0 +1,80 @@
+"""Where the routed experts live: what `--expert-config` asks for, and what the memory plan makes of that."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from sgl_engram.configs.errors import StartupError
+
+# Bytes a second, unless they are measured or given: PCIe 5.0 x16, and a cloud machine's NVMe drive.
+LINK_RATE, DISK_RATE = 50e9, 2e9
+
+
+class ExpertConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The counts are each rank's, over all layers. None leaves one to the plan."""
+
+    placement: Literal["auto", "gpu", "cpu", "disk"] = "auto"
+    gpu_experts: Annotated[int, Meta(ge=1)] | None = None
+    host_experts: Annotated[int, Meta(ge=0)] | None = None
+
+
+def parse_expert_config(text: str | None) -> ExpertConfig:
+    try:
+        return msgspec.json.decode((text or "{}").lower(), type=ExpertConfig)
+    except msgspec.DecodeError as error:
+        raise StartupError(
+            f"--expert-config: {error}. Its form is "
+            '{"placement": "auto|gpu|cpu|disk", "gpu_experts": N, "host_experts": N}, and each key is optional.'
+        ) from None
+
+
+@dataclass(frozen=True)
+class ExpertSizes:
+    """A rank's experts that can be cached. Under tensor parallelism, each is the rank's slice of one."""
+
+    count: int = 0  # over all layers
+    per_layer: int = 0  # in the layer that has the most
+    slot_bytes: int = 0  # of one, in its kernel's layout
+    stored_bytes: int = 0  # of one, as the checkpoint has it
+
+    @property
+    def min_slots(self) -> int:
+        """A step may route to every expert of a layer."""
+        return self.per_layer
+
+
+@dataclass(frozen=True)
+class ExpertPlacement:
+    """A cache of experts on each rank's device. All ranks have the same. Resident experts have none."""
+
+    sizes: ExpertSizes
+    gpu_experts: int  # slots
+    host_experts: int  # kept in host memory, whether or not a slot has them too; the rest are read from the checkpoint
+    link_rate: float = LINK_RATE
+    disk_rate: float = DISK_RATE  # this rank's share
+
+    @property
+    def on_disk(self) -> int:
+        return self.sizes.count - self.host_experts
+
+    @property
+    def host_seconds(self) -> float:
+        """To copy one expert from host memory into a slot."""
+        return self.sizes.slot_bytes / self.link_rate
+
+    @property
+    def disk_seconds(self) -> float:
+        """To read one from the checkpoint, and copy it."""
+        return self.sizes.stored_bytes / self.disk_rate + self.host_seconds
+
+    @property
+    def miss_seconds(self) -> float:
+        """The mean of those two over all experts."""
+        return (self.host_experts * self.host_seconds + self.on_disk * self.disk_seconds) / self.sizes.count
+
+    @property
+    def sweep_seconds(self) -> float:
+        """To copy every expert that has no slot, as a long prompt does."""
+        return (self.sizes.count - self.gpu_experts) * self.miss_seconds
