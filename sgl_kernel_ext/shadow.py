@@ -204,8 +204,8 @@ def _compare_sorting(
 
 
 def _compare_experts(comparison: Comparison, args: Any, *outputs: Tensor) -> None:
-    _, chosen, _, up, _, _, first, _ = args
-    present = among(chosen, range(first, first + len(up.codes)))
+    _, chosen, _, up, _, _, first, _, *places = args
+    present = among(chosen, range(first, first + len(places[0] if places else up.codes)))
     comparison.add(*(output[present] for output in outputs))
 
 

@@ -83,12 +83,14 @@ def _multiply(
 
 @triton.jit
 def _own_share(
-    lists: tl.tensor, routes: tl.tensor, COLUMNS: tl.constexpr, PDL: tl.constexpr
+    lists: tl.tensor, places: tl.tensor | None, routes: tl.tensor, COLUMNS: tl.constexpr, PDL: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Waits for the lists. Returns a GEMM's program's expert, its list of routes, their count, and its columns."""
+    """Waits for the lists. Returns the place of a program's expert, its list of routes, their count, and columns."""
     pdl_wait(PDL)
     expert = tl.program_id(1).to(tl.int64)
     listed = lists + expert * (routes + 1)
+    if places is not None:
+        expert = tl.load(places + expert).to(tl.int64)
     return expert, listed + 1, tl.load(listed), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
 
 
@@ -101,10 +103,11 @@ def _tile_of_routes(
     return tl.load(listed + place, place < count, other=0).to(tl.int64), place < count
 
 
-@triton.jit(do_not_specialize=["routes"], do_not_specialize_on_alignment=["weights"])
+@triton.jit(do_not_specialize=["routes"], do_not_specialize_on_alignment=["weights", "places"])
 def _up(
     rounded: tl.tensor,
     lists: tl.tensor,
+    places: tl.tensor | None,
     weights: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
@@ -119,7 +122,7 @@ def _up(
     PDL: tl.constexpr,
 ) -> None:
     """One Q8 block of the weighted activations, for all routes of one expert."""
-    expert, listed, count, column = _own_share(lists, routes, COLUMNS, PDL)
+    expert, listed, count, column = _own_share(lists, places, routes, COLUMNS, PDL)
     outputs = expert * 2 * INNER + tl.interleave(column, column + INNER)
     first = 0
     while first < count:
@@ -133,10 +136,11 @@ def _up(
         tl.store(inner + route[:, None] * INNER + column, to_bf16(round_q8(weighted)), real[:, None])
 
 
-@triton.jit(do_not_specialize=["routes"])
+@triton.jit(do_not_specialize=["routes"], do_not_specialize_on_alignment=["places"])
 def _down(
     inner: tl.tensor,
     lists: tl.tensor,
+    places: tl.tensor | None,
     codes: tl.tensor,
     scales: tl.tensor,
     out: tl.tensor,
@@ -148,7 +152,7 @@ def _down(
     PDL: tl.constexpr,
 ) -> None:
     """Some columns of the output, for all routes of one expert."""
-    expert, listed, count, column = _own_share(lists, routes, COLUMNS, PDL)
+    expert, listed, count, column = _own_share(lists, places, routes, COLUMNS, PDL)
     outputs = expert * HIDDEN + tl.minimum(column, HIDDEN - 1)
     first = 0
     while first < count:
@@ -159,10 +163,18 @@ def _down(
 
 
 def experts(
-    x: Tensor, chosen: Tensor, weights: Tensor, up: Fp4Experts, down: Fp4Experts, limit: float, first: int, total: int
+    x: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+    up: Fp4Experts,
+    down: Fp4Experts,
+    limit: float,
+    first: int,
+    total: int,
+    places: Tensor | None = None,
 ) -> Tensor:
     (rows, hidden), top_k, routes = x.shape, chosen.shape[1], chosen.numel()
-    count, inner_width = len(up.codes), up.codes.shape[1] // 2
+    count, inner_width = len(up.codes if places is None else places), up.codes.shape[1] // 2
     lists = chosen.new_empty(count, routes + 1)
     rounded, inner, out = x.new_empty(rows, hidden), x.new_empty(routes, inner_width), x.new_empty(rows, top_k, hidden)
     tile = _FEW_ROUTES if routes <= 2 * _FEW_ROUTES * total else _MANY_ROUTES
@@ -171,10 +183,10 @@ def experts(
         x, x.stride(0), chosen.contiguous(), lists, rounded, rows, first, count, top_k, hidden, **pdl_launch()
     )
     _up[inner_width // _UP_COLUMNS, count](
-        rounded, lists, weights.contiguous(), up.codes, up.scales, inner, routes, float(limit), top_k,
+        rounded, lists, places, weights.contiguous(), up.codes, up.scales, inner, routes, float(limit), top_k,
         COLUMNS=_UP_COLUMNS, **sizes,
     )  # fmt: skip
     _down[triton.cdiv(hidden, _DOWN_COLUMNS), count](
-        inner, lists, down.codes, down.scales, out, routes, COLUMNS=_DOWN_COLUMNS, **sizes
+        inner, lists, places, down.codes, down.scales, out, routes, COLUMNS=_DOWN_COLUMNS, **sizes
     )
     return out

@@ -93,20 +93,32 @@ def swiglu(up: Tensor, limit: float) -> Tensor:
 
 
 def experts(
-    x: Tensor, chosen: Tensor, weights: Tensor, up: Fp4Experts, down: Fp4Experts, limit: float, first: int, total: int
+    x: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+    up: Fp4Experts,
+    down: Fp4Experts,
+    limit: float,
+    first: int,
+    total: int,
+    places: Tensor | None = None,
 ) -> Tensor:
     """Each chosen expert's weighted output, [rows, top_k, width]. The weight enters before `down`'s rounding.
 
     `up` and `down` hold the experts from `first` on. Kernels leave any other choice's output unwritten, so here it is
     NaN. There are `total` experts to choose from, which tells a kernel how much work to expect.
+
+    With `places`, int32 [experts], those are the experts from `first` on, and it says where in `up` and `down` each
+    chosen one is. The kernel before this op may still be writing it, and the weights.
     """
     outputs = x.new_full((chosen.numel(), x.shape[1]), torch.nan)
     inputs = q8(up.input_block).round(x).float()
     ids, routes = chosen.flatten().sort(stable=True)  # a search for each expert would wait for the GPU each time
     found, counts = (each.tolist() for each in ids.unique_consecutive(return_counts=True))
     by_route = routes, routes // chosen.shape[1], weights.reshape(-1, 1)[routes]
+    held = dict(enumerate(range(len(up.codes)) if places is None else places.tolist(), first))
     for choice, own, rows, shares in zip(found, *(each.split(counts) for each in by_route), strict=True):
-        if (expert := choice - first) not in range(len(up.codes)):
+        if (expert := held.get(choice)) is None:
             continue
         inner = _activate((inputs.index_select(0, rows) @ up.values(expert).T).to(x.dtype), limit)
         inner = q8(down.input_block).round((shares * inner).to(x.dtype))

@@ -95,6 +95,14 @@ class ExpertCases:
                 shifted = (chosen + first).masked_fill(absent, elsewhere)
                 self.assertTrue(torch.equal(layer(x, shifted, weights, first)[~absent], expected))
 
+    def test_experts_found_through_their_places_give_the_same_bits(self):
+        layer, places = Layer(self.ops, *self.odd, 5), torch.tensor([4, 0, -1, 2], dtype=torch.int32, device=DEVICE)
+        for rows in (3, *[40, 300] * ON_GPU):
+            x, ranks, weights = make_routes(rows, self.odd[0], 3, 2)
+            chosen = ranks + (ranks == 2)  # none takes the expert that has no place
+            found = replayed(self.ops.experts, x, chosen + 8, weights, *layer.prepared, LIMIT, 8, 12, places)
+            self.assertTrue(torch.equal(found, layer(x, places[chosen], weights)))
+
     def test_terms_that_agree_in_sign(self):
         """Tensor cores truncate, which takes several percent off a long sum of such terms."""
         hidden, inner = (5120, 2304) if ON_GPU else self.odd
