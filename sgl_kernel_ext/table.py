@@ -42,7 +42,7 @@ PORTABLE = _by_name(
     *(linear.linear, linear.grouped_linear, linear.dense),
     *(norm.rms_norm, norm.add_rms_norm),
     *(hyper.hyper_mix, hyper.hyper_write, hyper.hyper_read, hyper.hyper_step, hyper.hyper_advance),
-    *(routing.route, routing.swiglu, experts.experts, routing.sum_experts),
+    *(routing.route, routing.hash_route, routing.swiglu, experts.experts, routing.sum_experts),
     *(routing.softmax_route, plain_moe.sort_routes, plain_moe.plain_experts, plain_moe.zero_experts),
     *(paged_store.rotate_and_store, paged_attention.paged_attend),
     *(cache.window_records, cache.store_recent, cache.pool_groups, cache.store_compressed, cache.store_index_keys),

@@ -58,7 +58,7 @@ def prepare_experts(weight: Fp4Experts) -> Fp4Experts:
         shifts = shifts.view(2, strips, 8, 2, steps, 4).permute(4, 1, 2, 5, 0, 3)
         torch.cat([codes.flatten(2), (shifts[..., 0] | shifts[..., 1] << 4).flatten(2)], -1, out=packed[expert])
         factors[expert] = factor.view(2, strips, 8, 2).permute(1, 2, 0, 3)
-    return StripedExperts(packed, factors, inputs)
+    return StripedExperts(packed, factors, inputs, input_block=weight.input_block)
 
 
 def _factor_rows(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:

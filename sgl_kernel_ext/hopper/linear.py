@@ -1,8 +1,8 @@
 """Linear layers on the FP8 tensor cores.
 
-Those apply no block scales, so both operands take one scale per chunk of 128 inputs, where the model has one per 32.
-Scales are powers of two, so this changes no value that is at least 2^-13 of the largest under the same scale, and
-moves smaller ones by less than 2^-16 of that largest value. Sums are float32 from one chunk to the next, and
+Those apply no block scales, so both operands take one scale per chunk of 128 inputs, as V4 does. V4.1 has one per 32.
+Scales are powers of two, so this changes none of its values that is at least 2^-13 of the largest under the same scale,
+and moves smaller ones by less than 2^-16 of that largest value. Sums are float32 from one chunk to the next, and
 anchored (csrc/linear_anchor.cuh), so a row has the same bits under every plan.
 """
 
@@ -80,7 +80,10 @@ def prepare_fp8(weight: Fp8Weight) -> Fp8Weight:
         codes.append(_swizzle(part_codes.view(tiles.shape)))
         scales.append(decode_e8m0(part_scales))
         bounds.append(_MAX_INPUT_CODE * rounded.abs().sum(-1).unflatten(-1, (-1, Q8.block)).amax((1, 3)))
-    return TiledWeight(_joined(codes), _joined(scales), _joined(bounds), *weight.codes.shape)
+    outputs, inputs = weight.codes.shape
+    return TiledWeight(
+        _joined(codes), _joined(scales), _joined(bounds), outputs, inputs, input_block=weight.input_block
+    )
 
 
 def _joined(slabs: list[Tensor]) -> Tensor:

@@ -9,11 +9,12 @@ from sgl_kernel_ext.portable.formats import to_bf16
 from sgl_kernel_ext.portable.gemm import segment_count, split_gemm, sum_splits
 from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.portable.linear import blas_dense
-from sgl_kernel_ext.reference.moe import Router
+from sgl_kernel_ext.reference.moe import NO_EXPERT, HashRouter, Router
 
 _CHOOSERS = 4096  # more programs would take longer to start than to run
 _ELEMENTS = 1024  # of an elementwise kernel's program
 _TAKEN = tl.constexpr(-(2**31))
+_NO_EXPERT = tl.constexpr(NO_EXPERT)
 
 
 @triton.jit
@@ -74,6 +75,40 @@ def route(x: Tensor, router: Router, in_image: Tensor) -> tuple[Tensor, Tensor]:
     inputs = (partials, router.bias, router.image_bias, in_image, float(router.scale))
     sizes = (*partials.shape[:2], segment_count(*router.gate.shape), len(router.gate), router.top_k)
     _choose[(min(len(x), _CHOOSERS),)](*inputs, chosen, weights, *sizes, num_warps=1, **pdl_launch())
+    return chosen, weights
+
+
+@triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["ids"])
+def _look_up(
+    partials: tl.tensor,
+    table: tl.tensor,
+    ids: tl.tensor,
+    scale: float,
+    chosen: tl.tensor,
+    weights: tl.tensor,
+    splits: int,
+    MAX_SPLITS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    row, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(TOP_K))
+    real = ranks < TOP_K
+    pdl_wait(PDL)
+    experts = tl.load(table + tl.load(ids + row).to(tl.int64) * TOP_K + ranks, real, other=EXPERTS)
+    scores = tl.sqrt(_softplus(sum_splits(partials + row * splits * EXPERTS, experts, EXPERTS, splits, MAX_SPLITS)))
+    repeats = tl.sum(((experts[None, :] == experts[:, None]) & (ranks[None, :] < ranks[:, None])).to(tl.int32), 1)
+    places = row * TOP_K + tl.sum((experts[None, :] < experts[:, None]).to(tl.int32), 1) + repeats
+    tl.store(chosen + places, tl.where(repeats > 0, _NO_EXPERT, experts), real)
+    tl.store(weights + places, scale * scores / (tl.sum(tl.where(real, scores, 0.0)) + 1e-20), real)
+
+
+def hash_route(x: Tensor, router: HashRouter, ids: Tensor) -> tuple[Tensor, Tensor]:
+    partials, top_k = split_gemm(x, router.gate, torch.float32, preload=True), router.table.shape[1]
+    chosen, weights = x.new_empty(len(x), top_k, dtype=torch.int32), partials.new_empty(len(x), top_k)
+    inputs = (partials, router.table, ids.contiguous(), float(router.scale))
+    sizes = (partials.shape[1], segment_count(*router.gate.shape), len(router.gate), top_k)
+    _look_up[(len(x),)](*inputs, chosen, weights, *sizes, num_warps=1, **pdl_launch())
     return chosen, weights
 
 

@@ -9,7 +9,7 @@ import torch
 
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.portable import gemm, routing
-from sgl_kernel_ext.reference.moe import NO_EXPERT, Router, routing_scores
+from sgl_kernel_ext.reference.moe import NO_EXPERT, HashRouter, Router, routing_scores
 from testkit.op_cases import (
     ON_GPU,
     assert_batch_invariant,
@@ -84,6 +84,33 @@ class TestRoute(unittest.TestCase):
         chosen, weights = routing.route(x, router, image_mask(4))
         self.assertTrue((chosen.diff() > 0).all() and chosen.min() >= 0 and chosen.max() < 12)
         self.assert_routes(x[::3], router, image_mask(4)[::3], chosen[::3], weights[::3])
+
+
+class TestHashRoute(unittest.TestCase):
+    def setUp(self):
+        torch.manual_seed(0)
+
+    def make_case(self, rows, width, experts, top_k):
+        """Tokens list their experts in any order, and some list one again."""
+        table = torch.randint(experts, (50, top_k), dtype=torch.int32, device=DEVICE)
+        table[::4, -1] = table[::4, 0]
+        ids = torch.randint(50, (rows + 1,), dtype=torch.int32, device=DEVICE)[1:]
+        ids[0] = 4
+        return randn(rows, width), HashRouter(make_router(width, experts, top_k).gate, table, 1.5), ids
+
+    def test_matches_reference(self):
+        for sizes in [*SMALL, *[(1, 4096, 256, 6), (67, 7168, 384, 6), (4200, 4096, 256, 6)] * ON_GPU]:
+            with self.subTest(sizes=sizes):
+                inputs = self.make_case(*sizes)
+                (chosen, weights), expected = replayed(routing.hash_route, *inputs), Ops.hash_route(*inputs)
+                self.assertTrue(torch.equal(chosen, expected[0]) and NO_EXPERT in chosen)
+                assert_as_exact_as_reference(weights, expected[1], expected[1])
+
+    @unittest.skipUnless(ON_GPU, "needs a GPU")
+    def test_a_row_has_the_same_bits_at_every_row_count(self):
+        _, router, ids = self.make_case(8300, 4096, 256, 6)
+        sizes = sizes_around_changes(functools.partial(gemm.plan, outputs=256, inputs=4096, preload=True), 8300)
+        assert_batch_invariant(lambda x, ids: routing.hash_route(x, router, ids), (hard_rows(8300, 4096), ids), sizes)
 
 
 class TestElementwise(unittest.TestCase):
