@@ -10,7 +10,9 @@ from sgl_engram.batch.schedule_batch import ScheduleBatch, StepShape
 from sgl_engram.configs.ranks import Rendezvous
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.state import Cone, StateSpec
-from sgl_engram.distributed.groups import HostGroup, Parallel
+from sgl_engram.distributed.completions import Completions
+from sgl_engram.distributed.initialize import init_distributed
+from sgl_engram.distributed.step_exchange import open_exchange
 from sgl_engram.grammar.guide import Guides
 from sgl_engram.mem_cache.kv_cache_manager import KVCacheManager
 from sgl_engram.mem_cache.routing_pool import RoutingPool
@@ -20,6 +22,7 @@ from sgl_engram.protocol.channel import SchedulerChannel
 from sgl_engram.protocol.messages import Ready
 from sgl_engram.sampling.block import Block
 from sgl_engram.sampling.logprobs import Scores
+from sgl_engram.scheduler.dp_router import DataParallelRouter
 from sgl_engram.scheduler.event_loop import EventLoop
 from sgl_engram.scheduler.grammar_queue import GrammarQueue
 from sgl_engram.scheduler.ranks import Ranks
@@ -74,13 +77,17 @@ def _meter_steps(loop: EventLoop, runner: _InstantRunner, meter: StallMeter) -> 
     loop.step = metered  # type: ignore[method-assign]
 
 
-def serve(args: ServerArgs, channel: SchedulerChannel, _rendezvous: Rendezvous) -> None:
-    spec = StateSpec((), (), Cone(LAYERS, 128, 20))
+def serve(args: ServerArgs, channel: SchedulerChannel, rendezvous: Rendezvous) -> None:
+    spec, tokens = StateSpec((), (), Cone(LAYERS, 128, 20)), SIZES.pages * SIZES.page_size
+    parallel, _ = init_distributed(args, rendezvous, torch.device("cpu"))
+    completions, exchange = Completions(parallel.layout.attention.count), open_exchange(parallel, args.dist_timeout)
+    router = DataParallelRouter(args.attn_dp_size, SIZES.page_size, tokens) if args.attn_dp_size > 1 else None
+    ranks = Ranks(parallel, spec.cone.layers + 1, channel, router, completions, exchange)
     runner, routing = _InstantRunner(), RoutingPool(SIZES.pages, SIZES.page_size, LAYERS, EXPERTS_PER_TOKEN)
     memory = KVCacheManager(StatePools(spec, SIZES, torch.device("cpu")), routing, caching=True)
-    channel.send(Ready("cpu", SIZES.pages * SIZES.page_size, SIZES.slots, {}))
-    scheduler = Scheduler(args, spec.cone, 8192, memory, None, channel.send)
-    loop = EventLoop(scheduler, runner, Ranks(Parallel(), spec.cone.layers + 1, channel))
+    channel.send(Ready("cpu", tokens, SIZES.slots, {}))
+    scheduler = Scheduler(args, spec.cone, 8192, memory, None, ranks.send)
+    loop = EventLoop(scheduler, runner, ranks)
     if folder := os.environ.get(FOLDER_VARIABLE):
         _meter_steps(loop, runner, StallMeter(folder, "scheduler"))
-    loop.run(GrammarQueue(Guides(None), HostGroup()))
+    loop.run(GrammarQueue(Guides(None), completions))

@@ -29,6 +29,7 @@ class HashServer:
         context=1000,
         host=None,
         host_options=None,
+        ranks=None,
         **flags,
     ):
         pools = StatePools(
@@ -43,7 +44,7 @@ class HashServer:
             self.copies.watch(self.runner)
         policy = VerifyPolicy(drafts, 3, None) if drafts else None
         self.scheduler = Scheduler(args, pools.spec.cone, chunk, self.memory, policy, self.replies)
-        self.loop = EventLoop(self.scheduler, self.runner, Ranks(Parallel(), hash_model.LAYERS + 1))
+        self.loop = EventLoop(self.scheduler, self.runner, ranks or Ranks(Parallel(), hash_model.LAYERS + 1))
         self.step = self.loop.step
 
     def submit(

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
-from sgl_engram.distributed.groups import HostGroup
+from sgl_engram.distributed.completions import Completions
 from sgl_engram.mem_cache.host_pools import HostPools
 
 
@@ -16,10 +16,10 @@ class SlowCopies(HostPools):
     `ends` is asked once a step about each copy in flight.
     """
 
-    def __init__(self, pools, sizes, ends=lambda: True, memory=None, writes=True, peers=None):
+    def __init__(self, pools, sizes, ends=lambda: True, memory=None, writes=True, completions=None):
         if memory is None:
             memory = torch.zeros(sizes.nbytes(pools.spec, pools.sizes.page_size), dtype=torch.uint8)
-        super().__init__(pools, sizes, memory, writes, peers or HostGroup())
+        super().__init__(pools, sizes, memory, writes, completions or Completions())
         self.ends, self.in_flight, self.started, self.used = ends, {}, [], []
         self._collected = 0  # the steps that used so many have ended
         self.writer = self.loader = SimpleNamespace(submit=self._submit)

@@ -22,22 +22,18 @@ class Guide:
 
     def __init__(self, guidance: Guidance, stop_token_ids: Sequence[int], compiled: Future[LLMatcher] | None) -> None:
         self._reasoning_end, self._budget = guidance.reasoning_end, guidance.reasoning_budget
-        self._stop_token_ids, self._compiled = stop_token_ids, compiled
+        self._stop_token_ids = stop_token_ids
+        self.compiled = compiled  # the methods wait for it
         self._ahead: list[Guide] = []  # the copies that the latest step's drafts led to
-
-    @property
-    def ready(self) -> bool:
-        """Until then, the other methods wait for the grammar to compile."""
-        return self._compiled is None or self._compiled.done()
 
     @functools.cached_property
     def _matcher(self) -> LLMatcher | None:
-        return self._compiled.result().deep_copy() if self._compiled else None
+        return self.compiled.result().deep_copy() if self.compiled else None
 
     @property
     def active(self) -> bool:
         """Once false, the sample is free for good."""
-        return self._compiled is not None or (self._reasoning_end is not None and self._budget is not None)
+        return self.compiled is not None or (self._reasoning_end is not None and self._budget is not None)
 
     @property
     def failure(self) -> Finish | None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sgl_engram.configs.state import StateSpec
-from sgl_engram.distributed.groups import HostGroup
+from sgl_engram.distributed.completions import Completions
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_kernel_ext.transfer import upload
 
@@ -46,8 +46,10 @@ class HostPools:
     `memory` is uint8, and pinned for a GPU. Ranks with the same records share it, and only one of them `writes`.
     """
 
-    def __init__(self, pools: StatePools, sizes: HostSizes, memory: Tensor, writes: bool, peers: HostGroup) -> None:
-        self.sizes, self._device, self._writes, self._peers = sizes, pools.device, writes, peers
+    def __init__(
+        self, pools: StatePools, sizes: HostSizes, memory: Tensor, writes: bool, completions: Completions
+    ) -> None:
+        self.sizes, self._device, self._writes, self._completions = sizes, pools.device, writes, completions
         page_bytes = pools.spec.page_bytes(pools.sizes.page_size)
         pages, windows = memory.tensor_split([sizes.pages * page_bytes])
         self._pages = _Mirror([paged.pool for paged in pools.paged.values()], pages, sizes.pages)
@@ -63,15 +65,14 @@ class HostPools:
     def write(self, pages: Indices, windows: Indices, after: Fence) -> Future[None]:
         if not self._writes:
             pages = windows = Indices()
-        return self.writer.submit(self._copy, pages, windows, after, True)
+        return self._completions.watch(self.writer.submit(self._copy, pages, windows, after, True))
 
     def load(self, pages: Indices, windows: Indices, after: Fence) -> Future[None]:
-        return self.loader.submit(self._copy, pages, windows, after, False)
+        return self._completions.watch(self.loader.submit(self._copy, pages, windows, after, False))
 
     def ended(self, copies: Sequence[Future[None]]) -> list[bool]:
         """Which have ended on all ranks. Raises if one has failed."""
-        own = [copy.done() and copy.result() is None for copy in copies]
-        return [all(ranks) for ranks in zip(*self._peers.all_gather_integers(own), strict=True)]
+        return [copy.done() and copy.result() is None and self._completions.ended(copy) for copy in copies]
 
     def _start_thread(self) -> None:
         if self._device.type == "cuda":

@@ -11,6 +11,7 @@ from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.ranks import RankLayout
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.configs.state import StateSpec
+from sgl_engram.distributed.completions import Completions
 from sgl_engram.distributed.groups import Parallel
 from sgl_engram.distributed.shared_memory import open_shared_memory
 from sgl_engram.layers.engram.tables.pages import Pages, whole_pages
@@ -79,7 +80,9 @@ def copies_per_machine(args: ServerArgs, spec: StateSpec) -> int:
     return max(len(set(_records_by_rank(args, spec, args.layout(first)))) for first in range(0, args.tp_size, ranks))
 
 
-def open_host_pools(args: ServerArgs, pools: StatePools, sizes: HostSizes, parallel: Parallel) -> HostPools:
+def open_host_pools(
+    args: ServerArgs, pools: StatePools, sizes: HostSizes, parallel: Parallel, completions: Completions
+) -> HostPools:
     """All ranks call this together."""
     spec, machine, copies = pools.spec, parallel.layout.machine, copies_per_machine(args, pools.spec)
     size = whole_pages(sizes.nbytes(spec, args.page_size))
@@ -105,7 +108,7 @@ def open_host_pools(args: ServerArgs, pools: StatePools, sizes: HostSizes, paral
         except HostAccessError as error:
             logger.warning("The host cache cannot be pinned, so its copies will be slower: %s", error)
 
-    host_pools = HostPools(pools, sizes, torch.from_numpy(memory), writes, parallel.peers)
+    host_pools = HostPools(pools, sizes, torch.from_numpy(memory), writes, completions)
     # The first copies load kernels and allocate, which waits for the device. No page is in use yet.
     first_page, first_window = Indices([0], [0]), Indices([0], [0]) if sizes.windows else Indices()
     for copy in (host_pools.write, host_pools.load):

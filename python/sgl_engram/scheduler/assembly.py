@@ -5,6 +5,8 @@ from collections.abc import Callable
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.disaggregation.pool_copies import Exporter, Importer
+from sgl_engram.distributed.completions import Completions
+from sgl_engram.distributed.step_exchange import open_exchange
 from sgl_engram.grammar.compiler import GrammarCompiler
 from sgl_engram.grammar.guide import Guides
 from sgl_engram.mem_cache.kv_cache_manager import KVCacheManager
@@ -30,10 +32,11 @@ class Assembly:
         self._args, self._config, self._chunk, self._runner = args, config, plan.chunk, runner
         file = config.tokenizer_file
         self.guides = Guides(GrammarCompiler(file, config.vocab_size, config.eos_token_ids) if file else None)
+        self.completions = Completions(runner.parallel.layout.attention.count)
         self._costs = self.host_pools = None
         if plan.host_cache.pages:
             with phase("Allocating the host cache"):
-                self.host_pools = open_host_pools(args, runner.pools, plan.host_cache, runner.parallel)
+                self.host_pools = open_host_pools(args, runner.pools, plan.host_cache, runner.parallel, self.completions)
         if runner.speculator and args.speculative_verify == "adaptive":
             with phase("Timing speculation"):
                 self._costs = measure_costs(runner.speculator, runner, config.vocab_size)
@@ -62,4 +65,5 @@ class Assembly:
         pages = max(sizes.pages, self.host_pools.sizes.pages if self.host_pools else 0)
         cached_tokens = 0 if args.disable_radix_cache else pages * sizes.page_size
         router = DataParallelRouter(args.attn_dp_size, args.page_size, cached_tokens) if args.attn_dp_size > 1 else None
-        return Ranks(runner.parallel, len(runner.model.stages), front, router)
+        exchange = open_exchange(runner.parallel, args.dist_timeout) if front else None
+        return Ranks(runner.parallel, len(runner.model.stages), front, router, self.completions, exchange)

@@ -1,6 +1,6 @@
 """Holding requests back while their grammars compile, so that no step waits for a compiler."""
 
-from sgl_engram.distributed.groups import HostGroup
+from sgl_engram.distributed.completions import Completions
 from sgl_engram.grammar.guide import Guide, Guides
 from sgl_engram.protocol.messages import Cancel, Control, Generate, Pause, ToScheduler
 
@@ -8,8 +8,8 @@ from sgl_engram.protocol.messages import Cancel, Control, Generate, Pause, ToSch
 class GrammarQueue:
     """The ranks of a group see the same messages, and let a request in only once all of them are ready for it."""
 
-    def __init__(self, guides: Guides, group: HostGroup) -> None:
-        self._guides, self._group = guides, group
+    def __init__(self, guides: Guides, completions: Completions) -> None:
+        self._guides, self._completions = guides, completions
         self._held: dict[int, tuple[Generate, Guide]] = {}
 
     @property
@@ -22,7 +22,10 @@ class GrammarQueue:
         for message in messages:
             match message:
                 case Generate(guidance=guidance) if guidance:
-                    self._held[message.id] = message, self._guides(guidance, message.sampling.stop_token_ids)
+                    guide = self._guides(guidance, message.sampling.stop_token_ids)
+                    self._held[message.id] = message, guide
+                    if guide.compiled:
+                        self._completions.watch(guide.compiled)
                     continue
                 case Cancel():
                     for number in message.ids:
@@ -30,7 +33,8 @@ class GrammarQueue:
                 case Control(command=Pause(mode="abort")):  # the scheduler has to end these too
                     passed += [self._held.pop(number) for number in list(self._held)]
             passed.append((message, None))
-        if self._held:
-            ranks = self._group.all_gather_integers([int(guide.ready) for _, guide in self._held.values()])
-            passed += [self._held.pop(number) for number, *ready in zip(list(self._held), *ranks) if all(ready)]
-        return passed
+        ready = [number for number, (_, guide) in self._held.items() if self._is_ready(guide)]
+        return passed + [self._held.pop(number) for number in ready]
+
+    def _is_ready(self, guide: Guide) -> bool:
+        return guide.compiled is None or self._completions.ended(guide.compiled)

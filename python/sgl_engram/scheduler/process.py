@@ -40,7 +40,7 @@ def serve(args: ServerArgs, channel: SchedulerChannel, rendezvous: Rendezvous) -
         runner.parallel.host.barrier()
         channel.send(Ready(pools.device.type, sizes.pages * sizes.page_size, sizes.slots, runner.ops.providers))
         maintenance = Maintenance(runner, Profiler(runner.parallel, pools.device), channel.send)
-        loop.run(GrammarQueue(assembly.guides, runner.parallel.peers), maintenance)
+        loop.run(GrammarQueue(assembly.guides, assembly.completions), maintenance)
     except Exception as error:
         if not isinstance(error, StartupError):
             logger.exception("The scheduler failed.")

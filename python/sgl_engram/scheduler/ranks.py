@@ -1,7 +1,8 @@
 """The ranks' one exchange in each step. It runs on the hosts, while the devices compute the step before.
 
-It carries the front's messages from rank 0, the groups' outputs back, the shape of each group's batch, and digests
-that show a rank that has diverged, before any token that it has affected leaves.
+It carries the front's messages from rank 0, the groups' outputs back, the shape of each group's batch, which
+grammars and host cache copies are done, and digests that show a rank that has diverged, before any token that it has
+affected leaves.
 """
 
 import itertools
@@ -12,16 +13,16 @@ import msgspec
 from sgl_engram.batch.schedule_batch import ScheduleBatch, StepShape
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.disaggregation.pool_copies import KVCopy
+from sgl_engram.distributed.completions import Completions
 from sgl_engram.distributed.consistency import find_outlier
 from sgl_engram.distributed.groups import Parallel
+from sgl_engram.distributed.step_exchange import Exchange, GlooExchange
 from sgl_engram.protocol.channel import Channel
 from sgl_engram.protocol.messages import Generate, Outputs, ToFront, ToScheduler
 from sgl_engram.scheduler.dp_router import DataParallelRouter
 
 _IDLE_WAIT_S = 1.0  # the other ranks wait for rank 0 meanwhile, so this also is their heartbeat
 _QUIET_ROUNDS = 2  # before it waits: the work that a message makes may only show in the second round after it
-# A report that outgrows its place, as with a long prompt, takes one broadcast more. The place follows recent outputs.
-_MIN_REPORT_BYTES, _MAX_REPORT_BYTES = 4 << 10, 256 << 10
 
 
 class _Report(msgspec.Struct, array_like=True):
@@ -30,6 +31,7 @@ class _Report(msgspec.Struct, array_like=True):
     batches_digest: int
     shape: StepShape | None
     copies: list[KVCopy]
+    completed: list[int]
     to_front: bytes  # from a group's first rank. Only rank 0 decodes it
     to_schedulers: bytes  # from rank 0
 
@@ -45,15 +47,22 @@ class Ranks:
     """
 
     def __init__(
-        self, parallel: Parallel, stages: int, channel: Channel | None = None, router: DataParallelRouter | None = None
+        self,
+        parallel: Parallel,
+        stages: int,
+        channel: Channel | None = None,
+        router: DataParallelRouter | None = None,
+        completions: Completions | None = None,
+        exchange: Exchange | None = None,
     ) -> None:
         """Without a `channel` there is no front, as in the warm-up."""
-        self._host, self._layout, self._stages = parallel.host, parallel.layout, stages
+        self._layout, self._stages, self._has_front = parallel.layout, stages, channel is not None
+        self._all_gather, self._completions = exchange or GlooExchange(parallel.host), completions or Completions()
         self._channel, self._router = channel if self._layout.rank == 0 else None, router
         self._inbox: list[ToScheduler] = []
         self._outbox: list[ToFront] = []
         self._tokens_digest = self._batches_digest = self._quiet_rounds = 0
-        self._report_bytes, self._busy = _MIN_REPORT_BYTES, False
+        self._busy = False
         self.relays_outputs = self._layout.dp_size > 1  # if so, they wait for the next exchange
         self.any_group_busy = False  # in the last round
 
@@ -83,6 +92,8 @@ class Ranks:
             spans = [(span.req.id, span.run.allocation.slot, span.start, span.end) for span in batch.spans]
             self._batches_digest = _digest((spans, own, copies), self._batches_digest)
         if self._layout.dp_size == 1:
+            if self._completions.waiting and not self._has_front:  # so nobody calls `receive`
+                self._exchange(busy, None, [])
             return own, copies
         groups = self._exchange(busy or self._busy, own, copies)[:: self._layout.attention.count]
         self.any_group_busy = any(report.busy for report in groups)
@@ -96,13 +107,12 @@ class Ranks:
         messages = self._read_front(wait=not busy and self._quiet_rounds >= _QUIET_ROUNDS)
         to_front = msgspec.msgpack.encode(outbox) if outbox and layout.rank else b""
         to_schedulers = msgspec.msgpack.encode(messages) if messages else b""
-        own = _Report(busy, self._tokens_digest, self._batches_digest, shape, copies, to_front, to_schedulers)
-        gathered = self._host.all_gather(msgspec.msgpack.encode(own), inline=self._report_bytes)
-        reports = list(map(_REPORTS.decode, gathered))
+        digests = self._tokens_digest, self._batches_digest
+        own = _Report(busy, *digests, shape, copies, self._completions.report(), to_front, to_schedulers)
+        reports = list(map(_REPORTS.decode, self._all_gather(msgspec.msgpack.encode(own))))
         self._check_digests(reports)
+        self._completions.settle([reports[rank].completed for rank in layout.requests.of(layout.tp_size)])
 
-        wanted = max(2 * max(map(len, gathered[1:])), self._report_bytes * 15 // 16)
-        self._report_bytes = min(max(wanted, _MIN_REPORT_BYTES), _MAX_REPORT_BYTES)
         self._quiet_rounds = 0 if any(each.busy or each.to_schedulers for each in reports) else self._quiet_rounds + 1
         if layout.rank and reports[0].to_schedulers:
             messages = msgspec.msgpack.decode(reports[0].to_schedulers, type=list[ToScheduler])

@@ -4,6 +4,7 @@ import threading
 import unittest
 from types import SimpleNamespace
 
+from sgl_engram.distributed.completions import Completions
 from sgl_engram.grammar.guide import Guides
 from sgl_engram.protocol.messages import Cancel, Control, Generate, Guidance, Pause, SamplingParams
 from sgl_engram.scheduler.grammar_queue import GrammarQueue
@@ -25,10 +26,12 @@ class TestGrammarGate(unittest.TestCase):
         def matcher(grammar):
             return grammar == "cheap" or self.may_compile.wait()
 
-        group = SimpleNamespace(all_gather_integers=lambda own: [own, [self.other_rank] * len(own)])
-        self.gate = GrammarQueue(Guides(SimpleNamespace(matcher=matcher, tokenizer=None)), group)
+        self.completions = Completions(2)
+        self.gate = GrammarQueue(Guides(SimpleNamespace(matcher=matcher, tokenizer=None)), self.completions)
 
     def sift(self, *messages):
+        own = self.completions.report()
+        self.completions.settle([own, own * self.other_rank])
         return [message for message, _ in self.gate.sift(list(messages))]
 
     def test_a_request_waits_for_its_own_grammar_on_every_rank_and_for_no_other(self):
@@ -36,13 +39,15 @@ class TestGrammarGate(unittest.TestCase):
         self.other_rank = 0
         self.assertEqual(self.sift(*costly, request(20), request(21, "cheap")), [request(20)])
         self.assertEqual(self.sift(Cancel([0])), [Cancel([0])])
-        wait_until(lambda: self.gate._held[21][1].ready)
+        wait_until(lambda: self.gate._held[21][1].compiled.done())
         self.assertEqual(self.sift(), [])
         self.other_rank = 1
         self.assertEqual((self.sift(), self.gate.busy), ([request(21, "cheap")], True))
         self.may_compile.set()
-        wait_until(lambda: all(guide.ready for _, guide in self.gate._held.values()))
+        wait_until(lambda: all(guide.compiled.done() for _, guide in self.gate._held.values()))
         self.assertEqual((self.sift(), self.gate.busy), (costly[1:], False))
+        self.other_rank = 0
+        self.assertEqual(self.sift(request(22, "cheap")), [request(22, "cheap")])  # all are known to have it
 
     def test_an_aborting_pause_reaches_held_requests(self):
         pause = Control(0, Pause("abort"))

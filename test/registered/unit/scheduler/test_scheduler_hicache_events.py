@@ -1,14 +1,19 @@
 """The host cache's copies end as events between steps. They block no step, and leave nothing stale."""
 
-import threading
+import socket
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import torch
 
+from sgl_engram.configs.ranks import RankLayout
+from sgl_engram.distributed.completions import Completions
+from sgl_engram.distributed.groups import Parallel
+from sgl_engram.distributed.step_exchange import SocketExchange
 from sgl_engram.mem_cache.host_pools import HostSizes
 from sgl_engram.protocol.messages import Cancel, Continue, FlushCache, Pause, SetWeightVersion
+from sgl_engram.scheduler.ranks import Ranks
 from sgl_engram.scheduler.waiting_queue import MAX_OVERTAKEN
 from testkit.hash_model import LAYERS, NAN_TOKEN, plain_reply, routed
 from testkit.hash_server import HashServer, prompt
@@ -257,39 +262,27 @@ class TestInterruptedCopies(HicacheCase):
         )
 
 
-class _ThreadGroup:
-    """Two ranks that are threads."""
-
-    def __init__(self):
-        self._barrier, self._values = threading.Barrier(2, timeout=30), {}
-
-    def all_gather_integers(self, values):
-        self._values[threading.get_ident()] = list(values)
-        self._barrier.wait()
-        gathered = list(self._values.values())
-        self._barrier.wait()
-        return gathered
-
-
 class TestRanks(unittest.TestCase):
     def test_ranks_that_share_one_copy_take_the_same_events_in_the_same_step(self):
-        memory, peers = torch.zeros(1 << 16, dtype=torch.uint8), _ThreadGroup()
+        memory = torch.zeros(1 << 16, dtype=torch.uint8)
 
-        def rank(index, delay):
-            server = HashServer(
-                pages=12, host=HOST, host_options={"memory": memory, "writes": not index, "peers": peers}
-            )
+        def rank(index, delay, link):
+            completions, exchange = Completions(2), mock.Mock(wraps=SocketExchange([link], not index, 30))
+            ranks = Ranks(Parallel(RankLayout(index, 2)), LAYERS + 1, completions=completions, exchange=exchange)
+            options = {"memory": memory, "writes": not index, "completions": completions}
+            server = HashServer(pages=12, host=HOST, host_options=options, ranks=ranks)
             asked = iter(range(10**6))
             server.copies.ends = lambda: next(asked) % delay == 0
             replies, steps = [server.submit(prompt(first, 33), 6) for first in (0, 1, 2, 0, 1, 2)], []
             while server.scheduler.busy:
                 steps.append((server.step(), server.scheduler.load()))
+            self.assertLessEqual(exchange.call_count, len(steps))
             return [(reply.tokens, reply.cached_tokens) for reply in replies], steps
 
         expected = [(plain_reply(prompt(first, 33), 6, (), 0)[0], hit) for hit in (0, 32) for first in range(3)]
         for delays in ((1, 5), (5, 1)):
             with ThreadPoolExecutor(2) as threads:
-                first, second = threads.map(rank, range(2), delays)
+                first, second = threads.map(rank, range(2), delays, socket.socketpair())
             self.assertEqual(first, second)
             self.assertEqual(first[0], expected)
 
