@@ -40,6 +40,7 @@ class Req:
             self.tokens[image.start : image.start + image.length] = _stand_in_ids(image)
         self.cache_key = CacheKey(self.tokens, request.cache_salt)
         self.prompt_len = len(self.tokens)
+        self.max_len = self.prompt_len + self.sampling.max_new_tokens
         self.run: Run | None = None
         self.cached_tokens: int | None = None  # settled by the first admission
         self.queued_at, self.queue_seconds = time.monotonic(), 0.0  # for reports alone
@@ -69,10 +70,6 @@ class Req:
     @property
     def guided(self) -> bool:
         return self.guide is not None and self.guide.active
-
-    @property
-    def max_len(self) -> int:
-        return self.prompt_len + self.sampling.max_new_tokens
 
 
 def _stand_in_ids(image: Image) -> "array[int]":

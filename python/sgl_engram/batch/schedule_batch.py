@@ -12,7 +12,9 @@ from sgl_engram.mem_cache.routing_pool import Routing
 from sgl_engram.protocol.messages import TokenLogprobs
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(
+    slots=True
+)  # as `SpanResult`, it is made for each request in each step, and a frozen one costs four times more
 class Span:
     """The rows of one request in a step. Past its prefill, these are upper bounds until its results are in."""
 
@@ -102,7 +104,7 @@ class Drafted:
     verified: int  # how many of them were tried
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class SpanResult:
     tokens: list[int]  # one if the span draws, and one more for each accepted draft
     logprobs: list[TokenLogprobs]  # of those tokens, if they are reported

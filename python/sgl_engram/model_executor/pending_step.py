@@ -65,15 +65,19 @@ class PendingStep:
         self._arrival()
         self.check_files()
         sampled = {req_id: own for block in self.sampled for req_id, own in block.read().items()}
-        results, non_finite = [], self.non_finite.numpy()
+        results, non_finite = [], self.non_finite.tolist()
         for span, (kept, drafted) in zip(self.spans, self._acceptances(), strict=False):
             req_id = span.req.id
-            tokens, logprobs = sampled.get(req_id, ([], []))
-            scored = [row for scores in self.prompt_logprobs.get(req_id, ()) for row in scores.read()]
-            finite = min(tokens[:kept], default=0) >= 0 and all(math.isfinite(row.logprob) for row in scored)
-            finite &= bool(non_finite[span.run.allocation.slot] >= (kept or NEVER))  # rejected drafts do not count
+            tokens, logprobs = sampled.get(req_id) or ([], [])
+            if kept is not None:  # rejected drafts do not count
+                tokens, logprobs = tokens[:kept], logprobs[:kept]
+            finite = non_finite[span.run.allocation.slot] >= (kept or NEVER) and (not tokens or min(tokens) >= 0)
+            scored = []
+            if req_id in self.prompt_logprobs:
+                scored = [row for scores in self.prompt_logprobs[req_id] for row in scores.read()]
+                finite &= all(math.isfinite(row.logprob) for row in scored)
             routing = self.routing[req_id][:kept] if req_id in self.routing else None
-            results.append(SpanResult(tokens[:kept], logprobs[:kept], scored, routing, finite, drafted))
+            results.append(SpanResult(tokens, logprobs, scored, routing, finite, drafted))
         return results
 
     def _acceptances(self) -> Iterable[tuple[int | None, Drafted | None]]:

@@ -36,7 +36,9 @@ class Assembly:
         self._costs = self.host_pools = None
         if plan.host_cache.pages:
             with phase("Allocating the host cache"):
-                self.host_pools = open_host_pools(args, runner.pools, plan.host_cache, runner.parallel, self.completions)
+                self.host_pools = open_host_pools(
+                    args, runner.pools, plan.host_cache, runner.parallel, self.completions
+                )
         if runner.speculator and args.speculative_verify == "adaptive":
             with phase("Timing speculation"):
                 self._costs = measure_costs(runner.speculator, runner, config.vocab_size)

@@ -74,17 +74,23 @@ class Batcher:
         return [req for req, run in self.running.items() if run.prefill_end <= run.launched < req.max_len - 1]
 
     def decode_fits(self, rows: int) -> bool:
-        return sum(self._pages_lacking(req, rows) for req in self.decodable()) <= self._kv_cache.available_pages
+        available = self._kv_cache.available_pages
+        if len(self.running) * self._kv_cache.pages_for(rows) <= available:
+            return True
+        return sum(self._pages_lacking(req, rows) for req in self.decodable()) <= available
 
     def next_decodes(self, rows: int) -> list[Span]:
         """Up to `rows` for each request. One sits out if its next page is still locked by a copy to the host."""
-        reqs = []
+        spans, kv_cache = [], self._kv_cache
         for req in self.decodable():
-            if (lacking := self._pages_lacking(req, rows)) <= self._kv_cache.available_pages:
-                reqs.append(req)
+            run = self.running[req]
+            if run.launched + rows > len(run.allocation.pages) * kv_cache.page_size:
+                if (lacking := self._pages_lacking(req, rows)) > kv_cache.available_pages:
+                    continue
                 for _ in range(lacking):
-                    self._kv_cache.add_page(self.running[req].allocation)
-        return [self._launch(req, min(rows, req.max_len - 1 - self.running[req].launched)) for req in reqs]
+                    kv_cache.add_page(run.allocation)
+            spans.append(self._launch(req, min(rows, req.max_len - 1 - run.launched)))
+        return spans
 
     def confirm(self, span: Span) -> None:
         """Note that a span's results are back and sound."""

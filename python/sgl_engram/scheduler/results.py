@@ -1,7 +1,6 @@
 """Turning a span's results into what its request is told."""
 
 from dataclasses import replace
-from typing import Any
 
 from sgl_engram.batch.req import Req
 from sgl_engram.batch.schedule_batch import Span, SpanResult
@@ -12,13 +11,13 @@ NOT_FINITE = Finish("error", "The model's logits or KV were not finite, or left 
 
 
 def final_output(req: Req, finish: Finish) -> Output:
-    return _output(req, finish=finish)
+    return _output(req, SpanResult([], [], [], None), b"", finish)
 
 
 def settle(span: Span, result: SpanResult) -> tuple[Span, SpanResult]:
     """A generating span's true rows, which end where one-by-one decoding would stop, and their results alone."""
     req, run = span.req, span.run
-    if span.is_prefill:
+    if span.is_prefill or span.start + 1 == span.end == len(req.tokens):  # or one row, with no rejected draft before it
         return span, result
     stops = (index for index, token in enumerate(result.tokens, 1) if token in req.sampling.stop_token_ids)
     count = next(stops, len(result.tokens))
@@ -50,26 +49,23 @@ def absorb(span: Span, result: SpanResult, routing: RoutingPool | None) -> Outpu
         finish = Finish("length")
     if not (tokens or result.prompt_logprobs or rows or finish):
         return None
-    return _output(
-        req,
-        token_ids=tokens,
-        logprobs=result.logprobs,
-        prompt_logprobs=result.prompt_logprobs,
-        routing=rows,
-        finish=finish,
-    )
+    return _output(req, result, rows, finish)
 
 
-def _output(req: Req, **fields: Any) -> Output:
+def _output(req: Req, result: SpanResult, routing: bytes, finish: Finish | None) -> Output:
     return Output(
         req.id,
+        token_ids=result.tokens,
+        logprobs=result.logprobs,
+        prompt_logprobs=result.prompt_logprobs,
+        routing=routing,
+        finish=finish,
         cached_tokens=req.cached_tokens or 0,
         retractions=req.retractions,
         verifies=req.verifies,
         verified_tokens=req.verified_tokens,
         verified_drafts=req.verified_drafts,
         queue_seconds=req.queue_seconds,
-        **fields,
     )
 
 

@@ -39,7 +39,7 @@ class TestGrammarGate(unittest.TestCase):
         self.other_rank = 0
         self.assertEqual(self.sift(*costly, request(20), request(21, "cheap")), [request(20)])
         self.assertEqual(self.sift(Cancel([0])), [Cancel([0])])
-        wait_until(lambda: self.gate._held[21][1].compiled.done())
+        wait_until(self.gate._held[21][1].compiled.done)
         self.assertEqual(self.sift(), [])
         self.other_rank = 1
         self.assertEqual((self.sift(), self.gate.busy), ([request(21, "cheap")], True))
