@@ -91,6 +91,7 @@ class HashRunner:
             decodes = DecodeInputs(Rows(table), torch.tensor([each for _, ids in guesses for each in ids]).int())
         if batch.prefills:
             tensors = ForwardBatch.mixed(batch, decodes, VOCABULARY + 1, cpu)
+            self.ngram.load_history(tensors.engram_history, batch.prefills)
         else:
             tensors = ForwardBatch.decode(decodes, LAYERS + 1, 0)
         histories = self.history.clone()

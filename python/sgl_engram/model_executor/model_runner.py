@@ -182,6 +182,7 @@ class ModelRunner:
 
     def _forward_mixed(self, batch: ScheduleBatch, decodes: DecodeInputs | None, shape: StepShape) -> Features | None:
         tensors = ForwardBatch.mixed(batch, decodes, self._vocab_size, self._device)
+        self.ngram.load_history(tensors.engram_history, batch.prefills)
         embedded = self.model.embed(tensors.input_ids)
         if self.images:
             self.images.overlay(embedded[batch.decode_rows :], batch.prefills)

@@ -41,14 +41,20 @@ class NgramEmbeddingManager:
         self._write_tokens(batch.prefills)
         if not (self.engram_hasher and batch.prefills):
             return batch
-        return replace(batch, engram_history=self._seed_history(self.engram_hasher.history, batch.prefills))
+        return replace(batch, engram_history=_ids_before(batch.prefills, self.engram_hasher.history))
+
+    def load_history(self, engram_history: Tensor | None, spans: list[Span]) -> None:
+        """Put a `ForwardBatch`'s history in its prefill chunks' slots, where the hash reads it."""
+        if self.engram_hasher and engram_history is not None:
+            slots = upload([span.run.allocation.slot for span in spans], torch.int32, engram_history.device)
+            self.engram_hasher.history[slots] = engram_history
 
     def seed(self, spans: list[Span]) -> None:
         """For requests that another server prefilled: the state that running up to each span's end would leave."""
         following = [replace(span, start=span.end) for span in spans]
         self._write_tokens(following)
         if self.engram_hasher:
-            self._seed_history(self.engram_hasher.history, following)
+            self.load_history(_ids_before(following, self.engram_hasher.history), following)
 
     def update_after_forward(self, ids: Tensor, rows: Rows) -> None:
         """Shift decode and prefill rows into their history. Verify blocks wait for `update_after_verify`."""
@@ -77,11 +83,9 @@ class NgramEmbeddingManager:
             tokens = upload(span.req.tokens[first : span.end], torch.int32, self.table.device)
             self.table[span.run.allocation.slot, first : span.end] = tokens
 
-    @staticmethod
-    def _seed_history(history: Tensor, spans: list[Span]) -> Tensor:
-        """Write the ids before each span, padded on the left, to its slot's row, and return them."""
-        count = history.shape[1]
-        before = [span.req.tokens[max(span.start - count, 0) : span.start] for span in spans]
-        ids = upload([[*[0] * (count - len(each)), *each] for each in before], torch.int32, history.device)
-        history[upload([span.run.allocation.slot for span in spans], torch.int32, history.device)] = ids
-        return ids
+
+def _ids_before(spans: list[Span], history: Tensor) -> Tensor:
+    """As rows of `history`, padded on the left."""
+    count = history.shape[1]
+    before = [span.req.tokens[max(span.start - count, 0) : span.start] for span in spans]
+    return upload([[*[0] * (count - len(each)), *each] for each in before], torch.int32, history.device)

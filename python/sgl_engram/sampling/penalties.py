@@ -51,7 +51,7 @@ class Penalties:
         self._holds[slot] = self._change(held, req.prompt_len + params.min_new_tokens)
 
     def apply(self, logits: Tensor, block: Block) -> Tensor:
-        """logits [spans, width, vocabulary] -> the ones to draw from. The input is left as it is."""
+        """In place, to logits [spans, width, vocabulary]."""
         if rows := _penalised(block):
             logits = self._penalise(logits, block, rows)
         return self._add(self._add(logits, block, self._biases), block, self._holds)
@@ -75,7 +75,7 @@ class Penalties:
         sizes = upload([_sizes(block.spans[row].req.sampling) for row in rows], torch.float32, self._device)
         repetition, frequency, presence = sizes.T[..., None, None]
         repeated = torch.where(own > 0, own / repetition, own * repetition)
-        return logits.index_copy(0, index, torch.where(counts > 0, repeated - frequency * counts - presence, own))
+        return logits.index_copy_(0, index, torch.where(counts > 0, repeated - frequency * counts - presence, own))
 
     def _change(self, amounts: dict[int, float], until: int) -> _Change | None:
         if not amounts:
@@ -96,6 +96,5 @@ class Penalties:
         each = upload([(row, c.until, len(c.tokens)) for row, c in changes.items()], torch.int64, self._device)
         rows, until = each[:, :2].repeat_interleave(each[:, 2], 0, output_size=len(tokens)).T
         added = amounts[:, None].where(block.positions[rows] < until[:, None], 0)
-        logits = logits.clone()
         logits[rows, :, tokens] += added
         return logits

@@ -47,28 +47,21 @@ class Sampler:
     def __call__(self, logits: Tensor, block: Block, drafts: Sequence[Sequence[int]] = ()) -> tuple[Tensor, Tensor]:
         """The tokens, int32 [spans, width] and negative where none can be drawn, and the logits that they came from.
 
-        Those are `logits` [spans, width, vocabulary] after penalties, bias and masks.
+        Those are `logits` [spans, width, vocabulary], to which penalties, bias and masks are applied in place.
         Grammars must have seen every earlier token, and need the block's `drafts` on the host if it has any.
         """
         each, width = [span.req.sampling for span in block.spans], logits.shape[1]
         filtered = any(params.temperature and (params.top_k or params.top_p < 1) for params in each)
         draws = self.draws(block.slots[:, None].expand(-1, width).flatten(), block.positions.flatten(), filtered)
-        logits = self.penalties.apply(logits, block)
+        logits = self.penalties.apply(logits.contiguous(), block)
         if guides := {row: span.req.guide for row, span in enumerate(block.spans) if span.req.guided}:
             ahead = [
                 step for row, guide in guides.items() if guide for step in guide.along(drafts[row] if drafts else ())
             ]
-            logits = self._mask(
-                logits, list(guides), upload(next_token_masks(ahead, self._vocab_size), torch.int32, self._device)
-            )
+            rows = upload([row * width + step for row in guides for step in range(width)], torch.int32, self._device)
+            masks = upload(next_token_masks(ahead, self._vocab_size), torch.int32, self._device)
+            self._ops.mask_tokens(logits.flatten(0, 1), rows, masks)
         return self._ops.sample(logits.flatten(0, 1), draws).view(-1, width), logits
-
-    def _mask(self, logits: Tensor, rows: list[int], masks: Tensor) -> Tensor:
-        width = logits.shape[1]
-        index = upload([row * width + step for row in rows for step in range(width)], torch.int32, self._device)
-        masked = logits.clone(memory_format=torch.contiguous_format)
-        self._ops.mask_tokens(masked.flatten(0, 1), index, masks)
-        return masked
 
 
 def _noise_seed(params: SamplingParams) -> int:

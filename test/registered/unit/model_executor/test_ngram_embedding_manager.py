@@ -47,6 +47,7 @@ class TestEngramHistory(unittest.TestCase):
 
     def extend(self, *spans):
         batch = ForwardBatch.mixed(self.manager.prepare_for_forward(ScheduleBatch([], list(spans))), None, 1536, CPU)
+        self.manager.load_history(batch.engram_history, list(spans))
         return batch, self.forward(batch.input_ids, batch.stages[0].rows)
 
     def forward(self, ids, rows):
