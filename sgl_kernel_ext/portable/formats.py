@@ -115,7 +115,7 @@ def _ceil_e8m0(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scale_q8(blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """[..., 32] -> the values divided by their scales but not yet rounded, and the e8m0 scales."""
+    """[..., block] -> the values divided by their scales but not yet rounded, and the e8m0 scales."""
     scales = _ceil_e8m0(_peak(blocks, 1e-4) * (1.0 / 448.0))
     return blocks * _power_of_two(254 - scales), scales
 
@@ -129,7 +129,7 @@ def scale_q4i(blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def quantize_q8(blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """[..., 32] -> e4m3 codes and e8m0 scales."""
+    """[..., block] -> e4m3 codes and e8m0 scales."""
     scaled, scales = scale_q8(blocks)
     return encode_e4m3(scaled), scales
 
@@ -179,3 +179,15 @@ def rotate(
     if INVERSE:
         sin = -sin
     return round_bf16(tl.where(turns, tl.interleave(even * cos - odd * sin, even * sin + odd * cos), x))
+
+
+@triton.jit
+def hadamard(x: tl.tensor) -> tl.tensor:
+    """`reference.norm.hadamard_rotate` of x [..., n], with its sums in the same order."""
+    WIDTH: tl.constexpr = x.shape[-1]
+    COUNT: tl.constexpr = x.numel // WIDTH
+    values = tl.reshape(x, [COUNT, WIDTH])
+    for _ in tl.static_range(WIDTH.value.bit_length() - 1):  # each round brings the next bit of the index to the end
+        even, odd = tl.split(tl.reshape(values, [COUNT, WIDTH // 2, 2]))
+        values = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), [COUNT, WIDTH])
+    return round_bf16(tl.reshape(values, x.shape) * WIDTH**-0.5)

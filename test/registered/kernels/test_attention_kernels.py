@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sgl_kernel_ext.formats import Q4C, Q8
+from sgl_kernel_ext.formats import Q4C, Q8, MixedFormat, RecordFormat
 from sgl_kernel_ext.hopper import attention as hopper
 from sgl_kernel_ext.hopper import linear
 from sgl_kernel_ext.hopper.device import multiprocessors
@@ -19,6 +19,7 @@ from sgl_kernel_ext.ops import Ops, Shapes
 from sgl_kernel_ext.portable import attention as portable
 from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.reference import attention as reference
+from sgl_kernel_ext.reference.norm import head_norm
 from sgl_kernel_ext.rows import Paged, Recent, Rows
 from sgl_kernel_ext.table import hopper_kernels
 from testkit.op_cases import ON_HOPPER, fp8_weight, replayed
@@ -35,17 +36,25 @@ class Layer:
     rope: int = 64
     window: int = 128
     ring: int = 204
-    top_k: int = 512
+    top_k: int | None = 512  # None for every visible entry
     ratio: int = 2
     per_page: int = 32
     sharpness: float = 1.0  # the logits' spread, for values of size 1
     size: float = 1.0  # of the values
     same_sign: bool = False  # of all queries and values
+    form: RecordFormat = Q8  # of the window
+    q_eps: float | None = None
+
+    @property
+    def entry_form(self):
+        return Q4C if self.form == Q8 else self.form
 
 
 TINY = Layer(heads=8, width=128, rope=32, window=32, ring=32, top_k=16, per_page=2)
 ODD = Layer(heads=6, width=96, rope=16, window=40, ring=47, top_k=36, ratio=1, per_page=3, sharpness=4.0)
 REAL = Layer()
+V4 = Layer(ratio=4, form=MixedFormat(kept=64), q_eps=1e-6)
+V4_UNPICKED = replace(V4, top_k=None, ratio=128, per_page=2)
 # Like the published model's extremes: logits near 100 from varied signs or from one, and outputs of several hundred.
 EXTREMES = [{"sharpness": 40.0}, {"sharpness": 0.07, "size": 150.0, "same_sign": True}]
 
@@ -81,26 +90,29 @@ def poisoned(*shape):
 
 
 def make_recent(layer, sequences, rows):
-    ring = poisoned(len(sequences) + 1, layer.ring, Q8.record_bytes(layer.width))
+    ring = poisoned(len(sequences) + 1, layer.ring, layer.form.record_bytes(layer.width))
     for slot, (first, _, floor) in enumerate(sequences):
         positions = torch.arange(max(floor, first - layer.window + 1), first, device=DEVICE)
-        ring[len(sequences) - slot, positions % layer.ring] = make_records(Q8, len(positions), layer)
-    return Recent(make_records(Q8, len(rows), layer), ring)
+        ring[len(sequences) - slot, positions % layer.ring] = make_records(layer.form, len(positions), layer)
+    return Recent(make_records(layer.form, len(rows), layer), ring)
 
 
 def make_picked(layer, slots, rows):
     visible = (rows.positions + 1) // layer.ratio
-    pages = max(int(visible.max()), layer.top_k) // layer.per_page + 1
+    top_k = layer.top_k or int(visible.max())
+    pages = max(int(visible.max()), top_k) // layer.per_page + 1
     table = torch.randperm(slots * pages, dtype=torch.int32, device=DEVICE).view(slots, pages)
-    paged = Paged(poisoned(slots * pages, layer.per_page, Q4C.record_bytes(layer.width)), table, layer.ratio)
+    paged = Paged(
+        poisoned(slots * pages, layer.per_page, layer.entry_form.record_bytes(layer.width)), table, layer.ratio
+    )
     entries = torch.arange(pages * layer.per_page, device=DEVICE)
     scores = torch.rand(len(rows), len(entries), device=DEVICE) + (entries < visible[:, None])
-    picks = scores.topk(layer.top_k).indices.sort().values
+    picks = scores.topk(top_k).indices.sort().values
     picks = picks.where(picks < visible[:, None], -1).int()
     used = torch.zeros(paged.pool.shape[:2], dtype=torch.bool, device=DEVICE)
     used[paged.locate(rows.slots[:, None].expand_as(picks)[picks >= 0], picks[picks >= 0])] = True
-    paged.pool[used] = make_records(Q4C, int(used.sum()), layer)
-    return reference.Picked(paged, picks)
+    paged.pool[used] = make_records(layer.entry_form, int(used.sum()), layer)
+    return reference.Picked(paged, picks if layer.top_k else None, layer.entry_form)
 
 
 def make_inputs(layer, sequences):
@@ -111,19 +123,23 @@ def make_inputs(layer, sequences):
     sink = 3 * torch.randn(layer.heads, device=DEVICE)
     angles = 7 * torch.rand(int(rows.positions.max()) + 1, layer.rope // 2, device=DEVICE)
     rope = torch.stack([angles.cos(), angles.sin()], -1)
-    picked = make_picked(layer, len(sequences) + 1, rows) if layer.top_k else None
-    return q, sink, rope, rows, make_recent(layer, sequences, rows), layer.window, picked
+    picked = make_picked(layer, len(sequences) + 1, rows) if layer.top_k != 0 else None
+    return q, sink, rope, rows, make_recent(layer, sequences, rows), layer.window, picked, layer.form, layer.q_eps
+
+
+def picked_by(picked, part):
+    return picked if picked is None or picked.picks is None else replace(picked, picks=picked.picks[part])
 
 
 def first_rows(inputs, count):
-    q, sink, rope, rows, recent, window, picked = inputs
-    picked = picked and replace(picked, picks=picked.picks[:count])
-    return q[:count], sink, rope, rows[:count], replace(recent, fresh=recent.fresh[:count]), window, picked
+    q, sink, rope, rows, recent, window, picked, *others = inputs
+    recent, picked = replace(recent, fresh=recent.fresh[:count]), picked_by(picked, slice(count))
+    return q[:count], sink, rope, rows[:count], recent, window, picked, *others
 
 
 def decoded_alone(inputs, row):
     """One row as a step of its own, with its window in a ring of another size, and its picks in pages of one entry."""
-    q, sink, rope, rows, recent, window, picked = inputs
+    q, sink, rope, rows, recent, window, picked, *others = inputs
     own, position = slice(row, row + 1), int(rows.positions[row])
     ring = poisoned(1, window + 3, recent.ring.shape[2])
     places = torch.arange(position - window + 1, position, device=DEVICE) % ring.shape[1]
@@ -132,10 +148,10 @@ def decoded_alone(inputs, row):
         paged = picked.entries
         pool = paged.pool[paged.page_table[rows.slots[row]]].flatten(0, 1)[:, None]
         table = torch.arange(len(pool), dtype=torch.int32, device=DEVICE)[None]
-        picked = reference.Picked(Paged(pool, table, paged.ratio), picked.picks[own])
+        picked = replace(picked_by(picked, own), entries=Paged(pool, table, paged.ratio))
     alone = Rows(rows.table[:, own].clone())
     alone.table[1:4] = 0
-    return q[own], sink, rope, alone, Recent(recent.fresh[own], ring), window, picked
+    return q[own], sink, rope, alone, Recent(recent.fresh[own], ring), window, picked, *others
 
 
 def same_bits(a, b):
@@ -156,6 +172,8 @@ def copy_late(to, source, count, PDL: tl.constexpr):
 def shapes_of(layer):
     sizes = dict.fromkeys(Shapes.__dataclass_fields__, 0)
     sizes.update(heads=layer.heads, head_dim=layer.width, rope_dim=layer.rope, window=layer.window)
+    sizes.update(window_format=layer.form, entry_format=layer.entry_form, query_norm=layer.q_eps is not None)
+    sizes.update(unpicked_ratio=layer.ratio if layer.top_k is None else 0)
     return Shapes(**sizes | {"index_topk": layer.top_k or 512, "page_size": layer.per_page * layer.ratio})
 
 
@@ -164,7 +182,9 @@ class AttentionCase(unittest.TestCase):
         raise NotImplementedError
 
     def assert_right(self, actual, q, *others, op=reference.attend):
-        rounded, exact = op(q, *others), op(q.float(), *others)
+        *others, q_eps = others
+        normalised = q if q_eps is None else head_norm(q, q_eps)  # its roundings are the model's
+        rounded, exact = op(q, *others, q_eps), op(normalised.float(), *others)
         assert_as_exact_as_reference(actual, rounded, exact)
         # The whole's error would hide one head that misses an entry.
         sizes = exact.norm(dim=-1).clamp_min(1e-15)  # a sink can outweigh every entry
@@ -191,7 +211,8 @@ class AttentionCase(unittest.TestCase):
     def check_blocks(self, kernel, layer, count=1):
         # A block's first row sees one more position of the ring than a causal row does.
         wider = replace(layer, window=layer.window + 1, top_k=0)
-        inputs = (*make_inputs(wider, [(0, 5, 0), (7, 5, 0), (300, 5, 0)] * count)[:5], layer.window, 5)
+        inputs = make_inputs(wider, [(0, 5, 0), (7, 5, 0), (300, 5, 0)] * count)
+        inputs = (*inputs[:5], layer.window, 5, *inputs[7:])
         self.assert_right(kernel(*inputs), *inputs, op=reference.attend_block)
 
     def check_padding(self, layer, sequences):
@@ -317,7 +338,7 @@ class TestHopper(AttentionCase):
         links = Ops({"attend": hopper.attend, "linear": linear.linear, "grouped_linear": linear.grouped_linear})
         down, up = (linear.prepare_fp8(fp8_weight(*shape)) for shape in [(8192, 4096), (5120, 8192)])
         for sequences in (SHORT, decoding(100), [(900, 129, 0)], MIXED, [(0, 1100, 0)]):
-            inputs = make_inputs(REAL, sequences)
+            inputs = make_inputs(REAL, sequences)[:7]
             for round_input in (True, False):
                 with self.subTest(rows=len(inputs[0]), round_input=round_input):
                     projection = reference.HeadProjection(8, down, up, round_input)
