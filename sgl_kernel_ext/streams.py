@@ -13,7 +13,10 @@ class Streams:
     """Runs forked work at once, on the current stream."""
 
     def fork(self, work: Callable[[], T]) -> Callable[[], T]:
-        """Start `work`. The caller must call the returned function, which waits for it and gives its result."""
+        """Start `work`. The caller must call the returned function, which waits for it and gives its result.
+
+        Other forked work may call it instead, if the caller then waits for that.
+        """
         result = work()
         return lambda: result
 
@@ -38,14 +41,14 @@ class SideStreams(Streams):
         # The allocator keeps each stream's memory apart, so the same work should come back to the same stream.
         index = min(set(range(len(self._streams))) - self._busy, default=0)
         self._busy.add(index)
-        main, side = torch.cuda.current_stream(), self._streams[index]
-        side.wait_stream(main)
+        side = self._streams[index]
+        side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             result = work()
         done = side.record_event()
 
         def join(_inputs: object = work) -> T:  # holding `work` keeps its inputs' memory from being reused
-            main.wait_event(done)
+            torch.cuda.current_stream().wait_event(done)
             self._busy.discard(index)
             return result
 

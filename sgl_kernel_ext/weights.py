@@ -14,8 +14,6 @@ from torch import Tensor
 
 from sgl_kernel_ext.formats import E4M3_MAX, Q4I, Q8, BlockFormat
 
-_SQUARES = BlockFormat(bits=8, block=Q8.block**2, least_peak=E4M3_MAX * 2.0**-126, power_of_two=True)
-
 
 @dataclass(frozen=True)
 class Fp8Weight:
@@ -32,10 +30,11 @@ class Fp8Weight:
         """float32 [outputs, inputs]."""
         return Q8.dequantize(self.codes, self.scales.repeat_interleave(Q8.block, 0))
 
-    def stored(self) -> tuple[Tensor, Tensor]:
-        """Codes and scales in the checkpoint's layout that give exactly these values, whatever the layout here."""
-        squares = self.values().unflatten(0, (-1, Q8.block)).unflatten(2, (-1, Q8.block)).transpose(1, 2)
-        codes, scales = _SQUARES.quantize(squares.flatten(2))
+    def stored(self, block: int = Q8.block) -> tuple[Tensor, Tensor]:
+        """Codes, and the checkpoint's scale for each `block` x `block`, that give exactly these values."""
+        squares = self.values().unflatten(0, (-1, block)).unflatten(2, (-1, block)).transpose(1, 2)
+        form = BlockFormat(bits=8, block=block**2, least_peak=E4M3_MAX * 2.0**-126, power_of_two=True)
+        codes, scales = form.quantize(squares.flatten(2))
         return codes.view(squares.shape).transpose(1, 2).flatten(2).flatten(0, 1), scales[..., 0]
 
 

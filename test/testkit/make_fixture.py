@@ -436,6 +436,10 @@ def write_checkpoint(out, s, seed):
     shards.append(w.head())
     shards += [w.draft_stage(i) for i in range(s.draft_stages)]
     shards += [w.engram(i, rows) for i, rows in zip(s.engram_layers, engram_table_rows(s))]
+    save_shards(out, shards)
+
+
+def save_shards(out, shards):
     weight_map, total = {}, 0
     for number, tensors in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"

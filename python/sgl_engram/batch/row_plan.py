@@ -24,12 +24,12 @@ class RowPlan:
         A `decoder_floor` cuts the windows of the layers from the last source on, which changes their results.
         """
         floors = []
-        first = first_result
+        first = max(first_result - (cone.kept_results - 1), 0)
         for layer in reversed(range(cone.layers)):
             first = max(first - (cone.window - 1), decoder_floor if layer >= cone.last_source else 0)
             floors.append(first)
             if layer == cone.last_source:
-                first = min(first, cached)
+                first = min(first, max(cached - cone.overlap, 0))
         return cls((first, *reversed(floors)), cached)
 
     def rows(self, start: int, end: int) -> list[int]:

@@ -24,6 +24,7 @@ class FamilyConfig(Struct, frozen=True, kw_only=True):
     cpu_dtype: ClassVar[Dtype] = "float32"  # what `--dtype auto` means there, where bfloat16 is the slower
     has_generation_config: ClassVar[bool] = True  # whether `generation_config.json` applies, if it is there
     optional_prefixes: ClassVar[tuple[str, ...]] = ()  # of the tensors that flags can leave out
+    rounds_wo_a_input: ClassVar[bool] = True  # unless a flag says otherwise, and if it has that GEMM
 
     vocab_size: Count
     hidden_size: Count

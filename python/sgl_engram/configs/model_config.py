@@ -1,6 +1,7 @@
 """Finding a checkpoint and reading its `config.json`."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Self
 import msgspec
 
 from sgl_engram.configs import hub
+from sgl_engram.configs.deepseek_v4 import DeepseekV4Config
 from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.family import Dtype, FamilyConfig
@@ -24,11 +26,13 @@ from sgl_engram.configs.vision import VisionConfig
 
 FAMILIES: dict[str, type[FamilyConfig]] = {
     "DeepseekV41ForCausalLM": DeepseekV41Config,
+    "DeepseekV4ForCausalLM": DeepseekV4Config,
     "LlamaForCausalLM": LlamaConfig,
     "LongcatFlashForCausalLM": LongcatConfig,
     "LongcatFlashNgramForCausalLM": LongcatConfig,
 }
 
+_PAGE_SIZE = 64  # by default, unless the model needs more
 _MAX_RANKS = 64  # that an error message suggests
 
 
@@ -49,6 +53,8 @@ class ModelConfig:
     context_len: int
     eos_token_ids: tuple[int, ...]
     family: FamilyConfig
+    page_size: int = _PAGE_SIZE
+    round_wo_a_input: bool = True
     bos_token_ids: tuple[int, ...] = ()  # one or none
     image_token_id: int | None = None
     ngram_embedding_n: int = 0  # the longest n-gram of an n-gram input embedding, which Engram is not
@@ -79,6 +85,7 @@ class ModelConfig:
 
         _check_flags(known[0], family, args)
         _check_division(family, args.layout(0))
+        page_size = _page_size(family, args)
         tokenizer_file = _find_tokenizer(args, path)
         if tokenizer_file is None and not weightless:
             raise StartupError(f"{path} has no tokenizer.json; name one with --tokenizer-path")
@@ -92,6 +99,8 @@ class ModelConfig:
             context_len=args.context_length or family.max_position_embeddings,
             eos_token_ids=_drawable([ids.eos_token_id, generation.eos_token_id], family.vocab_size),
             family=family,
+            page_size=page_size,
+            round_wo_a_input=family.rounds_wo_a_input if args.round_wo_a_input is None else args.round_wo_a_input,
             bos_token_ids=_drawable([ids.bos_token_id], family.vocab_size),
             image_token_id=ids.image_token_id,
             ngram_embedding_n=family.ngram_embedding_n,
@@ -179,6 +188,13 @@ def _check_flags(architecture: str, family: FamilyConfig, args: ServerArgs) -> N
         raise StartupError(f"--context-length {args.context_length} exceeds the model's {longest}")
     if family.tables and args.table_placement == "file" and args.load_format == "dummy":
         raise StartupError("N-gram tables cannot be read from their files with --load-format dummy, which has none.")
+
+
+def _page_size(family: FamilyConfig, args: ServerArgs) -> int:
+    least = family.state(packed=True).least_page_size
+    if args.page_size and args.page_size % least:
+        raise StartupError(f"--page-size {args.page_size} is not a multiple of the compression ratio {least}.")
+    return args.page_size or math.lcm(_PAGE_SIZE, least)
 
 
 def _check_division(family: FamilyConfig, asked: RankLayout) -> None:

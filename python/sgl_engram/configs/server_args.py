@@ -47,11 +47,13 @@ class ServerArgs:
     device: Literal["auto", "cpu", "cuda"] = _flag("auto", "auto takes a GPU if there is one.")
     base_gpu_id: Count = _flag(0, "The first GPU to use.")
     dtype: Literal["auto", "bfloat16", "float32"] = _flag("auto", "float32 does no FP8 or FP4 rounding.")
-    kv_cache_dtype: Literal["auto", "fp8_e4m3"] = _flag("auto", "The model's own format, which V4.1 calls fp8_e4m3.")
+    kv_cache_dtype: Literal["auto", "fp8_e4m3"] = _flag(
+        "auto", "The model's own format, which DeepSeek's call fp8_e4m3."
+    )
     kernels: Literal["auto", "flashinfer", "sgl-kernel", "builtin", "portable", "reference"] = _flag(
         "auto", "The fastest for each op, a library wherever it can serve, no library, Triton only, or plain torch."
     )
-    round_wo_a_input: bool = _flag(True, "Round the input of attention's wo_a GEMM to FP8.")
+    round_wo_a_input: bool | None = _flag(None, "Round the input of attention's wo_a GEMM to FP8. By default, in V4.1.")
     random_seed: Count | None = _flag(None, "Seeds the seeds of requests that bring none.")
     enable_deterministic_inference: bool = _flag(False, "Refuse to start unless replies are the same in any batch.")
     language_only: bool = _flag(False, "Do not load the vision tower, and refuse images.")
@@ -88,7 +90,7 @@ class ServerArgs:
     max_running_requests: Positive | None = _flag(None, "Most requests in a batch.")
     chunked_prefill_size: int = _flag(8192, "Most prompt tokens in one step; -1 is unlimited.")
     max_prefill_tokens: Positive | None = _flag(None, "A further limit on the prompt tokens in one step.")
-    page_size: int = _flag(64, "Tokens in a KV page: a power of two up to 256.")
+    page_size: int | None = _flag(None, "Tokens in a KV page: a power of two up to 256. By default 64; 128 for V4.")
     schedule_policy: Literal["fcfs", "lpm"] = _flag("fcfs", "Admit by arrival, or longest cached prefix first.")
     mixed_prefill_size: Positive = _flag(
         1792, "Most prompt tokens in a step while requests decode. A token that skips layers counts for less."
@@ -185,7 +187,7 @@ class ServerArgs:
             raise StartupError(
                 f"--default-reasoning-effort cannot be {self.default_reasoning_effort!r}: {error}."
             ) from None
-        if self.page_size not in PAGE_SIZES:
+        if self.page_size not in (None, *PAGE_SIZES):
             raise StartupError(f"--page-size must be a power of two up to {PAGE_SIZES[-1]}, not {self.page_size}.")
         if self.chunked_prefill_size < 1 and self.chunked_prefill_size != -1:
             raise StartupError(f"--chunked-prefill-size must be positive or -1, not {self.chunked_prefill_size}.")

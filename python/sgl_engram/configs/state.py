@@ -1,5 +1,6 @@
 """What a model keeps between forwards. Allocation, the memory plan and the prefix cache are written against this."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -67,6 +68,8 @@ class Cone:
     window: int  # beyond it, a layer sees the past only through paged pools
     last_source: int  # the last layer that writes to one
     lookups: int = 0  # the n-gram table rows that are fetched for each row of the entry stage
+    overlap: int = 0  # how many positions before its own a paged record is also made from
+    kept_results: int = 1  # how many rows, up to one with a result, leave the last layer's output in a ring
 
     @classmethod
     def without_windows(cls, layers: int, lookups: int = 0) -> Self:
@@ -81,6 +84,11 @@ class StateSpec:
     cone: Cone
     keeps_tokens: bool = False  # whether the model reads each sequence's earlier token ids
     share: Share = WHOLE  # of the attention rank that holds it
+
+    @property
+    def least_page_size(self) -> int:
+        """A page holds whole records, and is a multiple of this."""
+        return math.lcm(*(pool.ratio for pool in self.pools))
 
     def page_bytes(self, page_size: int) -> int:
         return sum(page_size // pool.ratio * pool.held(self.share).nbytes for pool in self.pools)

@@ -72,7 +72,7 @@ def _settings(args: ServerArgs, config: ModelConfig, device: torch.device) -> di
     return {
         "model config": hashlib.sha256(family).hexdigest()[:16],
         "--dtype": config.dtype(args, device.type),
-        "--round-wo-a-input": str(args.round_wo_a_input),
+        "--round-wo-a-input": str(config.round_wo_a_input),
         "bounded replay": str(args.decoder_replay == "bounded"),
         "--disaggregation-transfer-backend": args.disaggregation_transfer_backend,
     }

@@ -180,6 +180,8 @@ class TokenizerManager:
             "served_model_name": self.args.model_name,
             "skip_tokenizer_init": self.tokenizer is None,
             "context_length": self.config.context_len,
+            "page_size": self.config.page_size,
+            "round_wo_a_input": self.config.round_wo_a_input,
             "device": self.ready.device,
             "max_running_requests": self.ready.max_running_requests,
             "max_total_num_tokens": self.ready.max_total_tokens,

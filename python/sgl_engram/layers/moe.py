@@ -7,7 +7,7 @@ from torch import Tensor
 from sgl_engram.layers.experts import Dispatch, ExpertsSpec, ResidentExperts
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
-from sgl_kernel_ext.reference.moe import Router
+from sgl_kernel_ext.reference.moe import HashRouter, Router
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,19 +18,15 @@ class MoeSizes:
     top_k: int
     routed_scale: float
     swiglu_limit: float
+    image_bias: bool  # whether rows in images have a routing bias of their own
+    hashed_tokens: int = 0  # the vocabulary's size, if a token's id alone chooses its experts
 
 
 class MixtureOfExperts:
     def __init__(self, sizes: MoeSizes, weights: Weights) -> None:
         self._ops, self._parallel, self._limit = weights.ops, weights.parallel, sizes.swiglu_limit
         count, hidden, inner, layout = sizes.experts, sizes.hidden, sizes.inner, weights.parallel.layout
-        self._router = Router(
-            weights.matrix(["gate"], count, hidden),
-            weights.float32("gate.bias", "offset", count),
-            weights.float32("gate.bias_vl", "offset", count),
-            sizes.top_k,
-            sizes.routed_scale,
-        )
+        self._router = _load_router(sizes, weights)
         own, routed, shared = layout.experts.of(count), weights / "experts", weights / "shared_experts"
         up = routed.expert_spec(["w1", "w3"], own, inner, hidden, rows=layout.expert_width)
         down = routed.expert_spec(["w2"], own, hidden, inner, columns=layout.expert_width)
@@ -38,12 +34,28 @@ class MixtureOfExperts:
         self._shared_up = shared.fp8({"w1": inner, "w3": inner}, hidden, rows=layout.world)
         self._shared_down = shared.fp8({"w2": hidden}, inner, columns=layout.world)
 
-    def __call__(self, x: Tensor, in_image: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, in_image: Tensor, ids: Tensor | None, step: Step) -> tuple[Tensor, Tensor]:
         """[rows, hidden] -> the same, and the chosen experts, [rows, top_k]."""
         dispatch = Dispatch(x, self._parallel, step.common_rows)
         shared = step.streams.fork(lambda: self._shared(dispatch.x))
-        chosen, weights = self._ops.route(x, self._router, in_image)
+        chosen, weights = self._route(x, in_image, ids)
         return dispatch.combine(self._experts(dispatch.routed(chosen, weights), shared)), chosen
+
+    def _route(self, x: Tensor, in_image: Tensor, ids: Tensor | None) -> tuple[Tensor, Tensor]:
+        if isinstance(self._router, Router):
+            return self._ops.route(x, self._router, in_image)
+        assert ids is not None
+        return self._ops.hash_route(x, self._router, ids)
 
     def _shared(self, x: Tensor) -> Tensor:
         return self._ops.linear(self._ops.swiglu(self._ops.linear(x, self._shared_up), self._limit), self._shared_down)
+
+
+def _load_router(sizes: MoeSizes, weights: Weights) -> Router | HashRouter:
+    gate = weights.matrix(["gate"], sizes.experts, sizes.hidden)
+    if sizes.hashed_tokens:
+        table = weights.expert_ids("gate.tid2eid", sizes.experts, sizes.hashed_tokens, sizes.top_k)
+        return HashRouter(gate, table, sizes.routed_scale)
+    bias = weights.float32("gate.bias", "offset", sizes.experts)
+    image_bias = weights.float32("gate.bias_vl", "offset", sizes.experts) if sizes.image_bias else bias
+    return Router(gate, bias, image_bias, sizes.top_k, sizes.routed_scale)

@@ -8,16 +8,17 @@ from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 import torch
 from torch import Tensor
 
+from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.ranks import WHOLE, Share
 from sgl_engram.configs.table_placement import Placement
 from sgl_engram.distributed.groups import Parallel
 from sgl_engram.layers.mapped_files import MappedMatrix
-from sgl_kernel_ext.formats import Q8
+from sgl_kernel_ext.formats import Q4I, Q8
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.weights import Fp4Experts, Fp8Weight, lasting_empty
 
 Packing = Literal["fp8 codes", "fp8 scales", "fp4 codes", "fp4 scales", "table codes", "table scales"]
-Role = Literal["matrix", "embedding", "gain", "offset", "table rows"] | Packing
+Role = Literal["matrix", "embedding", "gain", "offset", "table rows", "expert ids"] | Packing
 Shares = Share | Mapping[str, Share]  # one for all the matrices of a stack, or one for each
 _Weight = TypeVar("_Weight", Fp8Weight, Fp4Experts)
 
@@ -32,6 +33,8 @@ class Part:
     shape: tuple[int, ...]  # of the whole tensor
     origin: tuple[int, ...]  # the rectangle's first index on each axis
     precise: bool = False  # float32 whatever the activations are
+    block: int = Q8.block  # of scales: how many inputs each serves
+    experts: int = 0  # of expert ids: how many there are to choose from
 
     @classmethod
     def share(cls, name: str, role: Role, destination: Tensor, *shares: Share) -> Self:
@@ -43,6 +46,11 @@ class Part:
     @property
     def rows(self) -> range:
         return range(self.origin[0], self.origin[0] + self.destination.shape[0])
+
+    def check_values(self) -> None:
+        """Once it is filled. Kernels use expert ids as addresses."""
+        if self.role == "expert ids" and not ((self.destination >= 0) & (self.destination < self.experts)).all():
+            raise StartupError(f"tensor {self.name} names an expert outside 0 to {self.experts - 1}")
 
 
 class WeightSource(Protocol):
@@ -68,12 +76,13 @@ class PackedSpec:
     outputs: Sequence[int]  # of each matrix in a stack, on this rank
     inputs: int  # on this rank
     shares: tuple[Share, Share]
+    block: int = Q8.block  # as in `Weights`
 
     def empty(self, stacks: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """Uninitialised codes and scales, each [stacks, rows, columns]."""
         outputs, width = sum(self.outputs), self.inputs if self.kind == "fp8" else self.inputs // 2
         codes = torch.empty(stacks, outputs, width, dtype=torch.uint8, device=device)
-        return codes, codes.new_empty(stacks, outputs // self._rows_per_scale, self.inputs // Q8.block)
+        return codes, codes.new_empty(stacks, outputs // self._rows_per_scale, self.inputs // self._inputs_per_scale)
 
     def parts(self, chosen: Sequence[int], codes: Tensor, scales: Tensor) -> list[Part]:
         roles: tuple[Role, Role] = ("fp8 codes", "fp8 scales") if self.kind == "fp8" else ("fp4 codes", "fp4 scales")
@@ -82,15 +91,24 @@ class PackedSpec:
             pieces = zip(self.stacks[stack], own_codes.split(self.outputs), own_scales.split(scale_rows), strict=True)
             for name, piece, piece_scales in pieces:
                 parts.append(Part.share(f"{name}.weight", roles[0], piece, *self.shares))
-                parts.append(Part.share(f"{name}.scale", roles[1], piece_scales, *self.shares))
+                part = Part.share(f"{name}.scale", roles[1], piece_scales, *self.shares)
+                parts.append(replace(part, block=self._inputs_per_scale))
         return parts
 
     def weight(self, codes: Tensor, scales: Tensor) -> Fp8Weight | Fp4Experts:
-        return Fp8Weight(codes[0], scales[0]) if self.kind == "fp8" else Fp4Experts(codes, scales)
+        if self.kind == "fp4":
+            return Fp4Experts(codes, scales, input_block=self.block)
+        repeats = self.block // Q8.block
+        scales = scales[0].repeat_interleave(repeats, 0).repeat_interleave(repeats, 1)
+        return Fp8Weight(codes[0], scales, input_block=self.block)
 
     @property
     def _rows_per_scale(self) -> int:
-        return Q8.block if self.kind == "fp8" else 1
+        return self.block if self.kind == "fp8" else 1
+
+    @property
+    def _inputs_per_scale(self) -> int:
+        return self.block if self.kind == "fp8" else Q4I.block
 
 
 class PackedWeight(NamedTuple):
@@ -130,10 +148,16 @@ class Weights:
     placement: Placement = "gpu"  # of Engram tables
     files: CheckpointFiles | None = None
     prefix: str = ""
+    block: int = (
+        Q8.block
+    )  # an FP8 matrix has a scale for each such square, and any packed one's input for each such run
     loaded: LoadedWeights = field(default_factory=LoadedWeights)
 
     def __truediv__(self, name: object) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def in_blocks(self, block: int) -> Self:
+        return replace(self, block=block)
 
     def plain(self, name: str, role: Role, *shape: int, rows: Share = WHOLE) -> Tensor:
         """A tensor stored as bfloat16, float16 or float32, in the activations' dtype."""
@@ -147,6 +171,12 @@ class Weights:
     def float32(self, name: str, role: Role, *shape: int, rows: Share = WHOLE) -> Tensor:
         tensor = lasting_empty((shape[0] // rows.count, *shape[1:]), torch.float32, self.device)
         self._fill([replace(Part.share(self.prefix + name, role, tensor, rows), precise=True)])
+        return tensor
+
+    def expert_ids(self, name: str, experts: int, *shape: int) -> Tensor:
+        """int32, each below `experts`."""
+        tensor = lasting_empty(shape, torch.int32, self.device)
+        self._fill([replace(Part.share(self.prefix + name, "expert ids", tensor), experts=experts)])
         return tensor
 
     def matrix(
@@ -180,7 +210,7 @@ class Weights:
     def fp8(self, outputs: Mapping[str, int], inputs: int, rows: Share = WHOLE, columns: Share = WHOLE) -> Fp8Weight:
         """Matrices that share an input, stacked in the order given."""
         names, sizes = [self.prefix + name for name in outputs], [size // rows.count for size in outputs.values()]
-        spec = PackedSpec("fp8", [names], sizes, inputs // columns.count, (rows, columns))
+        spec = PackedSpec("fp8", [names], sizes, inputs // columns.count, (rows, columns), self.block)
         return self.load_packed(spec, self.ops.prepare_fp8)
 
     def expert_spec(
@@ -188,7 +218,8 @@ class Weights:
     ) -> PackedSpec:
         """For each expert in `own`, the FP4 matrices of `names`, stacked. Nothing is allocated or read."""
         stacks = [[f"{self.prefix}{expert}.{name}" for name in names] for expert in own]
-        return PackedSpec("fp4", stacks, [outputs // rows.count] * len(names), inputs // columns.count, (rows, columns))
+        sizes = [outputs // rows.count] * len(names)
+        return PackedSpec("fp4", stacks, sizes, inputs // columns.count, (rows, columns), self.block)
 
     def load_packed(self, spec: PackedSpec, prepare: Callable[[Any], _Weight]) -> _Weight:
         """Read all of `spec` into device memory, and convert it to its kernel's layout with `prepare`."""

@@ -70,9 +70,9 @@ def plan_host_cache(
     return host
 
 
-def host_cache_bytes(args: ServerArgs, spec: StateSpec, host: HostSizes) -> int:
+def host_cache_bytes(args: ServerArgs, spec: StateSpec, host: HostSizes, page_size: int) -> int:
     """On one machine."""
-    return whole_pages(host.nbytes(spec, args.page_size)) * copies_per_machine(args, spec)
+    return whole_pages(host.nbytes(spec, page_size)) * copies_per_machine(args, spec)
 
 
 def copies_per_machine(args: ServerArgs, spec: StateSpec) -> int:
@@ -85,13 +85,13 @@ def open_host_pools(
 ) -> HostPools:
     """All ranks call this together."""
     spec, machine, copies = pools.spec, parallel.layout.machine, copies_per_machine(args, pools.spec)
-    size = whole_pages(sizes.nbytes(spec, args.page_size))
+    size = whole_pages(sizes.nbytes(spec, pools.sizes.page_size))
     descriptor = open_shared_memory(size * copies, parallel) if copies < machine.count else None
     if descriptor is None:
         if (replicas := math.ceil(machine.count / copies)) > 1:
             logger.warning("Each rank keeps its own host cache, so that holds 1/%d of the planned tokens.", replicas)
             sizes = HostSizes(max(sizes.pages // replicas, 1), sizes.windows // replicas)
-        mapping = Pages(sizes.nbytes(spec, args.page_size))
+        mapping = Pages(sizes.nbytes(spec, pools.sizes.page_size))
         memory, writes, claims = mapping.memory, True, True
     else:
         mapping, records = Pages(size * copies, descriptor), _records_by_rank(args, spec, parallel.layout)

@@ -67,10 +67,7 @@ def plan_memory(
     device: str,
     available: AvailableMemory,
 ) -> MemoryPlan:
-    family, page_size, context = FAMILIES[type(config.family)], args.page_size, config.context_len
-    for pool in spec.pools:
-        if page_size % pool.ratio:
-            raise StartupError(f"--page-size {page_size} is not a multiple of the compression ratio {pool.ratio}.")
+    family, page_size, context = FAMILIES[type(config.family)], config.page_size, config.context_len
     slots = args.max_running_requests or _DEFAULT_SLOTS[device]
     longest = min(context, args.max_total_tokens or context)
     chunk = min(args.chunked_prefill_size if args.chunked_prefill_size > 0 else longest, slots * longest)
@@ -125,7 +122,7 @@ def plan_memory(
         args, spec, sizes, device, _spare_host(args, on_host, uses, device, available), routing
     )
     if host_cache.pages:
-        on_host["prefix cache"] = host_cache_bytes(args, spec, host_cache) + host_cache.pages * routing
+        on_host["prefix cache"] = host_cache_bytes(args, spec, host_cache, page_size) + host_cache.pages * routing
         _check_host(on_host, available)
     tables = args.table_placement if weights.tables else None
     return MemoryPlan(sizes, chunk, uses, on_host, tables, host_cache, buckets, experts)

@@ -28,7 +28,7 @@ def plan_for(args: ServerArgs, gpu_memory: int, host_memory: int | None = None) 
     precision = config.dtype(args, "cuda")
     dtype, packing = getattr(torch, precision), Layout()
     if args.kernels not in ("portable", "reference") and dtype != torch.float32:
-        packing = Layout.on_hopper(FAMILIES[type(config.family)].kernel_shapes(config.family, args.page_size, ranks))
+        packing = Layout.on_hopper(FAMILIES[type(config.family)].kernel_shapes(config.family, config.page_size, ranks))
     weights = ModelLoader(config, True, ranks).weight_bytes(dtype, packing)
     available = AvailableMemory(max(gpu_memory - _CONTEXT_BYTES, 0), gpu_memory, host_memory)
     return plan_memory(args, config, config.state(precision, ranks), weights, dtype, "cuda", available)

@@ -76,7 +76,7 @@ def start_runner(
     with phase("Meeting the other ranks") if args.tp_size > 1 else contextlib.nullcontext():
         parallel, sharers = init_distributed(args, rendezvous, device)
     with phase("Choosing kernels"):
-        shapes = FAMILIES[type(config.family)].kernel_shapes(config.family, args.page_size, parallel.layout)
+        shapes = FAMILIES[type(config.family)].kernel_shapes(config.family, config.page_size, parallel.layout)
         try:
             ops = select_ops(args.kernels, device, dtype, shapes)
         except LibraryError as error:
@@ -106,7 +106,7 @@ def start_runner(
         logger.info("Memory plan for %s", plan)
     on_plan(plan, device)
     with phase("Loading weights"):
-        options = model_options(args, plan, token_map)
+        options = model_options(args, config, plan, token_map)
         model = loader.load(
             options, ops, device, dtype, parallel, lambda: raise_failed_builds(builds), plan.tables or "gpu"
         )
@@ -127,9 +127,9 @@ def start_runner(
     return runner, plan
 
 
-def model_options(args: ServerArgs, plan: MemoryPlan, token_map: Sequence[int]) -> ModelOptions:
+def model_options(args: ServerArgs, config: ModelConfig, plan: MemoryPlan, token_map: Sequence[int]) -> ModelOptions:
     slots, longest = plan.sizes.slots, plan.sizes.longest_sequence
-    return ModelOptions(slots, longest, token_map, args.enable_return_routed_experts, args.round_wo_a_input)
+    return ModelOptions(slots, longest, token_map, args.enable_return_routed_experts, config.round_wo_a_input)
 
 
 def capture_graphs(args: ServerArgs, runner: ModelRunner, plan: MemoryPlan) -> None:

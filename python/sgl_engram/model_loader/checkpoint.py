@@ -21,7 +21,7 @@ from sgl_engram.layers.engram.tables.pages import advise
 from sgl_engram.layers.mapped_files import FileStamp, MappedMatrix
 from sgl_engram.layers.weights import Part
 from sgl_engram.model_loader.headers import StoredTensor, read_headers
-from sgl_engram.model_loader.inventory import PLAIN_DTYPES, Inventory, list_problems
+from sgl_engram.model_loader.inventory import UNPACKED_DTYPES, Inventory, list_problems
 
 _PIECE_BYTES = 32 << 20
 _READERS = 8
@@ -53,6 +53,8 @@ class Checkpoint:
             self._on_read()
         for read in reads:  # only now, so that after a failure none is still writing
             read.result()
+        for part in parts:
+            part.check_values()
 
     def map(self, name: str) -> MappedMatrix:
         stored = self.tensors[name]
@@ -63,7 +65,7 @@ class Checkpoint:
             raise StartupError(f"cannot map tensor {name} from {stored.file}: {error.strerror}") from None
 
     def dtype(self, name: str) -> torch.dtype:
-        return PLAIN_DTYPES.get(self.tensors[name].dtype, torch.uint8)
+        return UNPACKED_DTYPES.get(self.tensors[name].dtype, torch.uint8)
 
     def sample(self, names: Collection[str]) -> bytes:
         """The first bytes of a few of these tensors, which tell apart releases that share a config."""

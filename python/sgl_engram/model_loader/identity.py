@@ -45,7 +45,8 @@ class WeightIdentity:
         """A whole tensor, or its rows from `first_row`. It is ignored unless it is optional and this rank's to sum."""
         if not self._sums_optional(name):
             return
-        rows = (values.float() if values.is_floating_point() else values).reshape(len(torch.atleast_1d(values)), -1)
+        rows = values.reshape(len(torch.atleast_1d(values)), -1)
+        rows = rows.float() if rows.is_floating_point() else rows.view(torch.uint8)
         first, end = first_row or 0, (first_row or 0) + len(rows)
         sums = row_checksums(Part(name, "matrix", rows, (end, rows.shape[1]), (first, 0)))
         runs = [] if first_row is None else self._optional.get(name, [])

@@ -9,6 +9,8 @@ import torch
 from sgl_engram.layers.weights import Part, Role
 
 PLAIN_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_INTEGER_DTYPES = {"I64": torch.int64, "I32": torch.int32}
+UNPACKED_DTYPES = PLAIN_DTYPES | _INTEGER_DTYPES
 _PACKED_DTYPES = {
     "fp8 codes": ("F8_E4M3",),
     "fp8 scales": ("F8_E8M0",),
@@ -32,7 +34,7 @@ class TensorSpec(NamedTuple):
     @property
     def dtypes(self) -> tuple[str, ...]:
         """Those in which it may be stored, as safetensors names them."""
-        return _PACKED_DTYPES.get(self.role, tuple(PLAIN_DTYPES))
+        return _PACKED_DTYPES.get(self.role, tuple(_INTEGER_DTYPES if self.role == "expert ids" else PLAIN_DTYPES))
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from sgl_engram.configs.units import show_bytes
 from sgl_engram.layers.weights import Part
 from sgl_engram.model_loader.checksums import blocks
 from sgl_engram.model_loader.identity import WeightIdentity
-from sgl_engram.model_loader.inventory import PLAIN_DTYPES, Inventory, TensorSpec, list_problems
+from sgl_engram.model_loader.inventory import PLAIN_DTYPES, UNPACKED_DTYPES, Inventory, TensorSpec, list_problems
 from sgl_engram.model_loader.trainer_names import checkpoint_label
 from sgl_engram.model_loader.writer import BATCH_BYTES
 
@@ -27,6 +27,8 @@ _STORED_DTYPES = {
     "float8_e4m3fn": "F8_E4M3",
     "float8_e8m0fnu": "F8_E8M0",
     "float4_e2m1fn_x2": "U8",
+    "int64": "I64",
+    "int32": "I32",
     "int8": "I8",
     "uint8": "U8",
 }
@@ -95,7 +97,7 @@ def _parse_entry(
         stem, _, kind = name.rpartition(".")
         partner = f"{stem}.{'scale' if kind == 'weight' else 'weight'}{label.removeprefix(name)}"
     return ManifestEntry(
-        label, name, first, PLAIN_DTYPES.get(stored, torch.uint8), shape, partner, _invalid_last_byte(stored, spec)
+        label, name, first, UNPACKED_DTYPES.get(stored, torch.uint8), shape, partner, _invalid_last_byte(stored, spec)
     )
 
 
@@ -155,6 +157,8 @@ class ReceivedTensors:
 
     def fill(self, parts: Sequence[Part]) -> None:
         self._identity.record([block for part in parts for block in blocks(part) if self._fill(block)])
+        for part in parts:
+            part.check_values()
 
     def _fill(self, part: Part) -> bool:
         (top, *others), destination, written = part.origin, part.destination, False

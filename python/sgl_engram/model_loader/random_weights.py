@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sgl_engram.layers.weights import Part, Role
-from sgl_kernel_ext.formats import E4M3, E4M3_MAX, Q8
+from sgl_kernel_ext.formats import E4M3, E4M3_MAX
 
 _FP8_RMS = 100.0
 _FP4_RMS = 2.9  # of uniformly random codes
@@ -39,6 +39,9 @@ class RandomWeights:
                     self._fill_scales(part, _FP4_RMS)
                 case "table codes" | "table scales" | "table rows":
                     self._fill_table(part)
+                case "expert ids":  # distinct in each row
+                    draws = torch.rand(len(tensor), part.experts, generator=generator, device=tensor.device)
+                    tensor.copy_(draws.topk(tensor.shape[1]).indices)
 
     def _fill_plain(self, part: Part) -> None:
         """Drawn as bfloat16 whatever the activations are, so that both dtypes serve one model."""
@@ -69,5 +72,5 @@ class RandomWeights:
 
     def _fill_scales(self, scales: Part, code_rms: float) -> None:
         """Three neighbouring powers of two, around the one that keeps a GEMM's output at its input's scale."""
-        unit = 127 - math.ceil(math.log2(code_rms * math.sqrt(scales.shape[-1] * Q8.block)))
+        unit = 127 - math.ceil(math.log2(code_rms * math.sqrt(scales.shape[-1] * scales.block)))
         scales.destination.random_(unit - 1, unit + 2, generator=self._generator)

@@ -79,7 +79,7 @@ class WeightWriter:
         codes, scales = spec.empty(len(chosen), self._device)
         for place, stack in enumerate(chosen):
             if any(f"{name}.weight" not in names for name in spec.stacks[stack]):
-                codes[place], scales[place] = weight.stored() if isinstance(weight, Fp8Weight) else weight.stored(stack)
+                codes[place], scales[place] = weight.stored(spec.block if isinstance(weight, Fp8Weight) else stack)
         source.fill([part for part in spec.parts(chosen, codes, scales) if part.name in names])
         made: Fp8Weight | Fp4Experts = packed.prepare(spec.weight(codes, scales))
         return made

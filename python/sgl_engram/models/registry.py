@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Self
 
+from sgl_engram.configs.deepseek_v4 import DeepseekV4Config
 from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
 from sgl_engram.configs.family import FamilyConfig
 from sgl_engram.configs.llama import LlamaConfig
@@ -12,6 +13,8 @@ from sgl_engram.configs.longcat import LongcatConfig
 from sgl_engram.configs.ranks import RankLayout
 from sgl_engram.layers.weights import Weights
 from sgl_engram.models.base import Model, ModelOptions
+from sgl_engram.models.deepseek_v4 import sizes as deepseek_v4_sizes
+from sgl_engram.models.deepseek_v4.model import DeepseekV4
 from sgl_engram.models.deepseek_v41 import sizes as deepseek_v41_sizes
 from sgl_engram.models.deepseek_v41.model import DeepseekV41
 from sgl_engram.models.llama import sizes as llama_sizes
@@ -38,6 +41,7 @@ class Family:
 
 FAMILIES: dict[type[FamilyConfig], Family] = {
     DeepseekV41Config: Family.of(DeepseekV41, deepseek_v41_sizes),
+    DeepseekV4Config: Family.of(DeepseekV4, deepseek_v4_sizes),
     LlamaConfig: Family.of(Llama, llama_sizes),
     LongcatConfig: Family.of(Longcat, longcat_sizes),
 }

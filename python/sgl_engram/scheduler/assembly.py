@@ -56,7 +56,7 @@ class Assembly:
         routing = None
         if args.enable_return_routed_experts:
             pages = pools.sizes.pages + (self.host_pools.sizes.pages if self.host_pools else 0)
-            routing = RoutingPool(pages, args.page_size, config.num_layers, config.experts_per_token)
+            routing = RoutingPool(pages, config.page_size, config.num_layers, config.experts_per_token)
         kv_cache = KVCacheManager(pools, routing, not args.disable_radix_cache, self.host_pools)
         policy = VerifyPolicy(speculator.block, speculator.max_requests, self._costs) if speculator else None
         scheduler = Scheduler(args, pools.spec.cone, self._chunk, kv_cache, policy, send)
@@ -66,6 +66,8 @@ class Assembly:
         args, runner, sizes = self._args, self._runner, self._runner.pools.sizes
         pages = max(sizes.pages, self.host_pools.sizes.pages if self.host_pools else 0)
         cached_tokens = 0 if args.disable_radix_cache else pages * sizes.page_size
-        router = DataParallelRouter(args.attn_dp_size, args.page_size, cached_tokens) if args.attn_dp_size > 1 else None
+        router = (
+            DataParallelRouter(args.attn_dp_size, sizes.page_size, cached_tokens) if args.attn_dp_size > 1 else None
+        )
         exchange = open_exchange(runner.parallel, args.dist_timeout) if front else None
         return Ranks(runner.parallel, len(runner.model.stages), front, router, self.completions, exchange)

@@ -29,7 +29,7 @@ def compile_kernels(args: ServerArgs) -> str:
         raise StartupError("compile is for NVIDIA GPUs, and needs Triton. Install sgl-engram[gpu].")
     gpu = Gpu.of(torch.device("cuda", args.base_gpu_id)) if torch.cuda.is_available() else Gpu()
     config, plan = ModelConfig.load(args, config_only=True), plan_for(args, _AMPLE_MEMORY)
-    shapes = FAMILIES[type(config.family)].kernel_shapes(config.family, args.page_size, args.layout(0))
+    shapes = FAMILIES[type(config.family)].kernel_shapes(config.family, config.page_size, args.layout(0))
     builds = start_cuda_builds(shapes) if (gpu.major, gpu.minor) == (9, 0) and args.kernels != "portable" else []
     finish_cuda_builds(builds)  # first, because the dry run forks
     count, failed = precompile(args, config, plan, gpu)

@@ -53,7 +53,7 @@ def precompile(args: ServerArgs, config: ModelConfig, plan: MemoryPlan, gpu: Gpu
     layout, family = args.layout(0), FAMILIES[type(config.family)]
     world, heads, dp = (process_group(share.count) for share in (layout.world, layout.attention, layout.requests))
     parallel = Parallel(layout, Group(world), Group(heads), Group(dp), HostGroup(world), HostGroup(heads))
-    shapes = family.kernel_shapes(config.family, args.page_size, layout)
+    shapes = family.kernel_shapes(config.family, config.page_size, layout)
     args = dataclasses.replace(args, speculative_verify="static") if config.drafts else args  # nothing to time
     plan = dataclasses.replace(plan, host_cache=MemoryPlan.host_cache)  # none
     pdl.enabled = not args.disable_pdl  # it is part of Triton's cache key
@@ -62,7 +62,7 @@ def precompile(args: ServerArgs, config: ModelConfig, plan: MemoryPlan, gpu: Gpu
             select_ops("portable" if args.kernels == "portable" else "builtin", META, torch.bfloat16, shapes)
         )
         weights, token_map = Weights(_NoValues(), ops, META, torch.bfloat16, parallel), range(config.vocab_size)
-        model = family.build(config.family, model_options(args, plan, token_map), weights)
+        model = family.build(config.family, model_options(args, config, plan, token_map), weights)
         pools = StatePools(config.state("bfloat16", layout), plan.sizes, META)
         updater = WeightUpdater(args, config, ModelLoader(config, True, layout), token_map, META, parallel)
         runner = ModelRunner(model, config, pools, ops, parallel, updater, args.cuda_graph_max_bs)

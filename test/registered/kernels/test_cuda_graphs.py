@@ -11,7 +11,7 @@ import torch
 from sgl_engram.layers.step import bounded_by
 from sgl_engram.model_executor.decode_graphs import DecodeGraphs
 from sgl_engram.model_executor.stage_graphs import StageGraphs
-from sgl_engram.models.deepseek_v41.indexer import SCORES_AT_ONCE
+from sgl_engram.models.deepseek.indexer import SCORES_AT_ONCE
 from sgl_kernel_ext.graphs import BreakableGraph, capturing
 from sgl_kernel_ext.ops import Ops
 from testkit.fixtures import text_goldens
@@ -32,12 +32,12 @@ class Picks:
         self.by_layer = {}
 
     def __call__(self, ops):
-        def attend(q, sink, rope, rows, recent, window, picked, projection):
+        def attend(q, sink, rope, rows, recent, window, picked, *rest):
             if picked is not None:
                 if sink.data_ptr() not in self.by_layer:
                     self.by_layer[sink.data_ptr()] = picked.picks.new_zeros(SUFFIX, picked.picks.shape[1])
                 self.by_layer[sink.data_ptr()][: len(q)] = picked.picks[:SUFFIX]
-            return ops.attend_and_project(q, sink, rope, rows, recent, window, picked, projection)
+            return ops.attend_and_project(q, sink, rope, rows, recent, window, picked, *rest)
 
         return Ops(vars(ops) | {"attend_and_project": attend})
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from sgl_engram.models.deepseek_v41.dspark import DSpark
+from sgl_engram.models.deepseek.dspark import DSpark
 from testkit.fixtures import golden_tensors, text_goldens, tolerances
 from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci, register_cuda_ci

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from sgl_engram.configs.deepseek_v41 import GROUPS, DeepseekV41Config, index_pool, kv_pool
+from sgl_engram.configs.deepseek import index_pool, kv_pool
+from sgl_engram.configs.deepseek_v41 import GROUPS, DeepseekV41Config
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
 from sgl_kernel_ext.rows import Recent

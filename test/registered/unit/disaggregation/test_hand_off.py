@@ -18,7 +18,7 @@ from sgl_engram.configs.allowed_hosts import AllowedHosts
 from sgl_engram.disaggregation import connection, frames
 from sgl_engram.disaggregation import decode as decode_side
 from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
-from sgl_engram.models.deepseek_v41.dspark import DSpark
+from sgl_engram.models.deepseek.dspark import DSpark
 from sgl_engram.protocol.messages import (
     Cancel,
     Continue,

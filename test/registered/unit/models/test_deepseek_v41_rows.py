@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from sgl_engram.models.deepseek_v41 import indexer
+from sgl_engram.models.deepseek import indexer
 from sgl_kernel_ext.ops import Ops
 from testkit.fixtures import golden_tensors, text_goldens, tolerances
 from testkit.in_process import InProcess

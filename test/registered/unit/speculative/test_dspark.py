@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from sgl_engram.grammar.compiler import GrammarCompiler
-from sgl_engram.models.deepseek_v41.dspark import DSpark
+from sgl_engram.models.deepseek.dspark import DSpark
 from sgl_engram.protocol.messages import Continue, Control, FlushCache, Guidance, Pause
 from testkit.fixtures import TINY_CHECKPOINT, golden_tensors, text_goldens
 from testkit.in_process import InProcess

@@ -1,14 +1,16 @@
-"""An index source's indexer, which picks the compressed entries that its layer and the next few attend to."""
+"""The indexer, which picks the compressed entries that its layer attends to, and in V4.1 the next few too."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sgl_engram.configs.deepseek_v41 import DeepseekV41Config, index_pool
+from sgl_engram.configs.deepseek import DeepseekConfig, index_pool
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
+from sgl_engram.models.deepseek.variant import Variant
 from sgl_kernel_ext.reference.indexer import Candidates
 from sgl_kernel_ext.rows import Paged, Rows
 
@@ -20,29 +22,50 @@ class Selection(NamedTuple):
     blocks: Tensor | None  # int32 [rows, candidate_topk_blocks]; zeros unless a context has more blocks
 
 
+class CandidateBlocks(NamedTuple):
+    """One indexer, the source, may pick blocks of entries, to which those after it then keep."""
+
+    size: int
+    most: int
+    is_source: bool
+
+
+_NO_CANDIDATES = CandidateBlocks(0, 0, is_source=False)
+
+
 class Indexer:
-    def __init__(self, config: DeepseekV41Config, layer: int, rope: Tensor, weights: Weights) -> None:
-        self._ops, self._config, self._rope = weights.ops, config, rope
-        self._pool = index_pool(config.kv_source(layer))
-        self._is_candidate_source = layer == config.candidate_source_layer_id
+    def __init__(
+        self,
+        config: DeepseekConfig,
+        variant: Variant,
+        layer: int,
+        rope: Tensor,
+        weights: Weights,
+        candidates: CandidateBlocks = _NO_CANDIDATES,
+    ) -> None:
+        self._ops, self._config, self._rope, self._hadamard = weights.ops, config, rope, variant.hadamard
+        self._pool, self._candidates = index_pool(config.kv_source(layer)), candidates
         self._wq_b = weights.fp8({"wq_b": config.index_n_heads * config.index_head_dim}, config.q_lora_rank)
         self._weights_proj = weights.matrix(["weights_proj"], config.index_n_heads, config.hidden_size)
 
-    def __call__(self, x: Tensor, low_rank_q: Tensor, blocks: Tensor | None, step: Step) -> Selection:
+    def __call__(
+        self, x: Tensor, low_rank_q: Tensor, blocks: Tensor | None, await_keys: Callable[[], None], step: Step
+    ) -> Selection:
         """Pick for x [rows, hidden], within an earlier layer's candidate `blocks` if there are any."""
         ops, rows, keys = self._ops, step.rows, step.pools.paged[self._pool]
         q = ops.linear(low_rank_q, self._wq_b).unflatten(1, (self._config.index_n_heads, -1))
-        queries, weights = ops.index_queries(q, self._rope, rows), ops.dense(x, self._weights_proj)
+        queries, weights = ops.index_queries(q, self._rope, rows, self._hadamard), ops.dense(x, self._weights_proj)
+        await_keys()
         return Selection(*step.with_longest(functools.partial(self._select, rows, keys, blocks), queries, weights))
 
     def _select(
         self, rows: Rows, keys: Paged, blocks: Tensor | None, longest: int, queries: Tensor, weights: Tensor
     ) -> Selection:
         ops, config, entries = self._ops, self._config, longest // keys.ratio
-        size, count = config.candidate_block_size, config.candidate_topk_blocks
+        size, count, is_source = self._candidates
         narrowing = entries > size * count  # otherwise every block is a candidate
         within = blocks if narrowing else None
-        if self._is_candidate_source and not narrowing:  # later padding rows may find these in a graph's buffer
+        if is_source and not narrowing:  # later padding rows may find these in a graph's buffer
             blocks = rows.table.new_zeros(len(rows), count)
         if entries <= config.index_topk:  # everything is picked, whatever it scores
             every = torch.arange(config.index_topk, dtype=torch.int32, device=queries.device)
@@ -54,7 +77,7 @@ class Indexer:
             candidates = None if within is None else Candidates(within[part], size)
             scores = ops.index_scores(queries[part], weights[part], rows[part], keys, columns, candidates)
             picks.append(ops.pick_entries(scores, rows[part], keys.ratio, config.index_topk, candidates))
-            if self._is_candidate_source and narrowing:
+            if is_source and narrowing:
                 picked_blocks.append(ops.pick_blocks(scores, rows[part], keys.ratio, size, count))
         return Selection(_joined(picks), _joined(picked_blocks) if picked_blocks else blocks)
 
