@@ -51,18 +51,28 @@ class ExpertPlacement:
 
     sizes: ExpertSizes
     gpu_experts: int  # slots
-    host_experts: int  # kept in host memory, whether or not a slot has them too; the rest are read from the checkpoint
+    host_experts: int  # if these are not all, they are others than the slots', and the rest is read from the checkpoint
     link_rate: float = LINK_RATE
     disk_rate: float = DISK_RATE  # this rank's share
 
     @property
+    def gpu_bytes(self) -> int:
+        return self.gpu_experts * self.sizes.slot_bytes
+
+    @property
+    def host_bytes(self) -> int:
+        return self.host_experts * self.sizes.slot_bytes
+
+    @property
     def on_disk(self) -> int:
-        return self.sizes.count - self.host_experts
+        """How many neither memory holds."""
+        return max(self.sizes.count - self.gpu_experts - self.host_experts, 0)
 
     @property
     def host_seconds(self) -> float:
-        """To copy one expert from host memory into a slot."""
-        return self.sizes.slot_bytes / self.link_rate
+        """To copy one expert from host memory into a slot, and the one that it evicts back if the host lacks that."""
+        crossings = 2 if 0 < self.host_experts < self.sizes.count else 1
+        return crossings * self.sizes.slot_bytes / self.link_rate
 
     @property
     def disk_seconds(self) -> float:
@@ -71,10 +81,11 @@ class ExpertPlacement:
 
     @property
     def miss_seconds(self) -> float:
-        """The mean of those two over all experts."""
-        return (self.host_experts * self.host_seconds + self.on_disk * self.disk_seconds) / self.sizes.count
+        """The mean over all experts that have no slot."""
+        return self.sweep_seconds / max(self.sizes.count - self.gpu_experts, 1)
 
     @property
     def sweep_seconds(self) -> float:
-        """To copy every expert that has no slot, as a long prompt does."""
-        return (self.sizes.count - self.gpu_experts) * self.miss_seconds
+        """To copy every expert that has no slot, as a long prompt does. Its copies leave the host's experts alone."""
+        copies = (self.sizes.count - self.gpu_experts) * self.sizes.slot_bytes / self.link_rate
+        return copies + self.on_disk * self.sizes.stored_bytes / self.disk_rate

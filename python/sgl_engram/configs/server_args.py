@@ -67,7 +67,9 @@ class ServerArgs:
     dist_init_addr: Text | None = _flag(None, "HOST:PORT on machine 0 where the ranks meet.")
     nccl_port: Port | None = _flag(None, "The loopback port where the ranks meet, without --dist-init-addr.")
     dist_timeout: Positive = _flag(1800, "Seconds that a rank waits for the others.")
-    engram_config: Text | None = _flag(None, 'Where the Engram tables live, as JSON: {"placement": "cpu"}.')
+    engram_config: Text | None = _flag(
+        None, 'Where the Engram tables live, as JSON: {"placement": "cpu"}. By default, planned.'
+    )
 
     # Cached experts
     expert_config: Text | None = _flag(
@@ -240,10 +242,10 @@ class ServerArgs:
 
     def _check_experts(self) -> None:
         asked, per_layer, host_size = self.experts, self.paged_experts_num_resident, self.paged_experts_host_memory_gb
-        counted = (asked.gpu_experts, asked.host_experts, per_layer, host_size) != (None,) * 4
-        if self.enable_paged_experts is False and (counted or asked.placement != "gpu"):
+        cached = self.asks_for_expert_cache
+        if self.enable_paged_experts is False and cached:
             raise StartupError("--no-enable-paged-experts contradicts the flags that ask for a cache of experts.")
-        if asked.placement == "gpu" and (counted or self.enable_paged_experts or self.paged_experts_enable_disk):
+        if asked.placement == "gpu" and (cached or self.enable_paged_experts or self.paged_experts_enable_disk):
             raise StartupError(
                 '--expert-config {"placement": "gpu"} keeps every expert on the GPU, '
                 "so it cannot have gpu_experts, host_experts or SGLang's flags for paged experts."
@@ -263,12 +265,25 @@ class ServerArgs:
         return bool(self.enable_hierarchical_cache or self.hicache_ratio or self.hicache_size)
 
     @property
+    def asks_for_expert_cache(self) -> bool:
+        """Whether or not the experts would fit the device."""
+        asked = self.experts
+        counts = (
+            asked.gpu_experts,
+            asked.host_experts,
+            self.paged_experts_num_resident,
+            self.paged_experts_host_memory_gb,
+        )
+        return asked.placement in ("cpu", "disk") or any(count is not None for count in counts)
+
+    @property
     def stores_windows(self) -> bool:
         """A decode server is never sent the windows at a page edge."""
         return not self.disable_radix_cache and self.disaggregation_mode != "decode"
 
     @property
-    def table_placement(self) -> Placement:
+    def table_placement(self) -> Placement | None:
+        """None leaves it to the memory plan."""
         return parse_placement(self.engram_config)
 
     @property

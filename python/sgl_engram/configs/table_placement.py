@@ -13,6 +13,7 @@ Placement = Literal["gpu", "shared", "per_rank", "file"]
 HOST_TABLE = "SGLANG_ENABLE_DSV41_ENGRAM_HOST_TABLE"
 HOST_LAYOUT = "SGLANG_DSV41_ENGRAM_HOST_TABLE_LAYOUT"
 
+_AUTO = '{"placement": "auto"}'
 _CONFIGS: dict[Placement, str] = {
     "gpu": '{"placement": "gpu", "replication": "none"}',
     "shared": '{"placement": "cpu", "replication": "per_node"}',
@@ -26,12 +27,15 @@ class _EngramConfig(msgspec.Struct, forbid_unknown_fields=True):
     replication: str | None = None
 
 
-def parse_placement(engram_config: str | None) -> Placement:
-    choices = f"Choose from {', '.join(_CONFIGS.values())}."
+def parse_placement(engram_config: str | None) -> Placement | None:
+    """None leaves it to the memory plan."""
+    choices = f"Choose from {_AUTO}, {', '.join(_CONFIGS.values())}."
     try:
         asked = msgspec.json.decode((engram_config or "{}").lower(), type=_EngramConfig)
     except msgspec.DecodeError as error:
         raise StartupError(f"--engram-config: {error}. {choices}") from None
+    if asked.placement in (None, "auto") and asked.replication is None:
+        return None
     for placement, text in _CONFIGS.items():
         known = msgspec.json.decode(text, type=_EngramConfig)
         if (asked.placement or "gpu") == known.placement and asked.replication in (None, known.replication):
@@ -50,6 +54,6 @@ def fold_variables(engram_config: str | None, environment: Mapping[str, str]) ->
             raise StartupError(f"{HOST_LAYOUT}={layout} needs {HOST_TABLE}=1.")
         return engram_config
     asked = layouts[layout or "shared"]
-    if engram_config and parse_placement(engram_config) != parse_placement(asked):
+    if parse_placement(engram_config) not in (None, parse_placement(asked)):
         raise StartupError(f"--engram-config {engram_config} contradicts {HOST_TABLE}=1, which asks for {asked}.")
     return asked

@@ -40,7 +40,8 @@ _PACKAGES = ("torch", "triton", "numpy", "llguidance", "flashinfer-python", "sgl
 
 
 def check_settings(args: ServerArgs, host: HostGroup) -> None:
-    settings = args.public() | {"engram_config": args.table_placement}  # a placement has several spellings
+    placements = {"engram_config": args.table_placement or "gpu", "expert_config": repr(args.experts)}
+    settings = args.public() | placements  # each has several spellings
     first, *others = _gather(settings, host)
     differing = {name for other in others for name in first if other.get(name) != first[name]} - _MAY_DIFFER
     if differing:

@@ -57,17 +57,20 @@ def plan_host_cache(
             size = min(size, share * spare / (copies_per_machine(args, spec) + routing_bytes / page_bytes))
         host = of_size(size)
         if not asked and host.pages <= sizes.pages:
-            logger.info(
-                "The host cache is off: a quarter of the host's spare memory holds %d tokens, and the KV pool %d.",
-                host.pages * sizes.page_size,
-                sizes.pages * sizes.page_size,
-            )
             return HostSizes()
     if not host.pages:
         raise StartupError(f"The host cache has no room for one page of {page_bytes} bytes. Raise --hicache-size.")
-    if host.pages <= sizes.pages:
-        logger.warning("The host cache will add few hits: it mirrors the device's pool, and is no larger than that.")
     return host
+
+
+def log_small_host_cache(args: ServerArgs, spec: StateSpec, device: str, sizes: PoolSizes, host: HostSizes) -> None:
+    if 0 < host.pages <= sizes.pages:
+        logger.warning("The host cache will add few hits: it mirrors the device's pool, and is no larger than that.")
+    elif not host.pages and wants_host_cache(args, device) and spec.page_bytes(sizes.page_size):
+        tokens = sizes.pages * sizes.page_size
+        logger.info(
+            "The host cache is off: its share of the host's memory holds no more tokens than the KV pool %d.", tokens
+        )
 
 
 def host_cache_bytes(args: ServerArgs, spec: StateSpec, host: HostSizes, page_size: int) -> int:

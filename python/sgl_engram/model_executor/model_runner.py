@@ -15,8 +15,8 @@ from sgl_engram.distributed.groups import Parallel
 from sgl_engram.mem_cache.routing_pool import Routing
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.decode_graphs import DecodeGraphs
+from sgl_engram.model_executor.device_plan import MAX_SPECULATING, SCORED_ROWS_AT_ONCE
 from sgl_engram.model_executor.image_encodings import ImageEncodings
-from sgl_engram.model_executor.memory_plan import MAX_SPECULATING, SCORED_ROWS_AT_ONCE
 from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
 from sgl_engram.model_executor.pending_step import PendingStep, SampledTokens, fetch_routing
 from sgl_engram.model_executor.stage_graphs import StageGraphs

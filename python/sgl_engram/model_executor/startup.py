@@ -93,7 +93,7 @@ def start_runner(
             rows = args.chunked_prefill_size if args.chunked_prefill_size > 0 else ServerArgs.chunked_prefill_size
             warm_up_collectives(parallel, device, rows, shapes.hidden)
     with phase("Checking the model"):
-        if args.table_placement != "gpu" and not config.family.tables and not rendezvous.rank:
+        if args.table_placement not in (None, "gpu") and not config.family.tables and not rendezvous.rank:
             logger.warning("--engram-config and %s have no effect: the model has no n-gram tables.", HOST_TABLE)
         dummy = args.load_format == "dummy"
         loader = ModelLoader(config, dummy, parallel.layout, for_gpu=device.type == "cuda")
@@ -103,7 +103,12 @@ def start_runner(
         available, own = measure_available_memory(device, parallel.host, sharers), loader.weight_bytes(dtype, packing)
         most = replace(own, resident=max(count for (count,) in parallel.host.all_gather_integers([own.resident])))
         plan = plan_memory(args, config, spec, most, dtype, device.type, available)
+        tables = [plan.device_bytes["tables"], plan.host_bytes["tables"]]
+        if any(other != tables for other in parallel.host.all_gather_integers(tables)):
+            raise StartupError("The machines would place the tables differently. Give them the same --engram-config.")
         logger.info("Memory plan for %s", plan)
+        for line in plan.placements(device.type):
+            logger.info("%s.", line)
     on_plan(plan, device)
     with phase("Loading weights"):
         options = model_options(args, config, plan, token_map)

@@ -41,7 +41,7 @@ class Assembly:
                 )
         if runner.speculator and args.speculative_verify == "adaptive":
             with phase("Timing speculation"):
-                self._costs = measure_costs(runner.speculator, runner, config.vocab_size)
+                self._costs = measure_costs(runner.speculator, runner, config.vocab_size, plan)
 
     def event_loop(
         self,

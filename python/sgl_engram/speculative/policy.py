@@ -1,6 +1,5 @@
 """How many drafts a step verifies: the number that is expected to give the most tokens a second, which may be none."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,7 +19,8 @@ class Costs:
     """Microseconds, by ascending bucket."""
 
     draft: dict[int, int]  # by requests
-    step: dict[int, int]  # by rows
+    step: dict[int, int]  # by rows, with every expert on the device
+    copies: Sequence[int] = ()  # by the exact number of rows: of the experts that they miss, if experts are cached
 
 
 class VerifyPolicy:
@@ -61,10 +61,11 @@ class VerifyPolicy:
 
 def _best_count(survival: NDArray[np.float64], costs: Costs) -> int:
     requests = len(survival)
-    gains = [0.0, *itertools.accumulate(sorted(survival.flat, reverse=True))]
-    drafting = next(cost for size, cost in costs.draft.items() if size >= requests)
-    rates = {0: _MIN_GAIN * requests / next(cost for size, cost in costs.step.items() if size >= requests)}
-    for rows, cost in costs.step.items():
-        if (drafts := min(rows - requests, survival.size)) > 0:
-            rates.setdefault(drafts, (requests + gains[drafts]) / (drafting + cost))
-    return max(rates, key=rates.__getitem__)
+    tokens = requests + np.concatenate([[0], np.sort(survival, None)[::-1].cumsum()])  # by the number of drafts
+    rows = requests + np.arange(len(tokens))
+    times = np.array([*costs.step.values(), np.inf])[np.searchsorted(list(costs.step), rows)]
+    if costs.copies:
+        times += costs.copies[requests : requests + len(tokens)]
+    times[0] /= _MIN_GAIN
+    times[1:] += next(cost for size, cost in costs.draft.items() if size >= requests)
+    return int(np.argmax(tokens / times))

@@ -120,7 +120,7 @@ class TestMemoryPlan(unittest.TestCase):
 
     def test_refusals_name_the_flags_that_would_help(self):
         with self.assertRaisesRegex(StartupError, r'tables 189\.00 GiB.*--tp-size.*"placement": "cpu"'):
-            plan(tables=189 * GIB)
+            plan(tables=189 * GIB, engram_config=CONFIGS["gpu"])
         with self.assertRaisesRegex(StartupError, r'host memory \(tables 189\.00 GiB.*128\.00 GiB to give.*"disk"'):
             plan(tables=189 * GIB, host=128 * GIB, engram_config=CONFIGS["shared"])
         with self.assertRaisesRegex(StartupError, r"host memory.*routing.*--max-total-tokens"):

@@ -58,7 +58,7 @@ def load(model=TINY_CHECKPOINT, rank=0, host=None, **flags):
     dummy, dtype = args.load_format == "dummy", getattr(torch, config.dtype(args, DEVICE.type))
     loader = ModelLoader(config, dummy, parallel.layout, DEVICE.type == "cuda")
     options = ModelOptions(1, 16, range(config.vocab_size), keep_routing=False, round_wo_a_input=True)
-    loader.load(options, Ops(), DEVICE, dtype, parallel, tables=args.table_placement)
+    loader.load(options, Ops(), DEVICE, dtype, parallel, tables=args.table_placement or "gpu")
     return WeightUpdater(args, config, loader, [], DEVICE, parallel)
 
 

@@ -48,6 +48,15 @@ class TestVerifyPolicy(unittest.TestCase):
         speed_up(1, 0, 0.9, policy=policy)
         self.assertGreater(speed_up(1, 5, 0.9, policy=policy), 2)
 
+    def test_drafts_must_pay_for_the_experts_that_they_miss(self):
+        def drafts(survival, each_row):
+            costs = Costs(COSTS.draft, STEP, [each_row * rows for rows in range(385)])
+            return VerifyPolicy(5, 64, costs).drafts([SimpleNamespace(survival=survival)])
+
+        middling, sure = [0.7, 0.5, 0.35, 0.25, 0.2], [0.99, 0.98, 0.6, 0.3, 0.1]
+        self.assertEqual([drafts(middling, each_row) for each_row in (0, 200)], [5, 0])
+        self.assertEqual(drafts(sure, 200), 2)
+
     def test_a_large_batch_drafts_nothing(self):
         self.assertEqual(VerifyPolicy(5, 64, None).drafts([None] * 65), 0)
 
