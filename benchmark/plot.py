@@ -33,7 +33,7 @@ def _bar(y: float, ms: float, floor: float, colour: str, name: str) -> str:
 
 
 def main() -> None:
-    results, height = json.loads(RESULTS.read_text()), TOP + PITCH * len(STEPS)
+    results, height = json.loads((RESULTS / "flash-slice-h100.json").read_text()), TOP + PITCH * len(STEPS)
     shapes = ['<rect width="100%" height="100%" fill="white"/>']
     for index, (key, (label, floor, peers)) in enumerate(STEPS.items()):
         y = TOP + PITCH * index

@@ -26,7 +26,7 @@ import openai
 from openai.types import Completion
 
 from benchmark.llama_gguf import write_gguf
-from benchmark.record import RESULTS, parser, record
+from benchmark.record import parser, record
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 
@@ -122,8 +122,7 @@ def setting(llama_server: str) -> dict[str, object]:
 
 
 def main() -> None:
-    command = parser(__doc__)
-    command.set_defaults(output=RESULTS.with_name("smollm2-cpu.json"))
+    command = parser(__doc__, "smollm2", "cpu")
     command.add_argument("--llama-server", default="llama-server", metavar="FILE")
     command.add_argument("--rounds", type=int, choices=range(1, 4), default=3)
     options = command.parse_args()

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmark.load_client import random_prompts, run_load
-from benchmark.record import RESULTS, parser, record
+from benchmark.record import parser, record
 from benchmark.soak_requests import Requests
 from testkit.fixtures import tolerances
 from testkit.fleet import wait_until_idle
@@ -142,11 +142,10 @@ def complaints(figures: dict[str, float]) -> list[str]:
 
 
 def main() -> None:
-    command = parser(__doc__)
+    command = parser(__doc__, "soak")
     command.add_argument("--requests", type=int, default=20_000)
     command.add_argument("--concurrency", type=int, default=512, help="the server gets as many slots")
     command.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    command.set_defaults(output=RESULTS.with_name("soak-h100.json"))
     options = command.parse_args()
     slots = options.concurrency
     if options.requests < PARTS or slots < 10 * USUAL_STREAMS:

@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmark.record import RESULTS, parser, record
+from benchmark.record import parser, record
 from benchmark.slice_config import write_config
 from benchmark.stall_meter import FOLDER_VARIABLE, StallMeter
 from testkit.server import HOST, Server, launch_command
@@ -163,8 +163,7 @@ def metered_server(tokenizer: Path) -> Iterator[tuple[Server, dict[str, StallMet
 
 
 def main() -> None:
-    command = parser(__doc__)
-    command.set_defaults(output=RESULTS.with_name("stalls-cpu.json"))
+    command = parser(__doc__, "stalls", "cpu")
     command.add_argument("--tokenizer", type=Path, required=True, help="a folder with the published tokenizer.json")
     command.add_argument("--only", nargs="+", default=[""], help="the cases whose names contain one of these")
     options, worst = command.parse_args(), 0.0

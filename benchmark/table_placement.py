@@ -38,7 +38,6 @@ from sgl_engram.model_loader.random_weights import RandomWeights
 from sgl_engram.models.deepseek_v41.model import DeepseekV41
 from sgl_kernel_ext.formats import Q8
 
-RESULTS = Path(__file__).with_name("results") / "table-placement-h100.json"
 PLACEMENTS: tuple[Placement, ...] = ("file", "gpu", "shared", "per_rank")
 GIB = 2**30
 CONTEXT, CHUNK, LONGEST = 4096, 8192, 65536
@@ -231,9 +230,8 @@ def measure(bench: Bench) -> Iterator[tuple[str, dict[str, float]]]:
 
 
 def main() -> None:
-    command = parser(__doc__)
+    command = parser(__doc__, "table-placement")
     command.add_argument("folder", type=Path)
-    command.set_defaults(output=RESULTS)
     options = command.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     record(options.output, {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__})

@@ -15,7 +15,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from benchmark.hand_off import HOST, Client
-from benchmark.record import RESULTS, parser, record
+from benchmark.record import parser, record
 from sgl_engram.configs.server_args import NANO_PATH, ServerArgs
 from sgl_engram.entrypoints.rank_processes import all_ready, rank_processes
 from sgl_engram.protocol.messages import BootstrapRoom, Cancel, Generate, SamplingParams
@@ -77,8 +77,7 @@ async def measure(model: str, waiting: int) -> dict[str, float]:
 
 
 def main() -> None:
-    command = parser(__doc__)
-    command.set_defaults(output=RESULTS.with_name("waiting-handoffs-cpu.json"))
+    command = parser(__doc__, "waiting-handoffs", "cpu")
     command.add_argument("--model", default=NANO_PATH, help="a checkpoint")
     command.add_argument("--waiting", type=int, default=3000, help="how many requests wait")
     options = command.parse_args()
