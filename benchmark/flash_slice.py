@@ -1,6 +1,6 @@
 """Time the real model runner, sampling included, on flash-slice.
 
-python benchmark/flash_slice.py [--sweep] [--profile] [--output FILE]
+python benchmark/flash_slice.py [--family v4] [--sweep] [--profile] [--output FILE]
 """
 
 import functools
@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmark import profiling, steps
+from benchmark import floors, profiling, steps
 from benchmark.record import parser, record
-from benchmark.slice_config import SERVED, slice_settings
+from benchmark.slice_config import SERVED, WRITERS, slice_settings
 from sgl_engram.batch.schedule_batch import ScheduleBatch
-from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
+from sgl_engram.configs.deepseek import DeepseekConfig
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.model_executor.model_runner import ModelRunner
 from sgl_engram.model_executor.stage_graphs import stage_buckets
@@ -37,6 +37,8 @@ PREFILLS: dict[str, steps.Replay] = {
     "prefill_8k_exact_ms": "exact",
     "prefill_8k_bounded_ms": "bounded",
 }
+# V4 has no decoder replay, and its entries for 64 long contexts would take another 15 GB.
+NOT_FOR_V4 = ("decode_64_64k_ms", "prefill_8k_exact_ms", "prefill_8k_bounded_ms")
 LONGEST_SWEPT = 8192
 DECODE_STEPS, PREFILL_STEPS = 40, 7  # long enough for the median to see the sustained clock, not the burst
 
@@ -45,7 +47,7 @@ class RoutingWatch:
     """Sees the router's choices in steps that run without graphs."""
 
     def __init__(self, config: ModelConfig) -> None:
-        assert isinstance(config.family, DeepseekV41Config)
+        assert isinstance(config.family, DeepseekConfig)
         self._family = config.family
         self._chosen: deque[Tensor] = deque(maxlen=0)
 
@@ -71,11 +73,24 @@ class RoutingWatch:
         return touched
 
 
-def workloads(runner: ModelRunner, vocab_size: int) -> Iterator[tuple[str, Iterator[ScheduleBatch], int]]:
+def workloads(
+    runner: ModelRunner, config: ModelConfig, family: str
+) -> Iterator[tuple[str, Iterator[ScheduleBatch], int]]:
+    left_out = NOT_FOR_V4 if family == "v4" else ()
     for key, (size, context) in DECODES.items():
-        yield key, steps.decodes(runner, vocab_size, size, context), DECODE_STEPS
+        if key not in left_out:
+            yield key, steps.decodes(runner, config.vocab_size, size, context), DECODE_STEPS
     for key, replay in PREFILLS.items():
-        yield key, steps.prefills(runner, vocab_size, 8192, replay), PREFILL_STEPS
+        if key not in left_out:
+            yield key, steps.prefills(runner, config.vocab_size, 8192, replay), PREFILL_STEPS
+
+
+def floors_ms(config: ModelConfig) -> dict[str, float]:
+    assert isinstance(config.family, DeepseekConfig)
+    shapes = {key: (size, 1, context) for key, (size, context) in DECODES.items()} | {
+        "prefill_8k_all_ms": (1, 8192, 8192)
+    }
+    return {key: round(floors.step_ms(config.family, *shape), 2) for key, shape in shapes.items()}
 
 
 def sweep(runner: ModelRunner, vocab_size: int) -> dict[str, float]:
@@ -92,38 +107,48 @@ def sweep(runner: ModelRunner, vocab_size: int) -> dict[str, float]:
     return figures | {"eight_more_rows_worst_ratio": times[worst + 8] / times[worst], "eight_more_rows_worst_at": worst}
 
 
-def start() -> tuple[ModelRunner, ModelConfig, dict[str, float]]:
+def start(family: str = "v41") -> tuple[ModelRunner, ModelConfig, dict[str, float]]:
     """A runner with its graphs and full caches, and the experts that each workload touches."""
     # Graphs are captured once the routing has been seen.
-    args, config = slice_settings(max_running_requests=64, max_total_tokens=64 * (65536 + 512), disable_cuda_graph=True)
+    tokens = 64 * ((4096 if family == "v4" else 65536) + 512)
+    args, config = slice_settings(
+        None, family, max_running_requests=64, max_total_tokens=tokens, disable_cuda_graph=True
+    )
     watch = RoutingWatch(config)
     runner, plan = start_runner(args, config, watch.wrap)
     steps.fill_caches(runner.pools)
-    touched = {key: watch.check(runner, next(batches)) for key, batches, _ in workloads(runner, config.vocab_size)}
+    touched = {key: watch.check(runner, next(batches)) for key, batches, _ in workloads(runner, config, family)}
     runner.capture_graphs(decode_buckets(plan.sizes.slots), stage_buckets(plan.chunk))
     return runner, config, touched
 
 
 def main() -> None:
     command = parser(__doc__)
+    command.add_argument("--family", choices=WRITERS, default="v41", help="v4 is V4-Flash with 64 experts")
     command.add_argument("--profile", action="store_true", help="also show where one step of each kind spends its time")
     command.add_argument("--sweep", action="store_true", help="also look for cliffs between 64 and 8,192 rows")
     options = command.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
-    runner, config, touched = start()
+    runner, config, touched = start(options.family)
+
+    def keep(figures: dict[str, Any]) -> None:
+        record(
+            options.output, {("v4_" if options.family == "v4" else "") + key: value for key, value in figures.items()}
+        )
+
     setting = {
         "gpu": torch.cuda.get_device_name(),
         "torch": torch.__version__,
         "tables": json.loads(SERVED["engram_config"]),
     }
     record(options.output, setting)
-    for key, batches, count in workloads(runner, config.vocab_size):
-        record(options.output, {key: steps.median_ms(runner, batches, count)})
-    record(options.output, {"experts_touched": touched})
+    for key, batches, count in workloads(runner, config, options.family):
+        keep({key: steps.median_ms(runner, batches, count)})
+    keep({"experts_touched": touched, "floors": floors_ms(config)})
     if options.sweep:
-        record(options.output, sweep(runner, config.vocab_size))
+        keep(sweep(runner, config.vocab_size))
     if options.profile:  # last, since the profiler slows later launches
-        for key, batches, _ in workloads(runner, config.vocab_size):
+        for key, batches, _ in workloads(runner, config, options.family):
             launches = profiling.trace(functools.partial(steps.launch, runner, next(batches)))
             print(key, profiling.summary(launches), profiling.timeline(launches), sep="\n")
 

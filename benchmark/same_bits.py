@@ -1,6 +1,6 @@
 """Whether seeded requests get the same tokens and logprobs, bit for bit, from servers that are set up differently.
 
-python benchmark/same_bits.py [--seed N] [--experts N] [--jobs N] [--model DIR --lengths N ...] [MODE ...]
+python benchmark/same_bits.py [--family v4] [--seed N] [--experts N] [--jobs N] [--model DIR] [MODE ...]
 
 Each mode changes several settings at once, to start few servers. If one differs, `verify` can tell which is at fault.
 """
@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmark.slice_config import write_config
+from benchmark.slice_config import WRITERS
 from testkit.fleet import Pair, start_together
 from testkit.server import Server, launch_server
 
@@ -29,11 +29,17 @@ NEW_TOKENS = 48
 ON_HOST = ("--engram-config", '{"placement": "cpu"}')
 DRAFTS = ("--speculative-algorithm", "DSPARK", "--speculative-verify", "static")
 HALF = ("--disable-cuda-graph", "--page-size", "256", "--disaggregation-bootstrap-port", "0", "--disaggregation-mode")
-MODES: dict[str, list[Sequence[str]]] = {  # the flags of each server
+Modes = dict[str, list[Sequence[str]]]  # the flags of each server
+MODES: Modes = {
     "default": [ON_HOST],
     "drafts": [(*DRAFTS, "--page-size", "8", "--chunked-prefill-size", "1000")],  # with the tables on the GPU
     "pair": [(*HALF, "prefill", "--decoder-replay", "off"), (*HALF, "decode", "--disable-pdl")],
     "tp2": [("--tp-size", "2")],  # another layout rounds otherwise, so it is compared with itself
+}
+# V4 has no tables, and its pages hold whole groups of 128.
+V4_MODES: Modes = MODES | {
+    "default": [()],
+    "drafts": [(*DRAFTS, "--page-size", "512", "--chunked-prefill-size", "1000")],
 }
 
 
@@ -93,10 +99,12 @@ def _reply(answer: dict[str, Any]) -> Reply:
     ]
 
 
-def run_mode(mode: str, model: Path, common: Sequence[str], prompts: Sequence[list[int]]) -> dict[str, list[Any]]:
+def run_mode(
+    mode: str, servers: Sequence[Sequence[str]], model: Path, prompts: Sequence[list[int]]
+) -> dict[str, list[Any]]:
     """The replies under each condition, and their scores."""
     with contextlib.ExitStack() as stack:
-        launches = [launch_server(*common, *flags, model=model) for flags in MODES[mode]]
+        launches = [launch_server(*flags, model=model) for flags in servers]
         client, found = Client(start_together(stack.enter_context, *launches), prompts), dict[str, list[Any]]()
         if mode in ("default", "tp2"):
             found["expected"] = client.in_batches(1 if mode == "default" else len(prompts) // 3 + 1)
@@ -119,6 +127,7 @@ def report(mode: str, found: dict[str, list[Any]], expected: list[Reply]) -> boo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("mode", nargs="*", help=f"some of {', '.join(MODES)}; by default all")
+    parser.add_argument("--family", choices=WRITERS, default="v41")
     parser.add_argument("--seed", type=int, default=7, help="of the prompts")
     parser.add_argument("--experts", type=int, default=24, help="flash-slice has 48, but a pair of it takes 100 GB")
     parser.add_argument("--jobs", type=int, default=1, help="how many modes share the GPU at a time")
@@ -132,12 +141,15 @@ def main() -> None:
     common = ["--load-format", "dummy", "--language-only", "--kernels", options.kernels, "--max-running-requests", "16"]
     common += ["--max-total-tokens", str(4 * sum(options.lengths) + 16384), "--no-enable-hierarchical-cache"]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.jobs) as pool:
-        sizes = {"n_routed_experts": options.experts, "dspark_n_routed_experts": 16, "engram_vocab_size": 50_000}
-        model, draw = options.model or write_config(Path(folder), **sizes), random.Random(options.seed)
-        vocabulary = json.loads((model / "config.json").read_text())["text_config"]["vocab_size"]
+        v4, sizes = options.family == "v4", {"n_routed_experts": options.experts}
+        sizes |= {} if v4 else {"dspark_n_routed_experts": 16, "engram_vocab_size": 50_000}
+        model, draw = options.model or WRITERS[options.family](Path(folder), **sizes), random.Random(options.seed)
+        config = json.loads((model / "config.json").read_text())
+        vocabulary = config.get("text_config", config)["vocab_size"]
+        servers = {mode: [(*common, *flags) for flags in (V4_MODES if v4 else MODES)[mode]] for mode in modes}
         prompts = [draw.choices(range(3, vocabulary * 3 // 4), k=length) for length in options.lengths]
         expected, passed = dict[str, list[Reply]](), True
-        for mode, found in zip(modes, pool.map(lambda mode: run_mode(mode, model, common, prompts), modes)):
+        for mode, found in zip(modes, pool.map(lambda mode: run_mode(mode, servers[mode], model, prompts), modes)):
             expected[mode] = found.pop("expected", []) or expected["default"]
             passed &= report(mode, found, expected[mode])
     if not passed:

@@ -10,28 +10,31 @@ import torch
 
 from sgl_engram.batch.req import Req
 from sgl_engram.batch.schedule_batch import ScheduleBatch, Span, StepShape
+from sgl_engram.configs.deepseek_v4 import FINE, group_ring
 from sgl_engram.mem_cache.kv_cache_manager import KVCacheManager
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.model_runner import ModelRunner
 from sgl_engram.protocol.messages import Generate, SamplingParams
 from sgl_engram.protocol.token_ids import TokenIds
 from sgl_engram.scheduler.prefill_planner import PrefillPlanner
-from sgl_kernel_ext.formats import Q4C, Q4I, Q8
+from sgl_kernel_ext.formats import Q4C, Q4I, Q8, MixedFormat, RecordFormat
 
 Replay = Literal["exact", "bounded", "off"]
 
-_FORMATS = {"kv": Q4C, "index": Q4I, "windows": Q8, "draft context": Q8}
+_FORMATS: dict[str, RecordFormat] = {"kv": Q4C, "index": Q4I, "windows": Q8, "draft context": Q8}
+_V4_FORMATS = dict.fromkeys(_FORMATS, MixedFormat(kept=64)) | {"index": Q4I}
 _DISTINCT_RECORDS = 1 << 16
 _MAX_STEPS = 256
 
 
 def fill_caches(pools: StatePools) -> None:
     """Random valid records everywhere."""
+    formats = _V4_FORMATS if group_ring(FINE) in pools.rings else _FORMATS
     for name, cache in (pools.rings | {name: paged.pool for name, paged in pools.paged.items()}).items():
-        if (form := _FORMATS.get(name.partition(".")[0])) is None:
+        if (form := formats.get(name.partition(".")[0])) is None:
             cache.normal_()
             continue
-        width = cache.shape[-1] // form.record_bytes(form.block) * form.block
+        width = form.unpack(cache.new_zeros(1, cache.shape[-1])).shape[-1]
         records = form.pack(torch.randn(_DISTINCT_RECORDS, width, dtype=torch.bfloat16, device=cache.device))
         for part in cache.flatten(0, -2).split(1 << 20):
             part.copy_(records[torch.randint(_DISTINCT_RECORDS, (len(part),), device=cache.device)])
