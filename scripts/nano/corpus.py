@@ -15,8 +15,8 @@ from scripts.nano import lessons, wording
 from scripts.nano.checkpoint import CELL, IMAGE_END, IMAGE_NEWLINE, IMAGE_START, SHAPE
 from scripts.nano.pictures import COLOURS
 from sgl_engram.chat.conversation import Conversation
-from sgl_engram.chat.deepseek_v41.markup import GROUNDING
-from sgl_engram.chat.deepseek_v41.template import DeepseekV41Template
+from sgl_engram.chat.deepseek.markup import GROUNDING
+from sgl_engram.chat.deepseek.template import DeepseekTemplate
 from sgl_engram.frontend.tokenizer import Tokenizer
 from testkit.make_tokenizer import BOS, EOS, IMAGE, MARKERS, PAD
 
@@ -81,7 +81,7 @@ class Corpus:
     def __init__(self, checkpoint: Path) -> None:
         tokenizer = Tokenizer(checkpoint / "tokenizer.json")
         self._ids = {text: tokenizer.encode(text)[0] for text in CONTROLS}
-        self._template = DeepseekV41Template(tokenizer, self._ids[IMAGE], "system")
+        self._template = DeepseekTemplate(tokenizer, self._ids[IMAGE], "system")
 
     def rows(self, count: int, seed: int) -> np.ndarray:
         """int16 [count, ROW]. A token that the model should learn to write is stored as its complement."""

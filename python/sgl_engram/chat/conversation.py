@@ -1,5 +1,6 @@
 """Conversations and reply parts, independent of protocol and model."""
 
+import functools
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -85,11 +86,11 @@ class Conversation:
     options: Mapping[str, Any] = field(default_factory=dict)  # variables for the template
     drops_empty_system: bool = False  # DeepSeek does so in Chat Completions, and not in the other protocols
 
-    @property
+    @functools.cached_property
     def has_images(self) -> bool:
         return any(isinstance(part, ImagePart) for message in self.messages for part in message.parts)
 
-    @property
+    @functools.cached_property
     def characters(self) -> int:
         """The length of the texts and of past calls' arguments."""
         texts = sum(len(part) for message in self.messages for part in message.parts if isinstance(part, str))

@@ -122,14 +122,16 @@ class ServerArgs:
 
     # Chat
     chat_template: Text | None = _flag(None, "A file with a Jinja template to use instead of the model's own.")
-    developer_role: Literal["system", "user"] = _flag("system", "What a developer's message is rendered as.")
+    developer_role: Literal["system", "user"] | None = _flag(None, "A developer's role. By default, the model's.")
     default_thinking: bool = _flag(False, "Think unless the request says otherwise.")
     default_reasoning_effort: Text = _flag("high", "The effort of a request that thinks and names none.")
     default_chat_template_kwargs: Text | None = _flag(None, "JSON that a request's chat_template_kwargs overrides.")
     response_store_mb: Count = _flag(256, "Memory for the responses that /v1/responses stores. 0 stores none.")
     response_store_ttl: Seconds = _flag(6 * 3600.0, "Seconds after its last use until a stored response is forgotten.")
-    reasoning_parser: Literal["auto", "deepseek-v41"] = _flag("auto", "Replies are always parsed, in the model's way.")
-    tool_call_parser: Literal["auto", "deepseekv41"] = _flag("auto", "As --reasoning-parser.")
+    reasoning_parser: Literal["auto", "deepseek-v41", "deepseek-v4"] = _flag(
+        "auto", "Replies are always parsed, in the model's way."
+    )
+    tool_call_parser: Literal["auto", "deepseekv41", "deepseekv4"] = _flag("auto", "As --reasoning-parser.")
 
     # Speculation
     speculative_algorithm: Literal["none", "dspark"] = _flag("none", "dspark drafts with the checkpoint's own stages.")

@@ -11,7 +11,8 @@ import msgspec
 import numpy as np
 
 from sgl_engram.chat.conversation import ChatError
-from sgl_engram.chat.registry import load_template
+from sgl_engram.chat.deepseek.versions import V41
+from sgl_engram.chat.registry import deepseek_version, load_template
 from sgl_engram.chat.template import ChatTemplate, ReplyParser
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
@@ -95,6 +96,7 @@ class InputProcessor:
         self._seeds = random.Random(args.random_seed)
         self.sampling_defaults = _with_defaults(config.sampling_defaults, NEUTRAL_SAMPLING)
         self.max_characters = config.context_len * tokenizer.longest_token if tokenizer else 0  # no more can fit
+        self.chat_version = deepseek_version(args, config) or V41  # by whose rules Responses and Messages are read
         self.images = PromptImages(args, config)
         file = config.tokenizer_file
         self._grammars = Grammars(GrammarCompiler(file, config.vocab_size, config.eos_token_ids)) if file else None

@@ -40,6 +40,21 @@ UNSUPPORTED_INPUTS = (
     "session_params",
     "custom_logit_processor",
 )
+# Fields that only some routes honour. Routers fill in defaults, so the others pass an empty value, or the one here.
+ROUTE_FIELDS = dict.fromkeys(
+    (
+        *("input_ids", "echo", "suffix", "logprobs", "top_logprobs", "stop_sequences", "response_format"),
+        *("output_format", "system", "instructions", "previous_response_id", "continue_final_message", "tools"),
+        *("functions", "function_call", "audio", "web_search_options", "documents", "mcp_servers"),
+        *("separate_reasoning", "thinking_budget", "thinking_token_budget", "max_thinking_tokens"),
+    )
+) | {
+    "best_of": 1,
+    "logprob_start_len": -1,
+    "sampling_logprobs_mode": "selected",
+    "add_generation_prompt": True,
+    "parallel_tool_calls": True,
+}
 
 TOP_P_IDS = "return_top_p_token_ids"  # slime's way to ask for the sampling mask
 
@@ -173,15 +188,18 @@ def refuse_unsupported(fields: Mapping[str, Any], names: Iterable[str]) -> None:
             raise RequestError(f"`{name[:100]}` is not supported by this server.")
 
 
-def refuse_unserved_returns(fields: Mapping[str, Any], served: Collection[str]) -> None:
-    """A trainer that asks for data and gets a reply without it may never notice."""
+def refuse_unserved(fields: Mapping[str, Any], served: Collection[str]) -> None:
+    """A client that asks for data or a behaviour, and gets a reply without it, may never notice."""
     refuse_unsupported(fields, (name for name in fields if name.startswith("return_") and name not in served))
+    for name, default in ROUTE_FIELDS.items():
+        if name not in served and (value := fields.get(name)) not in (None, default) and (value or default):
+            raise RequestError(f"`{name}` is not supported on this route.")
 
 
 def parse_generate(fields: Mapping[str, Any]) -> GenerateRequest:
     """Reads the body of a /generate request."""
     refuse_unsupported(fields, UNSUPPORTED_INPUTS)
-    refuse_unserved_returns(fields, Prompt.__struct_fields__)
+    refuse_unserved(fields, Prompt.__struct_fields__)
     given = {name: fields[name] for name in Prompt.__struct_fields__ if fields.get(name) is not None}
     if given.get("image_data") == []:  # in a batch too, this means no images
         del given["image_data"]

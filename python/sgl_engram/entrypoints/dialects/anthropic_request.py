@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from sgl_engram.chat.conversation import ImagePart, Schema
+from sgl_engram.chat.deepseek.versions import V41, ChatVersion
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.dialects.converter import OMITTED, Converter
 from sgl_engram.entrypoints.dialects.fields import (
@@ -25,13 +26,13 @@ from sgl_engram.entrypoints.dialects.fields import (
     single_sample,
 )
 from sgl_engram.entrypoints.dialects.history import Entry, in_rounds, slices
-from sgl_engram.entrypoints.dialects.thinking import read_thinking
+from sgl_engram.entrypoints.dialects.thinking import THINKING_FIELDS, read_thinking
 from sgl_engram.frontend.chat_request import ChatRequest
 from sgl_engram.frontend.errors import RequestError
 from sgl_engram.frontend.replies import Json
 from sgl_engram.frontend.requests import MAX_STOPS, Label, checked, refuse_unsupported
 
-UNSUPPORTED = ("mcp_servers", "container", "logprobs", "top_logprobs", "response_format")
+UNSUPPORTED = ("container",)
 HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search_tool")  # a type goes on with its version
 CONTENT_BLOCKS = ("text", "image", "document")
 ROLE_BLOCKS = {
@@ -106,21 +107,24 @@ class MessagesRequest(Struct):
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None
     stream: bool = False
+    separate_reasoning: bool = True
+    continue_final_message: bool | None = None
 
 
-def read_messages(fields: Json, args: ServerArgs) -> tuple[ChatRequest, MessagesRequest]:
+def read_messages(fields: Json, args: ServerArgs, version: ChatVersion = V41) -> tuple[ChatRequest, MessagesRequest]:
     refuse_unsupported(fields, UNSUPPORTED)
     request = checked(fields, MessagesRequest)
-    converter = Converter("MessagesRequest")
+    converter = Converter("MessagesRequest", version)
     messages = converter.convert(_Skeleton(request, converter).bodies())
     rules = call_rules(list(converter.tools.values()), _choice(request))
     thinking = read_thinking(fields, args)
     answer = answer_format("output_config.format", request.output_config.format or request.output_format)
-    prompt = chat_prompt(fields, "msg_", single_sample(sampling_options(fields, answer, stop=request.stop_sequences)))
-    continues = bool(messages) and messages[-1].role == "assistant"
-    return ChatRequest(
-        thinking.conversation(messages, rules, answer, continues), rules, prompt, thinking.budget
-    ), request
+    options = single_sample(sampling_options(fields, answer, stop=request.stop_sequences))
+    prompt = chat_prompt(fields, "msg_", options, served=(*request.__struct_fields__, *THINKING_FIELDS))
+    if (continues := request.continue_final_message) is None:
+        continues = bool(messages) and messages[-1].role == "assistant"
+    conversation = thinking.conversation(messages, rules, answer, continues)
+    return ChatRequest(conversation, rules, prompt, thinking.budget, request.separate_reasoning), request
 
 
 class _Skeleton:
@@ -139,12 +143,15 @@ class _Skeleton:
         entries = in_rounds(itertools.chain(*map(self._entries, range(len(self._roles)))), _no_result)
         system = [] if request.system is None else self._blocks("system", "system", request.system)
         opening = [] if request.system is None else [{"role": "system", "content": system}]
+        fields: Json = {}
+        if opening and not self._converter.version.has_system_turns:
+            opening, fields = [], {"system": system}
         if not entries:  # with `input_ids`, there are only tools to read, but the converter wants a message
             yield {"messages": [{"role": "user", "content": OMITTED}], "tools": tools}
             return
         for part in slices(entries):
-            yield {"messages": opening + self._messages(part), "tools": tools}
-            opening = []
+            yield {"messages": opening + self._messages(part), "tools": tools} | fields
+            opening, fields = [], {}
 
     def _tools(self) -> list[Json]:
         own = [(at, tool) for at, tool in enumerate(self._request.tools) if not tool.is_hosted]
@@ -186,16 +193,17 @@ class _Skeleton:
         return messages
 
     def _blocks(self, path: str, role: str, content: str | list[ContentBlock] | None) -> list[Json]:
-        """Neighbouring texts and images become one text block, except an assistant's, which are joined otherwise."""
+        """Where images may occur, they and the texts beside them become one block. The converter joins the rest."""
         if not content or isinstance(content, str):
             return [self._text(content if isinstance(content, str) else "")]
         blocks: list[Json] = []
         parts: list[str | ImagePart] = []
+        apart = role == "assistant" or not self._converter.version.has_images
         for at, block in enumerate(content):
             read = self._block(f"{path}[{at}]", role, block)
             if not isinstance(read, dict):
                 parts.append(read)
-            if parts and (isinstance(read, dict) or role == "assistant" or at == len(content) - 1):
+            if parts and (isinstance(read, dict) or apart or at == len(content) - 1):
                 blocks.append(self._text(*parts))
                 parts = []
             if isinstance(read, dict):

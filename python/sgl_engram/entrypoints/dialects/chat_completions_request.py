@@ -29,9 +29,8 @@ from sgl_engram.entrypoints.dialects.thinking import THINKING_FIELDS, read_think
 from sgl_engram.frontend.chat_request import ChatRequest
 from sgl_engram.frontend.errors import RequestError
 from sgl_engram.frontend.replies import Json
-from sgl_engram.frontend.requests import Label, SamplingOptions, TopLogprobs, checked, refuse_unsupported
+from sgl_engram.frontend.requests import Label, SamplingOptions, TopLogprobs, checked
 
-UNSUPPORTED = ("functions", "function_call", "audio", "web_search_options", "documents", "echo")
 ROLES = get_args(Role)
 # Fields of /generate whose results only `meta_info` has room for.
 META_INFO_FIELDS = (
@@ -118,7 +117,6 @@ FIELDS = {
 
 
 def read_chat_completion(fields: Json, args: ServerArgs) -> tuple[ChatRequest, ChatCompletionRequest]:
-    refuse_unsupported(fields, UNSUPPORTED)
     request = checked(fields, ChatCompletionRequest)
     given = [name for name in META_INFO_FIELDS if fields.get(name) is not None and fields[name] is not False]
     if given and not request.return_meta_info:
@@ -140,7 +138,7 @@ def read_chat_completion(fields: Json, args: ServerArgs) -> tuple[ChatRequest, C
         fields,
         "chatcmpl-",
         sampling_options(fields, answer),
-        served=(*ChatCompletionRequest.__struct_fields__, *META_INFO_FIELDS),
+        served=(*request.__struct_fields__, *THINKING_FIELDS, *META_INFO_FIELDS),
         return_logprob=request.logprobs or request.return_logprob or request.top_logprobs > 0,
         top_logprobs_num=request.top_logprobs,
         **{name: fields.get(name) for name in META_INFO_FIELDS},

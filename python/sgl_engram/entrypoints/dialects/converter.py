@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Literal
 import orjson
 
 from sgl_engram.chat.conversation import ChatError, ImagePart, Message, Role, Schema, Tool, ToolCall
-from sgl_engram.chat.deepseek_v41.recipe import import_recipe
+from sgl_engram.chat.deepseek.recipe import import_recipe
+from sgl_engram.chat.deepseek.versions import ChatVersion
 from sgl_engram.entrypoints.dialects.fields import MAX_TOOLS, without_billing_line
 from sgl_engram.frontend.errors import RequestError
 from sgl_engram.frontend.replies import Json
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 Parts = tuple[str | ImagePart, ...]
 
-MODEL = "DeepSeek-V4.1-Flash"
 # A namespace's description is repeated for each of its tools, and a tool for each reference to it.
 MAX_REFERENCES = 8192
 MAX_RESTORED_CHARACTERS = 2**26
@@ -38,8 +38,8 @@ OMITTED = f"{_MARK}omitted"  # the content of a message that only the converter 
 class Converter:
     """For one request: make the placeholders, then call `convert`."""
 
-    def __init__(self, protocol: Literal["ResponsesRequest", "MessagesRequest"]) -> None:
-        self._protocol = protocol
+    def __init__(self, protocol: Literal["ResponsesRequest", "MessagesRequest"], version: ChatVersion) -> None:
+        self._protocol, self.version = protocol, version
         self._parts: dict[str, Parts] = {}
         self._schemas: dict[str, tuple[Schema | None, bool, Json]] = {}
         self._aliases: dict[str, str] = {}
@@ -51,6 +51,8 @@ class Converter:
         """The placeholder of `parts`, which are joined by blank lines. Empty text stays empty."""
         if parts in ((), ("",)):
             return ""
+        if not self.version.has_images and any(isinstance(part, ImagePart) for part in parts):
+            raise RequestError("This model takes no images.")
         self._parts[placeholder := f"{_MARK}{len(self._parts)}_"] = parts
         return placeholder
 
@@ -85,7 +87,7 @@ class Converter:
         messages: list[Message] = []
         for body in bodies:
             try:
-                request = getattr(recipe, self._protocol)(orjson.dumps(body | {"model": MODEL}))
+                request = getattr(recipe, self._protocol)(orjson.dumps(body | {"model": self.version.model}))
                 conversation = request.convert(options).conversation
             except (recipe.ConversionError, ValueError, orjson.JSONEncodeError) as error:
                 raise RequestError(self._restore(str(error))[:1000]) from None

@@ -21,7 +21,7 @@ from sgl_engram.frontend.requests import (
     Seed,
     checked,
     parse_prompt,
-    refuse_unserved_returns,
+    refuse_unserved,
     refuse_unsupported,
 )
 
@@ -143,8 +143,8 @@ def sampling_options(fields: Mapping[str, Any], answer: AnswerFormat, **override
 def chat_prompt(
     fields: Mapping[str, Any], rid_prefix: str, options: SamplingOptions, served: Sequence[str] = (), **extras: Any
 ) -> Prompt:
-    """`served` names the protocol's own fields that ask for data."""
-    refuse_unserved_returns(fields, (*SHARED_FIELDS, *served))
+    """`served` names the protocol's own fields."""
+    refuse_unserved(fields, (*SHARED_FIELDS, "input_ids", *served))
     refuse_unsupported(fields, (name for name in NATIVE_LOGPROBS if name not in served))
     refuse_unsupported(fields, (*UNSUPPORTED_INPUTS, "image_data", "chat_template"))
     shared = {name: fields.get(name) for name in (*SHARED_FIELDS, "input_ids")}

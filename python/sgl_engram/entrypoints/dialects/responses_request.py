@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from sgl_engram.chat.conversation import ImagePart, Schema
+from sgl_engram.chat.deepseek.versions import V41, ChatVersion
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.entrypoints.dialects.converter import DEVELOPER, OMITTED, Converter
 from sgl_engram.entrypoints.dialects.fields import (
@@ -26,12 +27,12 @@ from sgl_engram.entrypoints.dialects.fields import (
     single_sample,
 )
 from sgl_engram.entrypoints.dialects.history import Entry, in_rounds, slices
-from sgl_engram.entrypoints.dialects.thinking import read_thinking
+from sgl_engram.entrypoints.dialects.thinking import THINKING_FIELDS, read_thinking
 from sgl_engram.frontend.chat_request import ChatRequest
 from sgl_engram.frontend.replies import Json
 from sgl_engram.frontend.requests import Label, TopLogprobs, checked, refuse_unsupported
 
-UNSUPPORTED = ("conversation", "background", "prompt", "response_format", "logprobs", "continue_final_message")
+UNSUPPORTED = ("conversation", "background", "prompt")
 TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
 CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 OUTPUTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
@@ -100,6 +101,7 @@ class ResponsesRequest(Struct):
     stream: bool = False
     store: bool = True
     previous_response_id: str = ""
+    separate_reasoning: bool = True
 
 
 class ResponsesOptions(NamedTuple):
@@ -110,24 +112,27 @@ class ResponsesOptions(NamedTuple):
     call_fields: dict[str, Json]  # for each tool's name in the prompt: the type, name and namespace of its calls
 
 
-def read_response(fields: Json, args: ServerArgs) -> tuple[ChatRequest, ResponsesOptions]:
+def read_response(fields: Json, args: ServerArgs, version: ChatVersion = V41) -> tuple[ChatRequest, ResponsesOptions]:
     """The stored items that the request refers to must already be in its `input`."""
     refuse_unsupported(fields, UNSUPPORTED)
     if isinstance(items := fields.get("input"), list):
         fields = fields | {"input": list(map(_readable, items))}
     request = checked(fields, ResponsesRequest)
-    converter = Converter("ResponsesRequest")
-    messages = converter.convert(_Skeleton(request, converter, args.developer_role == "user").bodies())
-    rules = call_rules(list(converter.tools.values()), _choice(request, bool(converter.tools)))
+    converter = Converter("ResponsesRequest", version)
+    marks_developer = "user" in (args.developer_role, version.developer_role)
+    messages = converter.convert(_Skeleton(request, converter, marks_developer).bodies())
+    rules = call_rules(list(converter.tools.values()), _choice(request, converter))
     thinking, answer = read_thinking(fields, args), answer_format("text.format", request.text.format)
     prompt = chat_prompt(
         fields,
         "resp_",
         single_sample(sampling_options(fields, answer)),
+        served=(*request.__struct_fields__, *THINKING_FIELDS),
         return_logprob=request.top_logprobs > 0 or "message.output_text.logprobs" in request.include,
         top_logprobs_num=request.top_logprobs,
     )
-    chat = ChatRequest(thinking.conversation(messages, rules, answer), rules, prompt, thinking.budget)
+    conversation = thinking.conversation(messages, rules, answer)
+    chat = ChatRequest(conversation, rules, prompt, thinking.budget, request.separate_reasoning)
     patch = {APPLY_PATCH: {"type": "custom_tool_call", "name": APPLY_PATCH}} if APPLY_PATCH in converter.tools else {}
     seals = not request.store or "reasoning.encrypted_content" in request.include
     return chat, ResponsesOptions(request.stream, seals, patch | converter.origins)
@@ -188,6 +193,8 @@ class _Skeleton:
             return Entry("assistant", {"type": kind, "content": [{"text": converter.text(text)}]}) if text else None
         if kind not in (*CALLS, *OUTPUTS) or (item.execution == "server" and item.call_id is None):
             return None
+        if kind.startswith("tool_search") and not converter.version.has_tool_search:
+            return None
         if kind == "function_call_output" and item.call_id is None:
             return Entry("other", {"type": kind, "output": self._content(f"{path}.output", item.output)})
         call_id = required(f"{path}.call_id", item.call_id)
@@ -207,7 +214,8 @@ class _Skeleton:
 
     def _message(self, path: str, item: InputItem) -> Entry:
         role = one_of(f"{path}.role", required(f"{path}.role", item.role), ("user", "assistant", "system", "developer"))
-        if role == "developer" and isinstance(item.content, list) and len(item.content) == 1:
+        may_be_notice = role == "developer" and self._converter.version.has_images
+        if may_be_notice and isinstance(item.content, list) and len(item.content) == 1:
             text = item.content[0].text or ""
             if text.startswith(RESIZE_NOTICE[0]) and text.endswith(RESIZE_NOTICE[1]):
                 return Entry("result_note", {"role": role, "content": [{"type": "input_text", "text": text}]})
@@ -285,14 +293,17 @@ def _no_result(call_id: str) -> Entry:
     return Entry("result", {"type": "function_call_output", "call_id": call_id, "output": OMITTED})
 
 
-def _choice(request: ResponsesRequest, has_own_tools: bool) -> ToolChoice:
+def _choice(request: ResponsesRequest, converter: Converter) -> ToolChoice:
     """A choice that only a hosted tool could meet is `auto`."""
     choice, parallel = request.tool_choice, request.parallel_tool_calls
     if isinstance(choice, str):
-        is_for_hosted = choice == "required" and request.tools and not has_own_tools
+        is_for_hosted = choice == "required" and request.tools and not converter.tools
         return ToolChoice.from_mode("auto" if is_for_hosted else choice, parallel)
     if choice.type.startswith("web_search"):
         return ToolChoice(parallel=parallel)
     one_of("tool_choice.type", choice.type, ("function", "custom"))
     name = required("tool_choice.name", choice.name)
-    return ToolChoice(name=f"{choice.namespace}::{name}" if choice.namespace else name)
+    if not choice.namespace:
+        return ToolChoice(name=name)
+    shown = {(origin.get("namespace"), origin.get("name")): own for own, origin in converter.origins.items()}
+    return ToolChoice(name=shown.get((choice.namespace, name), f"{choice.namespace}::{name}"))

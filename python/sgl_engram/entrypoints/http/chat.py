@@ -20,13 +20,13 @@ async def chat_completions(manager: TokenizerManager, exchange: Exchange) -> Non
 
 
 async def messages(manager: TokenizerManager, exchange: Exchange) -> None:
-    chat, request = await in_thread(read_messages, exchange.fields, manager.args)
+    chat, request = await in_thread(read_messages, exchange.fields, manager.args, manager.inputs.chat_version)
     with await manager.submit_chat(chat, exchange.bootstrap) as generation:
         await _answer(exchange, generation, MessagesWriter(manager, generation.samples[0]), request.stream, named=True)
 
 
 async def count_tokens(manager: TokenizerManager, exchange: Exchange) -> None:
-    chat, _ = await in_thread(read_messages, exchange.fields, manager.args)
+    chat, _ = await in_thread(read_messages, exchange.fields, manager.args, manager.inputs.chat_version)
     await exchange.reply({"input_tokens": await manager.count_tokens(chat)})
 
 

@@ -31,7 +31,7 @@ from sgl_engram.frontend.requests import (
     TopLogprobs,
     checked,
     parse_generate,
-    refuse_unserved_returns,
+    refuse_unserved,
     refuse_unsupported,
 )
 from sgl_engram.frontend.sample import Delta, Sample
@@ -91,8 +91,8 @@ async def completions(manager: TokenizerManager, exchange: Exchange) -> None:
 
 
 def _prompts(request: CompletionRequest, fields: Json) -> list[Prompt]:
-    refuse_unsupported(fields, (*UNSUPPORTED_INPUTS, *NATIVE_LOGPROBS, "image_data", "suffix", "custom_params"))
-    refuse_unserved_returns(fields, (*SHARED_FIELDS, "return_token_ids"))
+    refuse_unsupported(fields, (*UNSUPPORTED_INPUTS, *NATIVE_LOGPROBS, "image_data", "custom_params"))
+    refuse_unserved(fields, (*SHARED_FIELDS, *request.__struct_fields__))
     answer = answer_format("response_format", request.response_format)
     is_text = isinstance(request.prompt, str) or any(isinstance(first, str) for first in request.prompt[:1])
     body = {name: fields.get(name) for name in SHARED_FIELDS} | {

@@ -31,7 +31,7 @@ class StoreFields(Struct):
 async def create(manager: TokenizerManager, exchange: Exchange) -> None:
     store = manager.responses
     fields, history = await in_thread(_with_stored_items, exchange.fields, store)
-    chat, request = await in_thread(read_response, fields, manager.args)
+    chat, request = await in_thread(read_response, fields, manager.args, manager.inputs.chat_version)
     # A client chooses its `rid`, so that cannot be the key to a stored conversation.
     response_id = f"resp_{uuid.uuid4().hex}" if history is not None and fields.get("rid") else chat.prompt.rid
 
@@ -66,7 +66,7 @@ async def create(manager: TokenizerManager, exchange: Exchange) -> None:
 
 async def count_tokens(manager: TokenizerManager, exchange: Exchange) -> None:
     fields, _ = await in_thread(_with_stored_items, exchange.fields | {"store": False}, manager.responses)
-    chat, _ = await in_thread(read_response, fields, manager.args)
+    chat, _ = await in_thread(read_response, fields, manager.args, manager.inputs.chat_version)
     await exchange.reply({"object": "response.input_tokens", "input_tokens": await manager.count_tokens(chat)})
 
 

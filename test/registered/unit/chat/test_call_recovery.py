@@ -5,7 +5,7 @@ import random
 import unittest
 
 from sgl_engram.chat.conversation import CallRules, Reasoning, Tool, ToolCall
-from sgl_engram.chat.deepseek_v41.template import DeepseekV41Template
+from sgl_engram.chat.deepseek.template import DeepseekTemplate
 from sgl_engram.chat.template import ReplyStyle
 from sgl_engram.frontend.tokenizer import Detokenizer, Tokenizer
 from sgl_engram.grammar.compiler import GrammarCompiler
@@ -17,7 +17,7 @@ register_cpu_ci(est_time=3, suite="base-a-test-cpu")
 
 FILE = REPOSITORY / "python/sgl_engram/data/v41-nano/tokenizer.json"
 TOKENIZER = Tokenizer(FILE)
-TEMPLATE = DeepseekV41Template(TOKENIZER, None, "system")
+TEMPLATE = DeepseekTemplate(TOKENIZER, None, "system")
 PROPERTIES = {"text": {"$ref": "#/$defs/text"}, "copies": {"type": "integer"}, "loud": {"type": "boolean"}}
 PROPERTIES["note"] = {"anyOf": [{"type": "string"}, {"type": "null"}]}
 SCHEMA = {"properties": PROPERTIES, "required": ["text"], "$defs": {"text": {"type": "string"}}}

@@ -15,7 +15,7 @@ from pathlib import Path
 import jsonschema
 
 from sgl_engram.chat.conversation import CallRules, ChatError, Conversation, Message, Tool, ToolCall
-from sgl_engram.chat.deepseek_v41.template import DeepseekV41Template
+from sgl_engram.chat.deepseek.template import DeepseekTemplate
 from sgl_engram.chat.template import ReplyStyle
 from sgl_engram.frontend.tokenizer import Detokenizer, Tokenizer
 from sgl_engram.grammar.compiler import GrammarCompiler
@@ -180,7 +180,7 @@ class CallSchemasTest(unittest.TestCase):
     @classmethod
     def setUpClass(cls):
         cls.tokenizer = Tokenizer(file := Path(cls.folder) / "tokenizer.json")
-        cls.template = DeepseekV41Template(cls.tokenizer, None, "system")
+        cls.template = DeepseekTemplate(cls.tokenizer, None, "system")
         cls.compiler = GrammarCompiler(file, None, [EOS])
 
     def matcher(self, schema, strict=True):

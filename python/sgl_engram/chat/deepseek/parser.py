@@ -5,7 +5,7 @@ marker for a real one, and it copies damaged markup into arguments. This one rea
 """
 
 from sgl_engram.chat.conversation import Reasoning, ReplyPart, ToolCall
-from sgl_engram.chat.deepseek_v41.markup import DSML, CallReader, Lexer, Markers, Tag
+from sgl_engram.chat.deepseek.markup import DSML, CallReader, Lexer, Markers, Tag
 from sgl_engram.chat.template import ReplyStyle
 
 

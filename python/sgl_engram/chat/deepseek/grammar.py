@@ -3,19 +3,23 @@
 from typing import Any
 
 from sgl_engram.chat.conversation import CallRules, ChatError, Schema, Tool
-from sgl_engram.chat.deepseek_v41.markup import DSML, Markers
+from sgl_engram.chat.deepseek.markup import DSML, Markers
+from sgl_engram.chat.deepseek.versions import ChatVersion
 from sgl_engram.grammar.errors import GrammarError
 from sgl_engram.grammar.json_values import WHOLE_VALUE, JsonValues, json_directive
 from sgl_engram.grammar.lark import Definitions
 from sgl_engram.grammar.schema import TYPES, Branch, SchemaDocument, types
 from sgl_engram.grammar.terminals import ANY, RawStrings, literal
 
-# A lexeme is as long as it can be, so free text has to include the bracket that comes before the DSML token.
-COMMON = rf"""
-call: "<" dsml " invoke name=\"" tool "\n"? "</" dsml " invoke>\n"
-any_parameter: "<" dsml " parameter name=\"" NAME "\"" (AS_STRING ANY_STRING | AS_JSON any_json "</") end_parameter
+
+def _common_rules(version: ChatVersion) -> str:
+    """A lexeme is as long as it can be, so free text has to include the bracket that comes before the DSML token."""
+    invoke, parameter = version.invoke_tag, version.parameter_tag
+    return rf"""
+call: "<" dsml "{invoke} name=\"" tool "\n"? "</" dsml "{invoke}>\n"
+any_parameter: "<" dsml "{parameter} name=\"" NAME "\"" (AS_STRING ANY_STRING | AS_JSON any_json "</") end_parameter
 any_json: {json_directive({})}
-end_parameter: dsml " parameter>\n"
+end_parameter: dsml "{parameter}>\n"
 AS_STRING: " string=\"true\">"
 AS_JSON: " string=\"false\">"
 ANY_STRING: {ANY} "</"
@@ -25,7 +29,9 @@ TEXT_BEFORE_CALLS: TEXT "<"
 """
 
 
-def call_grammar(rules: CallRules, answer: Schema | None, markers: Markers, loose_schemas: bool) -> str:
+def call_grammar(
+    rules: CallRules, answer: Schema | None, markers: Markers, version: ChatVersion, loose_schemas: bool
+) -> str:
     if rules.required:
         start = r'"\n\n<" calls'
     elif answer is None:
@@ -36,7 +42,7 @@ def call_grammar(rules: CallRules, answer: Schema | None, markers: Markers, loos
     lark, tools = Definitions(), []
     for tool in rules.tools:
         try:
-            arguments = _Arguments(tool, lark).rule() if tool.strict or loose_schemas else "any_parameter*"
+            arguments = _Arguments(tool, lark, version).rule() if tool.strict or loose_schemas else "any_parameter*"
         except (GrammarError, RecursionError) as error:
             cause = error if isinstance(error, GrammarError) else "it is nested too deeply, or refers only to itself"
             raise ChatError(f"The schema of the tool {tool.name} cannot be enforced: {cause}.") from None
@@ -44,19 +50,19 @@ def call_grammar(rules: CallRules, answer: Schema | None, markers: Markers, loos
     lines = [
         f"start: {start}",
         f"dsml: <[{markers.dsml}]>",
-        rf'calls: dsml " calls>\n" call{"+" if rules.parallel else ""} "</" dsml " calls>"',
+        rf'calls: dsml "{version.calls_tag}>\n" call{"+" if rules.parallel else ""} "</" dsml "{version.calls_tag}>"',
         f"tool: {' | '.join(tools)}",
     ]
     # When it forces bytes, llguidance panics at the special token after an intersection that has reached its end.
     options = ['%llguidance {"no_forcing": true}'] * lark.has_intersection
-    return "\n".join(options + lines + lark.lines) + COMMON
+    return "\n".join(options + lines + lark.lines) + _common_rules(version)
 
 
 class _Arguments:
     """One tool's parameters. Strings are raw and other values JSON, as the model was trained to write them."""
 
-    def __init__(self, tool: Tool, lark: Definitions) -> None:
-        self._strict, self._lark = tool.strict, lark
+    def __init__(self, tool: Tool, lark: Definitions, version: ChatVersion) -> None:
+        self._strict, self._lark, self._tag = tool.strict, lark, version.parameter_tag
         self._document = SchemaDocument(tool.parameters)
         self._strings = RawStrings(self._document, lark.terminal)
         self._values = JsonValues(self._document, lark, lenient=not tool.strict)
@@ -87,7 +93,7 @@ class _Arguments:
             forms.append(f'AS_JSON {others} "</"')
         if not forms:
             return None
-        opening = self._lark.terminal(rf'" parameter name=\"" {name} "\""')
+        opening = self._lark.terminal(rf'"{self._tag} name=\"" {name} "\""')
         return self._lark.rule(f'"<" dsml {opening} ({" | ".join(forms)}) end_parameter')
 
 

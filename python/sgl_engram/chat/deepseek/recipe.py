@@ -8,7 +8,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from sgl_engram.chat.conversation import ChatError, Conversation, ImagePart, Message, Tool
-from sgl_engram.chat.deepseek_v41.markup import GROUNDING
+from sgl_engram.chat.deepseek.markup import GROUNDING
+from sgl_engram.chat.deepseek.versions import ChatVersion, EffortLevel
 
 if TYPE_CHECKING:
     import deepseek_recipe
@@ -42,25 +43,32 @@ def import_recipe() -> ModuleType:
 
 
 def render_pieces(
-    conversation: Conversation, messages: Sequence[Message], keep_reasoning: bool
+    conversation: Conversation,
+    messages: Sequence[Message],
+    version: ChatVersion,
+    effort: EffortLevel | None,
+    keep_reasoning: bool,
 ) -> tuple[list[str], list[str | ImagePart]]:
     """The prompt's texts, and between each two a control token's spelling or an image."""
     recipe, images = import_recipe(), list[ImagePart]()
     tools = conversation.tools or ((SPARE_TOOL,) if keep_reasoning and conversation.thinking else ())
-    answer, last = conversation.answer_format, len(messages) - 1
+    answer, last, thinks = conversation.answer_format, len(messages) - 1, bool(conversation.thinking)
     converted = recipe.Conversation(
-        [_message(turn, conversation.continues and at == last, images) for at, turn in enumerate(messages)],
-        thinking_mode=bool(conversation.thinking),
+        [_message(turn, thinks, conversation.continues and at == last, images) for at, turn in enumerate(messages)],
+        thinking_mode=thinks,
         tools=_definitions(tools),
+        reasoning_effort=effort,
         response_format="json_object" if answer == "json_object" else "text",
         response_schema=answer if isinstance(answer, dict) else None,
     )
-    prompt = _encoding().render_conversation(converted).prompt
-    pieces = (prompt.replace(_spare_tool_text(), "", 1) if tools != conversation.tools else prompt).split(MARK)
+    prompt = _encoding(version.encoding).render_conversation(converted).prompt
+    if tools != conversation.tools:
+        prompt = prompt.replace(_spare_tool_text(version.encoding), "", 1)
+    pieces = prompt.split(MARK)
     return pieces[::2], [images[int(piece)] if piece.isdigit() else piece for piece in pieces[1::2]]
 
 
-def _message(message: Message, is_open: bool, images: list[ImagePart]) -> "deepseek_recipe.Message":
+def _message(message: Message, thinks: bool, is_open: bool, images: list[ImagePart]) -> "deepseek_recipe.Message":
     """Appends the message's images to `images`. The library sees only their indices there, as marked text."""
     import deepseek_recipe as recipe
 
@@ -76,7 +84,8 @@ def _message(message: Message, is_open: bool, images: list[ImagePart]) -> "deeps
     match message.role:
         case "assistant":
             calls = [recipe.ToolCall(call.id, call.name, call.arguments) for call in message.calls]
-            return recipe.AssistantMessage(_grounded(text), _grounded(message.reasoning), calls or None, is_open)
+            reasoning = _grounded(message.reasoning) if thinks else None
+            return recipe.AssistantMessage(_grounded(text), reasoning, calls or None, is_open)
         case "tool":
             return recipe.ToolMessage(text, message.call_id)
         case "user":
@@ -97,20 +106,21 @@ def _definitions(tools: Sequence[Tool]) -> list["deepseek_recipe.ToolDefinition"
 
 
 @functools.cache
-def _encoding() -> "deepseek_recipe.DeepseekV41Encoding":
+def _encoding(kind: str) -> "deepseek_recipe.DeepseekV41Encoding | deepseek_recipe.DeepseekV4Encoding":
     import deepseek_recipe as recipe
 
     spellings = {field: getattr(recipe.SpecialToken, name).default_str() for field, name in TOKEN_NAMES.items()}
     marked = recipe.SpecialTokens(**{field: MARK + spelling + MARK for field, spelling in spellings.items()})
-    return recipe.DeepseekV41Encoding().with_special_tokens(marked)
+    encoding: recipe.DeepseekV41Encoding | recipe.DeepseekV4Encoding = getattr(recipe, kind)()
+    return encoding.with_special_tokens(marked)
 
 
 @functools.cache
-def _spare_tool_text() -> str:
+def _spare_tool_text(kind: str) -> str:
     """What the spare tool adds to the first system message."""
     import deepseek_recipe as recipe
 
-    edges = [recipe.SystemMessage("[start]"), recipe.SystemMessage("[end]")]
+    edges = [recipe.SystemMessage("[start]"), recipe.UserMessage("[end]")]
     shown = recipe.Conversation(edges, thinking_mode=False, tools=_definitions([SPARE_TOOL]))
-    between = _encoding().render_conversation(shown).prompt.partition("[start]")[2].partition("[end]")[0]
-    return between.rsplit(MARK, 2)[0]  # without the second message's system token
+    between = _encoding(kind).render_conversation(shown).prompt.partition("[start]")[2].partition("[end]")[0]
+    return between.rsplit(MARK, 2)[0]  # without the user's token

@@ -1,1 +1,0 @@
-"""DeepSeek-V4.1's prompts, and DSML, its markup for tool calls."""
