@@ -11,6 +11,7 @@ from sgl_kernel_ext.reference import (
     attention,
     cache,
     engram,
+    expert_cache,
     hyper,
     indexer,
     linear,
@@ -90,6 +91,10 @@ class Ops:
     experts = staticmethod(moe.experts)
     swiglu = staticmethod(moe.swiglu)
     sum_experts = staticmethod(moe.sum_experts)
+
+    admit_experts = staticmethod(expert_cache.admit_experts)
+    copy_experts = staticmethod(expert_cache.copy_experts)
+    store_experts = staticmethod(expert_cache.store_experts)
 
     softmax_route = staticmethod(plain_moe.softmax_route)
     sort_routes = staticmethod(plain_moe.sort_routes)

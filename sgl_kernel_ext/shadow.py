@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from sgl_kernel_ext.reference.moe import among, routing_scores
 from sgl_kernel_ext.reference.plain_moe import SortedRoutes, routes_by_expert, softmax_scores
 from sgl_kernel_ext.reference.sampling import gumbel_noise
 from sgl_kernel_ext.rows import Paged
+from sgl_kernel_ext.weights import Fp4Experts
 
 _ERROR_RATIO, _LEAST_ERROR = 1.25, 1e-5
 # Rounding an input to FP8 costs a few percent, which could hide a small bug or a skipped rounding. So a kernel must
@@ -26,7 +28,7 @@ _DRIFT_RATIO, _LEAST_DRIFT = 0.5, 2.0**-7
 _MAX_BIAS, _BIAS_DEVIATIONS = 2.0**-9, 4
 _NEAR_TIE = 1e-4
 
-_IN_PLACE = {"engram_advance", "store_recent", "mask_tokens"}
+_IN_PLACE = {"engram_advance", "store_recent", "mask_tokens", "admit_experts", "copy_experts"}
 _IDENTICAL = {"pick_entries", "pick_blocks", "engram_hash", "engram_gather", "ngram_hash", *_IN_PLACE}
 _STORES = {"store_compressed": Q4C, "store_index_keys": Q4I}
 
@@ -106,6 +108,7 @@ class Shadow:
         stored = _map_tensors(weight, torch.clone)
         prepared = prepare(weight)
         self._as_stored[id(prepared)] = stored
+        weakref.finalize(prepared, self._as_stored.pop, id(prepared), None)  # another may get its id
         return prepared
 
     def _run_chain(self, name: str, ops: Ops, links: Ops, *args: Any) -> Any:
@@ -126,6 +129,8 @@ class Shadow:
             return result
         if name in _STORES:
             return _compare_store(comparison, options.get("form", _STORES[name]), kernel, reference, args)
+        if name == "store_experts":
+            return _compare_stored_experts(comparison, kernel, *args)
         if name == "rotate_and_store":
             return _compare_rotation(comparison, kernel, args)
         expected, exact = reference(*given), reference(*(_map_tensors(arg, _widen) for arg in given))
@@ -157,6 +162,14 @@ def _compare_store(
     written = ~unwritten[..., 0].isnan()
     comparison.add(form.unpack(paged.pool[written]), form.unpack(expected.pool[written]), unwritten[written])
     comparison.mismatches += not torch.equal(paged.pool[~written], expected.pool[~written])
+
+
+def _compare_stored_experts(
+    comparison: Comparison, kernel: Callable[..., None], stored: Fp4Experts, pool: Fp4Experts, slots: Tensor
+) -> None:
+    kernel(stored, pool, slots)
+    for expert, slot in enumerate(slots[slots >= 0].tolist()):
+        comparison.add(pool.values(slot), *[stored.values(expert)] * 2)
 
 
 def _compare_rotation(comparison: Comparison, kernel: Callable[..., Tensor], args: tuple[Any, ...]) -> Tensor:
@@ -259,6 +272,8 @@ def _map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         members = {field.name: _map_tensors(getattr(value, field.name), change) for field in dataclasses.fields(value)}
         return dataclasses.replace(value, **members)
+    if isinstance(value, list):
+        return [_map_tensors(member, change) for member in value]
     return change(value) if isinstance(value, Tensor) else value
 
 

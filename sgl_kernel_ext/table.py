@@ -10,12 +10,14 @@ from sgl_kernel_ext.hopper import hyper as hopper_hyper
 from sgl_kernel_ext.hopper import indexer as hopper_indexer
 from sgl_kernel_ext.hopper import linear as hopper_linear
 from sgl_kernel_ext.hopper.expert_layout import prepare_experts
+from sgl_kernel_ext.hopper.expert_striping import store_experts
 from sgl_kernel_ext.hopper.launch import Library
 from sgl_kernel_ext.ops import Kernels, Shapes
 from sgl_kernel_ext.portable import (
     attention,
     cache,
     engram,
+    expert_cache,
     experts,
     hyper,
     indexer,
@@ -43,6 +45,7 @@ PORTABLE = _by_name(
     *(norm.rms_norm, norm.add_rms_norm),
     *(hyper.hyper_mix, hyper.hyper_write, hyper.hyper_read, hyper.hyper_step, hyper.hyper_advance),
     *(routing.route, routing.hash_route, routing.swiglu, experts.experts, routing.sum_experts),
+    *(expert_cache.admit_experts, expert_cache.copy_experts, expert_cache.store_experts),
     *(routing.softmax_route, plain_moe.sort_routes, plain_moe.plain_experts, plain_moe.zero_experts),
     *(paged_store.rotate_and_store, paged_attention.paged_attend),
     *(cache.window_records, cache.store_recent, cache.pool_groups, cache.store_compressed, cache.store_index_keys),
@@ -58,7 +61,7 @@ _HOPPER: dict[Callable[[Shapes], list[Library]], Kernels] = {
     hopper_linear.libraries: _by_name(hopper_linear.prepare_fp8, hopper_linear.linear, hopper_linear.grouped_linear),
     hopper_dense.libraries: _by_name(hopper_dense.dense),
     hopper_hyper.libraries: _by_name(hopper_hyper.hyper_mix, hopper_hyper.hyper_step, hopper_hyper.hyper_advance),
-    hopper_experts.libraries: _by_name(prepare_experts, hopper_experts.experts),
+    hopper_experts.libraries: _by_name(prepare_experts, store_experts, hopper_experts.experts),
     hopper_attention.libraries: _by_name(
         hopper_attention.attend, hopper_attention.attend_block, hopper_attention.attend_and_project
     ),

@@ -7,7 +7,7 @@ keeps its tensors in fields, and experts' tensors have the expert as their first
 import contextlib
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 
 import torch
 from torch import Tensor
@@ -53,6 +53,11 @@ class Fp4Experts:
     def stored(self, expert: int) -> tuple[Tensor, Tensor]:
         """Codes and scales in the checkpoint's layout that give exactly these values, whatever the layout here."""
         return Q4I.quantize(self.values(expert))
+
+    def resized(self, experts: int) -> "Fp4Experts":
+        """Uninitialised memory in this layout, whose experts may change at any time."""
+        codes, scales = (lasting_empty((experts, *t.shape[1:]), t.dtype, t.device) for t in (self.codes, self.scales))
+        return replace(self, codes=codes, scales=scales)
 
 
 def overwrite(weight: Fp8Weight | Fp4Experts, new: Fp8Weight | Fp4Experts, experts: Sequence[int] | None) -> None:

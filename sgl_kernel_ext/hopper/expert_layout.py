@@ -18,12 +18,12 @@ from sgl_kernel_ext.formats import Q4I, decode_e2m1, decode_e8m0, encode_e2m1
 from sgl_kernel_ext.weights import Fp4Experts, lasting_empty
 
 STEP = 128
-_TOP_SHIFT = 11
-_UNIT_SHIFT = 5  # the shift under which a code keeps its value
-_CODE_BYTES, _SHIFT_BYTES = 2048, 64  # of a strip
+TOP_SHIFT = 11
+UNIT_SHIFT = 5  # the shift under which a code keeps its value
+CODE_BYTES, SHIFT_BYTES = 2048, 64  # of a strip
 # In a word of eight codes, the nibble that carries each one's sign: a mask then picks out four signs as bytes.
-_SIGN_NIBBLES = (1, 3, 5, 7, 0, 2, 4, 6)
-_SIGN_OWNERS = tuple(_SIGN_NIBBLES.index(nibble) for nibble in range(8))
+SIGN_NIBBLES = (1, 3, 5, 7, 0, 2, 4, 6)
+_SIGN_OWNERS = tuple(SIGN_NIBBLES.index(nibble) for nibble in range(8))
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,12 @@ class StripedExperts(Fp4Experts):
     inputs: int
 
     def values(self, expert: int) -> Tensor:
-        codes, pairs = self.codes[expert].split([_CODE_BYTES, _SHIFT_BYTES], -1)
+        codes, pairs = self.codes[expert].split([CODE_BYTES, SHIFT_BYTES], -1)
         # [step, strip, half, parity, g, bytes] -> [half, strip, g, parity, step, bytes]
         codes = codes.unflatten(-1, (2, 2, 8, 64)).permute(2, 1, 4, 3, 0, 5).flatten(0, 3).flatten(1)
         # [step, strip, g, t, half, parity] -> [half, strip, g, parity, step, t]
         shifts = torch.stack([pairs & 15, pairs >> 4], -1).unflatten(2, (8, 4, 2)).permute(4, 1, 2, 5, 0, 3)
-        scales = shifts.flatten(0, 3).flatten(1) + (127 - _UNIT_SHIFT)
+        scales = shifts.flatten(0, 3).flatten(1) + (127 - UNIT_SHIFT)
         factors = self.scales[expert].permute(2, 0, 1, 3).reshape(-1, 1)
         return Q4I.dequantize(_move_signs(codes, _SIGN_OWNERS), scales)[:, : self.inputs] * factors
 
@@ -47,14 +47,14 @@ def prepare_experts(weight: Fp4Experts) -> Fp4Experts:
     experts, outputs, blocks = weight.scales.shape
     inputs = blocks * Q4I.block
     steps, strips = -(-inputs // STEP), outputs // 32
-    packed = lasting_empty((experts, steps, strips, _CODE_BYTES + _SHIFT_BYTES), torch.uint8, weight.codes.device)
+    packed = lasting_empty((experts, steps, strips, CODE_BYTES + SHIFT_BYTES), torch.uint8, weight.codes.device)
     factors = lasting_empty((experts, strips, 8, 2, 2), torch.float32, weight.codes.device)
     padding = steps * STEP - inputs
     for expert in range(experts):
         codes, shifts, factor = _factor_rows(
             pad(weight.codes[expert], (0, padding // 2)), pad(weight.scales[expert], (0, padding // Q4I.block))
         )
-        codes = _move_signs(codes, _SIGN_NIBBLES).view(2, strips, 8, 2, steps, 64).permute(4, 1, 0, 3, 2, 5)
+        codes = _move_signs(codes, SIGN_NIBBLES).view(2, strips, 8, 2, steps, 64).permute(4, 1, 0, 3, 2, 5)
         shifts = shifts.view(2, strips, 8, 2, steps, 4).permute(4, 1, 2, 5, 0, 3)
         torch.cat([codes.flatten(2), (shifts[..., 0] | shifts[..., 1] << 4).flatten(2)], -1, out=packed[expert])
         factors[expert] = factor.view(2, strips, 8, 2).permute(1, 2, 0, 3)
@@ -67,14 +67,14 @@ def _factor_rows(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]
     # Quantisers give any scale to a block of zeros, so only a NaN scale counts there.
     counts = (blocks.view(torch.int64) & 0x7777777777777777).any(-1) | (scales == 255)
     top = (scales * counts).amax(1, keepdim=True)
-    shifts = scales.int() - top + _TOP_SHIFT
+    shifts = scales.int() - top + TOP_SHIFT
     faint = counts & (shifts < 0)
     if faint.any():
         blocks = blocks.index_put(
             (faint,), encode_e2m1(torch.ldexp(decode_e2m1(blocks[faint]), shifts[faint][:, None]))
         )
-    factors = decode_e8m0(top[:, 0]) * 2.0 ** (_UNIT_SHIFT - _TOP_SHIFT)
-    return blocks.flatten(1), shifts.clamp(0, _TOP_SHIFT).to(torch.uint8), factors
+    factors = decode_e8m0(top[:, 0]) * 2.0 ** (UNIT_SHIFT - TOP_SHIFT)
+    return blocks.flatten(1), shifts.clamp(0, TOP_SHIFT).to(torch.uint8), factors
 
 
 def _move_signs(codes: Tensor, places: tuple[int, ...]) -> Tensor:

@@ -51,10 +51,9 @@ def queue_host_function(function: Any, argument: ctypes.Structure) -> None:
         raise HostAccessError(f"cuLaunchHostFunc gave error {status}")
 
 
-def queue_handshake(flag: Tensor, value: int) -> None:
-    """Have the current stream write to a pinned int32, then wait until the host has made it 0."""
+def queue_write(flag: Tensor, value: int) -> None:
+    """Have the current stream write to a pinned int32."""
     _call("cuStreamWriteValue32", _stream(), flag.data_ptr(), value, 0)
-    queue_wait_for_zero(flag)
 
 
 def queue_wait_for_zero(counter: Tensor) -> None:

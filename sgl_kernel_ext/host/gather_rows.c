@@ -15,7 +15,6 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <time.h>
 #include <unistd.h>
 
 enum {
@@ -27,8 +26,6 @@ enum {
   MAX_THREADS = 12,      // each waits for address translation, so the time falls in proportion
   MAX_COLD_RUNS = 64,    // for which reads from the disk make us expect more
   BLOCKS_PER_PAGE = 8,    // as getrusage counts them
-  SPIN_US = 50000,        // longer than a decode step
-  MAX_SLEEP_US = 1000,
 };
 
 _Static_assert(PART_ROWS % RUN == 0, "a run lies in one part");
@@ -69,13 +66,6 @@ typedef struct {
   Table* table;
   int64_t count;
 } Job;
-
-typedef struct {
-  Table* table;
-  _Atomic int32_t* flag;  // the GPU writes how many ids are ready, and waits for 0
-  _Atomic int64_t stopping;
-  pthread_t thread;
-} Poller;
 
 static int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 static int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -179,6 +169,8 @@ void gather_rows(const Job* job) {
   while (table->missing[0]) sched_yield();
 }
 
+void gather_first(Table* table, int32_t count) { gather_rows(&(Job){table, count}); }
+
 static void* work(void* shared) {
   Table* table = shared;
   while (!table->pool->stopping) {
@@ -210,35 +202,4 @@ int start_pool(Table* table, int size) {
   if (pool->size) return 0;
   stop_pool(table);
   return error;
-}
-
-static int64_t now_us(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * 1000000 + now.tv_nsec / 1000;
-}
-
-static void* poll_flag(void* shared) {
-  Poller* poller = shared;
-  for (int64_t served = now_us(); !poller->stopping;) {
-    const Job job = {poller->table, *poller->flag};
-    const int64_t idle = now_us() - served;
-    if (job.count) {
-      gather_rows(&job);
-      *poller->flag = 0;
-      served = now_us();
-    } else if (idle < SPIN_US) {
-      sched_yield();
-    } else {
-      usleep(min(idle / 1000, MAX_SLEEP_US));
-    }
-  }
-  return NULL;
-}
-
-int start_poller(Poller* poller) { return pthread_create(&poller->thread, NULL, poll_flag, poller); }
-
-void stop_poller(Poller* poller) {
-  poller->stopping = 1;
-  pthread_join(poller->thread, NULL);
 }

@@ -1,30 +1,23 @@
 """Staging rows of a table in pageable host memory or a mapped file to the GPU, with no Python on the path."""
 
-import contextlib
 import ctypes
 import functools
-import os
-import shlex
-import subprocess
-import tempfile
 import weakref
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sgl_kernel_ext.host.driver import HostAccessError, queue_handshake, queue_host_function, queue_wait_for_zero
+from sgl_kernel_ext.host import native
+from sgl_kernel_ext.host.driver import queue_host_function, queue_wait_for_zero, queue_write
 from sgl_kernel_ext.streams import SideStreams
 
 BUFFER_BYTES = 64 << 20  # holds the rows of 8k tokens; a power of two, since the pinned allocator rounds up to one
 
 # A table's members, each as its fields, uint8 [rows, bytes]. Of n members, id r is row r // n of member r % n.
 Members = Sequence[Sequence[NDArray[np.uint8]]]
-
-_SOURCE = Path(__file__).with_name("gather_rows.c")
 
 
 class _Field(ctypes.Structure):
@@ -49,35 +42,6 @@ class _Job(ctypes.Structure):
     _fields_ = [("table", ctypes.POINTER(_Table)), ("count", ctypes.c_int64)]
 
 
-class _Poller(ctypes.Structure):
-    _fields_ = [
-        ("table", ctypes.POINTER(_Table)),
-        ("flag", ctypes.c_void_p),
-        ("stopping", ctypes.c_int64),
-        ("thread", ctypes.c_ulong),
-    ]
-
-
-@functools.cache
-def _extension() -> ctypes.CDLL:
-    """Built with the C compiler that Triton needs too. That takes a fraction of a second, so nothing is kept."""
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            built = f"{folder}/gather_rows.so"
-            command = [*compiler, "-O2", "-shared", "-fPIC", "-pthread", str(_SOURCE), "-o", built]
-            subprocess.run(command, capture_output=True, text=True, check=True)
-            return ctypes.CDLL(built)
-    except (OSError, subprocess.CalledProcessError) as error:
-        cause = getattr(error, "stderr", None) or error
-        raise HostAccessError(f"{_SOURCE.name} cannot be built; set CC to a C compiler ({cause})") from None
-
-
-def _check_started(error: int) -> None:
-    if error:
-        raise HostAccessError(f"no thread can be started ({os.strerror(error)})")
-
-
 class HostGather:
     """Native threads that copy the rows named in `ids` to `out`, each as its fields side by side.
 
@@ -85,7 +49,7 @@ class HostGather:
     """
 
     def __init__(self, members: Members, threads: int, pinned: bool) -> None:
-        extension = _extension()
+        extension = native.extension()
         self.function, self.part_rows = extension.gather_rows, ctypes.c_int64.in_dll(extension, "part_rows").value
         row_bytes = sum(field.shape[1] for field in members[0])
         self.ids = torch.zeros(BUFFER_BYTES // row_bytes, dtype=torch.int64, pin_memory=pinned)
@@ -95,7 +59,7 @@ class HostGather:
         self._table = _Table(None, len(members), len(members[0]), row_bytes, *buffers)
         self._jobs: dict[int, _Job] = {}
         self.repoint(members)
-        _check_started(extension.start_pool(ctypes.byref(self._table), threads))
+        native.check_started(extension.start_pool(ctypes.byref(self._table), threads))
         # Not at exit, when a lookup may still be queued.
         weakref.finalize(self, extension.stop_pool, ctypes.byref(self._table)).atexit = False
 
@@ -116,13 +80,7 @@ class HostGather:
 
     def poll(self, flag: Tensor) -> Callable[[], None]:
         """Start a thread that runs a job of as many ids as int32 `flag` says, then clears it. Returns what stops it."""
-        extension, poller = _extension(), _Poller(ctypes.pointer(self._table), flag.data_ptr())
-        _check_started(extension.start_poller(ctypes.byref(poller)))
-
-        def stop(_in_use: object = (self, flag)) -> None:
-            extension.stop_poller(ctypes.byref(poller))
-
-        return stop
+        return native.poll(flag, native.extension().gather_first, self._table, self)
 
 
 @functools.cache
@@ -139,7 +97,7 @@ class RowStager:
         self._gather, self._stream = HostGather(members, cores, pinned=True), _copy_stream(torch.cuda.current_device())
         self._flag = torch.zeros(1, dtype=torch.int32, pin_memory=True) if polling else None
         if self._flag is not None:
-            weakref.finalize(self, _stop_when_idle, self._gather.poll(self._flag))
+            weakref.finalize(self, native.stop_when_idle, self._gather.poll(self._flag))
         # These fail now if they ever will. The gather comes last, since it must not be left queued when this is freed.
         queue_wait_for_zero(self._gather.missing[0])
         self._queue_gather(1)
@@ -170,7 +128,8 @@ class RowStager:
         if self._flag is None:
             queue_host_function(self._gather.function, self._gather.job(count))
         else:
-            queue_handshake(self._flag, count)
+            queue_write(self._flag, count)
+            queue_wait_for_zero(self._flag)
 
     def _queue_copies(self, rows: Tensor) -> None:
         gather = self._gather
@@ -178,11 +137,3 @@ class RowStager:
             if index:
                 queue_wait_for_zero(gather.missing[index])
             part.copy_(gather.out.narrow(0, index * gather.part_rows, len(part)), non_blocking=True)
-
-
-def _stop_when_idle(stop: Callable[[], None]) -> None:
-    """A lookup that is still queued would wait for ever."""
-    with contextlib.suppress(RuntimeError):
-        if not torch.cuda.is_current_stream_capturing():
-            torch.cuda.synchronize()
-    stop()

@@ -41,6 +41,9 @@ class _Widened(Fp4Experts):
             self._values[expert] = super().values(expert)
         return self._values[expert]
 
+    def resized(self, experts: int) -> Fp4Experts:
+        return Fp4Experts(self.codes, self.scales, input_block=self.input_block).resized(experts)
+
 
 def prepare_experts(weight: Fp4Experts) -> Fp4Experts:
     """The form in which `experts` wants a loaded weight."""

@@ -10,6 +10,7 @@ from sgl_engram.configs.errors import StartupError
 
 # Bytes a second, unless they are measured or given: PCIe 5.0 x16, and a cloud machine's NVMe drive.
 LINK_RATE, DISK_RATE = 50e9, 2e9
+_READ_AT_ONCE = 32  # experts; a graph has nodes for as many rounds of so many as its rows could need
 
 
 class ExpertConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -38,6 +39,7 @@ class ExpertSizes:
     per_layer: int = 0  # in the layer that has the most
     slot_bytes: int = 0  # of one, in its kernel's layout
     stored_bytes: int = 0  # of one, as the checkpoint has it
+    lent_bytes: int = 0  # of a slot that is lent: its first matrix's codes, since only those adjoin the next slot's
 
     @property
     def min_slots(self) -> int:
@@ -54,6 +56,20 @@ class ExpertPlacement:
     host_experts: int  # if these are not all, they are others than the slots', and the rest is read from the checkpoint
     link_rate: float = LINK_RATE
     disk_rate: float = DISK_RATE  # this rank's share
+    host_buffers: int | None = None  # for benchmarks of models too large for the host: so many, which all experts share
+
+    @property
+    def host_records(self) -> int:
+        return self.host_buffers or min(self.host_experts, self.sizes.count)
+
+    @property
+    def read_buffers(self) -> int:
+        """For experts on their way from the checkpoint: one round is read while the one before goes to the device."""
+        return 2 * min(_READ_AT_ONCE, self.sizes.per_layer) if self.host_experts < self.sizes.count else 0
+
+    def lendable_bytes(self, staged_layers: int) -> int:
+        """Of the slots' memory, while so many layers are staged."""
+        return max(self.gpu_experts - staged_layers * self.sizes.per_layer, 0) * self.sizes.lent_bytes
 
     @property
     def gpu_bytes(self) -> int:
@@ -61,7 +77,7 @@ class ExpertPlacement:
 
     @property
     def host_bytes(self) -> int:
-        return self.host_experts * self.sizes.slot_bytes
+        return self.host_records * self.sizes.slot_bytes + self.read_buffers * self.sizes.stored_bytes
 
     @property
     def on_disk(self) -> int:

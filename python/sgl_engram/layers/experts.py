@@ -6,7 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from sgl_engram.distributed.groups import Parallel
-from sgl_engram.layers.weights import PackedSpec, Weights
+from sgl_engram.layers.step import Step
+from sgl_engram.layers.weights import ExpertStore, PackedSpec, Weights
 from sgl_kernel_ext.reference.moe import NO_EXPERT
 
 
@@ -54,8 +55,36 @@ class ResidentExperts:
         self._up = weights.load_packed(spec.up, self._ops.prepare_experts)
         self._down = weights.load_packed(spec.down, self._ops.prepare_experts)
 
+    def needed(self, chosen: Tensor, step: Step) -> Tensor:
+        """The choices to dispatch. Here a padding row's cost less than the kernel that would drop them."""
+        return chosen
+
     def __call__(self, rows: RoutedRows, shared: Callable[[], Tensor]) -> Tensor:
         """This rank's partial sums, [rows, hidden]. `shared` waits for the shared expert's output."""
         ops, spec = self._ops, self._spec
         outputs = ops.experts(*rows, self._up, self._down, spec.swiglu_limit, spec.own.start, spec.total)
         return ops.sum_experts(outputs, rows.chosen, spec.own, shared())
+
+
+class CachedExperts:
+    """The same results, from a cache that fetches what the rows have chosen."""
+
+    def __init__(self, spec: ExpertsSpec, weights: Weights, cache: ExpertStore) -> None:
+        self._ops, self._spec, self._fetch = weights.ops, spec, cache.fetcher(spec.up, spec.own)
+        self._may_idle = weights.parallel.layout.dp_size > 1
+
+    def needed(self, chosen: Tensor, step: Step) -> Tensor:
+        """Padding rows fetch nothing. Only an idle DP group pads a step of one row."""
+        if len(chosen) == 1 and not self._may_idle:
+            return chosen
+        return chosen.where(step.rows.slots[:, None] != step.pools.padding_slot, NO_EXPERT)
+
+    def __call__(self, rows: RoutedRows, shared: Callable[[], Tensor]) -> Tensor:
+        ops, spec, (up, down, places) = self._ops, self._spec, self._fetch(rows.chosen)
+        outputs = ops.experts(*rows, up, down, spec.swiglu_limit, spec.own.start, spec.total, places)
+        return ops.sum_experts(outputs, rows.chosen, spec.own, shared())
+
+
+def load_experts(spec: ExpertsSpec, weights: Weights) -> ResidentExperts | CachedExperts:
+    cache = weights.loaded.expert_cache
+    return CachedExperts(spec, weights, cache) if cache else ResidentExperts(spec, weights)

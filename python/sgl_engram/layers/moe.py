@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from sgl_engram.layers.experts import Dispatch, ExpertsSpec, ResidentExperts
+from sgl_engram.layers.experts import Dispatch, ExpertsSpec, load_experts
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
 from sgl_kernel_ext.reference.moe import HashRouter, Router
@@ -30,7 +30,7 @@ class MixtureOfExperts:
         own, routed, shared = layout.experts.of(count), weights / "experts", weights / "shared_experts"
         up = routed.expert_spec(["w1", "w3"], own, inner, hidden, rows=layout.expert_width)
         down = routed.expert_spec(["w2"], own, hidden, inner, columns=layout.expert_width)
-        self._experts = ResidentExperts(ExpertsSpec(up, down, own, count, self._limit), weights)
+        self._experts = load_experts(ExpertsSpec(up, down, own, count, self._limit), weights)
         self._shared_up = shared.fp8({"w1": inner, "w3": inner}, hidden, rows=layout.world)
         self._shared_down = shared.fp8({"w2": hidden}, inner, columns=layout.world)
 
@@ -39,7 +39,8 @@ class MixtureOfExperts:
         dispatch = Dispatch(x, self._parallel, step.common_rows)
         shared = step.streams.fork(lambda: self._shared(dispatch.x))
         chosen, weights = self._route(x, in_image, ids)
-        return dispatch.combine(self._experts(dispatch.routed(chosen, weights), shared)), chosen
+        routed = dispatch.routed(self._experts.needed(chosen, step), weights)
+        return dispatch.combine(self._experts(routed, shared)), chosen
 
     def _route(self, x: Tensor, in_image: Tensor, ids: Tensor | None) -> tuple[Tensor, Tensor]:
         if isinstance(self._router, Router):

@@ -95,6 +95,10 @@ class PackedSpec:
                 parts.append(replace(part, block=self._inputs_per_scale))
         return parts
 
+    def tensor_names(self, stack: int) -> list[str]:
+        """In the order of its `parts`."""
+        return [f"{name}.{kind}" for name in self.stacks[stack] for kind in ("weight", "scale")]
+
     def weight(self, codes: Tensor, scales: Tensor) -> Fp8Weight | Fp4Experts:
         if self.kind == "fp4":
             return Fp4Experts(codes, scales, input_block=self.block)
@@ -117,6 +121,19 @@ class PackedWeight(NamedTuple):
     prepare: Callable[[Any], Any]  # from the stored layout to its kernel's
 
 
+# Given rows' choices, it has those experts brought. It returns the up and down matrices, and the experts' places there.
+Fetch = Callable[[Tensor], tuple[Fp4Experts, Fp4Experts, Tensor]]
+
+
+class ExpertStore(Protocol):
+    """Keeps the FP4 experts that are not resident."""
+
+    def fetcher(self, up: PackedSpec, own: range) -> Fetch:
+        """For the layer that has these experts."""
+
+    def load(self, source: WeightSource) -> None: ...
+
+
 class MappedTable(NamedTuple):
     dtypes: dict[str, torch.dtype]  # by name
     repoint: Callable[..., None]  # takes each name's `MappedMatrix` in a new checkpoint
@@ -130,6 +147,7 @@ class LoadedWeights:
     direct: list[Part] = field(default_factory=list)  # whose destinations the model reads as they are
     packed: list[PackedWeight] = field(default_factory=list)
     mapped: list[MappedTable] = field(default_factory=list)
+    expert_cache: ExpertStore | None = None
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,14 @@ def start_runner(
     with phase("Loading weights"):
         options = model_options(args, config, plan, token_map)
         model = loader.load(
-            options, ops, device, dtype, parallel, lambda: raise_failed_builds(builds), plan.tables or "gpu"
+            options,
+            ops,
+            device,
+            dtype,
+            parallel,
+            lambda: raise_failed_builds(builds),
+            plan.tables or "gpu",
+            plan.experts,
         )
         if device.type == "cuda":
             torch.cuda.empty_cache()

@@ -7,6 +7,7 @@ import math
 import mmap
 import os
 import threading
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.layers.engram.tables.pages import advise
-from sgl_engram.layers.mapped_files import FileStamp, MappedMatrix
+from sgl_engram.layers.mapped_files import FileStamp, MappedMatrix, ServedFile
 from sgl_engram.layers.weights import Part
 from sgl_engram.model_loader.headers import StoredTensor, read_headers
 from sgl_engram.model_loader.inventory import UNPACKED_DTYPES, Inventory, list_problems
@@ -38,6 +39,7 @@ class Checkpoint:
         bind = functools.partial(torch.cuda.set_device, torch.cuda.current_device()) if pinned else None
         self._readers = ThreadPoolExecutor(_READERS, "checkpoint", bind)
         self._staging = threading.local()
+        self._served = weakref.WeakValueDictionary[Path, ServedFile]()
 
     def check(self, wanted: Inventory) -> None:
         """Refuse a checkpoint that does not hold exactly the wanted tensors, besides those that the model skips."""
@@ -58,11 +60,11 @@ class Checkpoint:
 
     def map(self, name: str) -> MappedMatrix:
         stored = self.tensors[name]
-        rows = stored.shape[0]
         try:
-            return MappedMatrix(stored.file, stored.stamp, stored.offset, rows, stored.nbytes // rows)
+            file = self._served[stored.file] = self._served.get(stored.file) or ServedFile(stored.file, stored.stamp)
         except OSError as error:
             raise StartupError(f"cannot map tensor {name} from {stored.file}: {error.strerror}") from None
+        return MappedMatrix(file, stored.offset, stored.shape[0], stored.nbytes // stored.shape[0])
 
     def dtype(self, name: str) -> torch.dtype:
         return UNPACKED_DTYPES.get(self.tensors[name].dtype, torch.uint8)

@@ -14,12 +14,13 @@ import torch
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from sgl_engram.configs.expert_placement import ExpertSizes
+from sgl_engram.configs.expert_placement import ExpertPlacement, ExpertSizes
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.ranks import RankLayout
 from sgl_engram.configs.table_placement import Placement
 from sgl_engram.distributed.groups import Parallel
-from sgl_engram.layers.weights import LoadedWeights, Part, Weights, WeightSource
+from sgl_engram.layers.expert_cache.cache import ExpertCache
+from sgl_engram.layers.weights import LoadedWeights, PackedWeight, Part, Weights, WeightSource
 from sgl_engram.model_loader.checkpoint import Checkpoint
 from sgl_engram.model_loader.identity import Checksummed, WeightIdentity
 from sgl_engram.model_loader.inventory import Inventory
@@ -75,6 +76,7 @@ class ModelLoader:
         if self.checkpoint:
             self.checkpoint.check(self.inventory)
         self.loaded, self.identity = LoadedWeights(), WeightIdentity(config.family.optional_prefixes, layout.world)
+        self.expert_cache: ExpertCache | None = None  # once it is loaded
 
     @functools.cached_property
     def inventory(self) -> Inventory:
@@ -104,13 +106,18 @@ class ModelLoader:
         table_bytes = sum(math.prod(part.shape) * size(part.destination) for part in tables)
         return WeightBytes(resident, table_bytes, self._expert_sizes(packing))
 
+    @property
+    def _expert_stacks(self) -> list[PackedWeight]:
+        """Each layer's up, and then its down."""
+        return [packed for packed in self._own.loaded.packed if packed.spec.kind == "fp4"]
+
     def _expert_sizes(self, packing: Layout) -> ExpertSizes:
-        stacks = [packed for packed in self._own.loaded.packed if packed.spec.kind == "fp4"]
-        if not stacks:
+        if not (stacks := self._expert_stacks):
             return ExpertSizes()
-        counts = [len(packed.spec.stacks) for packed in stacks[::2]]  # a layer has an up and a down stack
+        counts = [len(packed.spec.stacks) for packed in stacks[::2]]
         slot, stored = (sum(prepared_bytes(each.weight, form) for each in stacks) for form in (packing, Layout()))
-        return ExpertSizes(sum(counts), max(counts), slot // sum(counts), stored // sum(counts))
+        lent = stacks[0].weight.codes[0].nbytes
+        return ExpertSizes(sum(counts), max(counts), slot // sum(counts), stored // sum(counts), lent)
 
     def load(
         self,
@@ -121,9 +128,11 @@ class ModelLoader:
         parallel: Parallel,
         check: Callable[[], None] = lambda: None,
         tables: Placement = "gpu",
+        experts: ExpertPlacement | None = None,
     ) -> Model:
         """`check` is called between tensors, and ends the load by raising."""
         total = sum(self._values_read(part, tables) * self._value_bytes(part) for part in self.parts)
+        total -= experts.on_disk * experts.sizes.stored_bytes if experts else 0
         quiet = not (logger.isEnabledFor(logging.INFO) and sys.stderr.isatty())
         package = logging.getLogger("sgl_engram")
         with (
@@ -133,6 +142,10 @@ class ModelLoader:
             values = Checksummed(self.checkpoint, self.identity) if self.checkpoint else RandomWeights(device)
             source = _WithProgress(values, bar, self._value_bytes, check)
             weights = Weights(source, ops, device, dtype, parallel, tables, self.checkpoint, loaded=self.loaded)
+            if experts:
+                specs = [packed.spec for packed in self._expert_stacks]
+                self.expert_cache = ExpertCache(experts, list(zip(specs[::2], specs[1::2], strict=True)), weights)
+                self.loaded.expert_cache = self.expert_cache
             return self._family.build(self._config.family, options, weights)
 
     def _dry_run(self, layout: RankLayout) -> _DryRun:

@@ -57,7 +57,7 @@ def parse_manifest(
     dtypes: Sequence[str],
     shapes: Sequence[Sequence[int]],
     inventory: Inventory,
-    in_files: Collection[str],
+    only_from_disk: Mapping[str, str],
 ) -> list[ManifestEntry]:
     if not len(names) == len(dtypes) == len(shapes):
         raise StartupError(f"There are {len(names)} names, {len(dtypes)} dtypes and {len(shapes)} shapes.")
@@ -65,7 +65,7 @@ def parse_manifest(
     entries, problems = [], {name: "is listed twice" for name, count in Counter(names).items() if count > 1}
     for label, dtype, shape in zip(names, dtypes, shapes, strict=True):
         try:
-            entries.append(_parse_entry(label, dtype.removeprefix("torch."), tuple(shape), inventory, in_files))
+            entries.append(_parse_entry(label, dtype.removeprefix("torch."), tuple(shape), inventory, only_from_disk))
         except ValueError as error:
             problems[label] = str(error)
     if problems:
@@ -74,7 +74,7 @@ def parse_manifest(
 
 
 def _parse_entry(
-    label: str, dtype: str, shape: tuple[int, ...], inventory: Inventory, in_files: Collection[str]
+    label: str, dtype: str, shape: tuple[int, ...], inventory: Inventory, only_from_disk: Mapping[str, str]
 ) -> ManifestEntry:
     ranged = _ROWS.fullmatch(label)
     name, first, whole = ranged[1] if ranged else label, int(ranged[2]) if ranged else 0, shape
@@ -83,8 +83,8 @@ def _parse_entry(
         raise ValueError(f"has a dtype other than {', '.join(_STORED_DTYPES)}")
     if len(shape) > 8 or not all(0 < size < 2**40 for size in shape):
         raise ValueError("has an impossible shape")
-    if name in in_files:
-        raise ValueError("is a table that is read from its file, so only an update from disk can change it")
+    if name in only_from_disk:
+        raise ValueError(f"is {only_from_disk[name]}, so only an update from disk can change it")
     if spec and spec.quantised and stored in PLAIN_DTYPES:
         raise ValueError(f"is {dtype}, but the model holds it as {spec.role}: quantise it as the checkpoint does")
     if spec and ranged:

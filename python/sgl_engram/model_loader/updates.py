@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 
@@ -63,6 +64,7 @@ class WeightUpdater:
         self._peers = parallel.peers
         self._writer, self._mapped = WeightWriter(loader.loaded, device), loader.loaded.mapped
         self._in_files = [name for mapped in self._mapped for name in mapped.dtypes]
+        self._expert_cache = loader.loaded.expert_cache
         self._groups: dict[str, TrainerGroup] = {}
         self._waiting: dict[ManifestEntry, Tensor] = {}  # codes without their scales, and the reverse
         self._dirty: set[str] = set()  # labels that a failed update may have written in part
@@ -131,6 +133,8 @@ class WeightUpdater:
             self._writer.write(Checksummed(checkpoint, self._identity), names)
             for mapped, matrices in zip(self._mapped, mappings, strict=True):
                 mapped.repoint(*matrices)
+            if self._expert_cache:
+                self._expert_cache.load(Checksummed(checkpoint, self._identity))
             self._checksum_the_rest(checkpoint)
         self._waiting, self._dirty = {}, set()
         logger.info("The weights are now those of %s.", model_path)
@@ -187,13 +191,20 @@ class WeightUpdater:
                     "init_weights_update_group."
                 )
             with self._on_all_ranks():
-                entries = parse_manifest(names, dtypes, shapes, self._inventory, self._in_files)
+                entries = parse_manifest(names, dtypes, shapes, self._inventory, self._only_from_disk)
                 arriving = peak_bytes(entries, self._waiting)
                 self._check_free_memory(self._writer.scratch_bytes + (arriving if group.device == self._device else 0))
             self._receive_all(group, entries)
         except (UpdateRefused, UpdateBroken):
             self.close_groups(group_name)
             raise
+
+    @functools.cached_property
+    def _only_from_disk(self) -> dict[str, str]:
+        """The tensors that a trainer cannot send, and what each is. All ranks have the same."""
+        specs = self._inventory.specs if self._expert_cache else {}
+        cached = {name: "a cached expert's" for name, spec in specs.items() if spec.role.startswith("fp4")}
+        return dict.fromkeys(self._in_files, "a table that is read from its file") | cached
 
     def _receive_all(self, group: TrainerGroup, entries: Sequence[ManifestEntry]) -> None:
         used = [entry for entry in entries if entry.name in self._inventory.specs]

@@ -27,6 +27,7 @@ OTHER_FAMILIES = {"add_rms_norm", "softmax_route", "sort_routes", "plain_experts
 OTHER_FAMILIES |= {"rotate_and_store", "paged_attend"}
 RUN_OPS = {op for op in OP_NAMES if not op.startswith(("prepare_", "ngram_"))} - OTHER_FAMILIES - {"mask_tokens"}
 RUN_OPS -= {"hash_route", "hyper_enter"}  # V4's
+RUN_OPS -= {"admit_experts", "copy_experts", "store_experts"}  # the expert cache's
 FAITHFUL = {name: getattr(Ops, name) for name in OP_NAMES}
 
 

@@ -26,7 +26,7 @@ from sgl_engram.layers.weights import Weights
 from sgl_engram.model_loader.checkpoint import Checkpoint
 from sgl_engram.model_loader.random_weights import RandomWeights
 from sgl_kernel_ext.graphs import Buckets, capturing
-from sgl_kernel_ext.host import driver, staging
+from sgl_kernel_ext.host import driver, native, staging
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.streams import SideStreams, Streams
 from sgl_kernel_ext.table import PORTABLE
@@ -272,7 +272,7 @@ class TestWhatAMachineMayLack(Tables):
         self.assertRegex("\n".join(logs.output), pattern)
 
     def without_compiler(self):
-        staging._extension.cache_clear()
+        native.extension.cache_clear()
         return mock.patch.dict(os.environ, CC=str(self.folder / "no-compiler"))
 
     def without_pinning(self):

@@ -18,7 +18,7 @@ from sgl_engram.configs.ranks import RankLayout
 from sgl_engram.layers.weights import Part
 from sgl_engram.model_loader.checkpoint import Checkpoint
 from sgl_engram.model_loader.headers import read_headers
-from sgl_kernel_ext.host import staging
+from sgl_kernel_ext.host import native, staging
 from testkit.fixtures import TINY_CHECKPOINT
 from testkit.in_process import InProcess
 from testkit.processes import wait_until
@@ -123,7 +123,7 @@ class TestServedFiles(unittest.TestCase):
 
     def test_any_other_bus_error_still_ends_the_process(self):
         library = self.root / "gather_rows.so"
-        subprocess.run(["cc", "-shared", "-fPIC", "-pthread", staging._SOURCE, "-o", library], check=True)
+        subprocess.run(["cc", "-shared", "-fPIC", "-pthread", *native.SOURCES, "-o", library], check=True)
         program = "import ctypes, signal, sys; ctypes.CDLL(sys.argv[1]); signal.raise_signal(signal.SIGBUS)"
         ended = subprocess.run([sys.executable, "-c", program, library], cwd=self.root, check=False)
         self.assertEqual(ended.returncode, -signal.SIGBUS)

@@ -68,7 +68,7 @@ class FileStager:
             return self._to_gpu.start(ids)
         members = self._members()
         rows, owners = np.divmod(ids.numpy(), len(members))
-        staged = np.empty((len(ids), sum(field.array.shape[1] for field in members[0])), np.uint8)
+        staged = np.empty((len(ids), sum(field.row_bytes for field in members[0])), np.uint8)
         for index, fields in enumerate(members):
             staged[owners == index] = np.hstack([field.read(rows[owners == index]) for field in fields])
         return lambda: torch.from_numpy(staged)
@@ -81,9 +81,9 @@ class FileStager:
 
     def check(self) -> None:
         for matrix in self._matrices:
-            matrix.check()
+            matrix.file.check()
         if self._to_gpu and self._to_gpu.failed:
-            files = " or ".join(sorted({str(matrix.file) for matrix in self._matrices}))
+            files = " or ".join(sorted({str(matrix.file.path) for matrix in self._matrices}))
             raise StartupError(f"cannot read {files}, which is being served: the disk reported an error")
 
     def _members(self) -> list[Sequence[MappedMatrix]]:

@@ -1,0 +1,239 @@
+"""The expert cache in Triton. One program plans, and does little unless there is a miss. A few programs copy."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
+from sgl_kernel_ext.reference import expert_cache as reference
+from sgl_kernel_ext.reference.expert_cache import Directory, Moves
+from sgl_kernel_ext.weights import Fp4Experts
+
+_NOWHERE, _KEPT = tl.constexpr(reference.NOWHERE), tl.constexpr(reference.KEPT)
+_RECENT_SHIFT, _LASTING_SHIFT = tl.constexpr(reference.RECENT_SHIFT), tl.constexpr(reference.LASTING_SHIFT)
+_RECENT_GAIN, _LASTING_GAIN = tl.constexpr(reference.RECENT_GAIN), tl.constexpr(reference.LASTING_GAIN)
+_WRITE_BACKS, _FETCHES, _READS = (tl.constexpr(index) for index in range(3))
+_PLANNER_WARPS = 16
+_COPIERS, _COPIER_WARPS, _COPIED_WORDS = 32, 8, 4096  # 512 KB in flight, which is 10 us of PCIe 5.0
+
+
+@triton.jit
+def _count_uses(
+    chosen: tl.tensor, routes: tl.tensor, first: tl.tensor, count: tl.tensor, uses: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """How many routes chose each expert here, and how many chose one anywhere."""
+    lanes, real, start = tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.int32), 0
+    while start < routes:
+        choice = tl.load(chosen + start + lanes, start + lanes < routes, other=-1)
+        tl.atomic_add(uses + choice - first, 1, (choice >= first) & (choice < first + count), sem="relaxed")
+        real += (choice >= 0).to(tl.int32)
+        start += BLOCK
+    tl.debug_barrier()
+    return tl.where(lanes < count, tl.atomic_xchg(uses + lanes, 0, lanes < count, sem="relaxed"), 0), tl.sum(real)
+
+
+@triton.jit
+def _list_moves(
+    moves: tl.tensor,
+    most: tl.tensor,
+    counts: tl.tensor,
+    KIND: tl.constexpr,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    made: tl.tensor,
+) -> None:
+    places = moves + 2 * KIND * most + tl.cumsum(made.to(tl.int32)) - 1
+    tl.store(places, sources, made)
+    tl.store(places + most, targets, made)
+    tl.atomic_add(counts + 1 + KIND, tl.sum(made.to(tl.int64)), sem="relaxed")
+
+
+@triton.jit
+def _take_slots(missing: tl.tensor, slot_worth: tl.tensor, locked: tl.tensor, SLOTS: tl.constexpr) -> tl.tensor:
+    """The slot of least worth for the first that is missing, and so on. Each takes a microsecond, and its copy 400."""
+    slots = tl.arange(0, triton.next_power_of_2(SLOTS))
+    free = tl.load(locked + slots, slots < SLOTS, other=1) == 0
+    offered = tl.where(free, tl.load(slot_worth + slots, slots < SLOTS), _KEPT)
+    turns, taken = tl.cumsum(missing.to(tl.int32)), tl.full(missing.shape, _NOWHERE, tl.int32)
+    turn, last = 1, tl.max(turns)
+    while turn <= last:
+        least = tl.argmin(offered, 0)
+        offered = tl.where(slots == least, _KEPT, offered)
+        taken = tl.where(missing & (turns == turn), least, taken)
+        turn += 1
+    return taken
+
+
+@triton.jit
+def _worth_of(experts: tl.tensor, real: tl.tensor, scores: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+    return tl.load(scores + experts, real, other=0) + tl.load(scores + EXPERTS + experts, real, other=0)
+
+
+@triton.jit
+def _take_records(
+    evicted: tl.tensor,
+    unsaved: tl.tensor,
+    base: tl.tensor,
+    count: tl.tensor,
+    slot_of: tl.tensor,
+    scores: tl.tensor,
+    record_owners: tl.tensor,
+    EXPERTS: tl.constexpr,
+    RECORDS: tl.constexpr,
+) -> tl.tensor:
+    """A record or none for each of the `evicted` that is `unsaved`."""
+    records = tl.arange(0, triton.next_power_of_2(RECORDS))
+    owners = tl.load(record_owners + records, records < RECORDS, other=base)
+    offered = _worth_of(owners, records < RECORDS, scores, EXPERTS)
+    offered = tl.where(tl.load(slot_of + owners) < 0, offered, -1 - offered)
+    offered = tl.where((owners >= base) & (owners < base + count), _KEPT, offered)
+    worth, turns = _worth_of(evicted, unsaved, scores, EXPERTS), tl.cumsum(unsaved.to(tl.int32))
+    taken, turn, last = tl.full(evicted.shape, _NOWHERE, tl.int32), 1, tl.max(turns)
+    while turn <= last:
+        price, least = tl.min(offered, 0, return_indices=True)
+        takes = unsaved & (turns == turn) & (price < worth)
+        offered = tl.where((records == least) & (tl.max(takes.to(tl.int32)) > 0), _KEPT, offered)
+        taken = tl.where(takes, least, taken)
+        turn += 1
+    return taken
+
+
+@triton.jit(
+    do_not_specialize=["routes", "top_k", "first", "count", "base", "scored", "most"],
+    do_not_specialize_on_alignment=["chosen"],
+)
+def _admit(
+    chosen: tl.tensor,
+    routes: tl.tensor,
+    top_k: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    base: tl.tensor,
+    scored: tl.tensor,
+    moves: tl.tensor,
+    most: tl.tensor,
+    counts: tl.tensor,
+    slot_of: tl.tensor,
+    record_of: tl.tensor,
+    scores: tl.tensor,
+    uses: tl.tensor,
+    slot_owners: tl.tensor,
+    slot_worth: tl.tensor,
+    locked: tl.tensor,
+    record_owners: tl.tensor,
+    EXPERTS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    RECORDS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Threads read what others have written, so each phase ends with a barrier."""
+    lanes = tl.arange(0, BLOCK)
+    experts, real = base + lanes, lanes < count
+    pdl_wait(PDL)
+    slots = tl.load(slot_of + experts, real, other=_NOWHERE)
+    recent, lasting = tl.load(scores + experts, real), tl.load(scores + EXPERTS + experts, real)
+    for row in tl.static_range(6):
+        tl.store(moves + row * most + lanes, _NOWHERE, lanes < most)
+    used, real_routes = _count_uses(chosen, routes, first, count, uses + base, BLOCK)
+    rows = tl.cdiv(real_routes, top_k)
+    if (scored != 0) & (rows > 0):
+        recent += used * (_RECENT_GAIN // rows) + (-recent >> _RECENT_SHIFT)
+        lasting += used * (_LASTING_GAIN // rows) + (-lasting >> _LASTING_SHIFT)
+        tl.store(scores + experts, recent, real)
+        tl.store(scores + EXPERTS + experts, lasting, real)
+    worth, hit, missing = recent + lasting, (used > 0) & (slots >= 0), (used > 0) & (slots < 0)
+    tally = tl.sum(hit.to(tl.int32) + (missing.to(tl.int32) << 16))
+    tl.atomic_add(counts, (tally & 0xFFFF).to(tl.int64), sem="relaxed")
+    tl.store(slot_worth + slots, tl.where(hit & (tally > 0xFFFF), _KEPT, worth), slots >= 0)
+    if tally > 0xFFFF:
+        records = tl.load(record_of + experts, missing)
+        tl.debug_barrier()
+        taken = _take_slots(missing, slot_worth, locked, SLOTS)
+        evicted = tl.load(slot_owners + taken, missing, other=_NOWHERE)
+        tl.debug_barrier()
+        tl.store(slot_of + evicted, _NOWHERE, evicted >= 0)
+        tl.store(slot_of + experts, taken, missing)
+        tl.store(slot_owners + taken, experts, missing)
+        tl.store(slot_worth + tl.where(missing, taken, slots), worth, used > 0)
+        _list_moves(moves, most, counts, _FETCHES, records, taken, missing & (records >= 0))
+        _list_moves(moves, most, counts, _READS, experts, taken, missing & (records < 0))
+        if RECORDS > 0:
+            unsaved = tl.load(record_of + evicted, evicted >= 0, other=0) < 0
+            tl.debug_barrier()
+            if tl.max(unsaved.to(tl.int32)) > 0:
+                given = _take_records(evicted, unsaved, base, count, slot_of, scores, record_owners, EXPERTS, RECORDS)
+                dropped = tl.load(record_owners + given, given >= 0)
+                tl.debug_barrier()
+                tl.store(record_of + dropped, _NOWHERE, given >= 0)
+                tl.store(record_of + evicted, given, given >= 0)
+                tl.store(record_owners + given, evicted, given >= 0)
+                _list_moves(moves, most, counts, _WRITE_BACKS, taken, given, given >= 0)
+
+
+def admit_experts(chosen: Tensor, own: range, base: int, directory: Directory, counts: Tensor, scored: bool) -> Moves:
+    most = min(chosen.numel(), len(own))
+    moves = chosen.new_empty(3, 2, most)
+    routing = (chosen.contiguous(), chosen.numel(), chosen.shape[1], own.start, len(own), base, int(scored))
+    sizes = map(len, (directory.slot_of, directory.slot_owners, directory.record_owners))
+    block = max(triton.next_power_of_2(len(own)), 32 * _PLANNER_WARPS)
+    _admit[(1,)](
+        *routing, moves, most, counts, *vars(directory).values(), *sizes, block,
+        num_warps=_PLANNER_WARPS, **pdl_launch(),
+    )  # fmt: skip
+    return Moves(*moves)
+
+
+@triton.jit(do_not_specialize=["most"], do_not_specialize_on_alignment=["origins", "destinations"])
+def _copy(
+    sources: tl.tensor,
+    targets: tl.tensor,
+    origins: tl.tensor | None,
+    destinations: tl.tensor,
+    most: tl.tensor,
+    SOURCE_STRIDES: tl.constexpr,
+    TARGET_STRIDES: tl.constexpr,
+    SIZES: tl.constexpr,
+    WORDS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """The next kernel is not let in early: it would hold SMs that the shared expert can use meanwhile."""
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+    move, target = 0, tl.load(destinations)
+    while target != _NOWHERE:
+        source = move if origins is None else tl.load(origins + move)
+        for part in tl.static_range(len(SIZES)):
+            read = sources[part] + source * tl.full([], SOURCE_STRIDES[part], tl.int64)
+            written = targets[part] + target * tl.full([], TARGET_STRIDES[part], tl.int64)
+            chunk = tl.program_id(0)
+            while chunk * WORDS < SIZES[part]:
+                words = chunk * WORDS + tl.arange(0, WORDS)
+                values = tl.load(read + words, words < SIZES[part], volatile=True)  # the host may have written
+                tl.store(written + words, values, words < SIZES[part])
+                chunk += tl.num_programs(0)
+        move += 1
+        target = tl.load(destinations + move, move < most, other=_NOWHERE)
+
+
+def _launch_copy(
+    sources: Sequence[Tensor], targets: Sequence[Tensor], origins: Tensor | None, destinations: Tensor
+) -> None:
+    read, written = (tuple(each.flatten(1).view(torch.int32) for each in side) for side in (sources, targets))
+    strides = (tuple(each.stride(0) for each in side) for side in (read, written))
+    sizes = tuple(each.shape[1] for each in read)
+    _copy[(min(_COPIERS, triton.cdiv(max(sizes), _COPIED_WORDS)),)](
+        read, written, origins, destinations, len(destinations), *strides, sizes, _COPIED_WORDS,
+        num_warps=_COPIER_WARPS, **pdl_launch(),
+    )  # fmt: skip
+
+
+def copy_experts(sources: Sequence[Tensor], targets: Sequence[Tensor], pairs: Tensor) -> None:
+    _launch_copy(sources, targets, *pairs)
+
+
+def store_experts(stored: Fp4Experts, pool: Fp4Experts, slots: Tensor) -> None:
+    _launch_copy((stored.codes, stored.scales), (pool.codes, pool.scales), None, slots)
