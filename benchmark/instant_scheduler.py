@@ -25,6 +25,7 @@ from sgl_engram.sampling.logprobs import Scores
 from sgl_engram.scheduler.dp_router import DataParallelRouter
 from sgl_engram.scheduler.event_loop import EventLoop
 from sgl_engram.scheduler.grammar_queue import GrammarQueue
+from sgl_engram.scheduler.prefill_budget import StepLimits
 from sgl_engram.scheduler.ranks import Ranks
 from sgl_engram.scheduler.scheduler import Scheduler
 from sgl_kernel_ext.ops import Ops
@@ -86,7 +87,7 @@ def serve(args: ServerArgs, channel: SchedulerChannel, rendezvous: Rendezvous) -
     runner, routing = _InstantRunner(), RoutingPool(SIZES.pages, SIZES.page_size, LAYERS, EXPERTS_PER_TOKEN)
     memory = KVCacheManager(StatePools(spec, SIZES, torch.device("cpu")), routing, caching=True)
     channel.send(Ready("cpu", tokens, SIZES.slots, {}))
-    scheduler = Scheduler(args, spec.cone, 8192, memory, None, ranks.send)
+    scheduler = Scheduler(args, spec.cone, StepLimits.of(args, 8192), memory, None, ranks.send)
     loop = EventLoop(scheduler, runner, ranks)
     if folder := os.environ.get(FOLDER_VARIABLE):
         _meter_steps(loop, runner, StallMeter(folder, "scheduler"))

@@ -47,6 +47,14 @@ class Rows:
     def __getitem__(self, part: slice) -> "Rows":
         return Rows(self.table[:, part])
 
+    def alone(self, part: slice) -> "Rows":
+        """Those rows as a forward of their own, which finds the earlier ones in the rings."""
+        rows = Rows(self.table[:, part].clone(memory_format=torch.contiguous_format))
+        places = torch.arange(len(rows), dtype=torch.int32, device=rows.table.device)
+        rows.before.clamp_max_(places)
+        rows.after.clamp_max_(len(rows) - 1 - places)
+        return rows
+
     def once(self, function: Callable[..., Result], *args: Hashable) -> Result:
         """`function(self, *args)`, which the layers of an eager forward share. A graph's rows change, so cannot."""
         if (key := (function, *args)) not in self._shared:

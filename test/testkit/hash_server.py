@@ -9,6 +9,7 @@ from sgl_engram.mem_cache.routing_pool import RoutingPool
 from sgl_engram.mem_cache.state_pools import PoolSizes, StatePools
 from sgl_engram.protocol.messages import Control, Generate, LogprobParams, SamplingParams
 from sgl_engram.scheduler.event_loop import EventLoop
+from sgl_engram.scheduler.prefill_budget import StepLimits
 from sgl_engram.scheduler.ranks import Ranks
 from sgl_engram.scheduler.scheduler import Scheduler
 from sgl_engram.speculative.policy import VerifyPolicy
@@ -43,7 +44,7 @@ class HashServer:
         if self.copies:
             self.copies.watch(self.runner)
         policy = VerifyPolicy(drafts, 3, None) if drafts else None
-        self.scheduler = Scheduler(args, pools.spec.cone, chunk, self.memory, policy, self.replies)
+        self.scheduler = Scheduler(args, pools.spec.cone, StepLimits.of(args, chunk), self.memory, policy, self.replies)
         self.loop = EventLoop(self.scheduler, self.runner, ranks or Ranks(Parallel(), hash_model.LAYERS + 1))
         self.step = self.loop.step
 

@@ -12,9 +12,8 @@ from sgl_engram.mem_cache.routing_pool import Routing
 from sgl_engram.protocol.messages import TokenLogprobs
 
 
-@dataclass(
-    slots=True
-)  # as `SpanResult`, it is made for each request in each step, and a frozen one costs four times more
+# Not frozen, nor is `SpanResult`: there is one for each request in each step, and it would take four times as long.
+@dataclass(slots=True)
 class Span:
     """The rows of one request in a step. Past its prefill, these are upper bounds until its results are in."""
 

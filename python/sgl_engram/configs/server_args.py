@@ -23,6 +23,7 @@ LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 
 NANO_PATH = str(Path(__file__).parents[1] / "data" / "v41-nano")
+MIXED_PREFILL_SIZE = 1792  # unless it is given, or experts are cached
 PAGE_SIZES = tuple(2**power for power in range(9))
 
 
@@ -94,8 +95,8 @@ class ServerArgs:
     max_prefill_tokens: Positive | None = _flag(None, "A further limit on the prompt tokens in one step.")
     page_size: int | None = _flag(None, "Tokens in a KV page: a power of two up to 256. By default 64; 128 for V4.")
     schedule_policy: Literal["fcfs", "lpm"] = _flag("fcfs", "Admit by arrival, or longest cached prefix first.")
-    mixed_prefill_size: Positive = _flag(
-        1792, "Most prompt tokens in a step while requests decode. A token that skips layers counts for less."
+    mixed_prefill_size: Positive | None = _flag(
+        None, "Most prompt tokens in a step while requests decode. A token that skips layers counts for less."
     )
     prefill_decode_interval: Count | None = _flag(
         None, "Keep prefill chunks out of decode steps, and take this many decode steps between two chunks."

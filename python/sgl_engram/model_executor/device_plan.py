@@ -8,7 +8,7 @@ from sgl_engram.batch.schedule_batch import max_mixed_rows
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.expert_placement import ExpertPlacement
 from sgl_engram.configs.model_config import ModelConfig
-from sgl_engram.configs.server_args import ServerArgs
+from sgl_engram.configs.server_args import MIXED_PREFILL_SIZE, ServerArgs
 from sgl_engram.configs.state import StateSpec
 from sgl_engram.configs.table_placement import Placement
 from sgl_engram.configs.units import show_bytes, show_uses
@@ -136,7 +136,8 @@ def _plan_steps(inputs: PlanInputs, slots: int, longest: int, cached: bool) -> t
     chunk = min(chunk, args.max_prefill_tokens or chunk)
     chunk = max(chunk // args.attn_dp_size, 1)  # the experts see every group's rows at once
     drawn = slots + min(slots, MAX_SPECULATING) * config.drafts  # prompts can end beside the verify blocks
-    rows = chunk + drawn if cached else max(chunk, max_mixed_rows(chunk, args.mixed_prefill_size) + drawn)
+    mixed = chunk if cached else max_mixed_rows(chunk, args.mixed_prefill_size or MIXED_PREFILL_SIZE)
+    rows = max(chunk, mixed + drawn)
     activations = _activation_bytes(inputs, rows * args.attn_dp_size, longest)
     logits = _LOGIT_COPIES * max(drawn, SCORED_ROWS_AT_ONCE) * config.vocab_size * 4
     return chunk, rows, int(_FRAGMENTATION * max(activations, logits)) + _RUNTIME_BYTES[inputs.device]

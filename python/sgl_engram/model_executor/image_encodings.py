@@ -22,12 +22,15 @@ class ImageEncodings:
         self._cached: OrderedDict[bytes, Tensor] = OrderedDict()
         self._rows = 0
 
-    def overlay(self, embedded: Tensor, spans: Sequence[Span]) -> None:
-        """Replace the rows of `embedded` [rows, hidden] that lie in images. A span may cover any part of one."""
-        row = 0
+    def overlay(self, embedded: Tensor, spans: Sequence[Span], row: int = 0) -> None:
+        """Replace the rows of `embedded` [rows, hidden] that lie in images. A span may cover any part of one.
+
+        The spans follow each other from `row` on, and may begin before `embedded` or end after it.
+        """
         for span in spans:
+            start, stop = span.start + max(-row, 0), min(span.end, span.start + len(embedded) - row)
             for image in span.req.images:
-                first, end = max(image.start, span.start), min(image.start + image.length, span.end)
+                first, end = max(image.start, start), min(image.start + image.length, stop)
                 if first < end:
                     rows = self._encoding(image)[first - image.start : end - image.start]
                     embedded[row + first - span.start : row + end - span.start] = rows

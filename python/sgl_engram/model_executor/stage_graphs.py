@@ -16,6 +16,7 @@ from torch import Tensor
 from sgl_engram.batch.forward_batch import padding_rows
 from sgl_engram.layers.step import Results, Step, bounded_by
 from sgl_engram.mem_cache.state_pools import StatePools
+from sgl_engram.model_executor.moving_rows import put_rows
 from sgl_engram.models.base import Carry, Model, Stage, Tokens, map_carry
 from sgl_kernel_ext.graphs import BreakableGraph, bucket_for
 from sgl_kernel_ext.rows import Rows
@@ -100,11 +101,7 @@ class StageGraphs:
         """Put [rows, ...] at the start of its fixed buffer."""
         if name not in self._buffers:
             self._buffers[name] = tensor.new_zeros(self._buckets[-1], *tensor.shape[1:])
-        place = self._buffers[name][: len(tensor)]
-        if place.data_ptr() == tensor.data_ptr():
-            return place
-        moves_up = place.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr()
-        return place.copy_(tensor.clone() if moves_up else tensor)
+        return put_rows(self._buffers[name], tensor)
 
 
 def _call_with(step: Step, call: Callable[[Step], Any]) -> Any:

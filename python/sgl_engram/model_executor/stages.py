@@ -4,18 +4,16 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from sgl_engram.batch.forward_batch import ForwardBatch, StageRows
 from sgl_engram.layers.step import Step, bounded_by
 from sgl_engram.mem_cache.state_pools import StatePools
+from sgl_engram.model_executor.moving_rows import select_rows, surviving_rows
 from sgl_engram.model_executor.stage_graphs import StageGraphs
 from sgl_engram.model_executor.tail_event import TailEvent, first_tail_stage
 from sgl_engram.models.base import Carry, Features, Model, Tokens, map_carry
 from sgl_kernel_ext.streams import Streams
-
-_ALIGNMENT = 16  # bytes, that kernels may assume of their inputs
 
 
 def run_stages(
@@ -59,16 +57,8 @@ def _prefetch(model: Model, batch: ForwardBatch, entry: Step) -> dict[int, Calla
 
 
 def _join(fetched: Callable[[], Tensor], stages: Sequence[StageRows]) -> Tensor:
-    """The entry stage's values, less the rows that have been dropped by the last of `stages`."""
-    values = fetched()
-    if not (selectors := [stage.kept for stage in stages if stage.kept is not None]):
-        return values
-    places = torch.arange(len(values), device=values.device)
-    for kept in selectors:
-        places = places[kept]
-    return values.index_select(0, places)
+    return surviving_rows(fetched(), stages)
 
 
 def _select(kept: Tensor | slice, _name: str, tensor: Tensor) -> Tensor:
-    rows = tensor[kept] if isinstance(kept, slice) else tensor.index_select(0, kept)
-    return rows.clone() if rows.data_ptr() % _ALIGNMENT else rows
+    return select_rows(tensor, kept)

@@ -20,6 +20,7 @@ from sgl_engram.protocol.channel import Channel
 from sgl_engram.protocol.messages import ToFront
 from sgl_engram.scheduler.dp_router import DataParallelRouter
 from sgl_engram.scheduler.event_loop import EventLoop
+from sgl_engram.scheduler.prefill_budget import StepLimits
 from sgl_engram.scheduler.ranks import Ranks
 from sgl_engram.scheduler.scheduler import Scheduler
 from sgl_engram.speculative.policy import VerifyPolicy
@@ -29,7 +30,8 @@ class Assembly:
     """The parts that are slow to make, and that the warm-up shares with the real one."""
 
     def __init__(self, args: ServerArgs, config: ModelConfig, plan: MemoryPlan, runner: ModelRunner) -> None:
-        self._args, self._config, self._chunk, self._runner = args, config, plan.chunk, runner
+        self._args, self._config, self._runner = args, config, runner
+        self._limits = StepLimits.of(args, plan.chunk)
         file = config.tokenizer_file
         self.guides = Guides(GrammarCompiler(file, config.vocab_size, config.eos_token_ids) if file else None)
         self.completions = Completions(runner.parallel.layout.attention.count)
@@ -59,7 +61,7 @@ class Assembly:
             routing = RoutingPool(pages, config.page_size, config.num_layers, config.experts_per_token)
         kv_cache = KVCacheManager(pools, routing, not args.disable_radix_cache, self.host_pools)
         policy = VerifyPolicy(speculator.block, speculator.max_requests, self._costs) if speculator else None
-        scheduler = Scheduler(args, pools.spec.cone, self._chunk, kv_cache, policy, send)
+        scheduler = Scheduler(args, pools.spec.cone, self._limits, kv_cache, policy, send)
         return EventLoop(scheduler, runner, ranks or self.ranks(None), importer, exporter)
 
     def ranks(self, front: Channel | None) -> Ranks:

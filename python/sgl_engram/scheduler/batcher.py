@@ -8,17 +8,17 @@ from sgl_engram.batch.schedule_batch import Span, max_mixed_rows
 from sgl_engram.mem_cache.kv_cache_manager import KVCacheManager
 from sgl_engram.mem_cache.radix_cache import CacheKey
 from sgl_engram.protocol.messages import Prefilled
-from sgl_engram.scheduler.prefill_budget import PrefillBudget, mixed_work, work_of
+from sgl_engram.scheduler.prefill_budget import PrefillBudget, StepLimits, mixed_work, work_of
 from sgl_engram.scheduler.prefill_planner import PrefillPlanner
 from sgl_engram.scheduler.waiting_queue import WaitingQueue
 
 
 class Batcher:
     def __init__(
-        self, kv_cache: KVCacheManager, planner: PrefillPlanner, chunk: int, mixed_size: int, longest_prefix_first: bool
+        self, kv_cache: KVCacheManager, planner: PrefillPlanner, limits: StepLimits, longest_prefix_first: bool
     ) -> None:
-        self._kv_cache, self._planner, self._chunk = kv_cache, planner, chunk
-        self._mixed_size = mixed_size
+        self._kv_cache, self._planner = kv_cache, planner
+        self._chunk, self._mixed_size = limits.rows, limits.mixed_size
         self.waiting = WaitingQueue(
             (lambda req: kv_cache.match_prefix(req.cache_key)) if longest_prefix_first else None
         )

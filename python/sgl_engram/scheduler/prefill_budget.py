@@ -5,12 +5,38 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self
 
 from sgl_engram.batch.req import Req, Run
 from sgl_engram.batch.schedule_batch import Span
+from sgl_engram.configs.server_args import MIXED_PREFILL_SIZE, ServerArgs
 
 # Top and named logprobs of prompts in one step. Each becomes Python objects in two processes, while all streams wait.
 MAX_SCORES = 1 << 18
+
+_ROW_SECONDS = 1e-6  # that a Hopper GPU takes for one row of one layer
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    rows: int  # of prompts
+    mixed_size: int  # see `mixed_work`
+    copies_experts: bool = False  # if so, a step with a prompt may keep the host for seconds
+
+    @classmethod
+    def of(cls, args: ServerArgs, chunk: int) -> Self:
+        return cls(chunk, args.mixed_prefill_size or MIXED_PREFILL_SIZE)
+
+    @classmethod
+    def with_cached_experts(cls, args: ServerArgs, chunk: int, room: int, sweep_seconds: float, layers: int) -> Self:
+        """Any step of many rows copies all absent experts, so it is filled until computing takes as long as copying.
+
+        Cutting a prompt sooner would copy them again, and shorten no stream's wait. There is memory for `room` rows.
+        """
+        balanced = int(sweep_seconds / (layers * _ROW_SECONDS)) // args.attn_dp_size
+        asked = args.max_prefill_tokens // args.attn_dp_size if args.max_prefill_tokens else room
+        rows = max(min(2 * balanced, room, asked), chunk)
+        return cls(rows, args.mixed_prefill_size or max(3 * balanced, MIXED_PREFILL_SIZE), copies_experts=True)
 
 
 @dataclass

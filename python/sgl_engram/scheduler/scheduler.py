@@ -15,6 +15,7 @@ from sgl_engram.model_executor.runner import Pending
 from sgl_engram.protocol import messages
 from sgl_engram.protocol.messages import Command, Load, Output, Outputs, Prefilled, ToFront, ToScheduler
 from sgl_engram.scheduler.batcher import Batcher
+from sgl_engram.scheduler.prefill_budget import StepLimits
 from sgl_engram.scheduler.prefill_planner import PrefillPlanner
 from sgl_engram.scheduler.results import NOT_FINITE, absorb, final_output, settle
 from sgl_engram.scheduler.step_counters import count_step
@@ -27,7 +28,7 @@ class Scheduler:
         self,
         args: ServerArgs,
         cone: Cone,
-        chunk: int,
+        limits: StepLimits,
         kv_cache: KVCacheManager,
         verify_policy: VerifyPolicy | None,
         send: Callable[[ToFront], None],
@@ -36,9 +37,8 @@ class Scheduler:
         self._overlap, self._decode_interval = not args.disable_overlap_schedule, args.prefill_decode_interval or 0
         self._mixed = args.enable_mixed_chunk or args.prefill_decode_interval is None
         self._planner = planner = PrefillPlanner(cone, args.decoder_replay, kv_cache, send)
-        self._batcher = Batcher(
-            kv_cache, planner, chunk, args.mixed_prefill_size, longest_prefix_first=args.schedule_policy == "lpm"
-        )
+        self._batcher = Batcher(kv_cache, planner, limits, longest_prefix_first=args.schedule_policy == "lpm")
+        self._slow_prefills = limits.copies_experts
         self._verify_policy = verify_policy
         self._reqs: dict[int, Req] = {}
         self._arrivals = itertools.count()
@@ -80,6 +80,8 @@ class Scheduler:
         """`streaming` keeps the step short even if it has no decode: a stream may sit it out, or be another group's."""
         if self._paused:
             return ScheduleBatch()
+        if self._slow_prefills and (self._batcher.waiting or self._batcher.chunked_reqs):
+            self.collect()  # or its tokens would wait until the prompt has been queued
         batch = self._next_mixed(streaming) if self._mixed else self._next_unmixed()
         if batch:
             count_step(self._totals, batch, self._cone)
