@@ -43,6 +43,11 @@ def status_line(before: Load, now: Load, seconds: float, capacity: int) -> str:
     ]
     if verifies := gained("num_verifies"):
         parts.append(f"accept length {gained('num_verified_tokens') / verifies:.2f}")
+    if needed := gained("num_expert_hits") + gained("num_expert_misses"):
+        moved = f"experts {gained('num_expert_hits') / needed:.1%} hit"
+        moved += f" with {gained('expert_host_bytes') / seconds / 1e9:.2f} GB/s from the host"
+        disk = gained("expert_disk_bytes")
+        parts.append(moved + (f" and {disk / seconds / 1e9:.2f} GB/s from disk" if disk else ""))
     events = {
         "retractions": gained("num_retractions"),
         "hand-offs": gained("num_finished_handoffs"),

@@ -16,6 +16,7 @@ from sgl_engram.mem_cache.routing_pool import Routing
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.decode_graphs import DecodeGraphs
 from sgl_engram.model_executor.device_plan import MAX_SPECULATING, SCORED_ROWS_AT_ONCE
+from sgl_engram.model_executor.expert_meter import ExpertMeter
 from sgl_engram.model_executor.image_encodings import ImageEncodings
 from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
 from sgl_engram.model_executor.pending_step import PendingStep, SampledTokens, fetch_routing
@@ -71,6 +72,7 @@ class ModelRunner:
         self.decode_graphs: DecodeGraphs | None = None
         self.stage_graphs: StageGraphs | None = None
         self._tail = TailEvent(self._device)
+        self.expert_meter = ExpertMeter()
 
     @torch.inference_mode()
     def capture_graphs(self, decode_buckets: Sequence[int], stage_buckets: Sequence[int]) -> None:
@@ -156,6 +158,7 @@ class ModelRunner:
             output.prompt_logprobs,
             verified,
             self._tail.wait,
+            self.expert_meter.fetch(),
         )
 
     def feed_back(self, tokens: Tensor, block: Block) -> None:

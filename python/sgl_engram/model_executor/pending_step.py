@@ -59,10 +59,12 @@ class PendingStep:
     prompt_logprobs: dict[int, list[Scores]] = field(default_factory=dict)
     verified: Verified | None = None  # of the first spans
     wait_until_nearly_done: Callable[[], None] = lambda: None
+    on_arrival: Callable[[], None] = lambda: None
     _arrival: Callable[[], None] = field(default_factory=mark)
 
     def wait(self) -> list[SpanResult]:
         self._arrival()
+        self.on_arrival()
         self.check_files()
         sampled = {req_id: own for block in self.sampled for req_id, own in block.read().items()}
         results, non_finite = [], self.non_finite.tolist()

@@ -22,6 +22,7 @@ from sgl_engram.distributed.initialize import init_distributed, pick_device
 from sgl_engram.layers.engram.vocabulary import load_token_map
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.available_memory import measure_available_memory
+from sgl_engram.model_executor.expert_meter import ExpertMeter
 from sgl_engram.model_executor.memory_plan import MemoryPlan, plan_memory
 from sgl_engram.model_executor.model_runner import ModelRunner
 from sgl_engram.model_executor.preflight import (
@@ -127,6 +128,7 @@ def start_runner(
         updater = WeightUpdater(args, config, loader, token_map, device, parallel)
         pools = StatePools(spec, plan.sizes, device)
         runner = ModelRunner(model, config, pools, ops, parallel, updater, args.cuda_graph_max_bs)
+        runner.expert_meter = ExpertMeter(loader.expert_cache)
     finish_cuda_builds(builds)
     if device.type == "cuda" and parallel.world.capturable and not args.disable_cuda_graph:
         if chosen == {"reference"}:

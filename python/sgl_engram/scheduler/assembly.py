@@ -61,7 +61,8 @@ class Assembly:
             routing = RoutingPool(pages, config.page_size, config.num_layers, config.experts_per_token)
         kv_cache = KVCacheManager(pools, routing, not args.disable_radix_cache, self.host_pools)
         policy = VerifyPolicy(speculator.block, speculator.max_requests, self._costs) if speculator else None
-        scheduler = Scheduler(args, pools.spec.cone, self._limits, kv_cache, policy, send)
+        runner.expert_meter.restart()
+        scheduler = Scheduler(args, pools.spec.cone, self._limits, kv_cache, policy, send, runner.expert_meter.totals)
         return EventLoop(scheduler, runner, ranks or self.ranks(None), importer, exporter)
 
     def ranks(self, front: Channel | None) -> Ranks:

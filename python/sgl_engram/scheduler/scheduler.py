@@ -32,8 +32,9 @@ class Scheduler:
         kv_cache: KVCacheManager,
         verify_policy: VerifyPolicy | None,
         send: Callable[[ToFront], None],
+        runner_totals: Callable[[], dict[str, int]] = dict,
     ) -> None:
-        self._kv_cache, self._send, self._cone = kv_cache, send, cone
+        self._kv_cache, self._send, self._cone, self._runner_totals = kv_cache, send, cone, runner_totals
         self._overlap, self._decode_interval = not args.disable_overlap_schedule, args.prefill_decode_interval or 0
         self._mixed = args.enable_mixed_chunk or args.prefill_decode_interval is None
         self._planner = planner = PrefillPlanner(cone, args.decoder_replay, kv_cache, send)
@@ -109,6 +110,7 @@ class Scheduler:
             host_capacity_tokens=kv_cache.host.capacity * kv_cache.page_size,
             paused=self._paused,
             **self._totals,
+            **self._runner_totals(),
         )
 
     def collect(self) -> None:

@@ -69,6 +69,11 @@ class TestWorkCounts(unittest.TestCase):
             shown = dict(re.findall(r"(?m)^sglang:(\w+)_total\{.*\} (.*)$", text))
             self.assertEqual({field: float(shown[name]) for name, field in fields.items()}, totals)
 
+    def test_the_status_line_shows_what_cached_experts_have_cost_since_the_last(self):
+        before = Load(0, 0, 0, 0, 0, False, num_expert_hits=500, num_expert_misses=500, expert_host_bytes=10**9)
+        now = Load(0, 0, 0, 0, 0, False, num_expert_hits=590, num_expert_misses=510, expert_host_bytes=6 * 10**9)
+        self.assertRegex(status_line(before, now, 2.0, 1000), r"experts 90\.0% hit with 2\.50 GB/s from the host$")
+
     def test_the_status_line(self):
         before = Load(0, 0, 0, 0, 0, False, num_prefilled_tokens=100, num_verifies=10, num_verified_tokens=10)
         gains = {"num_prefilled_tokens": 900, "num_generated_tokens": 50, "num_retractions": 1}
