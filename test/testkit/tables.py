@@ -12,7 +12,7 @@ CONFIGS = {
 
 
 def stored_bytes(dtype, shape):
-    return math.prod(shape) * {"F32": 4, "BF16": 2}.get(dtype, 1)
+    return math.prod(shape) * {"I64": 8, "F32": 4, "BF16": 2}.get(dtype, 1)
 
 
 def write_sparse(file, tensors):

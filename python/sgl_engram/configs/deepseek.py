@@ -160,12 +160,12 @@ class DeepseekConfig(FamilyConfig, frozen=True, kw_only=True):
     def _ring(self, name: str, layers: int, reach: int, record: Record, *, spans_pages: bool) -> Ring:
         return Ring(name, layers, reach, record, spans_pages, step_rows=1 + self.drafts)
 
-    def _window_rings(self, record: Record) -> list[Ring]:
-        rings = [self._ring(WINDOWS, self.num_hidden_layers, self.sliding_window, record, spans_pages=True)]
+    def _window_rings(self, record: Record, overlap: int = 0) -> list[Ring]:
+        """They reach further by the cone's `overlap`, since a prefix hit resumes so much before its page edge."""
+        reach = self.sliding_window + overlap
+        rings = [self._ring(WINDOWS, self.num_hidden_layers, reach, record, spans_pages=True)]
         if self.draft_context:  # a draft reads a whole window that ends before its own position
-            rings.append(
-                self._ring(DRAFT_CONTEXT, self.draft_stages, self.sliding_window + 1, record, spans_pages=True)
-            )
+            rings.append(self._ring(DRAFT_CONTEXT, self.draft_stages, reach + 1, record, spans_pages=True))
         return rings
 
 

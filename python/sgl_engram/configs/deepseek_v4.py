@@ -80,7 +80,7 @@ class DeepseekV4Config(DeepseekConfig, frozen=True, kw_only=True):
         # Values and gates. A fine layer's are twice as wide, and its indexer's follow its own.
         overlapping = Record(4 * (self.head_dim + self.index_head_dim), "float32")
         groups = [
-            self._ring(group_ring(FINE), len(fine), 2 * FINE, overlapping, spans_pages=True),
+            self._ring(group_ring(FINE), len(fine), 2 * FINE, overlapping, spans_pages=False),
             self._ring(
                 group_ring(COARSE), len(coarse), COARSE, Record(2 * self.head_dim, "float32"), spans_pages=False
             ),
@@ -89,10 +89,10 @@ class DeepseekV4Config(DeepseekConfig, frozen=True, kw_only=True):
             self.num_hidden_layers,
             self.sliding_window,
             last_source=max(fine + coarse, default=0),
-            overlap=FINE,
+            overlap=FINE if fine else 0,
             kept_results=self.sliding_window if self.draft_context else 1,
         )
-        return StateSpec(tuple(pools), (*self._window_rings(kv), *groups), cone)
+        return StateSpec(tuple(pools), (*self._window_rings(kv, cone.overlap), *groups), cone)
 
     def _kv_record(self, packed: bool) -> Record:
         """FP8 codes, the rotated features as bfloat16, scales and padding."""

@@ -48,7 +48,7 @@ class Ring:
     layers: int
     reach: int
     record: Record
-    spans_pages: bool  # whether rows read across a page edge, so that resuming at one needs the records before it
+    spans_pages: bool  # whether resuming at a page edge needs its records from before that
     step_rows: int = 1  # the most rows that a request adds in one step after its prompt
 
     def size(self, page_size: int) -> int:
@@ -68,7 +68,9 @@ class Cone:
     window: int  # beyond it, a layer sees the past only through paged pools
     last_source: int  # the last layer that writes to one
     lookups: int = 0  # the n-gram table rows that are fetched for each row of the entry stage
-    overlap: int = 0  # how many positions before its own a paged record is also made from
+    # How many positions before its own a paged record is also made from. A prefix hit runs those again. To store what
+    # they leave in a ring, that ring would have to be longer than a page, which for V4 doubles a request's memory.
+    overlap: int = 0
     kept_results: int = 1  # how many rows, up to one with a result, leave the last layer's output in a ring
 
     @classmethod

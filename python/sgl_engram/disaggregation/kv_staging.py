@@ -35,8 +35,9 @@ def ring_pieces(spec: StateSpec, length: int) -> Iterator[Piece]:
 
 
 def state_bytes(spec: StateSpec, length: int) -> int:
-    """About how much a prompt's hand-off carries."""
-    return sum(length // pool.ratio * pool.record.nbytes for pool in spec.pools) + spec.stored_window_bytes
+    """How much a prompt's hand-off carries."""
+    rings = sum(ring.layers * min(ring.reach - 1, length) * ring.record.nbytes for ring in spec.rings)
+    return sum(length // pool.ratio * pool.record.nbytes for pool in spec.pools) + rings
 
 
 def whole_record(spec: StateSpec, name: str) -> Record:

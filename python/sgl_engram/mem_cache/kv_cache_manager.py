@@ -137,11 +137,12 @@ class KVCacheManager:
             self._host_cache.write_window(allocation.node, pages, window)
 
     def load_window(self, allocation: Allocation, after: int, until: int) -> int | None:
-        """Fill the rings from the last stored window at an edge in (after, until], and return that edge."""
-        for pages in range(until // self.page_size, after // self.page_size, -1):
+        """Fill the rings from the last stored window at an edge in (after, until], and return where to resume."""
+        overlap = self._pools.spec.cone.overlap
+        for pages in range(until // self.page_size, (after + overlap) // self.page_size, -1):
             if (page := allocation.pages[pages - 1]) in self.device.windows:
                 self._pools.load_window(allocation.slot, pages * self.page_size, self._use_window(page))
-                return pages * self.page_size
+                return pages * self.page_size - overlap
         return None
 
     def poll_copies(self) -> None:

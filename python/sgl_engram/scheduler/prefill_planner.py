@@ -58,7 +58,7 @@ class PrefillPlanner:
             first_result = min(first_result, cached)
         latest = min(cached, first_result)  # at which a stored window can be resumed
         if kv_cache.device.windows.capacity:  # those at the last page edge will be stored, so they must be whole
-            first_result = min(first_result, last // kv_cache.page_size * kv_cache.page_size - 1)
+            first_result = min(first_result, last // kv_cache.page_size * kv_cache.page_size - cone.overlap - 1)
         # The cut follows the prompt alone, so that a retraction does not move it.
         bounded = self._replay == "bounded"
         decoder_floor = max(req.prompt_len - cone.window, 0) if bounded and not req.keep_all else 0

@@ -13,6 +13,7 @@ from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.model_executor.plan_command import plan_for
 from sgl_engram.model_loader.loader import ModelLoader
 from testkit.registry import register_cpu_ci
+from testkit.skeletons import bf16, fp4, fp8
 from testkit.tables import stored_bytes, write_sparse
 
 register_cpu_ci(est_time=25, suite="base-a-test-cpu")
@@ -20,21 +21,6 @@ register_cpu_ci(est_time=25, suite="base-a-test-cpu")
 HIDDEN, VOCABULARY, CONTEXT = 5120, 129280, 4096
 ROTARY_BYTES = 2 * CONTEXT * 64 * 4
 DIVIDED = ("head.", ".attn.wq_b.", ".attn.wo_", ".attn_sink", "experts.")
-
-
-def fp8(name, outputs, inputs):
-    return {
-        f"{name}.weight": ("F8_E4M3", [outputs, inputs]),
-        f"{name}.scale": ("F8_E8M0", [outputs // 32, inputs // 32]),
-    }
-
-
-def fp4(name, outputs, inputs):
-    return {f"{name}.weight": ("I8", [outputs, inputs // 2]), f"{name}.scale": ("F8_E8M0", [outputs, inputs // 32])}
-
-
-def bf16(name, *shape, bias=False):
-    return {f"{name}.weight": ("BF16", list(shape))} | ({f"{name}.bias": ("BF16", [shape[0]])} if bias else {})
 
 
 def block(at, experts):

@@ -14,31 +14,17 @@ from testkit.fixtures import TINY_CHECKPOINT, golden_tensors, text_goldens
 from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci, register_cuda_ci
 from testkit.replies import assert_close
+from testkit.scripted_drafts import BLOCK, REAL_DRAFT, right_for, scripted
 
 register_cpu_ci(est_time=50, suite="base-a-test-cpu")
 register_cuda_ci(est_time=90, stage="base-b", runner_config="1-gpu-small")
 
 GOLDENS, TENSORS = text_goldens(), golden_tensors()
-BLOCK = 5
-REAL_DRAFT = DSpark.__call__
 
 
 def start(**flags):
     speculation = {"speculative_algorithm": "dspark", "speculative_verify": "static"}
     return InProcess(**speculation | {"dtype": "float32", "page_size": 8, "enable_return_routed_experts": True} | flags)
-
-
-def scripted(server, guess):
-    """Replaces the drafts by `guess(request, anchor's position)`."""
-
-    def draft(dspark, anchors, step, draw):
-        _, confidence = REAL_DRAFT(dspark, anchors, step, draw)
-        reqs = {run.allocation.slot: req for req, run in server.scheduler._batcher.running.items()}
-        first = step.rows[:: dspark.rows]
-        rows = [guess(reqs[slot], at) for slot, at in zip(first.slots.tolist(), first.positions.tolist(), strict=True)]
-        return anchors.new_tensor([(row + [0] * BLOCK)[: confidence.shape[1]] for row in rows]), confidence
-
-    return mock.patch.object(DSpark, "__call__", draft)
 
 
 class TestDraft(unittest.TestCase):
@@ -107,13 +93,6 @@ class TestReplies(unittest.TestCase):
                 reply.routing_rows(12, 3).tolist(), golden.routed_experts[: len(golden.input_ids) + count - 1]
             )
 
-    def right(self, golden, count=BLOCK):
-        def guess(req, position):
-            ahead = golden.greedy_ids[position + 1 - req.prompt_len :]
-            return [token + (index >= count) for index, token in enumerate(ahead)]
-
-        return guess
-
     def test_every_prompt_with_its_own_drafts(self):
         self.server.poison_free_memory()
         replies = {name: self.server.submit(golden.input_ids, 32, routing_start=0) for name, golden in GOLDENS.items()}
@@ -125,7 +104,7 @@ class TestReplies(unittest.TestCase):
     def test_every_accept_count_from_odd_and_even_positions(self):
         for block, server in [(BLOCK, self.server), (2, start(speculative_dspark_block_size=2))]:
             for accepted, name in itertools.product(range(block + 1), ("len31", "len32")):
-                with scripted(server, self.right(GOLDENS[name], accepted)):
+                with scripted(server, right_for(GOLDENS[name], accepted)):
                     reply = server.generate(GOLDENS[name].input_ids, 2 * accepted + 8)
                 self.assert_golden(reply, GOLDENS[name], 2 * accepted + 8)
                 self.assertEqual(reply.steps[:2], [1, accepted + 1])
@@ -133,7 +112,7 @@ class TestReplies(unittest.TestCase):
     def test_a_stop_token_and_the_length_limit_at_every_offset(self):
         golden = GOLDENS["len17"]
         self.assertEqual(len(set(golden.greedy_ids[:9])), 9)
-        with scripted(self.server, self.right(golden)):
+        with scripted(self.server, right_for(golden)):
             stopped = [
                 self.server.submit(golden.input_ids, 30, routing_start=0, stop_token_ids=(token,))
                 for token in golden.greedy_ids[:9]
