@@ -39,10 +39,9 @@ def _library(hidden: int, inner: int, tiling: _Tiling) -> Library:
     return Library.of("experts.cu", HIDDEN=hidden, INNER=inner, **tiling._asdict())
 
 
-def _tiling(routes: float, up: StripedExperts) -> _Tiling:
-    """For the number of routes that these experts can expect."""
-    count, _, strips, _ = up.codes.shape
-    if routes * ceil(strips / _SPREAD.WARPS) <= multiprocessors(up.codes.device):
+def _tiling(routes: float, count: int, up: StripedExperts) -> _Tiling:
+    """For the number of routes that `count` experts can expect."""
+    if routes * ceil(up.codes.shape[2] / _SPREAD.WARPS) <= multiprocessors(up.codes.device):
         return _SPREAD
     return _NARROW if routes <= _MAX_NARROW_MEAN * count else _WIDE
 
@@ -56,13 +55,14 @@ def experts(
     limit: float,
     first: int,
     total: int,
+    places: Tensor | None = None,
 ) -> Tensor:
     (rows, hidden), top_k, routes = x.shape, chosen.shape[1], chosen.numel()
     out = x.new_empty(rows, top_k, hidden)
     if routes == 0:
         return out
-    x, count = aligned(x), len(up.codes)
-    tiling = _tiling(routes * count / total, up)
+    x, count = aligned(x), len(up.codes if places is None else places)
+    tiling = _tiling(routes * count / total, count, up)
     tiles = min(routes, count + routes // tiling.TILE_ROUTES)
     slots = routes + 7 * min(routes, count)  # each expert's start at a multiple of 8
     _library(hidden, down.inputs, tiling).launch(
@@ -70,6 +70,7 @@ def experts(
         x=x,
         chosen=chosen.contiguous().flatten(),
         weights=weights.contiguous().flatten(),
+        places=places,
         up_strips=up.codes,
         up_factors=up.scales,
         down_strips=down.codes,

@@ -24,8 +24,9 @@ struct Prefetch {
   __device__ __forceinline__ void fetch(const Routing& routing, int block) const {
     const int first = block * share, count = min(share, strips_per_expert - first);
     for (int rank = threadIdx.x; rank < routing.top_k && count > 0; rank += blockDim.x) {
-      const int64_t expert = routing.expert_of(rank);
-      if (routing.is_local(expert)) tma_prefetch_l2(strips + expert * strips_per_expert + first, count * sizeof(Strip));
+      const int expert = routing.expert_of(rank);
+      if (routing.is_local(expert))
+        tma_prefetch_l2(strips + int64_t(routing.place_of(expert)) * strips_per_expert + first, count * sizeof(Strip));
     }
   }
 };
@@ -136,6 +137,7 @@ struct ExpertsArgs {
   Strided<const bf16, 2> x;
   Unaligned<const int, 1> chosen;  // [routes]
   Unaligned<const float, 1> weights;
+  Optional<Unaligned<const int, 1>> places;
   Contiguous<const uint8_t, 4> up_strips;
   Contiguous<const float, 5> up_factors;
   Contiguous<const uint8_t, 4> down_strips;
@@ -153,8 +155,8 @@ struct ExpertsArgs {
 };
 
 extern "C" int experts(const ExpertsArgs& a, cudaStream_t stream) {
-  const int rows = a.out.size[0], top_k = a.out.size[1], experts = a.up_strips.size[0];
-  const Routing routing{a.chosen.data, rows * top_k, top_k, int(a.first_expert), experts};
+  const int rows = a.out.size[0], top_k = a.out.size[1], experts = a.places.data ? a.places.size[0] : a.up_strips.size[0];
+  const Routing routing{a.chosen.data, rows * top_k, top_k, int(a.first_expert), experts, a.places.data};
   const Quantized quantized{a.codes.data, a.routes.as<Route>(), a.codes.size[1]};
   Plan* plan = a.plan.as<Plan>();
   int* slots = a.slots.data;

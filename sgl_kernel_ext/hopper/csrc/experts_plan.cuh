@@ -13,7 +13,7 @@ constexpr int MAX_SHORT_ROUTES = 32;
 constexpr int NO_SLOT = -1;  // of a route whose expert is elsewhere
 
 struct alignas(16) Tile {
-  int expert;
+  int expert;  // its place among the matrices
   int count;
   int alone;  // the expert has no other tile
   int first_slot;
@@ -32,10 +32,12 @@ struct Routing {
   int routes;
   int top_k;
   int first_expert, experts;  // those that are here
+  const int* places;          // of each among the matrices; null if they are in order
 
   // A route's expert, counted from the first that is here.
   __device__ __forceinline__ int expert_of(int route) const { return __ldcg(chosen + route) - first_expert; }
   __device__ __forceinline__ bool is_local(int expert) const { return unsigned(expert) < unsigned(experts); }
+  __device__ __forceinline__ int place_of(int expert) const { return places ? __ldcg(places + expert) : expert; }
 
   // The block calls visit(route, expert) for the local routes from `begin` up to `end`, with many loads in flight.
   template <typename Visit>
@@ -59,7 +61,8 @@ struct ExpertCount {
 };
 
 // One warp gives each expert its tiles. They are of even size, which keeps the blocks that share weights in step.
-__device__ __forceinline__ void lay_out_tiles(ExpertCount* counts, int experts, Plan* plan, bool write) {
+__device__ __forceinline__ void lay_out_tiles(const Routing& routing, ExpertCount* counts, Plan* plan, bool write) {
+  const int experts = routing.experts;
   int tile_count = 0, slot_count = 0;
   for (int expert = threadIdx.x; expert < round_up(experts, 32); expert += 32) {
     const int count = expert < experts ? counts[expert].count + counts[expert].next_place : 0;
@@ -72,7 +75,7 @@ __device__ __forceinline__ void lay_out_tiles(ExpertCount* counts, int experts, 
     const int size = tiles == 1 ? TILE_ROUTES : ceil_div(count, tiles * GRANULE) * GRANULE;
     counts[expert].first_slot = first_slot;
     for (int i = 0; write && i < tiles; ++i)
-      plan->tiles[first + i] = {expert, min(size, count - i * size), tiles == 1, first_slot + i * size};
+      plan->tiles[first + i] = {routing.place_of(expert), min(size, count - i * size), tiles == 1, first_slot + i * size};
   }
   if (write) plan->tile_count = tile_count;
 }
@@ -89,7 +92,8 @@ __device__ __forceinline__ int make_short_plan(const Routing& routing, Plan* pla
   const uint32_t openers = __ballot_sync(ALL_LANES, opens);
   if (plan && route == 0) plan->tile_count = __popc(openers);
   if (plan && opens)
-    plan->tiles[__popc(openers & earlier)] = {expert, min(count - place, TILE_ROUTES), count <= TILE_ROUTES, slot};
+    plan->tiles[__popc(openers & earlier)] = {routing.place_of(expert), min(count - place, TILE_ROUTES),
+                                              count <= TILE_ROUTES, slot};
   return local ? slot : NO_SLOT;
 }
 
@@ -105,7 +109,7 @@ __device__ __forceinline__ void make_plan(const Routing& routing, int block, int
     atomicAdd(route < begin ? &counts[expert].next_place : &counts[expert].count, 1);
   });
   __syncthreads();
-  if (threadIdx.x < 32) lay_out_tiles(counts, routing.experts, plan, block == 0);
+  if (threadIdx.x < 32) lay_out_tiles(routing, counts, plan, block == 0);
   __syncthreads();
   routing.for_each_route(begin, end, [&](int route, int expert) {
     slots[route] = counts[expert].first_slot + atomicAdd(&counts[expert].next_place, 1);
