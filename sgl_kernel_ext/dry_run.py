@@ -104,7 +104,7 @@ def dry_run(gpu: Gpu) -> Iterator[TritonCompiler]:
 
 def process_group(size: int) -> Any:
     """In a dry run, all its ranks say the same. A single rank has none."""
-    return mock.Mock(size=lambda: size) if size > 1 else None
+    return mock.Mock(size=lambda: size, rank=lambda: 0) if size > 1 else None
 
 
 def memoized(ops: Ops) -> Ops:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from sgl_kernel_ext.formats import Q4C, Q8, RecordFormat
+from sgl_kernel_ext.mailboxes import Mailboxes
 from sgl_kernel_ext.reference import (
     attention,
     cache,
@@ -152,7 +153,21 @@ class Ops:
     ) -> Tensor:
         return self.project_heads(self.attend(q, sink, rope, rows, recent, window, picked, form, q_eps), projection)
 
+    def sum_and_step(
+        self,
+        streams: Tensor,
+        partial: Tensor,
+        mailboxes: Mailboxes,
+        mix: Tensor,
+        norm: Tensor,
+        eps: float,
+        reader: hyper.HyperWeights | None,
+    ) -> tuple[Tensor, Tensor]:
+        """`hyper_step`, or with a `reader` `hyper_enter`, of the sum of the ranks' `partial` outputs."""
+        step = (streams, mailboxes.all_reduce(partial), mix, norm, eps)
+        return self.hyper_enter(*step, reader) if reader else self.hyper_step(*step)
+
 
 OP_NAMES = tuple(name for name, member in vars(Ops).items() if isinstance(member, staticmethod))
 # A chain is defined by other ops. A kernel may stand in for one only if it gives the same bits as their kernels.
-CHAIN_NAMES = ("attend_and_project",)
+CHAIN_NAMES = ("attend_and_project", "sum_and_step")

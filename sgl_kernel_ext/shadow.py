@@ -113,7 +113,8 @@ class Shadow:
 
     def _run_chain(self, name: str, ops: Ops, links: Ops, *args: Any) -> Any:
         expected, result = getattr(links, name)(*args), getattr(ops, name)(*args)
-        self.comparisons[name, str(list(result.shape))].mismatches += not torch.equal(_bits(result), _bits(expected))
+        for found, due in zip(_tensors(result), _tensors(expected), strict=True):
+            self.comparisons[name, str(list(found.shape))].mismatches += not torch.equal(_bits(found), _bits(due))
         return result
 
     def _run(self, name: str, kernel: Callable[..., Any], *args: Any, **options: Any) -> Any:

@@ -60,7 +60,10 @@ PORTABLE = _by_name(
 _HOPPER: dict[Callable[[Shapes], list[Library]], Kernels] = {
     hopper_linear.libraries: _by_name(hopper_linear.prepare_fp8, hopper_linear.linear, hopper_linear.grouped_linear),
     hopper_dense.libraries: _by_name(hopper_dense.dense),
-    hopper_hyper.libraries: _by_name(hopper_hyper.hyper_mix, hopper_hyper.hyper_step, hopper_hyper.hyper_advance),
+    hopper_hyper.libraries: _by_name(
+        *(hopper_hyper.hyper_mix, hopper_hyper.hyper_step, hopper_hyper.hyper_advance, hopper_hyper.hyper_enter),
+        hopper_hyper.sum_and_step,
+    ),
     hopper_experts.libraries: _by_name(prepare_experts, store_experts, hopper_experts.experts),
     hopper_attention.libraries: _by_name(
         hopper_attention.attend, hopper_attention.attend_block, hopper_attention.attend_and_project

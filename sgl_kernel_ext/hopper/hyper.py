@@ -1,4 +1,4 @@
-"""Hyper-connections of four streams. All three kernels sum in one order, which csrc/hyper.cuh defines."""
+"""Hyper-connections of four streams. `hyper_advance` sums in the order of `hyper_step` and `hyper_mix`."""
 
 from math import ceil
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sgl_kernel_ext.hopper.device import multiprocessors
 from sgl_kernel_ext.hopper.launch import Argument, Library
+from sgl_kernel_ext.mailboxes import Mailboxes
 from sgl_kernel_ext.ops import Shapes
 from sgl_kernel_ext.reference.hyper import HyperWeights
 
@@ -21,6 +22,11 @@ def _library(name: str, width: int) -> Library:
     return Library.of(f"{name}.cu", WIDTH=width)
 
 
+def _mixing(weights: HyperWeights) -> dict[str, Argument]:
+    epsilons = {"mix_eps": weights.eps, "norm_eps": weights.norm_eps}
+    return {"fn": weights.fn, "base": weights.base, "scale": weights.scale, **epsilons}
+
+
 def _launch_mix(name: str, streams: Tensor, weights: HyperWeights, partials: int, /, **more: Argument) -> Tensor:
     """`name` is that of a source and of its launcher."""
     rows, _, width = streams.shape
@@ -28,14 +34,10 @@ def _launch_mix(name: str, streams: Tensor, weights: HyperWeights, partials: int
     _library(name, width).launch(
         name,
         streams=streams.contiguous(),
-        fn=weights.fn,
-        base=weights.base,
-        scale=weights.scale,
         partials=mix.new_empty(rows, partials, _PARTIAL_PITCH),
         next_mix=mix,
         iterations=weights.sinkhorn_iters,
-        mix_eps=weights.eps,
-        norm_eps=weights.norm_eps,
+        **_mixing(weights),
         **more,
     )
     return mix
@@ -46,11 +48,45 @@ def hyper_mix(streams: Tensor, weights: HyperWeights) -> Tensor:
     return _launch_mix("hyper_mix", streams, weights, _MIX_PARTIALS, row_blocks=row_blocks)
 
 
-def hyper_step(streams: Tensor, output: Tensor, mix: Tensor, norm: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def sum_and_step(
+    streams: Tensor,
+    output: Tensor,
+    mailboxes: Mailboxes | None,
+    mix: Tensor,
+    norm: Tensor,
+    eps: float,
+    reader: HyperWeights | None,
+) -> tuple[Tensor, Tensor]:
+    """Without mailboxes, `output` is taken as it is."""
+    if mailboxes:
+        mailboxes.check_fits(output)
     written, read = streams.new_empty(streams.shape), output.new_empty(output.shape)
-    inputs = {"streams": streams.contiguous(), "output": output.contiguous(), "mix": mix.contiguous(), "norm": norm}
-    _library("hyper_step", streams.shape[2]).launch("hyper_step", **inputs, written=written, read=read, eps=eps)
+    name, reading = "hyper_step", dict[str, Argument]()
+    if reader:
+        name, reading = "hyper_enter", _mixing(reader)
+    _library(name, streams.shape[2]).launch(
+        name,
+        streams=streams.contiguous(),
+        output=output.contiguous(),
+        mailboxes=mailboxes.state if mailboxes else None,
+        mix=mix.contiguous(),
+        norm=norm,
+        written=written,
+        read=read,
+        eps=eps,
+        **reading,
+    )
     return written, read
+
+
+def hyper_step(streams: Tensor, output: Tensor, mix: Tensor, norm: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return sum_and_step(streams, output, None, mix, norm, eps, None)
+
+
+def hyper_enter(
+    streams: Tensor, output: Tensor, mix: Tensor, norm: Tensor, eps: float, reader: HyperWeights
+) -> tuple[Tensor, Tensor]:
+    return sum_and_step(streams, output, None, mix, norm, eps, reader)
 
 
 def _worth_fusing(rows: int, device: torch.device) -> bool:
@@ -74,5 +110,6 @@ def libraries(shapes: Shapes) -> list[Library]:
     """A cluster of 2 to 8 blocks, each with 1024 columns, shares a row."""
     if shapes.streams != 4 or shapes.hidden not in range(2048, 8192 + 1, 1024):
         return []
-    names = ["hyper_step", "hyper_mix", *["hyper_advance"] * (shapes.hidden <= _MAX_FUSED_WIDTH)]
-    return [_library(name, shapes.hidden) for name in names]
+    shifted = ["hyper_step", *["hyper_advance"] * (shapes.hidden <= _MAX_FUSED_WIDTH)]
+    steps = ["hyper_enter"] if shapes.own_reads else shifted
+    return [_library(name, shapes.hidden) for name in (*steps, "hyper_mix")]

@@ -45,12 +45,22 @@ struct alignas(16) Vector {
     const uint32_t pair = reinterpret_cast<const uint32_t&>(pairs[i / 2]);
     return __uint_as_float(i % 2 ? pair & 0xFFFF0000u : pair << 16);
   }
+  __device__ __forceinline__ float squared() const {
+    float sum = 0.0f;
+#pragma unroll
+    for (int k = 0; k < 8; ++k) sum = fmaf((*this)[k], (*this)[k], sum);
+    return sum;
+  }
 };
 
-// Calls put(j, new stream j) for each stream, and returns what is read from them. share(i) is value i of the mix.
+__device__ __forceinline__ void add_weighted(float (&sums)[8], float weight, Vector vector) {
+#pragma unroll
+  for (int k = 0; k < 8; ++k) sums[k] = fmaf(weight, vector[k], sums[k]);
+}
+
+// Calls put(j, new stream j) for each stream. share(i) is value i of the mix.
 template <typename Share, typename Put>
-__device__ __forceinline__ Vector write_and_read(const Vector (&old)[COPIES], Vector result, Share share, Put put) {
-  float values[8] = {};
+__device__ __forceinline__ void write_streams(const Vector (&old)[COPIES], Vector result, Share share, Put put) {
 #pragma unroll
   for (int j = 0; j < COPIES; ++j) {
     float sums[8];
@@ -58,27 +68,44 @@ __device__ __forceinline__ Vector write_and_read(const Vector (&old)[COPIES], Ve
 #pragma unroll
     for (int k = 0; k < 8; ++k) sums[k] = __fmul_rn(write, result[k]);
 #pragma unroll
-    for (int i = 0; i < COPIES; ++i) {
-      const float carry = share((2 + i) * COPIES + j);
-#pragma unroll
-      for (int k = 0; k < 8; ++k) sums[k] = fmaf(carry, old[i][k], sums[k]);
-    }
-    const Vector stream = Vector::nearest(sums);
-    put(j, stream);
-    const float read = share(j);
-#pragma unroll
-    for (int k = 0; k < 8; ++k) values[k] = fmaf(read, stream[k], values[k]);
+    for (int i = 0; i < COPIES; ++i) add_weighted(sums, share((2 + i) * COPIES + j), old[i]);
+    put(j, Vector::nearest(sums));
   }
+}
+
+// The same, and returns what that mix reads from the new streams.
+template <typename Share, typename Put>
+__device__ __forceinline__ Vector write_and_read(const Vector (&old)[COPIES], Vector result, Share share, Put put) {
+  float values[8] = {};
+  write_streams(old, result, share, [&](int j, Vector stream) {
+    put(j, stream);
+    add_weighted(values, share(j), stream);
+  });
   return Vector::nearest(values);
 }
 
-// Of the slice that eight neighbouring lanes hold.
-__device__ __forceinline__ float sum_of_squares(Vector vector) {
-  float sum = 0.0f;
-#pragma unroll
-  for (int k = 0; k < 8; ++k) sum = fmaf(vector[k], vector[k], sum);
-  return sum_of_eight(sum);
+__device__ __forceinline__ float reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
 }
+
+__device__ __forceinline__ float sigmoid(float x) { return reciprocal(1.0f + __expf(-x)); }
+
+// How many clusters the GPU runs at once, which depends on how its SMs are grouped. It is at least 1.
+template <typename Kernel>
+int resident_clusters(Kernel kernel, LaunchConfig config) {
+  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(config.shared_bytes));
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {config.cluster.x, config.cluster.y, config.cluster.z};
+  const cudaLaunchConfig_t full{config.grid, config.block, config.shared_bytes, nullptr, &cluster, 1};
+  int count = 0;
+  cudaOccupancyMaxActiveClusters(&count, kernel, &full);  // if this fails, so does the launch
+  return max(count, 1);
+}
+
+// Of the slice that eight neighbouring lanes hold.
+__device__ __forceinline__ float sum_of_squares(Vector vector) { return sum_of_eight(vector.squared()); }
 
 __device__ __forceinline__ Vector normalized(Vector vector, Vector weight, float inverse_rms) {
   float values[8];
@@ -99,11 +126,11 @@ struct RowSquares {
       arrived.arrive_expect_tx(sizeof(parts));
       fence_barrier_init();
     }
-    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+    cluster_arrive_relaxed();
   }
 
   // Every thread calls this once, before it sends.
-  __device__ __forceinline__ void await_peers() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+  __device__ __forceinline__ void await_peers() { cluster_wait(); }
 
   __device__ __forceinline__ void send(int row, int part, int split, float value, int block) {
     st_async(&parts[row][part][split], value, arrived, block);

@@ -95,7 +95,7 @@ struct Sums {
     }
     __syncthreads();
 #pragma unroll 1
-    for (int row = threadIdx.x / (PITCH / 2); row < rows; row += 32 * WARPS / (PITCH / 2)) {
+    for (int row = threadIdx.x % (32 * WARPS) / (PITCH / 2); row < rows; row += 32 * WARPS / (PITCH / 2)) {
       const int pair = threadIdx.x % (PITCH / 2);
       float2 total = {};
 #pragma unroll
@@ -107,12 +107,6 @@ struct Sums {
     }
   }
 };
-
-__device__ __forceinline__ float reciprocal(float x) {
-  float result;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
-}
 
 // Sinkhorn only ever scales rows and columns, so it is enough to track what each has been divided by.
 // Turns `own`, which is row `row` of the starting `matrix`, into that row of the result.
@@ -195,7 +189,7 @@ __global__ void __launch_bounds__(THREADS, 1)
 #pragma unroll
   for (int j = 0; j < COPIES; ++j) {
     own[j] = fmaf(raw[j], factor, own[j]);
-    gates[j] = reciprocal(1.0f + __expf(-own[j]));
+    gates[j] = sigmoid(own[j]);
     peak = fmaxf(peak, own[j]);
   }
 #pragma unroll

@@ -1,5 +1,6 @@
 """What can be checked of the CUDA kernels without a GPU: that they compile, and that launches refuse wrong tensors."""
 
+import dataclasses
 import json
 import struct
 import unittest
@@ -14,6 +15,7 @@ import benchmark
 from sgl_engram.configs.deepseek_v41 import DeepseekV41Config
 from sgl_engram.configs.ranks import RankLayout
 from sgl_engram.models.deepseek_v41.sizes import kernel_shapes
+from sgl_kernel_ext.hopper import hyper
 from sgl_kernel_ext.hopper.build import SOURCES, KernelError, find_nvcc
 from sgl_kernel_ext.hopper.launch import Library, Signature
 from sgl_kernel_ext.ops import Shapes
@@ -24,7 +26,8 @@ register_cpu_ci(est_time=40, suite="base-a-test-cpu")
 
 PUBLISHED = json.loads(Path(benchmark.__file__).with_name("v41-flash.config.json").read_text())["text_config"]
 FLASH = kernel_shapes(msgspec.convert(PUBLISHED, DeepseekV41Config), 64, RankLayout())
-LIBRARIES = hopper_libraries(FLASH) + hopper_libraries(Shapes(hidden=4096, heads=32, head_dim=128, page_size=64))
+LIBRARIES = hopper_libraries(FLASH) + hyper.libraries(dataclasses.replace(FLASH, own_reads=True))
+LIBRARIES += hopper_libraries(Shapes(hidden=4096, heads=32, head_dim=128, page_size=64))
 
 
 class TestSources(unittest.TestCase):

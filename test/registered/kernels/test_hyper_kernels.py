@@ -1,5 +1,6 @@
 """The kernels of RMS normalisation and hyper-connections, against their references."""
 
+import dataclasses
 import functools
 import unittest
 
@@ -31,6 +32,7 @@ register_cuda_ci(est_time=30, stage="base-b", runner_config="1-gpu-small")
 
 SMALL = [(3, 128), (5, 160)]  # rows, width
 REAL = [(1, 5120), (8, 5120), (67, 5120), (1031, 5120)]
+PORTED = ("hyper_mix", "hyper_step", "hyper_advance", "hyper_enter")
 
 
 def make_weights(width, iterations=20, eps=1e-6):
@@ -100,6 +102,17 @@ class TestPortable(unittest.TestCase):
                 assert_rounds_like_reference(read, *expected)
                 assert_as_exact_as_reference(following, *[Ops.hyper_mix(written, weights)] * 2)
 
+    def test_enter(self):
+        for streams, output, weights, norm in self.cases():
+            head = dataclasses.replace(weights, fn=weights.fn[:4], base=weights.base[:4], scale=weights.scale[:1])
+            with self.subTest(shape=streams.shape):
+                mix = Ops.hyper_mix(streams, make_weights(streams.shape[2]))
+                written, read = replayed(self.ops.hyper_enter, streams, output, mix, norm, EPS, head)
+                self.assertTrue(written.equal(self.ops.hyper_step(streams, output, mix, norm, EPS)[0]))
+                own = Ops.hyper_mix(written, weights)
+                expected = Ops.hyper_read(written, own, norm, EPS), Ops.hyper_read(written.float(), own, norm, EPS)
+                assert_rounds_like_reference(read, *expected)
+
     @unittest.skipUnless(ON_GPU, "needs a GPU")
     def test_a_row_has_the_same_bits_at_every_row_count_fused_or_not(self):
         plan = functools.partial(hopper._worth_fusing, device=torch.device("cuda", 0))
@@ -117,6 +130,8 @@ class TestPortable(unittest.TestCase):
                 self.assertTrue(all(map(torch.equal, fused(*inputs), unfused(*inputs))))
                 assert_batch_invariant(fused, inputs, sizes)
                 assert_batch_invariant(unfused, inputs, sizes)
+                enter = functools.partial(self.ops.hyper_enter, norm=norm, eps=EPS, reader=weights)
+                assert_batch_invariant(enter, inputs, sizes)
 
     def test_a_row_ignores_its_neighbours(self):
         _, width = self.shapes[-1]
@@ -125,7 +140,8 @@ class TestPortable(unittest.TestCase):
 
         def run(part):
             mix = self.ops.hyper_mix(streams[part], weights)
-            return mix, *self.ops.hyper_step(streams[part], output[part], mix, norm, EPS)
+            step = streams[part], output[part], mix, norm, EPS
+            return mix, *self.ops.hyper_step(*step), *self.ops.hyper_enter(*step, weights)
 
         for together, alone in zip(run(slice(None)), run(slice(1, 2))):
             self.assertTrue(together[1:2].equal(alone))
@@ -133,8 +149,8 @@ class TestPortable(unittest.TestCase):
 
 @unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
 class TestHopper(TestPortable):
-    ops = Ops({**PORTABLE, **{name: getattr(hopper, name) for name in ("hyper_mix", "hyper_step", "hyper_advance")}})
-    shapes = [(3, 2048), (1600, 2048), (5, 8192), *REAL]
+    ops = Ops({**PORTABLE, **{name: getattr(hopper, name) for name in PORTED}})
+    shapes = [(3, 2048), (1600, 2048), (5, 8192), (1, 4096), (300, 4096), (3, 7168), (300, 7168), *REAL]
 
 
 if __name__ == "__main__":
