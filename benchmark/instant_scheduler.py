@@ -58,7 +58,7 @@ class _InstantRunner:
             sampled.append(SampledTokens(self._ops, block, torch.rand(len(drawing), 1, width), tokens))
         routed = {span.req.id: slice(count) for span in batch.spans if (count := len(span.routed))}
         routing = fetch_routing(self._routing[: max((rows.stop for rows in routed.values()), default=0)], routed)
-        return PendingStep(batch.spans, sampled, self._non_finite, lambda: None, routing, scores)
+        return PendingStep(batch.spans, sampled, self._non_finite, (), routing, scores)
 
     def sample(self, output: PendingStep) -> PendingStep:
         return output

@@ -28,6 +28,6 @@ class Rerun:
 @torch.inference_mode()
 def use_rerun_graphs(runner, buckets):
     with mock.patch.object(stage_graphs, "BreakableGraph", Rerun):
-        graphs = stage_graphs.StageGraphs(runner.model, runner.pools, buckets, (0, 0))
+        graphs = stage_graphs.StageGraphs(runner.model, runner.pools, buckets, (0, 0), runner.dividing)
     runner.stage_graphs = graphs
     return graphs

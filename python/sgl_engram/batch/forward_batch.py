@@ -29,6 +29,13 @@ class StageRows:
     kept: Tensor | slice | None  # where these rows are among the previous stage's; None if they are all of them
     longest: int  # no row's context is longer
     common: int  # the most rows that any data-parallel group has in this stage
+    kept_on_host: Integers | None = None  # if `kept` is a tensor
+
+    def places(self) -> Integers:
+        """Where these rows are among the previous stage's, ascending."""
+        if isinstance(self.kept, slice):
+            return np.arange(self.kept.start, self.kept.stop)
+        return np.arange(len(self.rows)) if self.kept is None or self.kept_on_host is None else self.kept_on_host
 
 
 @dataclass(frozen=True)
@@ -62,8 +69,9 @@ class ForwardBatch:
             if decodes:
                 rows = Rows(torch.cat([decodes.rows.table, rows.table], 1))
             trimmed = len(kept) < counts[previous].sum()
-            selector = _selector(np.concatenate([np.arange(first), first + kept]), device) if trimmed else None
-            stages.append(StageRows(rows, selector, int(ends[counts[stage] > 0].max(initial=decoded)), len(rows)))
+            places = np.concatenate([np.arange(first), first + kept])
+            longest = int(ends[counts[stage] > 0].max(initial=decoded))
+            stages.append(StageRows(rows, _selector(places, device) if trimmed else None, longest, len(rows), places))
         ids = upload(np.concatenate([span.req.tokens[span.start : span.end] for span in spans]), torch.int32, device)
         ids = torch.cat([decodes.ids, ids]) if decodes else ids
         return cls(ids, ids >= vocab_size, stages, batch.engram_history)

@@ -68,6 +68,7 @@ class ServerArgs:
     dist_init_addr: Text | None = _flag(None, "HOST:PORT on machine 0 where the ranks meet.")
     nccl_port: Port | None = _flag(None, "The loopback port where the ranks meet, without --dist-init-addr.")
     dist_timeout: Positive = _flag(1800, "Seconds that a rank waits for the others.")
+    disable_custom_all_reduce: bool = _flag(False, "Leave every sum over ranks to NCCL, without trying peer memory.")
     engram_config: Text | None = _flag(
         None, 'Where the Engram tables live, as JSON: {"placement": "cpu"}. By default, planned.'
     )

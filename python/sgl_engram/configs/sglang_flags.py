@@ -17,7 +17,7 @@ HINTS = (
     *("*flashinfer*", "*flashmla*", "*aiter*", "triton_*", "dsa_*", "dsv4_*", "*_indexer", "enable_*kernel"),
     *("*torch_compile*", "enforce_shared_experts_fusion", "*_fusion", "enable_fused_*", "*megamoe*"),
     # Collectives, and ways to divide work among the same ranks
-    *("moe_a2a_backend", "disable_custom_all_reduce", "enable_dp_lm_head", "load_balance_method"),
+    *("moe_a2a_backend", "enable_dp_lm_head", "load_balance_method"),
     *("*all_reduce*", "*allreduce*", "*symm_mem", "*_nccl*", "enable_p2p_check", "deepep_*", "*eplb*"),
     *("*_batch_overlap", "moe_dense_tp_size", "enable_prefill_cp", "attn_cp_size", "cp_*", "disaggregation_ib_device"),
     # Graphs and caches

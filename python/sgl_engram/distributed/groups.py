@@ -5,9 +5,11 @@ size, so a row's sum would depend on its batch.
 """
 
 import contextlib
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,6 +18,7 @@ from torch.nn.functional import pad
 
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.ranks import RankLayout
+from sgl_kernel_ext.mailboxes import Mailboxes
 from sgl_kernel_ext.rank_sum import sum_in_order
 
 # Up to this size a collective's latency dominates, so one that moves more bytes beats two.
@@ -37,19 +40,32 @@ class Group:
     """Collectives on the model's device."""
 
     handle: dist.ProcessGroup | None = None
+    mailboxes: Mailboxes | None = None
+    mailbox_values: int = 0  # the largest sum that is faster through them
 
     @property
     def size(self) -> int:
         return self.handle.size() if self.handle else 1
 
     @property
+    def rank(self) -> int:
+        """This rank's index in the group."""
+        return self.handle.rank() if self.handle else 0
+
+    @property
     def capturable(self) -> bool:
         return self.handle is None or dist.get_backend(self.handle) == "nccl"
 
+    def mailboxes_for(self, tensor: Tensor) -> Mailboxes | None:
+        """If they are the faster route for a sum of this size and dtype."""
+        return self.mailboxes if tensor.dtype == torch.bfloat16 and 0 < tensor.numel() <= self.mailbox_values else None
+
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """The sum in float32 and in rank order, which has the same bits by either route."""
+        """The sum in float32 and in rank order, which has the same bits by every route."""
         if self.handle is None:
             return tensor
+        if mailboxes := self.mailboxes_for(tensor):
+            return mailboxes.all_reduce(tensor)
         if self.size == 2 or tensor.nbytes <= ONE_SHOT_BYTES:  # two ranks move the same bytes either way
             return sum_in_order(self.all_gather(tensor))
         own = self.reduce_scatter(_split(tensor.reshape(1, -1), self.size))
@@ -57,9 +73,19 @@ class Group:
 
     def reduce_scatter(self, parts: Tensor) -> Tensor:
         """[ranks, ...] -> [...]: rank i gets the sum of every rank's `parts[i]`, in float32 and in rank order."""
+        if mailboxes := self.mailboxes_for(parts[0]):
+            return mailboxes.reduce_scatter(parts)
         received = parts.new_empty(parts.shape)
         dist.all_to_all_single(bytes_of(received), bytes_of(parts.contiguous()), group=self.handle)
         return sum_in_order(received)
+
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Each rank in turn is sent the next so many of the contiguous `rows`, and gives so many of the result's."""
+        result = rows.new_empty(sum(received), *rows.shape[1:])
+        width = math.prod(rows.shape[1:]) * rows.itemsize
+        incoming, outgoing = ([count * width for count in counts] for counts in (received, sent))
+        dist.all_to_all_single(bytes_of(result), bytes_of(rows), incoming, outgoing, group=self.handle)
+        return result
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         """In place. `source` is an index in this group."""
@@ -77,6 +103,19 @@ class Group:
         else:
             dist.all_gather(list(gathered), tensor.contiguous(), group=self.handle)
         return gathered
+
+
+LONE = Group()
+
+
+class PartialSum(NamedTuple):
+    """A rank's part of a sum over a group. It is left unsummed, since the kernel that reads it may be able to."""
+
+    part: Tensor
+    group: Group = LONE
+
+    def total(self) -> Tensor:
+        return self.group.all_reduce(self.part)
 
 
 @dataclass(frozen=True)
@@ -123,6 +162,14 @@ class Parallel:
     host: HostGroup = HostGroup()  # all ranks
     peers: HostGroup = HostGroup()  # the ranks that have the same requests
     machine: HostGroup = HostGroup()  # the ranks on this machine
+
+    def check_sums(self) -> None:
+        """Raises if a sum that the GPU has finished gave up on a rank."""
+        for group in (self.world, self.attention):
+            if group.mailboxes and (index := group.mailboxes.missing_rank()) is not None:
+                rank, first = self.layout.rank, self.layout.rank - group.rank
+                waited = f"{group.mailboxes.timeout:g} s, which is the --dist-timeout"
+                raise StartupError(f"Rank {rank} waited {waited}, for rank {first + index} to send its part of a sum.")
 
     def dp_gather(self, rows: Tensor, common: int, filler: int = 0) -> Tensor:
         """Every group's rows, each padded to `common`: [rows, width] -> [groups * common, width]."""

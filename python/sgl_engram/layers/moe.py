@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from sgl_engram.distributed.groups import PartialSum
+from sgl_engram.distributed.row_division import RowDivision
 from sgl_engram.layers.experts import Dispatch, ExpertsSpec, load_experts
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
@@ -34,19 +36,24 @@ class MixtureOfExperts:
         self._shared_up = shared.fp8({"w1": inner, "w3": inner}, hidden, rows=layout.world)
         self._shared_down = shared.fp8({"w2": hidden}, inner, columns=layout.world)
 
-    def __call__(self, x: Tensor, in_image: Tensor, ids: Tensor | None, step: Step) -> tuple[Tensor, Tensor]:
-        """[rows, hidden] -> the same, and the chosen experts, [rows, top_k]."""
-        dispatch = Dispatch(x, self._parallel, step.common_rows)
+    def __call__(self, x: Tensor, in_image: Tensor, ids: Tensor | None, step: Step) -> tuple[PartialSum, Tensor]:
+        """This rank's rows of x -> those of the output, and every row's chosen experts, [rows, top_k]."""
+        division, world = step.division, self._parallel.world
+        dispatch = Dispatch(division.gather(x), self._parallel, step.common_rows)
         shared = step.streams.fork(lambda: self._shared(dispatch.x))
-        chosen, weights = self._route(x, in_image, ids)
-        routed = dispatch.routed(self._experts.needed(chosen, step), weights)
-        return dispatch.combine(self._experts(routed, shared)), chosen
+        chosen, weights = map(division.gather, self._route(x, in_image, ids, division))
+        partial = self._experts(dispatch.routed(self._experts.needed(chosen, step), weights), shared)
+        if division.share:
+            return PartialSum(division.reduce_scatter(partial, world)), chosen
+        if self._parallel.layout.dp_size > 1:
+            return PartialSum(dispatch.combine(partial)), chosen
+        return PartialSum(partial, world), chosen
 
-    def _route(self, x: Tensor, in_image: Tensor, ids: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _route(self, x: Tensor, in_image: Tensor, ids: Tensor | None, division: RowDivision) -> tuple[Tensor, Tensor]:
         if isinstance(self._router, Router):
-            return self._ops.route(x, self._router, in_image)
+            return self._ops.route(x, self._router, division.own(in_image))
         assert ids is not None
-        return self._ops.hash_route(x, self._router, ids)
+        return self._ops.hash_route(x, self._router, division.own(ids))
 
     def _shared(self, x: Tensor) -> Tensor:
         return self._ops.linear(self._ops.swiglu(self._ops.linear(x, self._shared_up), self._limit), self._shared_down)

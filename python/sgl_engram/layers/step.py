@@ -6,6 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from sgl_engram.distributed.row_division import RowDivision
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_kernel_ext.rows import Rows
 from sgl_kernel_ext.streams import Streams
@@ -40,3 +41,8 @@ class Step:
     streams: Streams
     with_longest: WithLongest
     prefetched: Callable[[], Tensor] = _nothing_prefetched  # waits for the rows' values in the stage's Engram table
+    division: RowDivision = RowDivision()  # of the carry's `Model.divided_fields`
+
+    def own_rows(self) -> Rows:
+        """This rank's. Its padding rows are at position 0 of slot 0, so they may read caches but not write them."""
+        return Rows(self.division.own(self.rows.table.T).T.contiguous()) if self.division.share else self.rows

@@ -11,7 +11,7 @@ from sgl_engram.batch.cursors import Cursors
 from sgl_engram.batch.forward_batch import DecodeInputs, ForwardBatch, padding_rows, result_offsets
 from sgl_engram.batch.schedule_batch import ScheduleBatch, Span, StepShape
 from sgl_engram.configs.model_config import ModelConfig
-from sgl_engram.distributed.groups import Parallel
+from sgl_engram.distributed.groups import LONE, Parallel
 from sgl_engram.mem_cache.routing_pool import Routing
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.decode_graphs import DecodeGraphs
@@ -68,6 +68,7 @@ class ModelRunner:
             self.speculator = Speculator(
                 model.draft, config.drafts, requests, pools, self.cursors, self.sampler, ops, commit
             )
+        self.dividing = parallel.attention if model.divided_fields else LONE  # who shares a stage of many rows
         self.graph_pool: tuple[int, int] | None = None
         self.decode_graphs: DecodeGraphs | None = None
         self.stage_graphs: StageGraphs | None = None
@@ -80,7 +81,7 @@ class ModelRunner:
         with capturing():
             self.graph_pool, streams = (pool := torch.cuda.graph_pool_handle()), SideStreams()
             if stage_buckets:
-                self.stage_graphs = StageGraphs(self.model, self.pools, stage_buckets, pool)
+                self.stage_graphs = StageGraphs(self.model, self.pools, stage_buckets, pool, self.dividing)
             if decode_buckets:
                 buckets = sorted({*decode_buckets, *(self.speculator.row_buckets if self.speculator else ())})
                 self.decode_graphs = DecodeGraphs(self.model, self.pools, buckets, pool, streams, self._tail)
@@ -153,7 +154,7 @@ class ModelRunner:
             spans,
             sampled,
             self.pools.take_non_finite(),
-            self.updater.check_files,
+            (self.updater.check_files, self.parallel.check_sums),
             output.routing,
             output.prompt_logprobs,
             verified,
@@ -198,7 +199,17 @@ class ModelRunner:
         batch, decoding = batch.padded_to(shape, self.pools.padding_slot), not shape.prefilling
         model, pools = self.model, self.pools
         graphs = None if decoding and not self.decode_graphs else self.stage_graphs  # --disable-decode-cuda-graph
-        return run_stages(model, pools, batch, embedded, Streams(), self._tail, decoding=decoding, graphs=graphs)
+        return run_stages(
+            model,
+            pools,
+            batch,
+            embedded,
+            Streams(),
+            self._tail,
+            decoding=decoding,
+            graphs=graphs,
+            dividing=self.dividing,
+        )
 
     def _decode_block(
         self, batch: ScheduleBatch, decodes: DecodeInputs | None, proposal: Proposal | None

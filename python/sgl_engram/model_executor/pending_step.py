@@ -54,7 +54,7 @@ class PendingStep:
     spans: list[Span]
     sampled: list[SampledTokens]
     non_finite: Tensor  # by slot: the first of its rows whose KV was not finite
-    check_files: Callable[[], None]  # raises if the step read weights from a file that has changed
+    checks: tuple[Callable[[], None], ...]  # each raises if the finished step cannot be trusted
     routing: dict[int, Routing]  # by request id, as is the next
     prompt_logprobs: dict[int, list[Scores]] = field(default_factory=dict)
     verified: Verified | None = None  # of the first spans
@@ -65,7 +65,8 @@ class PendingStep:
     def wait(self) -> list[SpanResult]:
         self._arrival()
         self.on_arrival()
-        self.check_files()
+        for check in self.checks:
+            check()
         sampled = {req_id: own for block in self.sampled for req_id, own in block.read().items()}
         results, non_finite = [], self.non_finite.tolist()
         for span, (kept, drafted) in zip(self.spans, self._acceptances(), strict=False):

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from sgl_engram.batch.forward_batch import padding_rows
+from sgl_engram.distributed.groups import Group
+from sgl_engram.distributed.row_division import RowDivision
 from sgl_engram.layers.step import Results, Step, bounded_by
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.moving_rows import put_rows
@@ -38,8 +40,10 @@ def stage_buckets(rows: int, attention_ranks: int = 1) -> list[int]:
 
 
 class StageGraphs:
-    def __init__(self, model: Model, pools: StatePools, buckets: Sequence[int], pool: tuple[int, int]) -> None:
-        self._buckets, self._pools = buckets, pools
+    def __init__(
+        self, model: Model, pools: StatePools, buckets: Sequence[int], pool: tuple[int, int], dividing: Group
+    ) -> None:
+        self._buckets, self._pools, self._dividing = buckets, pools, dividing
         self._padding = padding_rows(pools.padding_slot, buckets[-1], pools.device)
         self._rows = {size: Rows(self._padding.table[:, :size].clone()) for size in buckets}
         self._loaded: dict[int, Rows] = {}  # which rows each bucket was last given
@@ -51,9 +55,12 @@ class StageGraphs:
     def covers(self, step: Step) -> bool:
         return step.common_rows <= self._buckets[-1]
 
+    def bucket(self, step: Step) -> int:
+        return bucket_for(step.common_rows, self._buckets)
+
     def run(self, stage: int, carry: Carry, step: Step) -> Carry:
         """The result is only good until the next stage is run."""
-        count, size = len(step.rows), bucket_for(step.common_rows, self._buckets)
+        count, size = len(step.rows), self.bucket(step)
         if step.rows is not self._loaded.get(size):  # another group's trimming can move the same rows to a new bucket
             torch.cat([step.rows.table, self._padding.table[:, count:size]], 1, out=self._rows[size].table)
             self._loaded[size] = step.rows
@@ -94,7 +101,8 @@ class StageGraphs:
             eager(lambda live: self._move("prefetched", live.prefetched()))
             return self._buffers["prefetched"][:size]
 
-        step = Step(self._rows[size], size, False, self._pools, Streams(), with_longest, prefetched)
+        division = RowDivision.of(self._dividing, size, size)
+        step = Step(self._rows[size], size, False, self._pools, Streams(), with_longest, prefetched, division)
         return map_carry(stage(carry, step), self._move)
 
     def _move(self, name: Hashable, tensor: Tensor) -> Tensor:

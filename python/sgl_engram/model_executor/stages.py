@@ -1,12 +1,14 @@
 """Running a model's stages over a batch."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from torch import Tensor
 
 from sgl_engram.batch.forward_batch import ForwardBatch, StageRows
+from sgl_engram.distributed.groups import LONE, Group
+from sgl_engram.distributed.row_division import RowDivision
 from sgl_engram.layers.step import Step, bounded_by
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.moving_rows import select_rows, surviving_rows
@@ -26,8 +28,9 @@ def run_stages(
     *,
     decoding: bool,
     graphs: StageGraphs | None = None,
+    dividing: Group = LONE,
 ) -> Features | None:
-    """The features of the last stage's rows, or None if no row gets that far."""
+    """The features of the last stage's rows, or None if no row gets that far. The ranks of `dividing` share many."""
     steps = [Step(each.rows, each.common, decoding, pools, streams, bounded_by(each.longest)) for each in batch.stages]
     for stage, prefetched in _prefetch(model, batch, replace(steps[0], streams=streams.background)).items():
         steps[stage] = replace(steps[stage], prefetched=prefetched)
@@ -35,11 +38,15 @@ def run_stages(
     eager = not decoding and not (graphs and graphs.covers(steps[0]))
     tail_stage = first_tail_stage([each.common for each in batch.stages], eager)
     carry: Carry = Tokens(batch.input_ids, batch.in_image, embedded)
+    division = RowDivision()
     for stage, (rows, step) in enumerate(zip(batch.stages, steps, strict=True)):
         if stage == tail_stage:
             tail.record()
-        if rows.kept is not None:
-            carry = map_carry(carry, functools.partial(_select, rows.kept))
+        padded = graphs.bucket(step) if graphs and graphs.covers(step) else rows.common
+        before, division = division, RowDivision.of(dividing, len(rows.rows), padded)
+        if rows.kept is not None or division.share != before.share:
+            carry = _hand_on(carry, rows, model.divided_fields, before, division)
+        step = replace(step, division=division) if division.share else step
         carry = graphs.run(stage, carry, step) if graphs and graphs.covers(step) else model.stages[stage](carry, step)
     return carry if isinstance(carry, Features) else None
 
@@ -60,5 +67,12 @@ def _join(fetched: Callable[[], Tensor], stages: Sequence[StageRows]) -> Tensor:
     return surviving_rows(fetched(), stages)
 
 
-def _select(kept: Tensor | slice, _name: str, tensor: Tensor) -> Tensor:
-    return select_rows(tensor, kept)
+def _hand_on(carry: Carry, rows: StageRows, divided: Collection[str], before: RowDivision, after: RowDivision) -> Carry:
+    """Drop the rows that a stage does not run. It has no more than the one before, so is divided only if that was."""
+
+    def move(name: str, tensor: Tensor) -> Tensor:
+        if before.share and name in divided:
+            return before.move(tensor, rows.places(), after)
+        return tensor if rows.kept is None else select_rows(tensor, rows.kept)
+
+    return map_carry(carry, move)

@@ -19,6 +19,7 @@ from sgl_engram.configs.table_placement import HOST_TABLE
 from sgl_engram.configs.units import show_bytes
 from sgl_engram.distributed.consistency import check_platforms
 from sgl_engram.distributed.initialize import init_distributed, pick_device
+from sgl_engram.distributed.peer_memory import with_mailboxes
 from sgl_engram.layers.engram.vocabulary import load_token_map
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.available_memory import measure_available_memory
@@ -86,13 +87,15 @@ def start_runner(
         check_platforms(device, ops.providers, parallel.host)
         if args.enable_deterministic_inference and (cause := why_bits_vary(config, device.type, chosen)):
             raise StartupError(f"--enable-deterministic-inference cannot be honoured: {cause}.")
-        ops = wrap_ops(ops) if wrap_ops else ops
     builds = start_cuda_builds(shapes) if "hopper" in chosen and parallel.layout.machine.index == 0 else []
     if device.type == "cuda":
         with phase("Checking the GPU and the compilers"):
             check_kernels(device, cuda="hopper" in chosen, triton=chosen != {"reference"})
             rows = args.chunked_prefill_size if args.chunked_prefill_size > 0 else ServerArgs.chunked_prefill_size
             warm_up_collectives(parallel, device, rows, shapes.hidden)
+            if chosen != {"reference"} and not (args.disable_custom_all_reduce or torch.version.hip):
+                parallel = with_mailboxes(parallel, ops, shapes, device, args.dist_timeout)
+    ops = wrap_ops(ops) if wrap_ops else ops
     with phase("Checking the model"):
         if args.table_placement not in (None, "gpu") and not config.family.tables and not rendezvous.rank:
             logger.warning("--engram-config and %s have no effect: the model has no n-gram tables.", HOST_TABLE)

@@ -1,6 +1,6 @@
 """What the engine needs of a model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -61,6 +61,10 @@ class Model(Protocol):
     @property
     def stages(self) -> Sequence[Stage]:
         """An entry stage, then one for each layer."""
+
+    @property
+    def divided_fields(self) -> Collection[str]:
+        """The fields of its carries that hold only a rank's own rows, where `Step.division` divides them."""
 
     @property
     def engram_hasher(self) -> EngramHasher | None: ...

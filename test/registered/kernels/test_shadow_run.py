@@ -33,7 +33,8 @@ FAITHFUL = {name: getattr(Ops, name) for name in OP_NAMES}
 
 def one_rank(tp_size, ep_size):
     """Without peers its sums are partial and it gathers copies of itself, but its ops have their true shapes."""
-    alone = SimpleNamespace(all_reduce=lambda own: own, all_gather=lambda own: torch.stack([own] * tp_size))
+    alone = SimpleNamespace(size=1, mailboxes=None, mailboxes_for=lambda _: None, all_reduce=lambda own: own)
+    alone.all_gather = lambda own: torch.stack([own] * tp_size)
     return mock.patch.object(
         startup, "init_distributed", return_value=(Parallel(RankLayout(1, tp_size, ep_size), attention=alone), 1)
     )

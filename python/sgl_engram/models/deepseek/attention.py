@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from sgl_engram.configs.deepseek import DRAFT_CONTEXT, WINDOWS, DeepseekConfig, kv_pool
+from sgl_engram.distributed.groups import PartialSum
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
 from sgl_engram.models.deepseek.indexer import Indexer, Selection
@@ -45,11 +46,13 @@ class Attention:
         if self._compressor and not step.decoding:
             self._compressor(x, step)
 
-    def __call__(self, x: Tensor, inherited: Selection, step: Step) -> tuple[Tensor, Selection]:
-        """[rows, hidden] -> the same, and the selection that the next layer inherits."""
+    def __call__(self, x: Tensor, inherited: Selection, step: Step) -> tuple[PartialSum, Selection]:
+        """This rank's rows of x -> those of the output, and the selection that the next layer inherits."""
         ops, config, indexer, eps = self._ops, self._config, self._indexer, self._config.rms_norm_eps
         compressed = self._start_compressing(x, step)
-        low_rank_q, kv = ops.linear(x, self._wq_a_wkv).split([config.q_lora_rank, config.head_dim], 1)
+        low_rank_q, kv = step.division.gather(ops.linear(x, self._wq_a_wkv)).split(
+            [config.q_lora_rank, config.head_dim], 1
+        )
         non_finite = step.pools.non_finite if self._layer < config.num_hidden_layers else None  # a draft only guesses
         form = self._variant.window_format
         fresh = ops.window_records(kv, self._kv_norm, eps, self._rope, step.rows, non_finite=non_finite, form=form)
@@ -61,7 +64,9 @@ class Attention:
         else:
             compressed()
             selection = inherited
-        output = self._group.all_reduce(self._attend(q, fresh, selection.picks, step))
+        output = PartialSum(self._attend(q, fresh, selection.picks, step), self._group)
+        if step.division.share:
+            output = PartialSum(step.division.reduce_scatter(*output))
         return output, selection if self._variant.shares_picks else inherited
 
     def _start_compressing(self, x: Tensor, step: Step) -> Callable[[], None]:

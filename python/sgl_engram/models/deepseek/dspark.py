@@ -29,10 +29,10 @@ class DraftContext:
         self._kv_norms = [weights.norm(f"{stage}.attn.kv_norm", dim) for stage in stages]
 
     def store(self, features: Tensor, step: Step) -> None:
-        """features [rows, target layers, hidden] are the means of the streams at those layers."""
+        """features [own rows, target layers, hidden] are the means of the streams at those layers."""
         ops = self._ops
         context = ops.rms_norm(ops.linear(features.flatten(1), self._main_proj), self._main_norm, self._eps)
-        each = ops.linear(context, self._wkv).chunk(len(self._kv_norms), 1)
+        each = step.division.gather(ops.linear(context, self._wkv)).chunk(len(self._kv_norms), 1)
         for kv, norm, ring in zip(each, self._kv_norms, step.pools.rings[DRAFT_CONTEXT], strict=True):
             fresh = ops.window_records(kv, norm, self._eps, self._rope, step.rows, form=self._form)
             ops.store_recent(Recent(fresh, ring), step.rows)

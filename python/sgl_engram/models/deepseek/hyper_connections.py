@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 from torch import Tensor
 
 from sgl_engram.configs.deepseek import DeepseekConfig
+from sgl_engram.distributed.groups import PartialSum
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
 from sgl_engram.models.deepseek.variant import Variant
@@ -15,7 +16,7 @@ from sgl_kernel_ext.reference.hyper import HyperWeights, collapse, read_weights
 
 
 class Residual(NamedTuple):
-    """What enters a sublayer."""
+    """What enters a sublayer. In a stage that is divided, the `DIVIDED_FIELDS` have only this rank's rows."""
 
     streams: Tensor  # [rows, copies, hidden]
     x: Tensor  # [rows, hidden]: its input, read from the streams and normalised
@@ -26,6 +27,9 @@ class Residual(NamedTuple):
     blocks: Tensor | None = None
     features: Tensor | None = None  # [rows, target layers, hidden]: the draft's inputs
     mix: Tensor | None = None  # the sublayer's, if it was made along with the streams
+
+
+DIVIDED_FIELDS = ("streams", "x", "blocks", "features", "mix")
 
 
 @dataclass(frozen=True)
@@ -42,11 +46,13 @@ class Reader:
         own = _hyper_weights(config, "hc_head", config.hc_mult, 1, weights) if variant.own_reads else None
         return Reader(weights.ops, weights.norm("norm", config.hidden_size), config.rms_norm_eps, own)
 
-    def step(self, streams: Tensor, output: Tensor, mix: Tensor) -> tuple[Tensor, Tensor]:
+    def step(self, streams: Tensor, output: PartialSum, mix: Tensor) -> tuple[Tensor, Tensor]:
         """Write the `output` of the sublayer before, which has that `mix`. Returns the streams and this input."""
+        if mailboxes := output.group.mailboxes_for(output.part):
+            return self.ops.sum_and_step(streams, output.part, mailboxes, mix, self.norm, self.eps, self.own)
         if self.own:
-            return self.ops.hyper_enter(streams, output, mix, self.norm, self.eps, self.own)
-        return self.ops.hyper_step(streams, output, mix, self.norm, self.eps)
+            return self.ops.hyper_enter(streams, output.total(), mix, self.norm, self.eps, self.own)
+        return self.ops.hyper_step(streams, output.total(), mix, self.norm, self.eps)
 
     def before_norm(self, streams: Tensor, mix: Tensor) -> Tensor:
         """What `step` has read from the `streams` that it returned."""
@@ -72,10 +78,11 @@ class HyperConnection(Reader):
         mix = self.ops.hyper_mix(streams, self.weights)
         return Residual(streams, self.ops.hyper_read(streams, mix, self.norm, self.eps), in_image, mix=mix)
 
-    def after(self, residual: Residual, output: Tensor, mix: Tensor, step: Step) -> Residual:
+    def after(self, residual: Residual, output: PartialSum, mix: Tensor, step: Step) -> Residual:
         """Write the `output` of the sublayer before, which has that `mix`, and read this one's input."""
         if self.own is None and not step.decoding:  # many rows are bound by passes over the streams, and this saves one
-            streams, x, own = self.ops.hyper_advance(residual.streams, output, mix, self.norm, self.eps, self.weights)
+            total = output.total()
+            streams, x, own = self.ops.hyper_advance(residual.streams, total, mix, self.norm, self.eps, self.weights)
             return residual._replace(streams=streams, x=x, mix=own)
         streams, x = self.step(residual.streams, output, mix)
         return residual._replace(streams=streams, x=x, mix=None)

@@ -12,14 +12,13 @@ from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
 from sgl_engram.models.deepseek.variant import Variant
 from sgl_kernel_ext.reference.indexer import Candidates
-from sgl_kernel_ext.rows import Paged, Rows
 
 SCORES_AT_ONCE = 1 << 27  # rows are scored in tiles, so that scratch memory does not grow as chunk times context
 
 
 class Selection(NamedTuple):
     picks: Tensor | None  # int32 [rows, index_topk]
-    blocks: Tensor | None  # int32 [rows, candidate_topk_blocks]; zeros unless a context has more blocks
+    blocks: Tensor | None  # int32 [own rows, candidate_topk_blocks]; zeros unless a context has more blocks
 
 
 class CandidateBlocks(NamedTuple):
@@ -51,16 +50,17 @@ class Indexer:
     def __call__(
         self, x: Tensor, low_rank_q: Tensor, blocks: Tensor | None, await_keys: Callable[[], None], step: Step
     ) -> Selection:
-        """Pick for x [rows, hidden], within an earlier layer's candidate `blocks` if there are any."""
-        ops, rows, keys = self._ops, step.rows, step.pools.paged[self._pool]
-        q = ops.linear(low_rank_q, self._wq_b).unflatten(1, (self._config.index_n_heads, -1))
+        """Pick for this rank's rows of x, within an earlier layer's candidate `blocks` if there are any."""
+        ops, rows = self._ops, step.own_rows()
+        q = ops.linear(step.division.own(low_rank_q), self._wq_b).unflatten(1, (self._config.index_n_heads, -1))
         queries, weights = ops.index_queries(q, self._rope, rows, self._hadamard), ops.dense(x, self._weights_proj)
         await_keys()
-        return Selection(*step.with_longest(functools.partial(self._select, rows, keys, blocks), queries, weights))
+        picks, blocks = step.with_longest(functools.partial(self._select, step, blocks), queries, weights)
+        assert picks is not None
+        return Selection(step.division.gather(picks), blocks)
 
-    def _select(
-        self, rows: Rows, keys: Paged, blocks: Tensor | None, longest: int, queries: Tensor, weights: Tensor
-    ) -> Selection:
+    def _select(self, step: Step, blocks: Tensor | None, longest: int, queries: Tensor, weights: Tensor) -> Selection:
+        rows, keys = step.own_rows(), step.pools.paged[self._pool]
         ops, config, entries = self._ops, self._config, longest // keys.ratio
         size, count, is_source = self._candidates
         narrowing = entries > size * count  # otherwise every block is a candidate

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from sgl_engram.configs.deepseek import DeepseekConfig
+from sgl_engram.distributed.groups import PartialSum
 from sgl_engram.layers.engram.engram import Engram
 from sgl_engram.layers.moe import MixtureOfExperts, MoeSizes
 from sgl_engram.layers.step import Step
@@ -35,7 +36,7 @@ class Layer:
         output, (picks, blocks) = self.attention(entering.x, Selection(entering.picks, entering.blocks), step)
         return self._ffn_hc.after(entering._replace(picks=picks, blocks=blocks), output, mix(), step)
 
-    def feed_forward(self, entering: Residual, step: Step) -> tuple[Residual, Tensor, Tensor]:
+    def feed_forward(self, entering: Residual, step: Step) -> tuple[Residual, PartialSum, Tensor]:
         """The second sublayer. Its output and mix are returned for the caller to write to the streams."""
         mix = self._ffn_hc.mix(entering, step)
         output, chosen = self._moe(entering.x, entering.in_image, entering.ids, step)

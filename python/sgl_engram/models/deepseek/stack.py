@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sgl_engram.configs.deepseek import DeepseekConfig
+from sgl_engram.layers.engram.engram import Engram
 from sgl_engram.layers.engram.hasher import EngramHasher
 from sgl_engram.layers.engram.tables.readers import Table
 from sgl_engram.layers.rope import rope_table
@@ -14,7 +15,7 @@ from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
 from sgl_engram.models.base import Features, ModelOptions, Stage, Tokens
 from sgl_engram.models.deepseek.dspark import DraftContext, DSpark
-from sgl_engram.models.deepseek.hyper_connections import Reader, Residual
+from sgl_engram.models.deepseek.hyper_connections import DIVIDED_FIELDS, Reader, Residual
 from sgl_engram.models.deepseek.layer import Layer
 from sgl_engram.models.deepseek.variant import Variant
 
@@ -22,6 +23,7 @@ from sgl_engram.models.deepseek.variant import Variant
 class Stack:
     """A stage ends with the next layer's input and the global KV made from it, since every row needs that much."""
 
+    divided_fields = DIVIDED_FIELDS
     engram_hasher: EngramHasher | None = None
     vision: Callable[[Tensor], Tensor] | None = None
 
@@ -65,14 +67,15 @@ class Stack:
 
     def _begin(self, tokens: Tokens, step: Step) -> Residual:
         config, first, (ids, in_image, embedded) = self._config, self._layers[0], tokens
-        streams, targets = torch.stack([embedded] * config.hc_mult, 1), len(self._variant.draft_inputs)
+        streams = torch.stack([step.division.own(embedded)] * config.hc_mult, 1)
+        targets = len(self._variant.draft_inputs)
         if first.engram:
-            streams = first.engram(streams, step.prefetched(), in_image)
+            streams = _add_engram(first.engram, streams, in_image, step)
         routed = (len(ids), len(self._layers), config.num_experts_per_tok)
         residual = first.attn_hc.first(streams, in_image)._replace(
             ids=ids if self._variant.hash_layers else None,
             routing=ids.new_empty(routed) if self._keep_routing else None,
-            features=embedded.new_empty(len(ids), targets, config.hidden_size) if self._context else None,
+            features=embedded.new_empty(len(streams), targets, config.hidden_size) if self._context else None,
         )
         return self._enter(0, residual, step)
 
@@ -94,7 +97,8 @@ class Stack:
         residual, output, mix = layer.feed_forward(layer.attend(entering, step), step)
         if following.engram is None:
             return self._enter(index + 1, following.attn_hc.after(residual, output, mix, step), step)
-        streams = following.engram(ops.hyper_write(residual.streams, output, mix), step.prefetched(), residual.in_image)
+        written = ops.hyper_write(residual.streams, output.total(), mix)
+        streams = _add_engram(following.engram, written, residual.in_image, step)
         x = ops.hyper_read(streams, mix, following.attn_hc.norm, self._config.rms_norm_eps)
         return self._enter(index + 1, residual._replace(streams=streams, x=x, mix=None), step)
 
@@ -107,8 +111,12 @@ class Stack:
         streams, hidden = self._reader.step(residual.streams, output, mix)
         self._keep_features(len(self._layers), streams, entering.features)
         stored()
-        return Features(hidden, residual.routing)
+        return Features(step.division.gather(hidden), residual.routing)
 
     def _store_context(self, features: Tensor | None, step: Step) -> None:
         if self._context and features is not None:
             self._context.store(features, step)
+
+
+def _add_engram(engram: Engram, streams: Tensor, in_image: Tensor, step: Step) -> Tensor:
+    return engram(streams, step.division.own(step.prefetched()), step.division.own(in_image))

@@ -23,7 +23,7 @@ class Compressor:
         self._k_norm = indexer.norm("k_norm", config.index_head_dim)
 
     def __call__(self, x: Tensor, step: Step) -> None:
-        """Store a compressed entry and an index key for each group that x [rows, hidden] completes."""
+        """Store a compressed entry and an index key for each group that the rows complete. x has this rank's."""
         ops, rows, paged, non_finite = self._ops, step.rows, step.pools.paged, step.pools.non_finite
         latent = self._latent(x, step)
         ops.store_compressed(latent, self._rope, rows, paged[kv_pool(self._layer)], non_finite=non_finite)
@@ -33,10 +33,11 @@ class Compressor:
         )
 
     def _latent(self, x: Tensor, step: Step) -> Tensor:
-        ops = self._ops
+        ops, gather = self._ops, step.division.gather
         if self._ring is None:
-            return ops.rms_norm(ops.dense(x, self._projection), self._norm, self._eps)
-        recent = Recent(ops.dense(x, self._projection, out_dtype=torch.float32), step.pools.rings[GROUPS][self._ring])
+            return gather(ops.rms_norm(ops.dense(x, self._projection), self._norm, self._eps))
+        projected = gather(ops.dense(x, self._projection, out_dtype=torch.float32))
+        recent = Recent(projected, step.pools.rings[GROUPS][self._ring])
         latent = ops.pool_groups(recent, step.rows, self._ratio, self._norm, self._eps)
         ops.store_recent(recent, step.rows)
         return latent

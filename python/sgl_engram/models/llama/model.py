@@ -57,6 +57,7 @@ class Llama:
     """A stage ends by storing the next layer's keys and values, so the last one runs only the rows with results."""
 
     engram_hasher = vision = draft = None
+    divided_fields = ()
     engram_tables: dict[int, Table] = {}
 
     def __init__(self, config: LlamaConfig, options: ModelOptions, weights: Weights) -> None:

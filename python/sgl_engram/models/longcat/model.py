@@ -41,6 +41,7 @@ class Longcat:
     """Each sublayer is a stage, which ends by storing the next one's records."""
 
     engram_hasher = vision = draft = None
+    divided_fields = ()
     engram_tables: dict[int, Table] = {}
 
     def __init__(self, config: LongcatConfig, options: ModelOptions, weights: Weights) -> None:

@@ -1,0 +1,50 @@
+"""The exact tier when ranks divide a stage's rows, eagerly and in stage graphs, while row plans drop some."""
+
+import os
+import sys
+import unittest
+
+from sgl_engram.entrypoints.scheduler_main import SUBSTITUTE_VARIABLE
+from testkit.dividing_scheduler import MOVED
+from testkit.fixtures import text_goldens
+from testkit.registry import nightly_on_cpu, register_cpu_ci
+from testkit.replies import PROMPT_LOGPROBS, ROUTING, assert_exact, check_alone, request_for, serve, shortened
+from testkit.tiny_v4 import V4_GOLDENS, v4_checkpoint
+
+register_cpu_ci(est_time=30, suite="base-b-test-cpu")
+
+GOLDENS = {name: shortened(golden, 6) for name, golden in text_goldens().items()}
+DRAFTS = ("--speculative-algorithm", "DSPARK", "--speculative-verify", "static")
+
+
+@nightly_on_cpu("test_two_groups_of_two_ranks", "test_v4")
+class TestDividedRows(unittest.TestCase):
+    def check(self, cases, *flags, **options):
+        env = {SUBSTITUTE_VARIABLE: "testkit.dividing_scheduler", "PYTHONPATH": os.pathsep.join(sys.path)}
+        with serve("--device", "cpu", "--enable-return-routed-experts", *DRAFTS, *flags, env=env, **options) as server:
+            requests = [request_for(golden, **asks) for golden, asks in cases]
+            replies = server.post_together("/generate", requests)
+            for (golden, _), request, reply in zip(cases, requests, replies, strict=True):
+                assert_exact(reply, request, golden)
+            golden, asks = cases[0]
+            self.assertGreater(check_alone(server, golden, **asks)["cached_tokens"], 0)
+            self.assertIn(MOVED, server.log())
+
+    def test_two_ranks(self):
+        asks = {"len700": {}, "len301": ROUTING, "len33": PROMPT_LOGPROBS, "len3": {}}
+        cases = [(GOLDENS[name], own) for name, own in asks.items()]
+        self.check(cases, "--tp-size", 2, "--ep-size", 2, "--chunked-prefill-size", 333)
+
+    def test_two_groups_of_two_ranks(self):
+        asks = {"len700": (0, {}), "len301": (1, ROUTING), "len33": (0, PROMPT_LOGPROBS), "len3": (1, {})}
+        cases = [(GOLDENS[name], {"routed_dp_rank": group, **own}) for name, (group, own) in asks.items()]
+        self.check(cases, "--tp-size", 4, "--attn-dp-size", 2, "--ep-size", 2, "--chunked-prefill-size", 666)
+
+    def test_v4(self):
+        *others, longest = sorted(V4_GOLDENS.values(), key=lambda golden: len(golden.input_ids))
+        cases = [(longest, {}), (others[-1], PROMPT_LOGPROBS), (others[0], {})]
+        self.check(cases, "--tp-size", 2, "--chunked-prefill-size", 201, model=v4_checkpoint())
+
+
+if __name__ == "__main__":
+    unittest.main()
