@@ -1,6 +1,7 @@
 """The real scheduler and runner inside the test's own process, where their insides can be watched."""
 
 from dataclasses import dataclass, field
+from unittest import mock
 
 import numpy as np
 import torch
@@ -97,6 +98,11 @@ class InProcess:
             paged.pool[memory.device.free.tolist()] = _not_a_number(paged.pool)
         for ring in pools.rings.values():
             ring[:, [*memory._free_slots, pools.padding_slot]] = _not_a_number(ring)
+
+
+def with_slow_link():
+    """A server started within it sizes its steps as if copying its few small experts took long."""
+    return mock.patch("sgl_engram.scheduler.prefill_budget._ROW_SECONDS", 1e-12)
 
 
 def _not_a_number(records):

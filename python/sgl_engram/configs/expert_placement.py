@@ -100,6 +100,10 @@ class ExpertPlacement:
         """The mean over all experts that have no slot."""
         return self.sweep_seconds / max(self.sizes.count - self.gpu_experts, 1)
 
+    def step_seconds(self, routes: int) -> float:
+        """The longest that a step waits for its misses, given its rows' picks in all layers."""
+        return min(routes * (self.disk_seconds if self.on_disk else self.host_seconds), self.sweep_seconds)
+
     @property
     def sweep_seconds(self) -> float:
         """To copy every expert that has no slot, as a long prompt does. Its copies leave the host's experts alone."""

@@ -92,7 +92,7 @@ class ServerArgs:
     )
     max_total_tokens: Positive | None = _flag(None, "Size of the KV pool. By default, what fits.")
     max_running_requests: Positive | None = _flag(None, "Most requests in a batch.")
-    chunked_prefill_size: int = _flag(8192, "Most prompt tokens in one step; -1 is unlimited.")
+    chunked_prefill_size: int = _flag(8192, "Most prompt tokens that are computed at once; -1 is unlimited.")
     max_prefill_tokens: Positive | None = _flag(None, "A further limit on the prompt tokens in one step.")
     page_size: int | None = _flag(None, "Tokens in a KV page: a power of two up to 256. By default 64; 128 for V4.")
     schedule_policy: Literal["fcfs", "lpm"] = _flag("fcfs", "Admit by arrival, or longest cached prefix first.")

@@ -1,5 +1,6 @@
 """Queueing one step on the device, without waiting for it or for the step before it."""
 
+import contextlib
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from sgl_engram.model_executor.decode_graphs import DecodeGraphs
 from sgl_engram.model_executor.device_plan import MAX_SPECULATING, SCORED_ROWS_AT_ONCE
 from sgl_engram.model_executor.expert_meter import ExpertMeter
 from sgl_engram.model_executor.image_encodings import ImageEncodings
+from sgl_engram.model_executor.layer_by_layer import Embed, LayerByLayer
 from sgl_engram.model_executor.ngram_embedding_manager import NgramEmbeddingManager
 from sgl_engram.model_executor.pending_step import PendingStep, SampledTokens, fetch_routing
 from sgl_engram.model_executor.stage_graphs import StageGraphs
@@ -72,8 +74,10 @@ class ModelRunner:
         self.graph_pool: tuple[int, int] | None = None
         self.decode_graphs: DecodeGraphs | None = None
         self.stage_graphs: StageGraphs | None = None
+        self.layer_by_layer: LayerByLayer | None = None  # if experts are cached
         self._tail = TailEvent(self._device)
         self.expert_meter = ExpertMeter()
+        self._loans = contextlib.ExitStack()  # of the memory that a step's features lie in
 
     @torch.inference_mode()
     def capture_graphs(self, decode_buckets: Sequence[int], stage_buckets: Sequence[int]) -> None:
@@ -101,6 +105,10 @@ class ModelRunner:
     @torch.inference_mode()
     def forward(self, batch: ScheduleBatch, shape: StepShape) -> ForwardOutput:
         """An idle data-parallel group passes an empty batch, since it still joins every collective."""
+        with self._loans:
+            return self._forward(batch, shape)
+
+    def _forward(self, batch: ScheduleBatch, shape: StepShape) -> ForwardOutput:
         batch, proposal = self.ngram.prepare_for_forward(batch), self._propose(batch, shape)
         host_drafts = _fetch_drafts(proposal) if proposal and batch.needs_masks else list
         decodes = proposal.inputs if proposal else self._decode_inputs(batch.decodes)
@@ -133,7 +141,7 @@ class ModelRunner:
         if graphs and not shape.prefilling and shape.rows[0] <= graphs.buckets[-1]:
             return graphs.run(inputs, shape.rows[0])
         batch = ForwardBatch.decode(inputs, len(self.model.stages), longest)
-        return self._run_stages(batch, self.model.embed(batch.input_ids), shape)
+        return self._run_stages(batch, lambda part: self.model.embed(batch.input_ids[part]), shape)
 
     @torch.inference_mode()
     def sample(self, output: ForwardOutput) -> PendingStep:
@@ -187,17 +195,23 @@ class ModelRunner:
     def _forward_mixed(self, batch: ScheduleBatch, decodes: DecodeInputs | None, shape: StepShape) -> Features | None:
         tensors = ForwardBatch.mixed(batch, decodes, self._vocab_size, self._device)
         self.ngram.load_history(tensors.engram_history, batch.prefills)
-        embedded = self.model.embed(tensors.input_ids)
-        if self.images:
-            self.images.overlay(embedded[batch.decode_rows :], batch.prefills)
-        features = self._run_stages(tensors, embedded, shape)
+
+        def embed(part: slice) -> Tensor:
+            embedded = self.model.embed(tensors.input_ids[part])
+            if self.images:
+                self.images.overlay(embedded, batch.prefills, batch.decode_rows - part.start)
+            return embedded
+
+        features = self._run_stages(tensors, embed, shape)
         certain = slice(batch.decode_rows if batch.drafts else 0, None)
         self.ngram.update_after_forward(tensors.input_ids[certain], tensors.stages[0].rows[certain])
         return features
 
-    def _run_stages(self, batch: ForwardBatch, embedded: Tensor, shape: StepShape) -> Features | None:
+    def _run_stages(self, batch: ForwardBatch, embed: Embed, shape: StepShape) -> Features | None:
         batch, decoding = batch.padded_to(shape, self.pools.padding_slot), not shape.prefilling
-        model, pools = self.model, self.pools
+        if self.layer_by_layer and self.layer_by_layer.covers(shape):
+            return self._loans.enter_context(self.layer_by_layer.run(batch, embed, self._tail))
+        model, pools, embedded = self.model, self.pools, embed(slice(0, None))
         graphs = None if decoding and not self.decode_graphs else self.stage_graphs  # --disable-decode-cuda-graph
         return run_stages(
             model,

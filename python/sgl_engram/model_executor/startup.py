@@ -24,6 +24,7 @@ from sgl_engram.layers.engram.vocabulary import load_token_map
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.available_memory import measure_available_memory
 from sgl_engram.model_executor.expert_meter import ExpertMeter
+from sgl_engram.model_executor.layer_by_layer import LayerByLayer
 from sgl_engram.model_executor.memory_plan import MemoryPlan, plan_memory
 from sgl_engram.model_executor.model_runner import ModelRunner
 from sgl_engram.model_executor.preflight import (
@@ -133,6 +134,8 @@ def start_runner(
         runner = ModelRunner(model, config, pools, ops, parallel, updater, args.cuda_graph_max_bs)
         runner.expert_meter = ExpertMeter(loader.expert_cache)
     finish_cuda_builds(builds)
+    if loader.expert_cache:
+        runner.layer_by_layer = LayerByLayer(model, pools, loader.expert_cache, plan.chunk, plan.max_rows)
     if device.type == "cuda" and parallel.world.capturable and not args.disable_cuda_graph:
         if chosen == {"reference"}:
             logger.info("No CUDA graphs are captured, since the reference ops wait for the GPU.")

@@ -30,8 +30,12 @@ class Assembly:
     """The parts that are slow to make, and that the warm-up shares with the real one."""
 
     def __init__(self, args: ServerArgs, config: ModelConfig, plan: MemoryPlan, runner: ModelRunner) -> None:
-        self._args, self._config, self._runner = args, config, runner
+        self._args, self._config, self._runner, self._experts = args, config, runner, plan.experts
         self._limits = StepLimits.of(args, plan.chunk)
+        if plan.experts and runner.layer_by_layer:
+            room = runner.layer_by_layer.max_rows - (plan.max_rows - plan.chunk)  # less the decodes
+            sweep = plan.experts.sweep_seconds
+            self._limits = StepLimits.with_cached_experts(args, plan.chunk, room, sweep, config.num_layers)
         file = config.tokenizer_file
         self.guides = Guides(GrammarCompiler(file, config.vocab_size, config.eos_token_ids) if file else None)
         self.completions = Completions(runner.parallel.layout.attention.count)
@@ -65,12 +69,16 @@ class Assembly:
         scheduler = Scheduler(args, pools.spec.cone, self._limits, kv_cache, policy, send, runner.expert_meter.totals)
         return EventLoop(scheduler, runner, ranks or self.ranks(None), importer, exporter)
 
+    def copy_seconds(self, rows: int) -> float:
+        """How long a step may wait for experts, if each data-parallel group has so many rows."""
+        routes = rows * self._args.attn_dp_size * self._config.num_layers * self._config.experts_per_token
+        return self._experts.step_seconds(routes) if self._experts else 0.0
+
     def ranks(self, front: Channel | None) -> Ranks:
         args, runner, sizes = self._args, self._runner, self._runner.pools.sizes
         pages = max(sizes.pages, self.host_pools.sizes.pages if self.host_pools else 0)
         cached_tokens = 0 if args.disable_radix_cache else pages * sizes.page_size
-        router = (
-            DataParallelRouter(args.attn_dp_size, sizes.page_size, cached_tokens) if args.attn_dp_size > 1 else None
-        )
+        groups = args.attn_dp_size
+        router = DataParallelRouter(groups, sizes.page_size, cached_tokens) if groups > 1 else None
         exchange = open_exchange(runner.parallel, args.dist_timeout) if front else None
         return Ranks(runner.parallel, len(runner.model.stages), front, router, self.completions, exchange)

@@ -13,11 +13,12 @@ from sgl_engram.batch.schedule_batch import StepShape
 from sgl_engram.multimodal.canvas import prepare_image
 from sgl_engram.protocol.messages import Continue, Control, Guidance, Pause
 from testkit.fixtures import EXACT_TOLERANCE, TINY_CHECKPOINT, TINY_GOLDEN
-from testkit.in_process import InProcess
+from testkit.in_process import InProcess, with_slow_link
 from testkit.registry import nightly_on_cpu, register_cpu_ci
 from testkit.rerun_graphs import use_rerun_graphs
 from testkit.tiny_llama import write_llama
 from testkit.tiny_longcat import write_longcat
+from testkit.tiny_v4 import v4_checkpoint
 
 register_cpu_ci(est_time=15, suite="base-a-test-cpu")
 
@@ -107,7 +108,21 @@ class TestMixedModels(unittest.TestCase):
     def test_a_few_schedules(self):
         self.check_families(range(2))
 
+    def check_layer_by_layer(self, model, seeds, slots=90, **flags):
+        flags |= {
+            "expert_config": f'{{"gpu_experts": {slots}}}',
+            "chunked_prefill_size": 19,
+            "mixed_prefill_size": None,
+        }
+        with with_slow_link():
+            self.check(model, seeds, **flags)
+
+    def test_a_few_schedules_layer_by_layer(self):
+        self.check_layer_by_layer(TINY_CHECKPOINT, [0], speculative_algorithm="dspark", speculative_verify="static")
+
     def test_more_schedules(self):
+        self.check_layer_by_layer(TINY_CHECKPOINT, range(1, 7))
+        self.check_layer_by_layer(v4_checkpoint(), range(4), slots=28)
         self.check_families(range(2, 10))
         self.check(TINY_CHECKPOINT, range(10, 14))
 
