@@ -19,6 +19,7 @@ class ControlCalls:
         self._describing: set[asyncio.Future[ControlReply]] = set()
         self._latest: ControlReply | None = None
         self._blocked = False  # whether the scheduler has announced that it will not answer for a while
+        self._refreshing = False  # whether it has been asked for a newer reply meanwhile
         self._failure: str | None = None
 
     @property
@@ -32,8 +33,11 @@ class ControlCalls:
         return await _in_time(answer)
 
     async def describe(self) -> ControlReply:
-        """During maintenance it returns the last reply, so that health checks and scrapes are still answered."""
+        """During maintenance or a slow step it returns the last reply, so health checks and scrapes are answered."""
         if self._blocked and self._latest and not self._failure:
+            if not (self._refreshing or self._maintenance.locked()):  # slow steps may follow each other for hours
+                self._refreshing = True
+                self._send(Control(next(self._ids), Describe()))
             return self._latest
         self._describing.add(answer := self._ask(Describe()))
         answer.add_done_callback(self._describing.discard)
@@ -54,7 +58,7 @@ class ControlCalls:
                     waiting.set_result(self._latest)
 
     def answer(self, reply: ControlReply) -> None:
-        self._latest = reply
+        self._latest, self._refreshing = reply, False
         if (waiting := self._waiting.pop(reply.id, None)) and not waiting.done():
             waiting.set_result(reply)
 

@@ -228,7 +228,7 @@ class Failed(Struct, frozen=True, tag=True):
 class Heartbeat(Struct, frozen=True, tag=True):
     """Each rank tells its own machine's front, every `HEARTBEAT_SECONDS` or so, that its loop is turning."""
 
-    grace: float = 0.0  # during maintenance: how many seconds late the next heartbeat may be
+    grace: float = 0.0  # during maintenance or a slow step: how many seconds late the next heartbeat may be
 
 
 class SamplingMask(Struct, frozen=True, array_like=True):

@@ -37,11 +37,11 @@ class EventLoop:
                 self.ranks.send(maintenance.answer(message.id, message.command, scheduler.load()))
             else:
                 scheduler.handle(message, guide)
-        stepped = self.step()
+        stepped = self.step(maintenance)
         if maintenance:
             maintenance.end_round(stepped)
 
-    def step(self) -> bool:
+    def step(self, maintenance: Maintenance | None = None) -> bool:
         """Queue the next step, then collect the one before it while the device works. False if there was none."""
         scheduler, runner, importer, exporter = self.scheduler, self.runner, self.importer, self.exporter
         scheduler.begin_step()
@@ -52,6 +52,8 @@ class EventLoop:
         self._decoded = shape.decoding
         pending = None
         if shape.rows:
+            if maintenance:
+                maintenance.begin_step(shape.rows[0])
             with record_function(f"step decode x{len(batch.decodes)} prefill x{len(batch.prefills)}"):
                 output = runner.forward(batch, shape)
                 if batch.needs_masks:

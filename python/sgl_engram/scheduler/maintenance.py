@@ -13,13 +13,22 @@ from sgl_engram.scheduler.profiler import ProfileError, Profiler
 
 logger = logging.getLogger(__name__)
 
+_SLOWER_THAN_PLANNED = 10  # that a disk or a link may be, before the watchdog's own time begins
+
 
 class Maintenance:
     """All ranks make the same calls in the same round. `send` reaches this rank's own machine's front."""
 
-    def __init__(self, runner: ModelRunner, profiler: Profiler, send: Callable[[Heartbeat], None]) -> None:
-        self._runner, self._profiler, self._send = runner, profiler, send
-        self._heartbeat_due = self._grace = 0.0
+    def __init__(
+        self,
+        runner: ModelRunner,
+        profiler: Profiler,
+        send: Callable[[Heartbeat], None],
+        copy_seconds: Callable[[int], float] = lambda rows: 0.0,
+    ) -> None:
+        """`copy_seconds` is how long a step of so many rows may wait for experts."""
+        self._runner, self._profiler, self._send, self._copy_seconds = runner, profiler, send, copy_seconds
+        self._heartbeat_due = self._grace = self._step_grace = 0.0
         runner.updater.on_progress = self._heartbeat
 
     def answer(self, number: int, command: MaintenanceCommand, load: Load) -> ControlReply:
@@ -28,8 +37,15 @@ class Maintenance:
         changed = before is None or before != updater.known_identity
         return ControlReply(number, load, error, unfit=updater.unfit, weights_changed=changed)
 
+    def begin_step(self, rows: int) -> None:
+        """A step that reads its experts from disk can take minutes, and must not look like a hang."""
+        seconds = self._copy_seconds(rows)
+        self._step_grace = _SLOWER_THAN_PLANNED * seconds if seconds > HEARTBEAT_SECONDS else 0.0
+        if self._step_grace:
+            self._heartbeat(self._grace + self._step_grace)
+
     def end_round(self, stepped: bool) -> None:
-        self._heartbeat()
+        self._heartbeat(self._step_grace if stepped else 0.0)  # the next round waits for this one's step
         if stepped and self._profiler.count_step() and (error := self.do(messages.StopProfile())):
             logger.error("%s", error)
 

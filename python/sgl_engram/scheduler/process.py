@@ -39,7 +39,7 @@ def serve(args: ServerArgs, channel: SchedulerChannel, rendezvous: Rendezvous) -
         loop = assembly.event_loop(ranks.send, importer, exporter, ranks)
         runner.parallel.host.barrier()
         channel.send(Ready(pools.device.type, sizes.pages * sizes.page_size, sizes.slots, runner.ops.providers))
-        maintenance = Maintenance(runner, Profiler(runner.parallel, pools.device), channel.send)
+        maintenance = Maintenance(runner, Profiler(runner.parallel, pools.device), channel.send, assembly.copy_seconds)
         loop.run(GrammarQueue(assembly.guides, assembly.completions), maintenance)
     except Exception as error:
         if not isinstance(error, StartupError):

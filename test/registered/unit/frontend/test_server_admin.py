@@ -2,6 +2,9 @@
 
 import asyncio
 import unittest
+from unittest import mock
+
+import msgspec
 
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
@@ -198,6 +201,13 @@ class TestServerAdmin(unittest.IsolatedAsyncioTestCase):
         self.manager.on_heartbeat(m.Heartbeat())
         asked_after = await self.begin(self.manager.load())
         self.assertEqual((self.kinds(), asked_after.done()), (["StartProfile"], False))
+
+    async def test_the_load_is_kept_fresh_through_slow_steps(self):
+        await self.manager.load()
+        self.manager.on_heartbeat(m.Heartbeat(grace=60))
+        with mock.patch(f"{__name__}.LOAD", msgspec.structs.replace(LOAD, num_running_reqs=77)):
+            stale = await (await self.begin(self.manager.load()))
+        self.assertEqual((stale, (await self.manager.load()).num_running_reqs), (LOAD, 77))
 
     async def test_held_requests_count_as_waiting(self):
         await self.admin.begin_update({})

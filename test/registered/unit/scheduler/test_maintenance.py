@@ -39,6 +39,17 @@ class TestUpkeep(unittest.TestCase):
             self.assertEqual(embedded.item(), updates)
         self.assertEqual(events, [Heartbeat(math.inf), Heartbeat(5), Heartbeat(60), Heartbeat()] * 2)
 
+    @mock.patch("sgl_engram.scheduler.maintenance.time.monotonic", lambda: 0)
+    def test_a_slow_step_is_announced_until_it_has_been_collected(self):
+        events, profiler = [], mock.Mock(count_step=lambda: False)
+        maintenance = Maintenance(mock.Mock(), profiler, events.append, copy_seconds=lambda rows: rows / 100)
+        for rows, graces in [(1, [0]), (900, [90]), (500, [140, 50]), (1, [0]), (900, [90]), (0, [0])]:
+            events.clear()
+            if rows:
+                maintenance.begin_step(rows)
+            maintenance.end_round(stepped=bool(rows))
+            self.assertEqual(events, [Heartbeat(grace) for grace in graces])
+
 
 if __name__ == "__main__":
     unittest.main()
