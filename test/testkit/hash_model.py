@@ -24,35 +24,37 @@ NAN_TOKEN = VOCABULARY  # a row that is fed this has no finite logits
 _RECORD = Record(1, "float32")
 
 
-def state(drafts):
+def state(drafts, overlap=0):
+    """With an `overlap`, a paged record is also made from so many earlier positions, as in DeepSeek-V4."""
     pools = tuple(PagedPool(str(layer), 1, _RECORD) for layer in SOURCES)
-    return StateSpec(
-        pools, (Ring("windows", LAYERS, WINDOW, _RECORD, True, 1 + drafts),), Cone(LAYERS, WINDOW, SOURCES[-1])
-    )
+    windows = Ring("windows", LAYERS, WINDOW + overlap, _RECORD, True, 1 + drafts)
+    groups = Ring("groups", len(SOURCES), 1 + overlap, _RECORD, False, 1 + drafts)
+    return StateSpec(pools, (windows, groups), Cone(LAYERS, WINDOW, SOURCES[-1], overlap=overlap))
 
 
 def digest(*values):
     return float(hash(values) % 1_000_003)  # float32 holds it exactly
 
 
-def plain_states(tokens, decoder_floor=0):
+def plain_states(tokens, decoder_floor=0, overlap=0):
     """For each position, the value that leaves each layer."""
     values = [digest(*tokens[max(p - LOOK_BACK, 0) : p + 1]) for p in range(len(tokens))]
     shared, leaving = [], []
     for layer in range(LAYERS):
-        shared = values if layer in SOURCES else shared
+        if layer in SOURCES:
+            shared = [digest(*values[max(p - overlap, 0) : p + 1]) for p in range(len(tokens))]
         floor = decoder_floor if layer >= SOURCES[-1] else 0
         values = [digest(*values[max(p - WINDOW + 1, floor) : p + 1], *shared[: p + 1]) for p in range(len(tokens))]
         leaving.append(values)
     return list(zip(*leaving, strict=True))
 
 
-def plain_reply(prompt, max_new_tokens, stop_tokens, decoder_floor):
+def plain_reply(prompt, max_new_tokens, stop_tokens, decoder_floor, overlap=0):
     """The new tokens, and `plain_states` of every position that was fed."""
     tokens = list(prompt)
     while len(tokens) < len(prompt) + max_new_tokens and not (len(tokens) > len(prompt) and tokens[-1] in stop_tokens):
-        tokens.append(int(plain_states(tokens, decoder_floor)[-1][-1]) % VOCABULARY)
-    return tokens[len(prompt) :], plain_states(tokens[:-1], decoder_floor)
+        tokens.append(int(plain_states(tokens, decoder_floor, overlap)[-1][-1]) % VOCABULARY)
+    return tokens[len(prompt) :], plain_states(tokens[:-1], decoder_floor, overlap)
 
 
 def routed(state):
@@ -77,7 +79,8 @@ class HashRunner:
         self.ngram = NgramEmbeddingManager(SimpleNamespace(history=self.history), None, 0)
         self.launched = []
         self._page_size, self._page_table = pools.sizes.page_size, pools.page_table.numpy()
-        self._ring = pools.rings["windows"].fill_(-1).numpy()[..., 0]
+        self._windows, self._groups = (pools.rings[name].fill_(-1).numpy()[..., 0] for name in ("windows", "groups"))
+        self._overlap = pools.spec.cone.overlap
         self._paged = {layer: pools.paged[str(layer)].pool.fill_(-1).numpy()[..., 0] for layer in SOURCES}
         self._cursors, self._fed = {}, {}
 
@@ -123,7 +126,7 @@ class HashRunner:
         assert start + count <= span.end
         wrong = int(digest(start, ids[0], len(self.launched))) % (count + 1)
         for index in range(1, count):
-            right = int(plain_states(self._fed[slot] + ids)[-1][-1])
+            right = int(plain_states(self._fed[slot] + ids, overlap=self._overlap)[-1][-1])
             ids.append((right + (index == wrong)) % VOCABULARY)
         return [(start + index, slot, index, count - 1 - index, 0, 0) for index in range(count)], ids
 
@@ -149,10 +152,8 @@ class HashRunner:
             if stage:
                 for trail, value in zip(trails, self._layer(stage - 1, [t[-1] for t in trails], rows), strict=True):
                     trail.append(value)
-            for trail, (position, slot, _, _, _, write_from) in zip(trails, rows, strict=True):
-                if stage in SOURCES and position >= write_from:
-                    page, row = divmod(position, self._page_size)
-                    self._paged[stage][self._page_table[slot, page], row] = trail[-1]
+            if stage in SOURCES:
+                self._store(stage, [trail[-1] for trail in trails], rows)
         return {(row[1], row[0]): trail[1:] for row, trail in zip(rows, trails, strict=True) if len(trail) > LAYERS}
 
     def _embed(self, ids, rows):
@@ -162,8 +163,17 @@ class HashRunner:
             history[slot] = recent[1:]
             yield digest(*recent[-position - 1 :])
 
+    def _store(self, source, values, rows):
+        ring = self._groups[SOURCES.index(source)]
+        for value, (position, slot, _, _, _, write_from) in zip(values, rows, strict=True):
+            ring[slot, position % ring.shape[1]] = value
+            if position >= write_from:
+                group = ring[slot].take(range(max(position - self._overlap, 0), position + 1), mode="wrap")
+                page, row = divmod(position, self._page_size)
+                self._paged[source][self._page_table[slot, page], row] = digest(*group.tolist())
+
     def _layer(self, layer, values, rows):
-        ring = self._ring[layer]
+        ring = self._windows[layer]
         source = max((source for source in SOURCES if source <= layer), default=None)
         outputs = []
         for index, (position, slot, before, _, floor, _) in enumerate(rows):

@@ -27,6 +27,7 @@ class HashServer:
         windows=4,
         chunk=64,
         drafts=0,
+        overlap=0,
         context=1000,
         host=None,
         host_options=None,
@@ -34,7 +35,7 @@ class HashServer:
         **flags,
     ):
         pools = StatePools(
-            hash_model.state(drafts), PoolSizes(page_size, pages, slots, windows, context), torch.device("cpu")
+            hash_model.state(drafts, overlap), PoolSizes(page_size, pages, slots, windows, context), torch.device("cpu")
         )
         args = ServerArgs(model_path="hashes", **flags)
         routing = RoutingPool(pages + (host.pages if host else 0), page_size, hash_model.LAYERS, 1)

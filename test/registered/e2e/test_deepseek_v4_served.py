@@ -1,10 +1,23 @@
 """In float32 over HTTP, every golden prompt of DeepSeek-V4 gets transformers' answer in each way of serving it."""
 
+import math
+import os
+import sys
 import unittest
 
+from sgl_engram.entrypoints.scheduler_main import SUBSTITUTE_VARIABLE
 from testkit import fleet
 from testkit.registry import nightly_on_cpu, register_cpu_ci, register_cuda_ci
-from testkit.replies import PROMPT_LOGPROBS, check_alone, check_together, fresh_salt, serve
+from testkit.replies import (
+    PROMPT_LOGPROBS,
+    assert_exact,
+    check_alone,
+    check_together,
+    fresh_salt,
+    request_for,
+    serve,
+    shortened,
+)
 from testkit.tiny_v4 import V4_GOLDENS, v4_checkpoint
 
 register_cpu_ci(est_time=80, suite="base-b-test-cpu")
@@ -36,6 +49,13 @@ class TestUnlimitedChunks(unittest.TestCase):
         hits = [info["cached_tokens"] for info in check_together(self.server, GOLDENS, **salt)]
         self.assertEqual(hits, [(len(golden.input_ids) - 1) // 128 * 128 for golden in GOLDENS])
 
+    def test_a_hit_at_each_page_edge(self):
+        """Only the last has a stored window."""
+        golden, salt = shortened(V4_GOLDENS["len600"], 2), fresh_salt()
+        check_alone(self.server, golden, **salt)
+        for edge in (512, 384, 256, 128):
+            self.assertEqual(check_alone(self.server, golden, logprob_start_len=edge, **salt)["cached_tokens"], edge)
+
 
 @nightly_on_cpu()
 class TestChunksOf7(TestUnlimitedChunks):
@@ -56,9 +76,36 @@ class TestDrafts(TestUnlimitedChunks):
         self.assertTrue(min(lengths) < 2 < 4 < max(lengths), lengths)
 
 
+@nightly_on_cpu()
+class TestScriptedDrafts(unittest.TestCase):
+    def test_every_accept_count(self):
+        env = {SUBSTITUTE_VARIABLE: "testkit.scripted_v4_scheduler", "PYTHONPATH": os.pathsep.join(sys.path)}
+        server = self.enterContext(serve(*DRAFTS, model=v4_checkpoint(), tokens=8192, env=env))
+        for accepted in range(6):
+            requests = [request_for(golden) for golden in GOLDENS]
+            for request in requests:
+                request["sampling_params"]["sampling_seed"] = accepted
+            for reply, request, golden in zip(server.post_together("/generate", requests), requests, GOLDENS):
+                assert_exact(reply, request, golden)
+                # The prefill gives the first token. The last needs no draft, so it may come from a plain step.
+                blocks = {math.ceil((len(golden.greedy_ids) - plain) / (1 + accepted)) for plain in (1, 2)}
+                self.assertIn(reply["meta_info"]["spec_verify_ct"], blocks, (golden.name, accepted))
+
+
+@nightly_on_cpu()
+class TestCachedExpertsAndTheHostCache(TestUnlimitedChunks):
+    EXPERTS = '{"placement": "disk", "gpu_experts": 12, "host_experts": 10}'
+    FLAGS = ("--expert-config", EXPERTS, "--enable-hierarchical-cache", "--chunked-prefill-size", 75, *DRAFTS)
+
+
 @nightly_on_cpu("test_each_prompt_alone", "test_all_prompts_at_once")
 class TestTwoRanksWithDraftsAndChunksOf75(TestUnlimitedChunks):
     FLAGS = ("--tp-size", 2, "--chunked-prefill-size", 75, *DRAFTS)
+
+
+@nightly_on_cpu()
+class TestTwoRanksWithWholeExperts(TestUnlimitedChunks):
+    FLAGS = ("--tp-size", 2, "--ep-size", 2, "--expert-config", '{"placement": "cpu", "gpu_experts": 4}')
 
 
 @nightly_on_cpu()

@@ -20,9 +20,10 @@ from sgl_engram.entrypoints.verify.prompts import make_prompts
 from sgl_engram.entrypoints.verify.trials import Difference
 from sgl_engram.entrypoints.verify.variants import variants_of
 from testkit.fixtures import TINY_CHECKPOINT
-from testkit.registry import register_cpu_ci, register_cuda_ci
+from testkit.registry import nightly_on_cpu, register_cpu_ci, register_cuda_ci
 from testkit.replies import DEVICE
 from testkit.tiny_llama import write_llama
+from testkit.tiny_v4 import v4_checkpoint
 
 register_cpu_ci(est_time=30, suite="base-b-test-cpu")
 register_cuda_ci(est_time=120, stage="base-b", runner_config="1-gpu-small")
@@ -69,6 +70,7 @@ def verify(*flags):
     return status, {line.partition("  ")[0]: line.split()[-1] for line in out.getvalue().splitlines()[1:]}
 
 
+@nightly_on_cpu("test_deepseek_v4_passes")
 class TestVerify(unittest.TestCase):
     def test_a_fault_is_laid_at_the_feature_that_brings_it(self):
         folder = self.enterContext(tempfile.TemporaryDirectory())
@@ -88,6 +90,12 @@ class TestVerify(unittest.TestCase):
         self.assertEqual(status, 0, rows)
         exact = ("plain decoding", "batching", "PDL", "CUDA graphs", "prefix cache", "speculation", "exact replay")
         self.assertEqual([rows[feature] for feature in ("kernels", *exact)], ["ok", *["equal"] * len(exact)])
+
+    def test_deepseek_v4_passes(self):
+        flags = ["--model-path", str(v4_checkpoint()), "--speculative-algorithm", "DSPARK", "--lengths", "20", "400"]
+        status, rows = verify(*flags, "--new-tokens", "8", "--dtype", "bfloat16" if DEVICE == "cuda" else "float32")
+        self.assertEqual(status, 0, rows)
+        self.assertEqual({rows["prefix cache"], rows["speculation"]}, {"equal" if DEVICE == "cuda" else "ok"})
 
     def test_only_the_kernels_get_a_tolerance_where_equal_bits_are_promised(self):
         for fault, verdict in [(None, "equal"), ("last bit", "DIFFERS"), ("other token", "DIFFERS")]:

@@ -28,7 +28,7 @@ class Schedule:
         pages, link = self.capacity // page_size, random.Random(-seed)
         host = link.choice([None, HostSizes(pages // 2, 1), HostSizes(2 * pages, 0), HostSizes(4 * pages, 5)])
         slowness = link.choice([0, 0.5, 0.9])  # the chance that a copy outlasts a step, so they end in any order
-        self.link = link
+        self.link, self.overlap = link, 0 if self.replay == "bounded" else [0, 0, 1, 0, 2][seed % 5]
         self.server = HashServer(
             page_size,
             pages,
@@ -36,6 +36,7 @@ class Schedule:
             windows=draw.choice([0, 1, 6]),
             chunk=draw.choice([1, 3, 8, 64, 64]),
             drafts=draw.choice([0, 0, 1, 4]),
+            overlap=self.overlap,
             decoder_replay=self.replay,
             disable_overlap_schedule=draw.random() < 0.25,
             disable_radix_cache=(uncached := draw.random() < 0.1),
@@ -95,7 +96,8 @@ class Schedule:
     def expected(self, prompt, max_new_tokens, stop, prompt_start, routing_start, **_):
         scores = prompt_start is not None and prompt_start < len(prompt) - 1
         trimmed = self.replay == "bounded" and not scores and routing_start is None
-        tokens, states = plain_reply(prompt, max_new_tokens, stop, max(len(prompt) - WINDOW, 0) if trimmed else 0)
+        floor = max(len(prompt) - WINDOW, 0) if trimmed else 0
+        tokens, states = plain_reply(prompt, max_new_tokens, stop, floor, self.overlap)
         return (
             tokens,
             [state[-1] for state in states[prompt_start : len(prompt) - 1]] if scores else [],
