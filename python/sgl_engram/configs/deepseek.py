@@ -137,7 +137,7 @@ class DeepseekConfig(FamilyConfig, frozen=True, kw_only=True):
             or self.vocab_size % heads
             or self.n_routed_experts % layout.ep_size
             or (self.drafts and self.draft_experts[0] % layout.ep_size)
-            or inner % (self.scale_block * layout.tp_size)
+            or inner % (self.scale_block * layout.expert_width.count)
         )
 
     @property

@@ -1,6 +1,7 @@
 """Finding a checkpoint and reading its `config.json`."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -201,9 +202,10 @@ def _check_division(family: FamilyConfig, asked: RankLayout) -> None:
     if family.divides(asked):
         return
     sizes = [size for size in range(1, _MAX_RANKS + 1) if family.divides(RankLayout(0, size))]
-    with_groups = [size for size in divisors(asked.tp_size) if family.divides(RankLayout(0, asked.tp_size, 1, size))]
-    sets = [size for size in divisors(asked.tp_size) if family.divides(RankLayout(0, size, size, size))]
-    others = f"; this one with --attn-dp-size {with_groups} and --ep-size {sets}" if with_groups else ""
+    layouts = [RankLayout(0, asked.tp_size, *pair) for pair in itertools.product(divisors(asked.tp_size), repeat=2)]
+    fitting = [layout for layout in layouts if family.divides(layout)]
+    groups, sets = sorted({each.dp_size for each in fitting}), sorted({each.ep_size for each in fitting})
+    others = f"; this one with --attn-dp-size {groups} and --ep-size {sets}" if fitting else ""
     raise StartupError(
         f"The model cannot be divided as --tp-size {asked.tp_size} --ep-size {asked.ep_size} --attn-dp-size "
         f"{asked.dp_size}. A --tp-size of {sizes} divides it{others}."

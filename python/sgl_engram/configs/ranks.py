@@ -1,5 +1,6 @@
 """Which part of the model each rank holds."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -55,6 +56,10 @@ class RankLayout:
     @property
     def expert_width(self) -> Share:
         return self._within(self.ep_size)
+
+    def shared_expert(self, blocks: int) -> Share:
+        """Of its width, which is so many scale blocks. If all ranks cannot divide those, neighbours hold the same."""
+        return self.world.among(math.gcd(blocks, self.tp_size))
 
     def _among(self, groups: int) -> Share:
         return Share(self.rank // (self.tp_size // groups), groups)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from sgl_engram.distributed.groups import PartialSum
@@ -33,8 +34,10 @@ class MixtureOfExperts:
         up = routed.expert_spec(["w1", "w3"], own, inner, hidden, rows=layout.expert_width)
         down = routed.expert_spec(["w2"], own, hidden, inner, columns=layout.expert_width)
         self._experts = load_experts(ExpertsSpec(up, down, own, count, self._limit), weights)
-        self._shared_up = shared.fp8({"w1": inner, "w3": inner}, hidden, rows=layout.world)
-        self._shared_down = shared.fp8({"w2": hidden}, inner, columns=layout.world)
+        share = layout.shared_expert(inner // weights.block)
+        self._adds_shared = layout.rank % (layout.tp_size // share.count) == 0  # the first of those that hold it
+        self._shared_up = shared.fp8({"w1": inner, "w3": inner}, hidden, rows=share)
+        self._shared_down = shared.fp8({"w2": hidden}, inner, columns=share)
 
     def __call__(self, x: Tensor, in_image: Tensor, ids: Tensor | None, step: Step) -> tuple[PartialSum, Tensor]:
         """This rank's rows of x -> those of the output, and every row's chosen experts, [rows, top_k]."""
@@ -56,6 +59,8 @@ class MixtureOfExperts:
         return self._ops.hash_route(x, self._router, division.own(ids))
 
     def _shared(self, x: Tensor) -> Tensor:
+        if not self._adds_shared:
+            return torch.zeros_like(x)
         return self._ops.linear(self._ops.swiglu(self._ops.linear(x, self._shared_up), self._limit), self._shared_down)
 
 

@@ -166,9 +166,7 @@ class Weights:
     placement: Placement = "gpu"  # of Engram tables
     files: CheckpointFiles | None = None
     prefix: str = ""
-    block: int = (
-        Q8.block
-    )  # an FP8 matrix has a scale for each such square, and any packed one's input for each such run
+    block: int = Q8.block  # FP8 matrices have a scale for each such square, and packed GEMMs' inputs for each such run
     loaded: LoadedWeights = field(default_factory=LoadedWeights)
 
     def __truediv__(self, name: object) -> Self:

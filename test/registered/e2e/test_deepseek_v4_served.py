@@ -113,6 +113,11 @@ class TestTwoRanksWithWholeExpertsAndTheirOwnRequests(TestUnlimitedChunks):
     FLAGS = ("--tp-size", 2, "--ep-size", 2, "--attn-dp-size", 2, *DRAFTS)
 
 
+@nightly_on_cpu()
+class TestMoreRanksThanTheSharedExpertHasBlocks(TestUnlimitedChunks):
+    FLAGS = ("--tp-size", 4, "--ep-size", 2, "--attn-dp-size", 2, *DRAFTS)
+
+
 class TestPair(unittest.TestCase):
     PREFILL, DECODE = ("--chunked-prefill-size", 75), ("--page-size", 256, *DRAFTS)
 

@@ -50,9 +50,8 @@ class Attention:
         """This rank's rows of x -> those of the output, and the selection that the next layer inherits."""
         ops, config, indexer, eps = self._ops, self._config, self._indexer, self._config.rms_norm_eps
         compressed = self._start_compressing(x, step)
-        low_rank_q, kv = step.division.gather(ops.linear(x, self._wq_a_wkv)).split(
-            [config.q_lora_rank, config.head_dim], 1
-        )
+        projected = step.division.gather(ops.linear(x, self._wq_a_wkv))
+        low_rank_q, kv = projected.split([config.q_lora_rank, config.head_dim], 1)
         non_finite = step.pools.non_finite if self._layer < config.num_hidden_layers else None  # a draft only guesses
         form = self._variant.window_format
         fresh = ops.window_records(kv, self._kv_norm, eps, self._rope, step.rows, non_finite=non_finite, form=form)

@@ -9,7 +9,8 @@ from sgl_kernel_ext.ops import Shapes
 
 def stack_shapes(config: DeepseekConfig, variant: Variant, page_size: int, layout: RankLayout) -> Shapes:
     hidden, attended, parts = config.hidden_size, _attended_width(config), layout.attention.count
-    shared = config.moe_intermediate_size // layout.tp_size
+    inner = config.moe_intermediate_size
+    shared = inner // layout.shared_expert(inner // config.scale_block).count
     matrices = [
         (config.q_lora_rank + config.head_dim, hidden),
         (attended // parts, config.q_lora_rank),
@@ -35,7 +36,7 @@ def stack_shapes(config: DeepseekConfig, variant: Variant, page_size: int, layou
         page_size=page_size,
         experts=config.n_routed_experts // layout.ep_size,
         experts_per_token=config.num_experts_per_tok,
-        expert_width=config.moe_intermediate_size // layout.expert_width.count,
+        expert_width=inner // layout.expert_width.count,
         fp8_matrices=tuple(matrices),
         input_block=config.scale_block,
         window_format=variant.window_format,

@@ -129,6 +129,14 @@ class TestPublishedSkeletons(unittest.TestCase):
     def test_pro_0813(self):
         self.assert_state(self.check(PRO, (149_782, 892_727_580_904), ranks=8), 5031, 4_559_872)
 
+    def test_pro_fits_two_machines_of_h100s(self):
+        """Its shared expert has 24 blocks, which 16 ranks cannot divide."""
+        folder = write_v4_config(self.enterContext(tempfile.TemporaryDirectory()), PRO)
+        machines = {"nnodes": 2, "dist_init_addr": "127.0.0.1:5000"}
+        plan = plan_for(ServerArgs(model_path=str(folder), tp_size=16, ep_size=16, **machines), gpu_memory=79 << 30)
+        self.assertNotIn("expert cache", [use for use, size in plan.device_bytes.items() if size])
+        self.assertGreater(plan.tokens, 2**19)
+
     def test_pros_preview(self):
         self.check(replace(PRO, draft="mtp"), (145_116, 864_704_792_696), ranks=8)
 

@@ -218,7 +218,9 @@ class TestConfig(unittest.TestCase):
             "previews, whose MTP layer is not used": {"shape": Shape(draft="mtp"), "flags": DRAFTS},
             "--page-size 64 is not a multiple of the compression ratio 128": {"flags": {"page_size": 64}},
             "--decoder-replay bounded": {"flags": {"decoder_replay": "bounded"}},
-            r"--tp-size of \[1, 2\] divides it": {"flags": {"tp_size": 4}},
+            r"\[1, 2\] divides it; this one with --attn-dp-size \[2, 4\] and --ep-size \[2\]": {
+                "flags": {"tp_size": 4}
+            },
             "weight_block_size": {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}},
             "compress_ratios": {"compress_ratios": [0, 2, 128, 4, 128]},
             "q_lora_rank must be a multiple of 128": {"q_lora_rank": 96},
