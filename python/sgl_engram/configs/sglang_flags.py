@@ -56,6 +56,10 @@ LACKING_FLAGS: Lacking = {
         ("kt_weight_path", "kt_method", "kt_cpuinfer", "kt_threadpool_count", "kt_num_gpu_experts"),
         ("computing experts on the CPU; --expert-config caches them on the GPU instead", ()),
     ),
+    **dict.fromkeys(
+        ("speculative_num_steps", "speculative_eagle_topk", "speculative_num_draft_tokens"),
+        ("drafting by MTP or EAGLE; only --speculative-algorithm DSPARK is served", ()),
+    ),
     "enable_memory_saver": ("releasing memory", OFF),
     "grammar_backend": ("turning grammars off", ("xgrammar", "outlines", "llguidance")),
 }

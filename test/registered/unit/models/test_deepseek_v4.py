@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 from sgl_engram.configs.errors import StartupError
+from sgl_engram.configs.flags import from_command_line
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.model_loader.updates import UpdateBroken
@@ -210,6 +211,10 @@ class TestConfig(unittest.TestCase):
         for flags, expected in [({}, (128, False)), ({"page_size": 256, "round_wo_a_input": True}, (256, True))]:
             config = self.load(flags=flags)
             self.assertEqual((config.page_size, config.round_wo_a_input), expected)
+
+    def test_sglangs_flags_for_a_previews_mtp_layer_are_refused_by_name(self):
+        with self.assertRaisesRegex(StartupError, "drafting by MTP or EAGLE"):
+            from_command_line(["--speculative-algo", "EAGLE", "--speculative-num-steps", "3"])
 
     def test_refusals_name_their_cause(self):
         cases = {
