@@ -1,6 +1,6 @@
 """The published model on one GPU, over HTTP: all 15,360 experts, cached as the plan chooses.
 
-python -m benchmark.cached_experts [--resident-ms X] [--routes FILE] [--output FILE] [flags for the server]
+python -m benchmark.cached_experts [--resident-ms X] [--routes FILE] [--profile DIR] [--output FILE] [flags for the server]
 
 Weights are random, experts share host buffers, routes are forced and synthetic, and the tables are flash-slice's.
 """
@@ -10,7 +10,7 @@ import asyncio
 import json
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -78,10 +78,8 @@ def measure(server: Server, experts: ExpertPlacement, table: Routes, options: ar
     lru_slots = experts.gpu_experts if options.model else LRU_SLOTS.get(this_card(), experts.gpu_experts)
     sweep = experts.sweep_seconds
     record(output, {"link_gb_s": experts.link_rate / 1e9, "slots": experts.gpu_experts, "absent_copy_s": sweep})
-    record(
-        output,
-        {"step_without_misses_ms": run_stream(server, [1] * 4, 4, min(options.tokens, FIXED_POSITIONS - 8)).token_ms},
-    )
+    unmissed = run_stream(server, [1] * 4, 4, min(options.tokens, FIXED_POSITIONS - 8))
+    record(output, {"step_without_misses_ms": unmissed.token_ms})
 
     # LRU starts empty, so the timed tokens come after those that fill it. Token i + 1 is drawn at position short + i.
     routes = table[(short + np.arange(len(table))) % len(table)]
@@ -112,8 +110,22 @@ def measure(server: Server, experts: ExpertPlacement, table: Routes, options: ar
     record(output, {"long_prompt_copied": copied})
 
 
+def profile(server: Server, experts: ExpertPlacement, folder: Path, short: int, turn: int) -> None:
+    """Last, since the profiler slows later launches."""
+    (prompt,) = random_prompts(1, short + turn, VOCABULARY, seed=4)
+    work: dict[str, Callable[[], object]] = {
+        "prompt": lambda: run_prompt(server, prompt[:short], experts),
+        "turn": lambda: run_prompt(server, prompt, experts),
+        "stream": lambda: run_stream(server, prompt, 4, 12),
+    }
+    for name, run in work.items():
+        server.post("/start_profile", {"output_dir": str(folder), "activities": ["GPU"], "profile_prefix": name})
+        run()
+        server.post("/stop_profile")
+
+
 def resident_ms() -> float:
-    with slice_server() as url:
+    with slice_server("--max-total-tokens=65536") as url:
         timing = asyncio.run(time_request(url, random_prompts(1, 4096, VOCABULARY)[0], 256))
     return 1e3 * (timing.last_token - timing.first_token) / timing.tokens_after_first_event
 
@@ -139,6 +151,7 @@ def main() -> None:
     )
     command.add_argument("--tokens", type=int, default=TIMED_TOKENS, help="of the timed stream")
     command.add_argument("--warm-tokens", type=int, help="before those. By default, enough to fill the cache")
+    command.add_argument("--profile", type=Path, help="a folder for traces of a prompt, a turn and a stream")
     options, flags = command.parse_known_args()
     if options.resident_ms is None:
         options.resident_ms = resident_ms()
@@ -152,6 +165,8 @@ def main() -> None:
         ) as served:
             record(options.output, {"startup_s": time.perf_counter() - start})
             measure(*served, table, options)
+            if options.profile:
+                profile(*served, options.profile.resolve(), options.prompts[0], options.prompts[2])
 
 
 if __name__ == "__main__":
