@@ -64,7 +64,9 @@ class Assembly:
             pages = pools.sizes.pages + (self.host_pools.sizes.pages if self.host_pools else 0)
             routing = RoutingPool(pages, config.page_size, config.num_layers, config.experts_per_token)
         kv_cache = KVCacheManager(pools, routing, not args.disable_radix_cache, self.host_pools)
-        policy = VerifyPolicy(speculator.block, speculator.max_requests, self._costs) if speculator else None
+        # Ranks must choose alike. With experts of their own they miss others, and other groups' rows would count too.
+        clock = runner.expert_meter.copy_microseconds if args.ep_size == args.attn_dp_size == 1 else None
+        policy = VerifyPolicy(speculator.block, speculator.max_requests, self._costs, clock) if speculator else None
         runner.expert_meter.restart()
         scheduler = Scheduler(args, pools.spec.cone, self._limits, kv_cache, policy, send, runner.expert_meter.totals)
         return EventLoop(scheduler, runner, ranks or self.ranks(None), importer, exporter)

@@ -116,8 +116,12 @@ class Scheduler:
     def collect(self) -> None:
         """Wait for the step in flight, if there is one, and take in its results."""
         pending, self._in_flight = self._in_flight, None
-        if pending is not None:
-            self.take(pending.spans, pending.wait())
+        if pending is None:
+            return
+        results = pending.wait()
+        if self._verify_policy:
+            self._verify_policy.observe_copies(pending.spans, results)
+        self.take(pending.spans, results)
 
     def take(self, spans: list[Span], all_results: list[SpanResult]) -> None:
         """Advance the spans' requests, and send their output. A request may have ended while its step was in flight."""

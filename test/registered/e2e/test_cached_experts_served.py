@@ -11,8 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from testkit.fixtures import TINY_CHECKPOINT
+from testkit.fixtures import TINY_CHECKPOINT, text_goldens
 from testkit.registry import nightly_on_cpu, register_cpu_ci
+from testkit.replies import check_together, serve, shortened
 from testkit.server import launch_server
 
 register_cpu_ci(est_time=30, suite="base-b-test-cpu")
@@ -21,7 +22,7 @@ TEXT = json.loads((TINY_CHECKPOINT / "config.json").read_text())["text_config"]
 LAYERS, EXPERTS, TOP_K = (TEXT[key] for key in ("num_hidden_layers", "n_routed_experts", "num_experts_per_tok"))
 
 
-@nightly_on_cpu("test_the_benchmark_forces_its_routes")
+@nightly_on_cpu("test_the_benchmark_forces_its_routes", "test_ranks_that_count_their_misses_choose_the_same_drafts")
 class TestCachedExpertsServed(unittest.TestCase):
     def test_the_metrics_count_the_experts_that_were_routed_to(self):
         config = json.dumps({"placement": "disk", "gpu_experts": 2 * EXPERTS})
@@ -43,6 +44,11 @@ class TestCachedExpertsServed(unittest.TestCase):
         stored = 3 * TEXT["hidden_size"] * TEXT["moe_intermediate_size"] * 17 // 32
         self.assertEqual((shown["disk_bytes_total"], shown["host_bytes_total"]), (misses * stored, 0))
         self.assertIn(f"{2 * EXPERTS} are cached on its device, 0 are in host memory", log)
+
+    def test_ranks_that_count_their_misses_choose_the_same_drafts(self):
+        config = json.dumps({"placement": "disk", "gpu_experts": 3 * EXPERTS, "host_experts": 3 * EXPERTS})
+        with serve("--tp-size=2", "--speculative-algorithm=DSPARK", "--expert-config", config) as server:
+            check_together(server, [shortened(text_goldens()[name], 24) for name in ("len2", "len33")])
 
     def test_the_benchmark_forces_its_routes(self):
         """Every token takes the same routes here, so that nothing may miss."""

@@ -8,19 +8,15 @@ import subprocess
 import sys
 import unittest
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from sgl_engram.configs.flags import from_command_line
-from sgl_engram.model_executor.plan_command import plan_for
 from testkit.fixtures import REPOSITORY
 from testkit.registry import register_cpu_ci
 from testkit.server import launch_command
 from testkit.suites import find_test_files
 
-register_cpu_ci(est_time=20, suite="base-b-test-cpu")
+register_cpu_ci(est_time=7, suite="base-b-test-cpu")
 
 README = (REPOSITORY / "README.md").read_text()
-CARDS = {"H100": 81559, "H200": 143771, "RTX PRO 6000": 97887, "RTX 5090": 32607}  # MiB
 
 
 def blocks(language):
@@ -39,26 +35,9 @@ class TestReadme(unittest.TestCase):
             answer = subprocess.check_output(curl, shell=True, env=os.environ | {"no_proxy": "*"})
         self.assertIn("v41-nano", json.loads(answer)["choices"][0]["message"]["content"])
 
-    def test_each_machine_gets_the_layout_that_is_listed(self):
-        rows = re.findall(
-            r"^\| (\d) (.+?) \| (\d+) GB \|(.*?)\| (\d+)% \|(.*?)\| (\w+) \| (.*) \|$", README, re.MULTILINE
-        )
-        self.assertEqual(len(rows), 8)
-        config = REPOSITORY / "benchmark" / "v41-flash.config.json"
-        with TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_bytes(config.read_bytes())
-            for count, card, host, more, held, others, tables, speed in rows:
-                _, *flags = shlex.split(f"{self.serve_published.replace('DIR', folder)} {more.strip('` ')}")
-                plan = plan_for(args := from_command_line(flags), CARDS[card] << 20, int(host) * 10**9)
-                experts = plan.experts
-                self.assertEqual((args.tp_size, plan.sizes.longest_sequence), (int(count), 2**20))
-                self.assertEqual(plan.tables, {"GPU": "gpu", "host": "shared", "disk": "file"}[tables])
-                self.assertAlmostEqual(
-                    100 * experts.gpu_experts / experts.sizes.count if experts else 100, int(held), delta=1
-                )
-                self.assertEqual(bool(experts and experts.on_disk), "disk" in others)
-                if "planned" in speed:
-                    self.assertAlmostEqual(int(re.match(r"\d+", speed)[0]) * plan.speed.token_seconds, 1, delta=0.06)
+    def test_the_published_model_takes_no_flags_but_those_of_its_machine(self):
+        """test_placement_choice.py plans for each of those."""
+        self.assertEqual(shlex.split(self.serve_published)[1:], ["--model-path", "DIR"])
 
     def test_the_python_example(self):
         (example,) = blocks("python")

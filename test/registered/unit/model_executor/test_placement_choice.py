@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import io
+import re
+import shlex
 import shutil
 import tempfile
 import unittest
@@ -20,13 +22,15 @@ from sgl_engram.model_executor.available_memory import AvailableMemory
 from sgl_engram.model_executor.memory_plan import plan_memory
 from sgl_engram.model_loader.loader import ModelLoader, WeightBytes
 from sgl_kernel_ext.footprint import Layout
+from testkit.fixtures import REPOSITORY
 from testkit.registry import register_cpu_ci
 from testkit.tables import CONFIGS
 
-register_cpu_ci(est_time=15, suite="base-a-test-cpu")
+register_cpu_ci(est_time=25, suite="base-a-test-cpu")
 
 GB, GIB = 10**9, 2**30
 H100, H200 = 81559 << 20, 143771 << 20  # as nvidia-smi reports them
+CARDS = {"H100": H100, "H200": H200, "RTX PRO 6000": 97887 << 20, "RTX 5090": 32607 << 20}
 EXPERTS = 40 * 384
 FOLDER = tempfile.TemporaryDirectory()
 MODEL = FOLDER.name
@@ -45,7 +49,10 @@ def weight_bytes(tp_size, speculative_algorithm):
 
 
 def plan(gpu, host, weights=None, **flags):
-    args = from_keywords({"model_path": MODEL, **flags})
+    return plan_with(from_keywords({"model_path": MODEL, **flags}), gpu, host, weights)
+
+
+def plan_with(args, gpu, host, weights=None):
     config = ModelConfig.load(args, config_only=True)
     weights = weights or weight_bytes(args.tp_size, args.speculative_algorithm)
     spec, available = config.state("bfloat16", args.layout(0)), AvailableMemory(gpu - GIB, gpu, host)
@@ -64,6 +71,7 @@ class TestChoice(unittest.TestCase):
             (96, 128, {}, "file", False),
             (32, 256, {}, "file", False),
             (32, 64, {}, "file", False),
+            (141, 400, {"tp_size": 2}, "shared", True),
             (80, 1024, drafts, "shared", True),
         ]:
             with self.subTest(gpu=gpu, host=host):
@@ -72,6 +80,23 @@ class TestChoice(unittest.TestCase):
                 self.assertGreaterEqual(made.tokens, 2**20)
                 self.assertGreater(made.host_cache.pages, made.sizes.pages)
                 self.assertGreater(host * GB - sum(made.host_bytes.values()), 4 * GB)
+
+    def test_each_machine_of_the_readme_gets_the_layout_that_is_listed(self):
+        row = r"(?m)^\| (\d) (.+?) \| (\d+) GB \|(.*?)\| (\d+)% \|(.*?)\| (\w+) \| (\d+)(.*) \|$"
+        rows = re.findall(row, (REPOSITORY / "README.md").read_text())
+        self.assertEqual(len(rows), 8)
+        for count, card, host, flags, held, others, tables, speed, source in rows:
+            with self.subTest(card, count=count, host=host):
+                args = from_command_line([MODEL, *shlex.split(flags.strip("` "))])
+                made = plan_with(args, CARDS[card], int(host) * GB)
+                experts = made.experts
+                self.assertEqual((args.tp_size, made.sizes.longest_sequence), (int(count), 2**20))
+                self.assertEqual(made.tables, {"GPU": "gpu", "host": "shared", "disk": "file"}[tables])
+                share = experts.gpu_experts / experts.sizes.count if experts else 1
+                self.assertAlmostEqual(100 * share, int(held), delta=1)
+                self.assertEqual(bool(experts and experts.on_disk), "disk" in others)
+                if "planned" in source:
+                    self.assertAlmostEqual(int(speed) * made.speed.token_seconds, 1, delta=0.06)
 
     def test_one_hopper_gives_most_of_its_memory_to_experts(self):
         for gpu, slots, speed in [(H100, 3400, 45), (H200, 6800, 87)]:

@@ -57,6 +57,20 @@ class TestVerifyPolicy(unittest.TestCase):
         self.assertEqual([drafts(middling, each_row) for each_row in (0, 200)], [5, 0])
         self.assertEqual(drafts(sure, 200), 2)
 
+    def test_the_misses_that_rows_really_bring_replace_those_expected(self):
+        def drafts(expected, real, prompt):
+            clock = SimpleNamespace(now=0)
+            costs = Costs(COSTS.draft, STEP, [expected * rows for rows in range(385)])
+            policy = VerifyPolicy(5, 64, costs, lambda: clock.now)
+            for is_prefill, verified in [(False, 0), (True, 0), (False, 3)] * 5:
+                clock.now += prompt if is_prefill else real * (1 + verified)
+                result = SimpleNamespace(drafted=Drafted([], verified) if verified else None)
+                policy.observe_copies([SimpleNamespace(is_prefill=is_prefill)], [result])
+            return policy.drafts([SimpleNamespace(survival=[0.99, 0.98, 0.6, 0.3, 0.1])])
+
+        self.assertEqual([drafts(200, real, prompt=10**6) for real in (0, 200, 5000)], [4, 2, 0])
+        self.assertEqual(drafts(1, 200, prompt=0), 2)
+
     def test_a_large_batch_drafts_nothing(self):
         self.assertEqual(VerifyPolicy(5, 64, None).drafts([None] * 65), 0)
 
