@@ -1,6 +1,6 @@
 """The published model on one GPU, over HTTP: all 15,360 experts, cached as the plan chooses.
 
-python -m benchmark.cached_experts [--resident-ms X] [--routes FILE] [--profile DIR] [--output FILE] [flags for the server]
+python -m benchmark.cached_experts [--resident-ms X] [--routes FILE] [--profile DIR] [flags for the server]
 
 Weights are random, experts share host buffers, routes are forced and synthetic, and the tables are flash-slice's.
 """

@@ -79,7 +79,7 @@ def _force_routes(forcing: _Forcing) -> None:
         build(self, sizes, weights)
         self.layer = next(layers)
 
-    def with_step(self: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+    def with_step(self: Any, *inputs: Any) -> object:
         self.step = inputs[-1]
         return run(self, *inputs)
 

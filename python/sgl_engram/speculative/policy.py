@@ -27,8 +27,8 @@ class VerifyPolicy:
     """Without costs it verifies every draft.
 
     The drafts of this step do not exist yet, so each request's last ones stand in for them. Their confidences are
-    scaled by the recent ratio of accepted to predicted drafts. So are the expected copies by that of the real ones, given
-    a `copy_clock`, which tells the microseconds that the collected steps have spent on them.
+    scaled by the recent ratio of accepted to predicted drafts. The expected copies of experts are scaled likewise, if
+    there is a `copy_clock` to tell the microseconds that the collected steps have spent on them.
     """
 
     def __init__(
