@@ -21,10 +21,10 @@ register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")
 EXPERTS, PER_LAYER, SLOTS = 144, 12, 80
 
 
-def cached(chunk=24, **flags):
+def cached(**flags):
     with with_slow_link():
         config = json.dumps({"gpu_experts": SLOTS} | flags.pop("experts", {}))
-        server = InProcess(device="cpu", dtype="float32", expert_config=config, chunked_prefill_size=chunk, **flags)
+        server = InProcess(device="cpu", dtype="float32", expert_config=config, chunked_prefill_size=24, **flags)
     server.runner.forward = mock.Mock(wraps=server.runner.forward)
     return server
 
@@ -60,14 +60,17 @@ class TestLongPrompts(unittest.TestCase):
         server.generate(self.IDS, 1)
         self.assertEqual((len(stream.tokens), prompt_rows(server)), (5, [2, len(self.IDS)]))
 
-    @mock.patch("sgl_engram.model_executor.layer_by_layer.STAGED_ROWS", 30)
-    def test_it_leaves_the_cache_what_was_in_use(self):
-        server = cached(chunk=64)
-        server.generate([5], 1)
-        server.generate(self.IDS[:60], 1, prompt_start=0)
-        before = misses(server)
-        server.generate([5], 1)
-        self.assertEqual(misses(server), before)
+    def test_a_layers_experts_are_copied_while_the_layer_before_it_runs(self):
+        server, events = cached(), mock.Mock()
+        stages, cache = server.runner.model.stages, server.runner.layer_by_layer._cache
+        for name in ("stage", "release"):
+            events.attach_mock(self.enterContext(mock.patch.object(cache, name, wraps=getattr(cache, name))), name)
+        for layer, run in enumerate(stages[1:]):
+            stages[layer + 1] = lambda *args, layer=layer, run=run: (events.run(layer), run(*args))[1]
+        server.generate(self.IDS[:40], 1, prompt_start=0)
+        stage, run, release = mock.call.stage, mock.call.run, mock.call.release
+        two_layers = [stage(0), stage(1), run(0), run(0), release(0), stage(2), run(1), run(1), release(1)]
+        self.assertEqual(events.mock_calls[: len(two_layers)], two_layers)
 
     def test_a_short_turn_copies_only_what_it_routes_to(self):
         server = cached(enable_return_routed_experts=True)

@@ -14,6 +14,7 @@ from sgl_engram.multimodal.canvas import prepare_image
 from sgl_engram.protocol.messages import Continue, Control, Guidance, Pause
 from testkit.fixtures import EXACT_TOLERANCE, TINY_CHECKPOINT, TINY_GOLDEN
 from testkit.in_process import InProcess, with_slow_link
+from testkit.make_v4_fixture import Shape
 from testkit.registry import nightly_on_cpu, register_cpu_ci
 from testkit.rerun_graphs import use_rerun_graphs
 from testkit.tiny_llama import write_llama
@@ -65,8 +66,8 @@ def beside_another_group(server, draw):
 
 @nightly_on_cpu("test_more_schedules")
 class TestMixedModels(unittest.TestCase):
-    def check(self, model, seeds, routed=True, **flags):
-        common = {"device": "cpu", "dtype": "float32", "page_size": 8, "enable_return_routed_experts": routed}
+    def check(self, model, seeds, routed=True, page=8, **flags):
+        common = {"device": "cpu", "dtype": "float32", "page_size": page, "enable_return_routed_experts": routed}
         alone, seen = InProcess(model, disable_radix_cache=True, **common), Counter()
         for seed in seeds:
             draw = random.Random(seed)
@@ -108,12 +109,8 @@ class TestMixedModels(unittest.TestCase):
     def test_a_few_schedules(self):
         self.check_families(range(2))
 
-    def check_layer_by_layer(self, model, seeds, slots=90, **flags):
-        flags |= {
-            "expert_config": f'{{"gpu_experts": {slots}}}',
-            "chunked_prefill_size": 19,
-            "mixed_prefill_size": None,
-        }
+    def check_layer_by_layer(self, model, seeds, **flags):
+        flags |= {"expert_config": '{"gpu_experts": 90}', "chunked_prefill_size": 19, "mixed_prefill_size": None}
         with with_slow_link():
             self.check(model, seeds, **flags)
 
@@ -122,7 +119,7 @@ class TestMixedModels(unittest.TestCase):
 
     def test_more_schedules(self):
         self.check_layer_by_layer(TINY_CHECKPOINT, range(1, 7))
-        self.check_layer_by_layer(v4_checkpoint(), range(4), slots=28)
+        self.check_layer_by_layer(v4_checkpoint(Shape(experts=20)), range(4), page=128, max_total_tokens=768)
         self.check_families(range(2, 10))
         self.check(TINY_CHECKPOINT, range(10, 14))
 
