@@ -10,7 +10,8 @@ from sgl_kernel_ext.portable import indexer as portable
 from sgl_kernel_ext.reference.indexer import Candidates
 from sgl_kernel_ext.rows import Paged, Rows
 
-_SCORES, _PICKS = Library("index_scores.cu"), Library("index_picks.cu")
+_SCORES = {32 * sets: Library.of("index_scores.cu", SETS=sets) for sets in (1, 2)}  # by heads
+_PICKS = Library("index_picks.cu")
 _BLOCK = 8  # entries that are copied together, and scores that are loaded together
 _MAX_COLUMNS = 1 << 21
 _MAX_ENTRIES = 1024
@@ -22,7 +23,7 @@ def index_scores(
     queries: Tensor, weights: Tensor, rows: Rows, keys: Paged, columns: int, candidates: Candidates | None
 ) -> Tensor:
     scores = portable.empty_scores(queries, columns)
-    _SCORES.launch(
+    _SCORES[queries.shape[1]].launch(
         "index_scores",
         queries=queries.contiguous(),
         weights=weights,
@@ -75,6 +76,6 @@ def pick_libraries(shapes: Shapes) -> list[Library]:
 
 
 def score_libraries(shapes: Shapes) -> list[Library]:
-    fits = pick_libraries(shapes) and (shapes.index_heads, shapes.index_dim) == (32, 128)
+    fits = pick_libraries(shapes) and shapes.index_heads in _SCORES and shapes.index_dim == 128
     fits = fits and shapes.page_size.bit_count() == 1
-    return [_SCORES] if fits else []
+    return [_SCORES[shapes.index_heads]] if fits else []

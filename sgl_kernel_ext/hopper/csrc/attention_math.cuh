@@ -5,6 +5,7 @@
 // - An output is one chain of MMAs over 16 consecutive entries each, rescaled before each tile.
 // - The row sum is kept in quarters. Quarter q adds a tile's weights 8i + 2q + {0, 1} as a balanced tree, and takes
 //   that in with one FMA. At the end, the quarters are added as a balanced tree.
+// - A query's squares are summed by `add_squares`, 32 features at a time, in one chain for each half of the head.
 //
 // An MMA's result depends neither on the order of its 16 products, nor on which operand is A, nor on whether it is
 // mma.sync or wgmma. FMAs are written out, since the compiler might fuse an expression differently in each kernel.
@@ -44,6 +45,31 @@ __device__ __forceinline__ float softmax_weight(float logit, float row_max) {
 // What turns a head's weighted sum of values into its result.
 __device__ __forceinline__ float output_scale(float row_max, float row_sum, float sink) {
   return kValueUnit * __frcp_rn(row_sum + exp2_approx(fmaf(sink, kLog2E, -row_max)));
+}
+
+__device__ __forceinline__ uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
+  uint32_t product;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+__device__ __forceinline__ uint4 mul_bf16x8(uint4 a, uint32_t b) {
+  return {mul_bf16x2(a.x, b), mul_bf16x2(a.y, b), mul_bf16x2(a.z, b), mul_bf16x2(a.w, b)};
+}
+
+// Adds the rounded squares of four neighbouring lanes' features: those of `a` to sums[0], and those of `b` to sums[2].
+__device__ __forceinline__ void add_squares(float (&sums)[4], uint4 a, uint4 b) {
+  constexpr uint32_t kOnes = 0x3F803F80;
+  const auto square = [](uint32_t pair) { return mul_bf16x2(pair, pair); };
+  mma_bf16(sums, {square(a.x), square(b.x), square(a.y), square(b.y)}, kOnes, kOnes);
+  mma_bf16(sums, {square(a.z), square(b.z), square(a.w), square(b.w)}, kOnes, kOnes);
+}
+
+// What gives a head with this mean of squares unit RMS, twice as bfloat16. The model rounds every step.
+__device__ __forceinline__ uint32_t head_norm_factors(float mean, float eps) {
+  const auto rounded = [](float x) { return unpack_bf16(pack_bf16(x, x)).y; };
+  const float factor = rsqrtf(rounded(rounded(mean) + eps));
+  return pack_bf16(factor, factor);
 }
 
 // RoPE on a pair of bfloat16.

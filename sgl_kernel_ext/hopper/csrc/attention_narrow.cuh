@@ -4,6 +4,8 @@
 //
 // A block takes HEADS heads of one row. Issuing instructions is the bound, so neither prefetching nor wgmma helps.
 #pragma once
+#include <algorithm>
+
 #include "attention_packed.cuh"
 
 namespace narrow {
@@ -15,12 +17,16 @@ constexpr int kThreads = 128;
 template <int HEADS>
 struct Shared {
   Panel<HEADS> queries[kPanels], weights;
-  uint8_t records[kTile / 8 * Q8Records::kPitch];
-  alignas(16) float by_warp[HEADS][4];
+  uint8_t records[kTile / 8 * std::max(Q8Records::kPitch, EntryRecords::kPitch)];
+  union alignas(16) {
+    uint32_t norms[HEADS];
+    float by_warp[HEADS][4];
+  };
   RowEntries entries;
 };
 
-static_assert(sizeof(Shared<16>) <= 56 * 1024, "four blocks must fit on an SM");
+constexpr int kBlocksPerSm = kMixed ? 3 : 4;
+static_assert(sizeof(Shared<16>) <= (228 / kBlocksPerSm - 1) * 1024);
 
 // A thread's part in its block's row.
 template <int HEADS>
@@ -36,14 +42,19 @@ struct Row {
 
   __device__ __forceinline__ static int first_head() { return blockIdx.y * HEADS; }
 
+  __device__ __forceinline__ void locate(int segment) {
+    Indices<kThreads> indices;
+    indices.load(p, blockIdx.x, segment);
+    s.entries.locate(p, blockIdx.x, indices);
+    __syncthreads();
+  }
+
   __device__ __forceinline__ void begin() {
     Queries<HEADS, kThreads / 32> queries;
     queries.load(p, blockIdx.x, first_head());
-    Indices<kThreads> indices;
-    indices.load(p, blockIdx.x);
-    s.entries.locate(p, blockIdx.x, indices);
-    __syncthreads();
-    queries.store(s.queries, s.entries);
+    find_norms(p, blockIdx.x, first_head(), s.norms);
+    locate(0);
+    queries.store(s.queries, s.entries, s.norms);
 #pragma unroll
     for (float2& both : row_max) both = {kNoMax, kNoMax};
   }
@@ -100,8 +111,10 @@ struct Row {
       for (int step = 0; step < 2; ++step) {
         const int early_at = (4 * half + 2 * step) * Records::kPitch, late_at = early_at + Records::kPitch;
         uint4 early[4], late[4];
-        Records::unpack_values(even + early_at, odd + early_at, block, early);
-        Records::unpack_values(even + late_at, odd + late_at, block, late);
+        const auto unpack = [&](int at, uint4 (&to)[4]) {
+          Records::unpack_values(even + at, odd + at, block, Records::factors(even + at, odd + at, block), to);
+        };
+        unpack(early_at, early), unpack(late_at, late);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
 #pragma unroll
@@ -157,14 +170,19 @@ struct Row {
 
 // The grid is [rows, shares of HEADS heads].
 template <int HEADS>
-__global__ void __launch_bounds__(kThreads, 4) attend(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm) attend(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) uint8_t memory[];
   Row<HEADS> row{p, *reinterpret_cast<Shared<HEADS>*>(memory)};
   pdl_launch_dependents();
   pdl_wait();
   row.begin();
-  row.template attend_tiles<Q8Records>(0, p.window_tiles);
-  row.template attend_tiles<Q4Records>(p.window_tiles, row.s.entries.count_tiles(p));
+  row.template attend_tiles<Q8Records>(0, p.q8_tiles());
+  for (int segment = 1;; ++segment) {
+    row.template attend_tiles<EntryRecords>(p.q8_tiles(), row.s.entries.count_tiles(p));
+    if (!row.s.entries.continues()) break;
+    __syncthreads();
+    row.locate(segment);
+  }
   row.finish();
 }
 

@@ -3,6 +3,8 @@
 // A warpgroup scores a tile, with the entries along M and the heads along N. Lane 4g + t of warp w gets the entries
 // 8g + 2w and 8g + 2w + 1 for the heads 2t and 2t + 1 of each group of 8, so a warp holds one quarter of the row sum.
 #pragma once
+#include <type_traits>
+
 #include "attention_entries.cuh"
 
 namespace packed {
@@ -33,7 +35,8 @@ __device__ __forceinline__ Value read(const void* from) {
 // A format unpacks two runs of four values at a time, into four pairs with a value from each. For QK, the runs are 8
 // features apart in one entry; for PV, they are the same features of two entries. A block is 16 features.
 struct Q8Records {
-  static constexpr int kBytes = kQ8Bytes, kPitch = 8 * kBytes + 64;  // padded against bank conflicts
+  static constexpr int kBytes = kQ8Bytes, kCopyBytes = 16;
+  static constexpr int kPitch = 8 * kBytes + 64;  // of eight entries, padded against bank conflicts
 
   __device__ __forceinline__ static const uint8_t* find(const Params&, const RowEntries& row, int tile, int entry) {
     return row.window_record(tile, entry);
@@ -59,16 +62,15 @@ struct Q8Records {
   }
 
   __device__ __forceinline__ static void unpack_values(const uint8_t* a, const uint8_t* b, unsigned block,
-                                                       uint4 (&to)[4]) {
-    const uint32_t both = factors(a, b, block);
+                                                       uint32_t factors, uint4 (&to)[4]) {
     const uint4 first = read<uint4>(a + 16 * block), second = read<uint4>(b + 16 * block);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) to[i] = pairs(word(first, i), word(second, i), both);
+    for (int i = 0; i < 4; ++i) to[i] = pairs(word(first, i), word(second, i), factors);
   }
 };
 
 struct Q4Records {
-  static constexpr int kBytes = kQ4Bytes, kPitch = 8 * kBytes + 32;
+  static constexpr int kBytes = kQ4Bytes, kCopyBytes = 16, kPitch = 8 * kBytes + 32;
 
   __device__ __forceinline__ static const uint8_t* find(const Params& p, const RowEntries& row, int tile, int entry) {
     return row.picked_record(p, tile, entry);
@@ -104,18 +106,70 @@ struct Q4Records {
   }
 
   __device__ __forceinline__ static void unpack_values(const uint8_t* a, const uint8_t* b, unsigned block,
-                                                       uint4 (&to)[4]) {
-    const uint32_t both = factors(a, b, block);
+                                                       uint32_t factors, uint4 (&to)[4]) {
     const uint2 first = read<uint2>(a + 8 * block), second = read<uint2>(b + 8 * block);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) to[i] = pairs(i < 2 ? first.x : first.y, i < 2 ? second.x : second.y, i % 2, both);
+    for (int i = 0; i < 4; ++i) to[i] = pairs(i / 2 ? first.y : first.x, i / 2 ? second.y : second.x, i % 2, factors);
   }
 };
+
+// Codes are unpacked as Q8's are.
+struct MixedRecords {
+  static constexpr int kBytes = kMixedBytes, kCopyBytes = 8, kStride = kBytes + 8, kPitch = 8 * kStride + 64;
+  static constexpr int kCodedBlocks = kRopeStart / 16;
+
+  __device__ __forceinline__ static const uint8_t* find(const Params& p, const RowEntries& row, int tile, int entry) {
+    return row.record(p, tile, entry);
+  }
+
+  __device__ __forceinline__ static unsigned offset(unsigned entry) { return entry / 8 * kPitch + entry % 8 * kStride; }
+
+  __device__ __forceinline__ static uint32_t factors(const uint8_t* a, const uint8_t* b, unsigned block) {
+    return q8_factors(a[kMixedScales + block / 4] + (b[kMixedScales + block / 4] << 16));
+  }
+
+  // Two pairs, from two bfloat16 values of each run.
+  __device__ __forceinline__ static uint2 kept_pairs(uint32_t first, uint32_t second) {
+    return {mul_bf16x2(permute(first, second, 0x5410), kKeptFactors),
+            mul_bf16x2(permute(first, second, 0x7632), kKeptFactors)};
+  }
+
+  // Eight pairs, from the eight bfloat16 values at each address.
+  __device__ __forceinline__ static void unpack_kept(const uint8_t* a, const uint8_t* b, uint4* to) {
+    const uint4 first = read<uint4>(a), second = read<uint4>(b);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint2 low = kept_pairs(word(first, 2 * i), word(second, 2 * i));
+      const uint2 high = kept_pairs(word(first, 2 * i + 1), word(second, 2 * i + 1));
+      to[i] = {low.x, low.y, high.x, high.y};
+    }
+  }
+
+  __device__ __forceinline__ static void unpack_key(const uint8_t* record, unsigned block, uint32_t factors,
+                                                    uint4 (&to)[2]) {
+    const int kept = 32 * block - kRopeStart;
+    if (block < kCodedBlocks) Q8Records::unpack_key(record, block, factors, to);
+    else unpack_kept(record + kept, record + kept + 16, to);
+  }
+
+  __device__ __forceinline__ static void unpack_values(const uint8_t* a, const uint8_t* b, unsigned block,
+                                                       uint32_t factors, uint4 (&to)[4]) {
+    if (block < kCodedBlocks) return Q8Records::unpack_values(a, b, block, factors, to);
+    const int kept = 32 * block - kRopeStart;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) unpack_kept(a + kept + 16 * i, b + kept + 16 * i, to + 2 * i);
+  }
+};
+
+// The format of every tile but a window's in Q8.
+using EntryRecords = std::conditional_t<kMixed, MixedRecords, Q4Records>;
 
 // Starts to copy the entries of a tile that this warp scores. Eight lanes share a record.
 template <typename Records>
 __device__ __forceinline__ void fetch_keys(const Params& p, const RowEntries& entries, int tile, uint8_t* records) {
-  const unsigned first = threadIdx.x % 32 / 16 * 8 + 2 * own_warp() + threadIdx.x / 8 % 2, byte = threadIdx.x % 8 * 16;
+  constexpr int kCopy = Records::kCopyBytes;
+  const unsigned first = threadIdx.x % 32 / 16 * 8 + 2 * own_warp() + threadIdx.x / 8 % 2;
+  const unsigned byte = threadIdx.x % 8 * kCopy;
   const uint8_t* sources[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) sources[i] = Records::find(p, entries, tile, first % 16 + 16 * i);
@@ -123,8 +177,8 @@ __device__ __forceinline__ void fetch_keys(const Params& p, const RowEntries& en
   for (int i = 0; i < 4; ++i) {
     uint8_t* to = records + Records::offset(first) + 2 * i * Records::kPitch + byte;
 #pragma unroll
-    for (int done = 0; done < Records::kBytes; done += 128) {
-      if (done + byte < Records::kBytes) cp_async<16>(to + done, sources[i] + byte + done);
+    for (int done = 0; done < Records::kBytes; done += 8 * kCopy) {
+      if (done + byte < Records::kBytes) cp_async<kCopy>(to + done, sources[i] + byte + done);
     }
   }
 }
@@ -142,6 +196,22 @@ __device__ __forceinline__ Operands unpack_keys(const uint8_t* records, unsigned
            {a[0].z, b[0].z, a[0].w, b[0].w},
            {a[1].x, b[1].x, a[1].y, b[1].y},
            {a[1].z, b[1].z, a[1].w, b[1].w}}};
+}
+
+// Each of a warpgroup's first warps finds the head norm's factors for a group of heads. A barrier must follow.
+template <int HEADS>
+__device__ __forceinline__ void find_norms(const Params& p, int row, int first_head, uint32_t (&norms)[HEADS]) {
+  const unsigned head = own_warp() * kGroup + lane_g();
+  if (!QUERY_NORM || own_warp() >= HEADS / kGroup) return;
+  const bf16* q = p.q + row * p.q_stride + min(first_head + head, p.heads - 1) * kHeadDim;
+  const uint4* own = reinterpret_cast<const uint4*>(q) + lane_t();
+  uint4 pieces[16];
+#pragma unroll
+  for (int c = 0; c < 16; ++c) pieces[c] = __ldca(own + 4 * c);
+  float sums[4] = {};
+#pragma unroll
+  for (int c = 0; c < 8; ++c) add_squares(sums, pieces[c], pieces[8 + c]);
+  if (lane_t() == 0) norms[head] = head_norm_factors((sums[0] + sums[2]) / kHeadDim, p.q_eps);
 }
 
 // The queries on their way to shared memory. WARPS warps take turns with a panel of a group, of which lane 4g + t has
@@ -163,13 +233,17 @@ struct Queries {
     }
   }
 
-  // Rotates them, and pairs their features as `unpack_key` does.
-  __device__ __forceinline__ void store(Panel<HEADS>* panels, const RowEntries& entries) {
+  // Normalises and rotates them, and pairs their features as `unpack_key` does.
+  __device__ __forceinline__ void store(Panel<HEADS>* panels, const RowEntries& entries, const uint32_t* norms) {
     const unsigned lane = threadIdx.x % 32;
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       if (part(turn) >= kParts) break;
       uint4 &low = blocks[turn][0], &high = blocks[turn][1];
+      if (QUERY_NORM) {
+        const uint32_t factors = norms[part(turn) / kPanels * kGroup + lane_g()];
+        low = mul_bf16x8(low, factors), high = mul_bf16x8(high, factors);
+      }
       if (part(turn) % kPanels == kPanels - 1) {
         rotate(low, entries.angles + 4 * lane_t(), 1.0f);
         rotate(high, entries.angles + 4 * lane_t() + 2, 1.0f);

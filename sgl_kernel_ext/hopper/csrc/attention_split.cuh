@@ -2,38 +2,29 @@
 // and then their weights through distributed shared memory, and split PV by features. So no sum is split.
 //
 // A block's first warpgroups each score a tile. Meanwhile the others each fetch a slice of 64 features of every entry.
+// A row of several segments goes through all of that for each in turn.
 #pragma once
-#include "attention_packed.cuh"
+#include "attention_slices.cuh"
 
 namespace split {
-
-using namespace packed;
-
-constexpr int kMaxTiles = 10;
-constexpr int kMaxValueTiles = 12;  // where a tile of the window counts twice, for its wider codes
 
 template <int HEADS, int BLOCKS>
 struct Block {
   static constexpr int kGroups = HEADS / kGroup;
   static constexpr int kOwnTiles = (kMaxTiles + BLOCKS - 1) / BLOCKS, kSlices = kPanels / BLOCKS;
   static constexpr int kQKThreads = 128 * kOwnTiles, kThreads = kQKThreads + 128 * kSlices;
-  static constexpr int kQ8Tiles = (kWindowTiles + BLOCKS - 1) / BLOCKS;
+  static constexpr int kQ8Tiles = kMixed ? 0 : (kWindowTiles + BLOCKS - 1) / BLOCKS;
   static constexpr int kLocators = 256;  // threads
   static constexpr int kQKBarrier = 1, kWarpgroupBarriers = 2;
 
   __host__ __device__ static constexpr int keys_offset(int warpgroup) {
     const int wide = warpgroup < kQ8Tiles ? warpgroup : kQ8Tiles;
-    return 8 * (wide * Q8Records::kPitch + (warpgroup - wide) * Q4Records::kPitch);
+    return 8 * (wide * Q8Records::kPitch + (warpgroup - wide) * EntryRecords::kPitch);
   }
 
   struct Keys {
     Panel<HEADS> queries[kPanels];
     uint8_t keys[keys_offset(kOwnTiles)];
-  };
-
-  struct Slice {
-    uint4 codes[2][kMaxValueTiles * kTile + 4];  // for each 32 features, entry by entry
-    uint16_t factors[kMaxTiles][4][4][8][2];     // of each block; entry 8i + 2t + j is at [t][i][j]
   };
 
   struct Shared {
@@ -49,7 +40,9 @@ struct Block {
       };
     } maxima[kMaxTiles];
     float sums[kMaxTiles][4][HEADS];  // by warp
+    float earlier_max[HEADS], earlier_sums[4][HEADS];  // the online softmax after the segments so far
     float output_scales[HEADS];
+    uint32_t norms[HEADS];
     RowEntries entries;
     Mbarrier maxima_in, weights_in;
   };
@@ -59,7 +52,7 @@ struct Block {
   const unsigned rank = blockIdx.y, first_head = blockIdx.z * HEADS;
   const unsigned warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
   const int tile = rank + BLOCKS * warpgroup;
-  int tiles = 0;
+  int tiles = 0, segment = 0;
 
   __device__ __forceinline__ bool scores() const { return warpgroup < kOwnTiles && tile < tiles; }
   __device__ __forceinline__ uint8_t* keys() const { return s.qk.keys + keys_offset(warpgroup); }
@@ -67,14 +60,14 @@ struct Block {
   __device__ __forceinline__ unsigned panel() const { return rank * kSlices + warpgroup - kOwnTiles; }
 
   __device__ __forceinline__ void locate(Indices<kLocators>& indices) {
-    if (threadIdx.x < kLocators) indices.load(p, blockIdx.x), s.entries.locate(p, blockIdx.x, indices);
+    if (threadIdx.x < kLocators) indices.load(p, blockIdx.x, segment), s.entries.locate(p, blockIdx.x, indices);
     __syncthreads();
     tiles = s.entries.count_tiles(p);
   }
 
   __device__ __forceinline__ void fetch_tile() const {
-    if (tile < p.window_tiles) fetch_keys<Q8Records>(p, s.entries, tile, keys());
-    else fetch_keys<Q4Records>(p, s.entries, tile, keys());
+    if (tile < p.q8_tiles()) fetch_keys<Q8Records>(p, s.entries, tile, keys());
+    else fetch_keys<EntryRecords>(p, s.entries, tile, keys());
   }
 
   // Waits for the earlier kernels, and starts to load the queries and the block's tiles.
@@ -87,8 +80,9 @@ struct Block {
     if (scores()) s.entries.prefetch(p, tile);
     cluster_sync_relaxed();  // a block must have started before others write to it
     pdl_wait();
-    if (threadIdx.x < kLocators) actual.load_picks(p, blockIdx.x), actual.load_pages(p, guessed);
+    if (threadIdx.x < kLocators) actual.load_picks(p, blockIdx.x, 0), actual.load_pages(p, guessed);
     if (warpgroup < kOwnTiles) queries.load(p, blockIdx.x, first_head);
+    else if (warpgroup == kOwnTiles) find_norms(p, blockIdx.x, first_head, s.norms);
     if (scores()) fetch_tile();
     if (__syncthreads_or(threadIdx.x < kLocators && actual.differ(guessed))) {
       cp_async_wait_all();
@@ -97,35 +91,15 @@ struct Block {
     }
   }
 
-  // Brings the warpgroup's slice of every entry, with its scales as factors. Two threads share an entry.
-  __device__ __forceinline__ void fetch_slice() const {
-    const unsigned entry = threadIdx.x % 128 / 2, half = threadIdx.x % 2, piece = 2 * panel() + half;
-    const auto in_window = [&](int i) { return i < kWindowTiles && i < p.window_tiles; };
-    const uint8_t* records[kMaxTiles];
-    uint32_t scales[kMaxTiles];
-#pragma unroll
-    for (int i = 0; i < kMaxTiles; ++i) {
-      if (in_window(i)) records[i] = s.entries.window_record(i, entry);
-      else if (i < tiles) records[i] = s.entries.picked_record(p, i, entry);
-    }
-#pragma unroll
-    for (int i = 0; i < kMaxTiles && i < tiles; ++i) {
-      if (in_window(i)) {
-        const uint8_t* from = records[i] + 64 * panel() + 16 * half;
-        for (int j = 0; j < 2; ++j) cp_async<16>(&slice().codes[j][2 * (i * kTile + entry) + half], from + 32 * j);
-        scales[i] = __ldca(records[i] + kHeadDim + piece);
-      } else {
-        cp_async<16>(&slice().codes[half][(p.window_tiles + i) * kTile + entry], records[i] + 16 * piece);
-        scales[i] = __ldca(reinterpret_cast<const uint16_t*>(records[i] + kHalfDim) + piece);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kMaxTiles && i < tiles; ++i) {
-      const uint32_t own = scales[i];
-      const uint32_t two = in_window(i) ? q8_factors(own * 0x10001) : q4_factors(widen_bytes(own, 0, 0, 1));
-      for (int j = 0; j < 2; ++j) slice().factors[i][2 * half + j][entry / 2 % 4][entry / 8][entry % 2] = two >> 16 * j;
-    }
-    cp_async_wait_all();
+  // The same for the next segment. The weights have taken the place of the queries.
+  __device__ __forceinline__ void resume(Queries<HEADS, kQKThreads / 32>& queries) {
+    cluster_wait();
+    cluster_sync();  // every block is done with this segment's maxima and weights
+    ++segment;
+    if (warpgroup < kOwnTiles) queries.load(p, blockIdx.x, first_head);
+    Indices<kLocators> indices;
+    locate(indices);
+    if (scores()) fetch_tile();
   }
 
   // Sends a result of `reduce_entries` to every block. Lanes that hold the same one take different blocks.
@@ -138,16 +112,16 @@ struct Block {
   }
 
   __device__ __forceinline__ void score(Logits<HEADS>& logits) const {
-    if (tile < p.window_tiles) gemm_qk<Q8Records>(logits, s.qk.queries, keys());
-    else gemm_qk<Q4Records>(logits, s.qk.queries, keys());
+    if (tile < p.q8_tiles()) gemm_qk<Q8Records>(logits, s.qk.queries, keys());
+    else gemm_qk<EntryRecords>(logits, s.qk.queries, keys());
     logits.mask(s.entries.seen(tile));
     broadcast(s.maxima[tile].by_warp, logits.warp_max(), s.maxima_in);
   }
 
   // Turns the warps' maxima for a head into the online softmax's maximum and rescaling for each tile.
   __device__ __forceinline__ void scan_maxima(int head) const {
-    float best[kMaxTiles], row_max = kNoMax;
-    s.maxima_in.wait(0);
+    float best[kMaxTiles], row_max = segment ? s.earlier_max[head] : kNoMax;
+    s.maxima_in.wait(segment % 2);
 #pragma unroll
     for (int i = 0; i < kMaxTiles; ++i) {
       const auto& by_warp = s.maxima[i].by_warp;
@@ -171,60 +145,28 @@ struct Block {
     broadcast(s.sums[tile], sum, s.weights_in);
   }
 
-  // A thread sums this feature of its slice and the next one, which is what a transposing load of Q4 codes gives it.
-  __device__ __forceinline__ unsigned own_feature() const {
-    return own_warp() / 2 * 32 + 4 * lane_g() + own_warp() % 2 * 2;
-  }
-
-  template <bool IN_WINDOW>
-  __device__ __forceinline__ Operands unpack_values(int tile) const {
-    const uint4* codes = slice().codes[own_feature() / 32];
-    const auto& own_factors = slice().factors[tile][own_feature() / 16][lane_t()];
-    const uint4 factors[2] = {read<uint4>(own_factors[0]), read<uint4>(own_factors[4])};
-    uint2 pairs[8];  // for the entries 8i + 2t and the next
-    if (IN_WINDOW) {
-      const uint8_t* own = reinterpret_cast<const uint8_t*>(codes + 2 * (tile * kTile + 2 * lane_t()));
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const uint8_t* at = own + own_feature() % 32 + i * 8 * 32;
-        const uint4 four = Q8Records::pairs(read<uint16_t>(at), read<uint16_t>(at + 32), word(factors[i / 4], i % 4));
-        pairs[i] = {four.x, four.y};
-      }
-    } else {
-      const uint4* rows = codes + (p.window_tiles + tile) * kTile + threadIdx.x % 32;
-      const uint4 nibbles[2] = {ldmatrix_trans(rows), ldmatrix_trans(rows + 32)};
-      const unsigned turn = own_warp() % 2 ? 0 : 8;
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const uint32_t own = word(nibbles[i / 4], i % 4);
-        pairs[i] = Q4Records::two_pairs(__funnelshift_l(own, own, turn), __funnelshift_l(own, own, turn - 6),
-                                        word(factors[i / 4], i % 4));
-      }
-    }
-    Operands a;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) a.steps[i] = {pairs[2 * i].x, pairs[2 * i].y, pairs[2 * i + 1].x, pairs[2 * i + 1].y};
-    return a;
-  }
-
   __device__ __forceinline__ void gemm_pv(float (&acc)[HEADS / 2]) const {
     const auto rescale = [&](int tile) {
       scale_heads(acc, [&](int group) { return read<float2>(&s.maxima[tile].rescale[own_head(group)]); });
     };
-    gemm<HEADS>(acc, s.weights, 0, p.window_tiles, [&](int i) { return unpack_values<true>(i); }, rescale);
-    gemm<HEADS>(acc, s.weights, p.window_tiles, tiles, [&](int i) { return unpack_values<false>(i); }, rescale);
+    slice().for_each_run(p, tiles, panel(), [&](int first, int end, auto unpack) {
+      gemm<HEADS>(acc, s.weights, first, end, unpack, rescale);
+    });
   }
 
   __device__ __forceinline__ void find_output_scale(int head) const {
-    const float sink = p.sink[min(first_head + head, p.heads - 1)];
-    float sums[4] = {};
+    const float sink = p.sink[min(first_head + head, p.heads - 1)], row_max = s.maxima[tiles - 1].row_max[head];
+    float sums[4];
+    for (int w = 0; w < 4; ++w) sums[w] = segment ? s.earlier_sums[w][head] : 0;
 #pragma unroll 2
     for (int i = 0; i < tiles; ++i) {
 #pragma unroll
       for (int w = 0; w < 4; ++w) sums[w] = fmaf(sums[w], s.maxima[i].rescale[head], s.sums[i][w][head]);
     }
-    const float row_sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    s.output_scales[head] = output_scale(s.maxima[tiles - 1].row_max[head], row_sum, sink);
+    s.output_scales[head] = output_scale(row_max, (sums[0] + sums[1]) + (sums[2] + sums[3]), sink);
+    if (!kSegments) return;
+    s.earlier_max[head] = row_max;
+    for (int w = 0; w < 4; ++w) s.earlier_sums[w][head] = sums[w];
   }
 
   __device__ __forceinline__ void store(float (&acc)[HEADS / 2]) const {
@@ -251,7 +193,7 @@ struct Block {
       s.maxima_in.arrive_expect_tx(tiles * sizeof(s.maxima[0]));
       s.weights_in.arrive_expect_tx(tiles * sizeof(s.sums[0]) + (tiles - own_tiles) * sizeof(Panel<HEADS>));
     }
-    queries.store(s.qk.queries, s.entries);
+    queries.store(s.qk.queries, s.entries, s.norms);
     if (uses_wgmma(HEADS)) fence_async_proxy();
     cp_async_wait_all();
     named_barrier_sync(kQKBarrier, kQKThreads);
@@ -266,23 +208,26 @@ struct Block {
 
   __device__ __forceinline__ void run() {
     Queries<HEADS, kQKThreads / 32> queries;
-    begin(queries);
-    if (warpgroup < kOwnTiles) {
-      make_weights(queries);
-    } else {
+    float acc[HEADS / 2] = {};
+    for (begin(queries);; resume(queries)) {
+      if (warpgroup < kOwnTiles) {
+        make_weights(queries);
+      } else {
+        cluster_arrive_relaxed();
+        slice().fetch(p, s.entries, tiles, panel());
+        cp_async_wait_all();
+        cluster_wait();
+      }
+      __syncthreads();
+      s.weights_in.wait(segment % 2);
       cluster_arrive_relaxed();
-      fetch_slice();
-      cluster_wait();
+      if (warpgroup >= kOwnTiles) gemm_pv(acc);
+      else if (threadIdx.x < HEADS) find_output_scale(threadIdx.x);
+      if (!s.entries.continues()) break;
     }
     __syncthreads();
-    s.weights_in.wait(0);
-    cluster_arrive_relaxed();
-    float acc[HEADS / 2] = {};
-    if (warpgroup >= kOwnTiles) gemm_pv(acc);
-    else if (threadIdx.x < HEADS) find_output_scale(threadIdx.x);
-    cluster_wait();  // until every block has its weights, copies may be reading this one's
-    __syncthreads();
     if (warpgroup >= kOwnTiles) store(acc);
+    cluster_wait();  // until every block has its weights, copies may be reading this one's
   }
 };
 

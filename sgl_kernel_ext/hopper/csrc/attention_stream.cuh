@@ -1,4 +1,4 @@
-// Attention for many rows of up to 64 heads. Each block streams its rows' tiles through four warpgroups: one unpacks
+// Attention for many rows. Each block takes 64 heads, and streams its rows' tiles through four warpgroups: one unpacks
 // them, one runs QK and the softmax, and two run PV, for half of the features each.
 //
 // With BLOCKS = 2, a cluster has a single row, and each block half of its features. The first begins each logit's sum
@@ -38,18 +38,55 @@ struct Shared {
 
 static_assert(sizeof(Shared) <= 195 * 1024, "any more leaves too little L1 cache for the loads in flight");
 
-// The rows of this block.
+// The segments of this block's rows.
 struct RowCursor {
-  unsigned turn = 0;
+  unsigned turn = 0, ended = 0, segment = 0;  // the segments and the rows so far, and the segment within the row
 
-  __device__ __forceinline__ int index() const { return blockIdx.x + turn * gridDim.x; }
+  __device__ __forceinline__ int index() const { return blockIdx.x + (kSegments ? ended : turn) * gridDim.x; }
+  __device__ __forceinline__ RowCursor next(bool continues) const {
+    return {turn + 1, ended + !continues, continues ? segment + 1 : 0};
+  }
   __device__ __forceinline__ unsigned zero() const { return turn >> 31; }  // which the compiler cannot know
   __device__ __forceinline__ RowEntries& entries(Shared& s) const { return s.entries[turn % kRowsInFlight]; }
   __device__ __forceinline__ Mbarrier& located(Shared& s) const { return s.located[turn % kRowsInFlight]; }
+  __device__ __forceinline__ void await_entries(Shared& s) const { located(s).wait(turn / kRowsInFlight % 2); }
 };
+
+__device__ __forceinline__ unsigned first_head() { return blockIdx.z * kHeads; }
+
+// The block's heads of a row's queries.
+__device__ __forceinline__ const bf16* queries_of(const Params& p, int row) {
+  return p.q + row * p.q_stride + first_head() * kHeadDim;
+}
 
 // In an MMA's result, a thread holds this head and the one 8 further on.
 __device__ __forceinline__ unsigned own_head() { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4; }
+
+template <int HALF>
+__device__ __forceinline__ void unpack_mixed(const Params& p, Shared& s, const RowEntries& row, int tile, Slot& slot) {
+  MixedHalf<HALF> half;
+  half.load(p, row, tile);
+  s.freed[slot.stage].wait(slot.parity ^ 1);
+  half.unpack(s.slots[slot.stage]);
+  s.unpacked[slot.stage].arrive();
+  slot.advance();
+}
+
+// As `unpack_rows`. The registers hold only one half tile of these wider records.
+template <int BLOCKS>
+__device__ __forceinline__ void unpack_mixed_rows(const Params& p, Shared& s) {
+  Slot slot;
+  for (RowCursor row; row.index() < p.rows; row = row.next(row.entries(s).continues())) {
+    const RowEntries& entries = row.entries(s);
+    row.await_entries(s);
+    const int tiles = entries.count_tiles(p);
+#pragma unroll 1
+    for (int tile = 0; tile < tiles; ++tile) {
+      if (BLOCKS == 1 || blockIdx.y == 0) unpack_mixed<0>(p, s, entries, tile, slot);
+      if (BLOCKS == 1 || blockIdx.y == 1) unpack_mixed<1>(p, s, entries, tile, slot);
+    }
+  }
+}
 
 // The QK warps publish the tiles to the tensor cores: here, that fence would wait for the loads in flight.
 template <int BLOCKS>
@@ -59,7 +96,7 @@ __device__ __forceinline__ void unpack_rows(const Params& p, Shared& s) {
   Slot slot;
   for (RowCursor row; row.index() < p.rows; ++row.turn) {
     const RowEntries& entries = row.entries(s);
-    row.located(s).wait(row.turn / kRowsInFlight % 2);
+    row.await_entries(s);
     int tile = 0;
 #pragma unroll 1
     for (; tile < p.window_tiles; ++tile) {
@@ -102,13 +139,13 @@ __device__ __forceinline__ void unpack_rows(const Params& p, Shared& s) {
 }
 
 __device__ __forceinline__ void load_query_half(const Params& p, int row, int half, uint4 (&pieces)[8][2]) {
-  const bf16* q = p.q + row * p.q_stride + own_head() * kHeadDim + half * kHalfDim + threadIdx.x % 4 * 8;
+  const bf16* q = queries_of(p, row) + own_head() * kHeadDim + half * kHalfDim + threadIdx.x % 4 * 8;
 #pragma unroll
   for (int c = 0; c < 8; ++c) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const uint4* from = reinterpret_cast<const uint4*>(q + h * 8 * kHeadDim + c * 32);
-      pieces[c][h] = own_head() + 8 * h < p.heads ? __ldcs(from) : uint4{};
+      pieces[c][h] = own_head() + 8 * h < p.heads - first_head() ? __ldcs(from) : uint4{};
     }
   }
 }
@@ -117,19 +154,34 @@ template <int BLOCKS>
 __device__ __forceinline__ void load_queries(const Params& p, Shared& s, RowCursor row, uint4 (&operands)[4][4]) {
   // Adding this zero keeps the compiler from holding the addresses below in registers from row to row.
   const unsigned lane = threadIdx.x % 32 + row.zero(), held = BLOCKS == 1 ? 1 : blockIdx.y;
+  const auto stored = [&](int c, int h) {
+    return s.queries[lane / 8] + swizzled(own_head() / 16 * 16 + lane % 8, 16 * c) + h * 8 * 128;
+  };
   uint4 pieces[8][2];
+  float squares[2][4] = {};
+  const auto load = [&](int half, float (&sums)[4]) {
+    load_query_half(p, row.index(), half, pieces);
+#pragma unroll
+    for (int c = 0; c < 8 && QUERY_NORM; ++c) add_squares(sums, pieces[c][0], pieces[c][1]);
+  };
+  if (BLOCKS == 1 || QUERY_NORM) load(1 - held, squares[0]);
   if (BLOCKS == 1) {
-    load_query_half(p, row.index(), 0, pieces);
     named_barrier_sync(2, 128);
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const int c = i / 2, h = i % 2;
-      stmatrix(s.queries[lane / 8] + swizzled(own_head() / 16 * 16 + lane % 8, 16 * c) + h * 8 * 128, pieces[c][h]);
+    for (int i = 0; i < 16; ++i) stmatrix(stored(i / 2, i % 2), pieces[i / 2][i % 2]);
+  }
+  load(held, squares[1]);
+#pragma unroll
+  for (int h = 0; h < 2 && QUERY_NORM; ++h) {
+    const uint32_t factors = head_norm_factors((squares[0][2 * h] + squares[1][2 * h]) / kHeadDim, p.q_eps);
+#pragma unroll
+    for (int c = 0; c < 8; ++c) {
+      pieces[c][h] = mul_bf16x8(pieces[c][h], factors);
+      if (BLOCKS == 1) stmatrix(stored(c, h), mul_bf16x8(ldmatrix(stored(c, h)), factors));
     }
   }
-  load_query_half(p, row.index(), held, pieces);
   if (BLOCKS == 1) named_barrier_sync(2, 128);
-  row.located(s).wait(row.turn / kRowsInFlight % 2);
+  row.await_entries(s);
   const float4* angles = row.entries(s).angles + lane % 4 * 2;
   if (held == 1) {
 #pragma unroll
@@ -232,10 +284,15 @@ template <int BLOCKS>
 __device__ __forceinline__ void score_rows(const Params& p, Shared& s) {
   Slot slot;
   Stage at;
-  for (RowCursor row; row.index() < p.rows; ++row.turn) {
-    uint4 operands[4][4];
-    load_queries<BLOCKS>(p, s, row, operands);
-    float row_max[2] = {kNoMax, kNoMax}, row_sum[2] = {};
+  uint4 operands[4][4];
+  float row_max[2], row_sum[2];
+  for (RowCursor row; row.index() < p.rows; row = row.next(row.entries(s).continues())) {
+    if (row.segment) {
+      row.await_entries(s);
+    } else {
+      load_queries<BLOCKS>(p, s, row, operands);
+      for (int h = 0; h < 2; ++h) row_max[h] = kNoMax, row_sum[h] = 0;
+    }
     const int tiles = row.entries(s).count_tiles(p);
 #pragma unroll 1
     for (int tile = 0; tile < tiles; ++tile, at.advance()) {
@@ -253,7 +310,7 @@ __device__ __forceinline__ void score_rows(const Params& p, Shared& s) {
       }
       online_softmax(logits, row_max, row_sum, seen, scores);
       store_weights(s.weights[at.stage], logits);
-      if (tile + 1 >= tiles) store_softmax(scores, row_max, row_sum);
+      if (tile + 1 >= tiles && !row.entries(s).continues()) store_softmax(scores, row_max, row_sum);
       scores.ready.arrive();
     }
   }
@@ -270,14 +327,15 @@ struct RowWriter {
   int heads;
 
   __device__ __forceinline__ RowWriter(Out out, RowCursor row, int half, int heads)
-      : own(out + (int64_t(row.index()) * heads + own_head()) * kHeadDim + half * kHalfDim + threadIdx.x % 4 * 8),
-        heads(heads) {}
+      : own(out + (int64_t(row.index()) * heads + first_head() + own_head()) * kHeadDim + half * kHalfDim +
+            threadIdx.x % 4 * 8),
+        heads(heads - first_head()) {}
   __device__ __forceinline__ void put(int h, int c, uint4 features) {
     if (own_head() + 8 * h < heads) *reinterpret_cast<uint4*>(own + h * 8 * kHeadDim + c * 32) = features;
   }
 };
 
-// This one needs all 64 heads.
+// This one needs exactly 64 heads.
 template <>
 struct RowWriter<NextInput> {
   const NextInput& out;
@@ -320,12 +378,13 @@ __device__ __forceinline__ void store_result(const Params& p, const Out& out, Sh
 __device__ __forceinline__ void locate_row(const Params& p, Shared& s, RowCursor row) {
   if (row.index() >= p.rows) return;
   Indices<128> indices;
-  indices.load(p, row.index());
+  indices.load(p, row.index(), row.segment);
   row.entries(s).locate(p, row.index(), indices);
   row.located(s).arrive();
-  const int thread = threadIdx.x % 128, later = row.index() + gridDim.x;
-  if (row.turn > 0 && thread == 0) tma_prefetch_l2(p.q + row.index() * p.q_stride, p.heads * kHeadDim * sizeof(*p.q));
-  if (later < p.rows && 8 * thread < p.top_k) prefetch_sector(p.picks + later * p.picks_stride + 8 * thread);
+  if (row.segment) return;
+  const int thread = threadIdx.x % 128, later = row.index() + gridDim.x, heads = min(p.heads - first_head(), kHeads);
+  if (row.turn > 0 && thread == 0) tma_prefetch_l2(queries_of(p, row.index()), heads * kHeadDim * sizeof(*p.q));
+  if (p.picks && later < p.rows && 8 * thread < p.top_k) prefetch_sector(p.picks + later * p.picks_stride + 8 * thread);
 }
 
 __device__ __forceinline__ void gemm_pv(const uint8_t* panel, const HalfTile& tile, float (&sums)[128]) {
@@ -355,38 +414,52 @@ __device__ __forceinline__ void await_weights(Shared& s, Stage at) {
   if (BLOCKS == 2) __syncwarp();
 }
 
+// Waits for a segment's entries, and has the next one located. Returns whether that is of the same row.
+template <int BLOCKS>
+__device__ __forceinline__ bool begin_segment(const Params& p, Shared& s, RowCursor row, int half) {
+  if (kSegments) row.await_entries(s);
+  const bool continues = row.entries(s).continues();
+  if (BLOCKS == 1 ? half == 1 : continues) locate_row(p, s, row.next(continues));
+  if (!kSegments) row.await_entries(s);
+  return continues;
+}
+
 template <int BLOCKS, typename Out>
 __device__ __forceinline__ void sum_rows(const Params& p, const Out& out, Shared& s, int half) {
   int slot = BLOCKS == 1 ? half : 0;
   Stage at;
-  if (BLOCKS == 2 && half != blockIdx.y) return locate_row(p, s, {0});  // these sums are the other block's
-  if (BLOCKS == 1 && half == 0) locate_row(p, s, {0});
-  for (RowCursor row; row.index() < p.rows; ++row.turn) {
-    // There is time for this while the QK warps load the queries.
-    if (BLOCKS == 1 && half == 1) locate_row(p, s, {row.turn + 1});
-    row.located(s).wait(row.turn / kRowsInFlight % 2);
-    const int tiles = row.entries(s).count_tiles(p);
+  if (BLOCKS == 2 && half != blockIdx.y) return locate_row(p, s, {});  // these sums are the other block's
+  if (BLOCKS == 1 && half == 0) locate_row(p, s, {});
+  for (RowCursor row; row.index() < p.rows; row = row.next(false)) {
+    bool continues = begin_segment<BLOCKS>(p, s, row, half);  // there is time while the QK warps load the queries
     float sums[128] = {};
     float2 softmax[2];
+    for (;; row = row.next(true), continues = begin_segment<BLOCKS>(p, s, row, half)) {
+      const int tiles = row.entries(s).count_tiles(p);
 #pragma unroll 1
-    for (int tile = 0; tile < tiles; ++tile, at.advance(), slot = (slot + 2 / BLOCKS) % kSlots) {
-      Scores& scores = s.scores[at.stage];
-      await_weights<BLOCKS>(s, at);
-      const float rescale[2] = {scores.rescales[own_head()], scores.rescales[own_head() + 8]};
-      if (tile > 0 && __any_sync(ALL_LANES, rescale[0] < 1 || rescale[1] < 1)) {
+      for (int tile = 0; tile < tiles; ++tile, at.advance(), slot = (slot + 2 / BLOCKS) % kSlots) {
+        Scores& scores = s.scores[at.stage];
+        await_weights<BLOCKS>(s, at);
+        const float rescale[2] = {scores.rescales[own_head()], scores.rescales[own_head() + 8]};
+        if ((tile > 0 || row.segment) && __any_sync(ALL_LANES, rescale[0] < 1 || rescale[1] < 1)) {
 #pragma unroll
-        for (int i = 0; i < 128; ++i) sums[i] *= rescale[i / 2 % 2];
+          for (int i = 0; i < 128; ++i) sums[i] *= rescale[i / 2 % 2];
+        }
+        gemm_pv(s.weights[at.stage], s.slots[slot], sums);
+        if (tile + 1 >= tiles && !continues) {
+          softmax[0] = scores.softmax[own_head()], softmax[1] = scores.softmax[own_head() + 8];
+        }
+        wgmma_wait(sums);
+        s.freed[slot].arrive();
+        BLOCKS == 1 ? scores.consumed.arrive() : scores.consumed.arrive_remote(1);
       }
-      gemm_pv(s.weights[at.stage], s.slots[slot], sums);
-      if (tile + 1 >= tiles) softmax[0] = scores.softmax[own_head()], softmax[1] = scores.softmax[own_head() + 8];
-      wgmma_wait(sums);
-      s.freed[slot].arrive();
-      BLOCKS == 1 ? scores.consumed.arrive() : scores.consumed.arrive_remote(1);
+      if (!continues) break;
     }
     store_result(p, out, s, row, half, sums, softmax);
   }
 }
 
+// The grid is [rows or fewer, BLOCKS, shares of 64 heads].
 // `out` is where the bfloat16 result goes, or the `NextInput` into which it is quantised.
 template <int BLOCKS, typename Out>
 __global__ void __launch_bounds__(kThreads, 1)
@@ -402,7 +475,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (Mbarrier& delivered : s.delivered) delivered.init(1);
   }
   pdl_launch_dependents();
-  if (threadIdx.x < kHeads) s.sink[threadIdx.x] = p.sink[min(threadIdx.x, p.heads - 1)];
+  if (threadIdx.x < kHeads) s.sink[threadIdx.x] = p.sink[min(first_head() + threadIdx.x, p.heads - 1)];
   BLOCKS == 1 ? __syncthreads() : cluster_sync();
   pdl_wait();
   const int group = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
@@ -413,7 +486,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     score_rows<BLOCKS>(p, s);
   } else {
     setmaxnreg_dec<64>();
-    unpack_rows<BLOCKS>(p, s);
+    kMixed ? unpack_mixed_rows<BLOCKS>(p, s) : unpack_rows<BLOCKS>(p, s);
   }
 }
 

@@ -74,6 +74,52 @@ __device__ __forceinline__ void unpack(const Piece (&pieces)[4], HalfTile& to) {
   }
 }
 
+// A half of a tile of mixed records, on its way to shared memory. Records are aligned to only 8 bytes, so eight lanes
+// share the 64 features under a scale, and `stmatrix` makes the chunks.
+template <int HALF>
+struct MixedHalf {
+  static constexpr int kCoded = 4 - HALF;  // runs of 64 features; the second half ends in bfloat16
+  uint2 words[4][4 + HALF];
+  uint32_t scales[4];
+
+  // The first of the four entries of these eight lanes. A warp's are two apart, against bank conflicts.
+  __device__ __forceinline__ static unsigned entry(unsigned eight) {
+    return threadIdx.x % 128 / 64 * 8 + threadIdx.x / 32 % 2 + 2 * eight;
+  }
+
+  __device__ __forceinline__ void load(const Params& p, const RowEntries& entries, int tile) {
+    const unsigned lane = threadIdx.x % 8;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint8_t* record = entries.record(p, tile, entry(threadIdx.x % 32 / 8) + 16 * i);
+      const uint2* own = reinterpret_cast<const uint2*>(record + HALF * kHalfDim) + lane;
+#pragma unroll
+      for (int j = 0; j < kCoded; ++j) words[i][j] = __ldca(own + 8 * j);
+#pragma unroll
+      for (int j = 0; j < 2 * HALF; ++j) words[i][kCoded + j] = __ldca(own + 8 * kCoded + lane + j);
+      scales[i] = __ldca(reinterpret_cast<const uint32_t*>(record + kMixedScales) + HALF);
+    }
+  }
+
+  __device__ __forceinline__ uint4 pairs(int i, int j) const {
+    const uint2 own = words[i][j], next = words[i][3 + HALF];
+    if (j == kCoded) return mul_bf16x8({own.x, own.y, next.x, next.y}, kKeptFactors);
+    const auto bits = [&](int k) { return e4m3_bits(own.x, own.y, 2 * k, 2 * k + 1); };
+    return mul_bf16x8({bits(0), bits(1), bits(2), bits(3)}, q8_factors(permute(scales[i], 0, 0x4040 + j * 0x101)));
+  }
+
+  __device__ __forceinline__ void unpack(HalfTile& to) const {
+    const unsigned lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        stmatrix(to[lane / 8] + swizzled(entry(lane % 8 / 2), 32 * j + lane % 2 * 16) + i * 16 * 128, pairs(i, j));
+      }
+    }
+  }
+};
+
 // The A operand for the chunks c and c + 1 of a panel, from a thread's features of those pieces for two heads.
 __device__ __forceinline__ uint4 query_operand(const uint4 (&piece)[2], const uint4 (&next)[2], int panel) {
   return {word(piece[0], panel), word(piece[1], panel), word(next[0], panel), word(next[1], panel)};

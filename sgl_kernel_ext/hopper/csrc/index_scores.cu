@@ -1,4 +1,4 @@
-// Indexer scores for 32 heads of 128, on the FP8 tensor cores.
+// Indexer scores for SETS sets of 32 heads of 128, on the FP8 tensor cores. The sets' sums are added in turn.
 //
 // A Q4I vector is e2m1 codes times powers of two, which e4m3 holds under one scale per vector. Keys are scaled to at
 // most 24 and queries to below 16, so that a dot fits float16; that is exact for blocks down to 2^-9 of their vector's
@@ -11,17 +11,19 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <cmath>
+
 #include "launch.cuh"
 #include "mma.cuh"
 #include "warp.cuh"
 
 constexpr int THREADS = 128, WARPS = THREADS / 32;
 constexpr int BLOCKS_PER_SM = 3;  // blocks on an SM: one multiplies while the others decode or sum
-constexpr int HEADS = 32, DIM = 128, QUERY_BYTES = HEADS * DIM, RECORD_BYTES = 68;
+constexpr int HEADS = 32, DIM = 128, QUERY_BYTES = HEADS * DIM, RECORD_BYTES = 68;  // heads and queries are of one set
 constexpr int TILE = 128, STAGE_BYTES = TILE * RECORD_BYTES;  // columns scored at once, 32 by each warp
 constexpr int PIECE = 8, PIECE_BYTES = PIECE * RECORD_BYTES;  // entries that lie together: a candidate block
-constexpr int RUN_ROWS = 16, GROUP_ROWS = 4;                  // the most rows in a run, and in one MMA
-constexpr int SINGLE_STAGES = 3;                                // a single row is bound by memory, so it fetches ahead
+constexpr int RUN_ROWS = 16 / SETS, GROUP_ROWS = 4;           // the most rows in a run, and in one MMA
+constexpr int SINGLE_STAGES = 3;                              // a single row is bound by memory, so it fetches ahead
 constexpr int SETUP_TILES = 2;                                // what loading a run's queries costs
 constexpr int GAPS = 16;                                      // a block this far below its key's largest is all zeros
 
@@ -32,9 +34,10 @@ struct Params {
   bf16* scores;
   int64_t weights_stride, table_stride, candidates_stride, scores_stride;
   int rows, columns, ratio, page_shift;  // a page has 2^page_shift pieces, or entries if it is smaller than a piece
+  float weight_scale;
 };
 
-// A row's head weights, first as they come and then divided by `scale`, so that sums over heads fit float16.
+// A set's head weights, first as they come and then divided by `scale`, so that sums over heads fit float16.
 struct alignas(16) Weights {
   union {
     float raw[HEADS];
@@ -48,13 +51,13 @@ struct alignas(16) Weights {
 struct Shared {
   union {
     struct {
-      uint8_t query[QUERY_BYTES], stages[SINGLE_STAGES * STAGE_BYTES];
+      uint8_t query[SETS][QUERY_BYTES], stages[SINGLE_STAGES * STAGE_BYTES];
     } single;
     struct {
-      uint8_t queries[RUN_ROWS * QUERY_BYTES], stage[STAGE_BYTES];
+      uint8_t queries[SETS][RUN_ROWS * QUERY_BYTES], stage[STAGE_BYTES];
     } run;
   };
-  Weights weights[RUN_ROWS];
+  Weights weights[RUN_ROWS][SETS];
   uint2 magnitudes[GAPS];  // the e4m3 codes of the eight e2m1 magnitudes, times 2^(2 - gap)
   int warp_costs[WARPS], first_row, first_offset;
 };
@@ -109,24 +112,25 @@ __device__ __forceinline__ void wgmma_wait_dots(uint32_t (&dots)[PAIRS]) {
 
 __device__ __forceinline__ float from_exponent(int biased) { return __int_as_float(biased << 23); }
 
-// One block of one head of a row's query: thread i has block i % 4 of head i / 4.
+// One block of one head of a set's query: thread i has block i % 4 of head i / 4.
 struct QueryBlock {
   union {
     uint4 vectors[4];
     __nv_bfloat162 pairs[16];
     uint32_t words[16];
   };
-  bf16 weight;
+  float weight;
 
-  __device__ __forceinline__ void load(const Params& p, int64_t row) {
-    const uint4* own = reinterpret_cast<const uint4*>(p.queries + row * HEADS * DIM) + threadIdx.x * 4;
+  __device__ __forceinline__ void load(const Params& p, int64_t row, int set) {
+    const uint4* own = reinterpret_cast<const uint4*>(p.queries + (row * SETS + set) * HEADS * DIM) + threadIdx.x * 4;
 #pragma unroll
     for (int i = 0; i < 4; ++i) vectors[i] = own[i];
-    weight = p.weights[row * p.weights_stride + threadIdx.x / 4];
+    const float given = p.weights[row * p.weights_stride + set * HEADS + threadIdx.x / 4];
+    weight = __float2bfloat16(given * p.weight_scale);
   }
 
   // Writes the head as a line of a B operand, in the order in which keys are decoded. Returns its weight, which
-  // carries the head's scale, the keys' 2^-2 and the op's 2^-6.
+  // carries the head's scale and the keys' 2^-2.
   __device__ __forceinline__ float store(uint8_t* operand, int line) const {
     __nv_bfloat162 maxima = __habs2(pairs[0]);
 #pragma unroll
@@ -140,7 +144,7 @@ struct QueryBlock {
       *reinterpret_cast<uint32_t*>(operand + swizzled(line, 16 * i + threadIdx.x % 4 * 4)) =
           bf16_to_e4m3(words[2 * i], words[2 * i + 1], scale);
     }
-    return __bfloat162float(weight) * from_exponent(exponent - 3 - 2 - 6);
+    return weight * from_exponent(exponent - 3 - 2);
   }
 };
 
@@ -241,16 +245,17 @@ struct KeyStream {
   }
 };
 
-// Scales the rows' weights to below 2^-4, and makes them and the queries visible.
-__device__ __forceinline__ void commit_queries(Weights* weights, int rows) {
+// Scales the sets' weights to below 2^-4, and makes them and the queries visible.
+__device__ __forceinline__ void commit_queries(Shared& shared, int rows) {
   fence_async_proxy();
   __syncthreads();
-  for (int row = threadIdx.x / 32; row < rows; row += WARPS) {
-    const float weight = weights[row].raw[threadIdx.x % 32];
+  for (int i = threadIdx.x / 32; i < rows * SETS; i += WARPS) {
+    Weights& weights = shared.weights[i / SETS][i % SETS];
+    const float weight = weights.raw[threadIdx.x % 32];
     const int exponent = max(__reduce_max_sync(ALL_LANES, __float_as_uint(fabsf(weight)) >> 23), 1);
     __syncwarp();
-    weights[row].scaled[threadIdx.x % 32] = __float2half(weight * from_exponent(254 - 5 - exponent));
-    weights[row].scale = from_exponent(exponent + 5);
+    weights.scaled[threadIdx.x % 32] = __float2half(weight * from_exponent(254 - 5 - exponent));
+    weights.scale = from_exponent(exponent + 5);
   }
   __syncthreads();
 }
@@ -265,8 +270,10 @@ __device__ __forceinline__ __half2 sum_heads(const uint32_t* dots, int dots_step
   return sum;
 }
 
-__device__ __forceinline__ float finish(__half2 sums, float key_scale, float row_scale) {
-  return (__low2float(sums) + __high2float(sums)) * key_scale * row_scale;
+// Takes a set's sums into a key's score.
+__device__ __forceinline__ void add_set(float& score, int set, __half2 sums, float key_scale, float set_scale) {
+  const float sum = __fmul_rn(__low2float(sums) + __high2float(sums), key_scale);
+  score = set ? fmaf(sum, set_scale, score) : __fmul_rn(sum, set_scale);
 }
 
 // Adds a pair across two lanes: the lane with `bit` set gets the sum of `upper`, and the other that of `lower`.
@@ -275,18 +282,24 @@ __device__ __forceinline__ __half2 add_across(__half2 lower, __half2 upper, int 
   return (set ? upper : lower) + __shfl_xor_sync(ALL_LANES, set ? lower : upper, bit);
 }
 
-// One row: the MMA's 32 columns are its heads, of which each of four lanes sums eight.
+// One row: the MMA's 32 columns are a set's heads, of which each of four lanes sums eight.
 template <bool SMALL_PAGES>
 __device__ __forceinline__ void score_single(const Params& p, const Run& run, int first, int end, Shared& shared) {
-  QueryBlock query;
-  query.load(p, run.row);
-  KeyStream<SINGLE_STAGES, SMALL_PAGES> stream(p, run, shared.single.stages, first, end);
-  shared.weights[0].raw[threadIdx.x / 4] = query.store(shared.single.query, threadIdx.x / 4);
-  commit_queries(shared.weights, 1);
-  __half2 weights[4];
+  QueryBlock queries[SETS];
 #pragma unroll
-  for (int j = 0; j < 4; ++j) weights[j] = shared.weights[0].pairs()[4 * j + threadIdx.x % 4];
-  const float row_scale = shared.weights[0].scale;
+  for (int set = 0; set < SETS; ++set) queries[set].load(p, run.row, set);
+  KeyStream<SINGLE_STAGES, SMALL_PAGES> stream(p, run, shared.single.stages, first, end);
+#pragma unroll
+  for (int set = 0; set < SETS; ++set)
+    shared.weights[0][set].raw[threadIdx.x / 4] = queries[set].store(shared.single.query[set], threadIdx.x / 4);
+  commit_queries(shared, 1);
+  __half2 weights[SETS][4];
+  float set_scales[SETS];
+#pragma unroll
+  for (int set = 0; set < SETS; ++set) {
+    for (int j = 0; j < 4; ++j) weights[set][j] = shared.weights[0][set].pairs()[4 * j + threadIdx.x % 4];
+    set_scales[set] = shared.weights[0][set].scale;
+  }
   const bool odd = threadIdx.x & 1, upper = threadIdx.x & 2;
   const int own = Keys::column(2 * odd + upper);
   bf16* scores = p.scores + run.row * p.scores_stride;
@@ -294,17 +307,23 @@ __device__ __forceinline__ void score_single(const Params& p, const Run& run, in
   for (int tile = first; tile < end; ++tile) {
     Keys keys;
     stream.take(tile, keys, shared.magnitudes);
-    uint32_t dots[2][8];
-    __half2 sums[4];
-    keys.multiply(dots[0], 0, smem_descriptor(shared.single.query));
-    keys.multiply(dots[1], 1, smem_descriptor(shared.single.query));
-    wgmma_wait_dots<0>(dots[0]);
-    wgmma_wait_dots<0>(dots[1]);
+    uint32_t dots[SETS][2][8];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] = sum_heads(dots[i / 2] + i % 2, 2, weights, 1);
-    const __half2 sum = add_across(add_across(sums[0], sums[2], 1), add_across(sums[1], sums[3], 1), 2);
+    for (int i = 0; i < 2 * SETS; ++i)
+      keys.multiply(dots[i / 2][i % 2], i % 2, smem_descriptor(shared.single.query[i / 2]));
+#pragma unroll
+    for (int i = 0; i < 2 * SETS; ++i) wgmma_wait_dots<0>(dots[i / 2][i % 2]);
     const float key_scale = odd ? (upper ? keys.scales[3] : keys.scales[2]) : (upper ? keys.scales[1] : keys.scales[0]);
-    if (tile * TILE + own < run.seen) scores[tile * TILE + own] = __float2bfloat16(finish(sum, key_scale, row_scale));
+    float score;
+#pragma unroll
+    for (int set = 0; set < SETS; ++set) {
+      __half2 sums[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] = sum_heads(dots[set][i / 2] + i % 2, 2, weights[set], 1);
+      const __half2 sum = add_across(add_across(sums[0], sums[2], 1), add_across(sums[1], sums[3], 1), 2);
+      add_set(score, set, sum, key_scale, set_scales[set]);
+    }
+    if (tile * TILE + own < run.seen) scores[tile * TILE + own] = __float2bfloat16(score);
   }
 }
 
@@ -312,37 +331,37 @@ __device__ __forceinline__ void score_single(const Params& p, const Run& run, in
 __device__ __forceinline__ void store_queries(const Params& p, const Run& run, Shared& shared) {
   const int head = threadIdx.x / 4;
   for (int first = 0; first < run.rows; first += GROUP_ROWS) {
-    QueryBlock queries[GROUP_ROWS];
+#pragma unroll 1
+    for (int set = 0; set < SETS; ++set) {
+      QueryBlock queries[GROUP_ROWS];
 #pragma unroll
-    for (int i = 0; i < GROUP_ROWS; ++i) queries[i].load(p, run.row + min(first + i, run.rows - 1));
+      for (int i = 0; i < GROUP_ROWS; ++i) queries[i].load(p, run.row + min(first + i, run.rows - 1), set);
 #pragma unroll
-    for (int i = 0; i < GROUP_ROWS; ++i)
-      shared.weights[first + i].raw[head] =
-          queries[i].store(shared.run.queries + first * QUERY_BYTES, head / 2 * 8 + 2 * i + head % 2);
+      for (int i = 0; i < GROUP_ROWS; ++i)
+        shared.weights[first + i][set].raw[head] =
+            queries[i].store(shared.run.queries[set] + first * QUERY_BYTES, head / 2 * 8 + 2 * i + head % 2);
+    }
   }
-  commit_queries(shared.weights, run.rows);
+  commit_queries(shared, run.rows);
 }
 
-// One row's scores for the two keys of an MMA, as bfloat16. Heads are summed in the order of `score_single`, so a
+// Takes a set into one row's scores for the two keys of an MMA. Heads are summed in the order of `score_single`, so a
 // row gets the same bits in any batch.
-__device__ __forceinline__ uint32_t score_pair(const uint32_t (&dots)[32], const Weights& row,
-                                               const float* key_scales) {
-  float scores[2];
+__device__ __forceinline__ void score_pair(float* scores, int set, const uint32_t (&dots)[32], const Weights& weights,
+                                           const float* key_scales) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     __half2 sums[4];
 #pragma unroll
-    for (int j = 0; j < 4; ++j) sums[j] = sum_heads(dots + 2 * j + i, 8, row.pairs() + j, 4);
-    scores[i] = finish((sums[0] + sums[1]) + (sums[2] + sums[3]), key_scales[i], row.scale);
+    for (int j = 0; j < 4; ++j) sums[j] = sum_heads(dots + 2 * j + i, 8, weights.pairs() + j, 4);
+    add_set(scores[i], set, (sums[0] + sums[1]) + (sums[2] + sums[3]), key_scales[i], weights.scale);
   }
-  const __nv_bfloat162 pair = __floats2bfloat162_rn(scores[0], scores[1]);
-  return reinterpret_cast<const uint32_t&>(pair);
 }
 
 template <bool SMALL_PAGES>
 __device__ __forceinline__ void score_run(const Params& p, const Run& run, int first, int end, Shared& shared) {
   if (threadIdx.x < run.rows)
-    tma_prefetch_l2(p.queries + int64_t(run.row + threadIdx.x) * HEADS * DIM, 2 * QUERY_BYTES);
+    tma_prefetch_l2(p.queries + int64_t(run.row + threadIdx.x) * SETS * HEADS * DIM, 2 * SETS * QUERY_BYTES);
   KeyStream<1, SMALL_PAGES> stream(p, run, shared.run.stage, first, end);
   store_queries(p, run, shared);
   const uint32_t unrotate = __funnelshift_l(0x76543210, 0x76543210, threadIdx.x / 4 * 8);  // undoes `Keys::column`
@@ -356,14 +375,18 @@ __device__ __forceinline__ void score_run(const Params& p, const Run& run, int f
     uint64_t queries = smem_descriptor(shared.run.queries);
 #pragma unroll 1
     for (int row = 0; row < run.rows; row += GROUP_ROWS) {
-      uint32_t dots[2][32];
-      keys.multiply(dots[0], 0, queries);
-      keys.multiply(dots[1], 1, queries);
-      const Weights weights = shared.weights[row + own_row];
-      wgmma_wait_dots<1>(dots[0]);
-      const uint32_t low = score_pair(dots[0], weights, keys.scales);
-      wgmma_wait_dots<0>(dots[1]);
-      const uint32_t high = score_pair(dots[1], weights, keys.scales + 2);
+      float four[4];
+#pragma unroll
+      for (int set = 0; set < SETS; ++set) {
+        uint32_t dots[2][32];
+        for (int i = 0; i < 2; ++i) keys.multiply(dots[i], i, queries + set * sizeof(shared.run.queries[0]) / 16);
+        const Weights weights = shared.weights[row + own_row][set];
+        wgmma_wait_dots<1>(dots[0]);
+        score_pair(four, set, dots[0], weights, keys.scales);
+        wgmma_wait_dots<0>(dots[1]);
+        score_pair(four + 2, set, dots[1], weights, keys.scales + 2);
+      }
+      const uint32_t low = pack_bf16(four[0], four[1]), high = pack_bf16(four[2], four[3]);
       if (row < own_rows)
         *reinterpret_cast<uint2*>(scores) = {permute(low, high, unrotate), permute(low, high, unrotate >> 16)};
       scores += GROUP_ROWS * p.scores_stride, queries += GROUP_ROWS * QUERY_BYTES / 16;
@@ -441,8 +464,9 @@ extern "C" int index_scores(const IndexScoresArgs& a, cudaStream_t stream) {
   p.weights_stride = a.weights.stride[0], p.table_stride = a.page_table.stride[0];
   p.candidates_stride = a.candidates.stride[0], p.scores_stride = a.scores.stride[0];
   p.rows = a.scores.size[0], p.columns = a.scores.size[1], p.ratio = a.ratio;
+  p.weight_scale = 1 / std::sqrt(double(SETS * HEADS * DIM));
   const int per_page = a.pool.size[1];
-  if (per_page & (per_page - 1)) return cudaErrorInvalidValue;
+  if (a.queries.size[1] != SETS * HEADS || per_page & (per_page - 1)) return cudaErrorInvalidValue;
   p.page_shift = __builtin_ctz(per_page < PIECE ? per_page : per_page / PIECE);
   const LaunchConfig config{dim3(BLOCKS_PER_SM * a.sms), dim3(THREADS), sizeof(Shared)};
   return launch(per_page < PIECE ? score<true> : score<false>, config, stream, p);

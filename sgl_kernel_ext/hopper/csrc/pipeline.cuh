@@ -148,7 +148,7 @@ __device__ __forceinline__ void st_async(float* to, float value, Mbarrier& done,
                : "memory");
 }
 
-// Starts a copy of 4 or 16 bytes from global memory by this thread, for gathers too fine for TMA.
+// Starts a copy of 4, 8 or 16 bytes from global memory by this thread, for gathers too fine for TMA.
 template <int BYTES>
 __device__ __forceinline__ void cp_async(void* to, const void* from) {
   if constexpr (BYTES == 16)
