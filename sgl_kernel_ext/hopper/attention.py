@@ -44,7 +44,11 @@ class _Plan(NamedTuple):
 @functools.cache
 def _library(form: RecordFormat, query_norm: bool) -> Library:
     return Library.of(
-        "attention.cu", MAX_WINDOW=_MAX_WINDOW, MAX_PICKS=_MAX_PICKS, MIXED_RECORDS=form == _MIXED, QUERY_NORM=query_norm
+        "attention.cu",
+        MAX_WINDOW=_MAX_WINDOW,
+        MAX_PICKS=_MAX_PICKS,
+        MIXED_RECORDS=form == _MIXED,
+        QUERY_NORM=query_norm,
     )
 
 

@@ -5,19 +5,60 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_kernel_ext.formats import Q4C, Q4I, Q8, BlockFormat, RecordFormat
-from sgl_kernel_ext.portable.formats import pack_nibbles, quantize_q4c, quantize_q4i, quantize_q8, rotate, round_bf16
+from sgl_kernel_ext.formats import Q4C, Q4I, Q8, MixedFormat, RecordFormat
+from sgl_kernel_ext.portable.formats import (
+    hadamard,
+    pack_nibbles,
+    quantize_q4c,
+    quantize_q4i,
+    quantize_q8,
+    rotate,
+    round_bf16,
+    to_bf16,
+)
 from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.portable.norm import normalize, row_options
 from sgl_kernel_ext.rows import Paged, Recent, Rows
 
 _RECENT_ROWS = 4  # per program: copying one row is too little work to pay for starting it
+_RECENT_COLUMNS = 1024
+_POOLED_AT_ONCE = 16  # positions
+
+
+def _format_constants(form: RecordFormat, width: int) -> dict[str, int]:
+    coded, kept = (form.coded, form.kept) if isinstance(form, MixedFormat) else (form, 0)
+    return {"BITS": coded.bits, "PER_SCALE": coded.block, "KEPT": kept, "BYTES": form.record_bytes(width)}
 
 
 @triton.jit
-def _store_scales(after_codes: tl.tensor, scales: tl.tensor, COUNT: tl.constexpr) -> None:
-    blocks = tl.arange(0, scales.shape[0])[:, None]
-    tl.store(after_codes + blocks, scales.to(tl.uint8), blocks < COUNT)
+def _pack(
+    record: tl.tensor,
+    values: tl.tensor,
+    WIDTH: tl.constexpr,
+    BITS: tl.constexpr,
+    PER_SCALE: tl.constexpr,
+    KEPT: tl.constexpr,
+    BYTES: tl.constexpr,
+) -> None:
+    """Write one padded row of values as a record."""
+    BLOCK: tl.constexpr = values.shape[0]
+    CODED: tl.constexpr = WIDTH - KEPT
+    SCALES_AT: tl.constexpr = CODED * BITS // 8 + 2 * KEPT
+    columns, blocks = tl.arange(0, BLOCK), tl.reshape(values, [BLOCK // PER_SCALE, PER_SCALE])
+    if BITS == 8:
+        codes, scales = quantize_q8(blocks)
+        tl.store(record + columns, tl.reshape(codes, [BLOCK]).to(tl.uint8), columns < CODED)
+    else:
+        codes, scales = quantize_q4c(blocks) if PER_SCALE == 16 else quantize_q4i(blocks)
+        pairs = tl.arange(0, BLOCK // 2)
+        tl.store(record + pairs, pack_nibbles(tl.reshape(codes, [BLOCK])), pairs < CODED // 2)
+    indices = tl.arange(0, BLOCK // PER_SCALE)[:, None]
+    tl.store(record + SCALES_AT + indices, scales.to(tl.uint8), indices < CODED // PER_SCALE)
+    if KEPT:
+        kept = (record + CODED).to(tl.pointer_type(tl.bfloat16))
+        tl.store(kept + (columns - CODED), to_bf16(values), (columns >= CODED) & (columns < WIDTH))
+        padding = SCALES_AT + CODED // PER_SCALE + tl.arange(0, 8)
+        tl.store(record + padding, 0, padding < BYTES)
 
 
 @triton.jit
@@ -41,6 +82,10 @@ def _window_records(
     non_finite: tl.tensor | None,
     records: tl.tensor,
     ROPE: tl.constexpr,
+    BITS: tl.constexpr,
+    PER_SCALE: tl.constexpr,
+    KEPT: tl.constexpr,
+    BYTES: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -53,10 +98,7 @@ def _window_records(
     slot, preceding = tl.load(slots + row), tl.load(before + row)
     x = normalize(tl.load(kv + row * kv_stride + columns, inside, other=0.0).to(tl.float32), weight, eps, WIDTH)
     x = rotate(x.to(tl.float32), angles, columns - (WIDTH - ROPE), ROPE, False)
-    codes, scales = quantize_q8(tl.reshape(x, [BLOCK // 32, 32]))
-    record = records + row * (WIDTH + WIDTH // 32)
-    tl.store(record + columns, tl.reshape(codes, [BLOCK]).to(tl.uint8), inside)
-    _store_scales(record + WIDTH, scales, WIDTH // 32)
+    _pack(records + row * BYTES, x, WIDTH, BITS, PER_SCALE, KEPT, BYTES)
     if non_finite is not None:
         _report(x, non_finite, slot, preceding)
 
@@ -70,9 +112,8 @@ def window_records(
     non_finite: Tensor | None = None,
     form: RecordFormat = Q8,
 ) -> Tensor:
-    assert form == Q8
     count, width = kv.shape
-    records = kv.new_empty(count, Q8.record_bytes(width), dtype=torch.uint8)
+    records = kv.new_empty(count, form.record_bytes(width), dtype=torch.uint8)
     _window_records[(count,)](
         kv,
         kv.stride(0),
@@ -85,6 +126,7 @@ def window_records(
         non_finite,
         records,
         2 * rope.shape[1],
+        **_format_constants(form, width),
         **row_options(width, per_warp=128),
         **pdl_launch(),
     )
@@ -106,23 +148,28 @@ def _store_recent(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    columns = tl.arange(0, triton.next_power_of_2(WIDTH))
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     pdl_wait(PDL)
     places = tl.load(slots + rows, rows < count).to(tl.int64) * slot_stride
     places += tl.load(positions + rows, rows < count) % SIZE * WIDTH
     kept = tl.load(after + rows, rows < count, other=SIZE) < SIZE
-    records = tl.load(fresh + rows[:, None] * fresh_stride + columns, (rows < count)[:, None] & (columns < WIDTH))
+    # Wide records are worth the wait for `kept`, since a prompt keeps few of them.
+    wanted = kept if fresh.dtype.element_ty.primitive_bitwidth > 8 else rows < count
+    records = tl.load(fresh + rows[:, None] * fresh_stride + columns, wanted[:, None] & (columns < WIDTH))
     tl.store(ring + places[:, None] + columns, records, kept[:, None] & (columns < WIDTH))
 
 
 def store_recent(recent: Recent, rows: Rows) -> None:
     records = (recent.fresh, recent.fresh.stride(0), recent.ring, recent.ring.stride(0))
     fields = (rows.positions, rows.slots, rows.after)
-    _store_recent[(triton.cdiv(len(rows), _RECENT_ROWS),)](
-        *records, *fields, len(rows), *recent.ring.shape[1:], _RECENT_ROWS, **pdl_launch()
+    size, width = recent.ring.shape[1:]
+    columns = min(triton.next_power_of_2(width), _RECENT_COLUMNS)
+    _store_recent[(triton.cdiv(len(rows), _RECENT_ROWS), triton.cdiv(width, columns))](
+        *records, *fields, len(rows), size, width, _RECENT_ROWS, columns, **pdl_launch()
     )
 
 
@@ -137,15 +184,19 @@ def _pool_groups(
     fresh_stride: int,
     ring: tl.tensor,
     slot_stride: int,
+    ring_stride: int,
     positions: tl.tensor,
     slots: tl.tensor,
     before: tl.tensor,
     write_from: tl.tensor,
+    bias: tl.tensor | None,
     norm: tl.tensor,
     eps: float,
     out: tl.tensor,
     SIZE: tl.constexpr,
     RATIO: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TILE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -156,30 +207,40 @@ def _pool_groups(
     pdl_wait(PDL)
     position, preceding = tl.load(positions + row), tl.load(before + row)
     ring += tl.load(slots + row).to(tl.int64) * slot_stride
-    wanted = inside & _writes(position, tl.load(write_from + row), RATIO)
-    gate_max = tl.full([BLOCK], -float("inf"), tl.float32)
-    total, gate_sum = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
-    for back in tl.static_range(RATIO):
-        older = ring + (position - back) % SIZE * (2 * WIDTH)
-        record = tl.where(back <= preceding, fresh + (row - back) * fresh_stride, older)
-        values = tl.load(record + columns, wanted, other=0.0)
-        gates = tl.load(record + WIDTH + columns, wanted, other=0.0)
-        new_max = tl.maximum(gate_max, gates)
-        rescale, gate = tl.exp(gate_max - new_max), tl.exp(gates - new_max)
-        gate_max, total, gate_sum = new_max, total * rescale + values * gate, gate_sum * rescale + gate
-    tl.store(out + row * WIDTH + columns, normalize(round_bf16(total / gate_sum), weight, eps, WIDTH), inside)
+    pooled = tl.zeros([BLOCK], tl.float32)
+    if _writes(position, tl.load(write_from + row), RATIO):
+        gate_max, gate_sum = tl.full([BLOCK], -float("inf"), tl.float32), tl.zeros([BLOCK], tl.float32)
+        for first in range(0, GROUPS * RATIO, TILE):
+            back = first + tl.arange(0, TILE)[:, None]
+            exists = back <= tl.minimum(position, GROUPS * RATIO - 1)
+            channels = (GROUPS - 1 - back // RATIO) * WIDTH + columns
+            older = ring + (position - back) % SIZE * ring_stride
+            record = tl.where(back <= preceding, fresh + (row - back) * fresh_stride, older)
+            values = tl.load(record + channels, exists & inside, other=0.0)
+            gates = tl.load(record + GROUPS * WIDTH + channels, exists & inside, other=0.0)
+            if bias is not None:
+                gates += tl.load(
+                    bias + (RATIO - 1 - back % RATIO) * (GROUPS * WIDTH) + channels, exists & inside, other=0.0
+                )
+            gates = tl.where(exists, gates, -float("inf"))
+            new_max = tl.maximum(gate_max, tl.max(gates, 0))
+            rescale, weights = tl.exp(gate_max - new_max), tl.exp(gates - new_max)
+            pooled, gate_sum = pooled * rescale + tl.sum(values * weights, 0), gate_sum * rescale + tl.sum(weights, 0)
+            gate_max = new_max
+        pooled = normalize(round_bf16(pooled / gate_sum), weight, eps, WIDTH).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, to_bf16(pooled), inside)
 
 
 def pool_groups(
     recent: Recent, rows: Rows, ratio: int, norm: Tensor, eps: float, bias: Tensor | None = None, overlap: bool = False
 ) -> Tensor:
-    assert bias is None and not overlap
-    fresh, ring = recent.fresh, recent.ring
+    fresh, ring, groups = recent.fresh, recent.ring, 1 + overlap
     out = norm.new_empty(len(rows), len(norm))
-    records = (fresh, fresh.stride(0), ring, ring.stride(0))
+    records = (fresh, fresh.stride(0), ring, ring.stride(0), ring.stride(1))
     fields = (rows.positions, rows.slots, rows.before, rows.write_from)
-    options = row_options(len(norm), per_warp=128)
-    _pool_groups[(len(rows),)](*records, *fields, norm, eps, out, ring.shape[1], ratio, **options, **pdl_launch())
+    tile = min(triton.next_power_of_2(groups * ratio), _POOLED_AT_ONCE)
+    options = row_options(len(norm), per_warp=128 if tile < _POOLED_AT_ONCE else 64) | pdl_launch()
+    _pool_groups[(len(rows),)](*records, *fields, bias, norm, eps, out, ring.shape[1], ratio, groups, tile, **options)
     return out
 
 
@@ -204,7 +265,11 @@ def _store_entries(
     PER_PAGE: tl.constexpr,
     RATIO: tl.constexpr,
     ROPE: tl.constexpr,
+    HADAMARD: tl.constexpr,
+    BITS: tl.constexpr,
     PER_SCALE: tl.constexpr,
+    KEPT: tl.constexpr,
+    BYTES: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -221,12 +286,9 @@ def _store_entries(
         if norm is not None:
             values = normalize(values, weight, eps, WIDTH).to(tl.float32)
         rotated = rotate(values, rope + entry * (RATIO * ROPE), columns - (WIDTH - ROPE), ROPE, False)
-        blocks = tl.reshape(rotated, [BLOCK // PER_SCALE, PER_SCALE])
-        codes, scales = quantize_q4c(blocks) if PER_SCALE == 16 else quantize_q4i(blocks)
-        record = pool + (page * PER_PAGE + entry % PER_PAGE) * (WIDTH // 2 + WIDTH // PER_SCALE)
-        pairs = tl.arange(0, BLOCK // 2)
-        tl.store(record + pairs, pack_nibbles(tl.reshape(codes, [BLOCK])), pairs < WIDTH // 2)
-        _store_scales(record + WIDTH // 2, scales, WIDTH // PER_SCALE)
+        if HADAMARD:
+            rotated = hadamard(rotated)
+        _pack(pool + (page * PER_PAGE + entry % PER_PAGE) * BYTES, rotated, WIDTH, BITS, PER_SCALE, KEPT, BYTES)
         if non_finite is not None:
             _report(rotated, non_finite, slot, tl.load(before + row))
 
@@ -238,21 +300,21 @@ def _store(
     rope: Tensor,
     rows: Rows,
     paged: Paged,
-    form: BlockFormat,
+    form: RecordFormat,
     non_finite: Tensor | None,
+    hadamard: bool = False,
 ) -> None:
     fields = (rows.positions, rows.slots, rows.before, rows.write_from, non_finite)
     pages = (paged.pool, paged.page_table, paged.page_table.stride(0))
-    sizes = (paged.pool.shape[1], paged.ratio, 2 * rope.shape[1], form.block)
-    options = row_options(x.shape[1], per_warp=128)
+    sizes = (paged.pool.shape[1], paged.ratio, 2 * rope.shape[1], hadamard)
+    options = _format_constants(form, x.shape[1]) | row_options(x.shape[1], per_warp=128)
     _store_entries[(len(x),)](x, x.stride(0), norm, eps, rope, *fields, *pages, *sizes, **options, **pdl_launch())
 
 
 def store_compressed(
     latent: Tensor, rope: Tensor, rows: Rows, paged: Paged, non_finite: Tensor | None = None, form: RecordFormat = Q4C
 ) -> None:
-    assert form == Q4C
-    _store(latent, None, 0.0, rope, rows, paged, Q4C, non_finite)
+    _store(latent, None, 0.0, rope, rows, paged, form, non_finite)
 
 
 def store_index_keys(
@@ -265,5 +327,4 @@ def store_index_keys(
     non_finite: Tensor | None = None,
     hadamard: bool = False,
 ) -> None:
-    assert not hadamard
-    _store(keys, norm, eps, rope, rows, paged, Q4I, non_finite)
+    _store(keys, norm, eps, rope, rows, paged, Q4I, non_finite, hadamard)

@@ -6,7 +6,7 @@ from testkit.kernels import DEVICE
 
 import torch
 
-from sgl_kernel_ext.formats import Q4C, Q4I, Q8
+from sgl_kernel_ext.formats import Q4C, Q4I, Q8, MixedFormat
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.portable import cache
 from sgl_kernel_ext.portable.norm import rms_norm
@@ -21,6 +21,7 @@ SLOTS, POSITIONS = 6, 1024
 # A start, a decode step, a chunk that begins over cached pages, a padding row and, on a GPU, a long chunk.
 SEQUENCES = [(2, 0, 2, 0), (4, 41, 1, 0), (1, 13, 7, 16), (0, 0, 1, NEVER), *[(5, 77, 700, 0)] * ON_GPU]
 WIDTHS = [(128, 32), (96, 16), *[(512, 64)] * ON_GPU]  # with the features that rotate
+MIXED, MIXED_WIDTHS = MixedFormat(kept=64), [128, 192, *[512] * ON_GPU]
 
 
 def make_rope(features):
@@ -48,10 +49,10 @@ class TestCacheKernels(unittest.TestCase):
         torch.manual_seed(0)
         self.rows = make_rows(SEQUENCES)
 
-    def assert_stores_alike(self, name, args, paged, flips):
+    def assert_stores_alike(self, name, args, paged, flips, **options):
         actual, expected = (Paged(paged.pool.clone(), paged.page_table, paged.ratio) for _ in range(2))
-        getattr(cache, name)(*args, actual)
-        getattr(Ops, name)(*args, expected)
+        getattr(cache, name)(*args, actual, **options)
+        getattr(Ops, name)(*args, expected, **options)
         written = expected.pool != paged.pool
         self.assertTrue(written.any())
         self.assertLessEqual((actual.pool != expected.pool).sum(), flips * written.sum())
@@ -62,6 +63,15 @@ class TestCacheKernels(unittest.TestCase):
                 args = spread(len(self.rows), width), randn(width), EPS, make_rope(features), self.rows
                 differ = replayed(cache.window_records, *args) != Ops.window_records(*args)
                 self.assertLess(differ.float().mean(), 1e-4)  # a last-bit difference in a norm can flip a code
+
+    def test_mixed_records(self):
+        for width in MIXED_WIDTHS:
+            with self.subTest(width=width):
+                values, rope = spread(len(self.rows), width), make_rope(64).round()  # which turns them exactly
+                args = values, randn(width), EPS, rope, self.rows, None, MIXED
+                self.assertLess((cache.window_records(*args) != Ops.window_records(*args)).float().mean(), 1e-4)
+                paged = make_paged(2, MIXED.record_bytes(width), 2)
+                self.assert_stores_alike("store_compressed", (values, rope, self.rows), paged, flips=0, form=MIXED)
 
     def test_values_that_are_not_finite_are_reported(self):
         """Rows 0 and 1 are slot 2's. Slot 1 has rows 3 to 9, and stores no entries for the first three."""
@@ -89,7 +99,7 @@ class TestCacheKernels(unittest.TestCase):
             self.assertTrue(cache.window_records(ones, values[0], EPS, rope, rows).equal(Q8.pack(values)))
 
     def test_store_recent(self):
-        for record, size, dtype in [(99, 3, torch.uint8), (528, 140, torch.uint8), (4096, 5, torch.float32)]:
+        for record, size, dtype in [(99, 3, torch.uint8), (528, 140, torch.uint8), (10240, 5, torch.float32)]:
             with self.subTest(record=record):
                 fresh = noise(len(self.rows) + 1, record).view(dtype)[1:]
                 actual = noise(SLOTS, size, record)
@@ -108,6 +118,34 @@ class TestCacheKernels(unittest.TestCase):
                 expected = Ops.pool_groups(*args, norm, EPS), Ops.pool_groups(*args, norm.float(), EPS)
                 assert_rounds_like_reference(replayed(cache.pool_groups, *args, norm, EPS), *expected)
 
+    def test_pool_groups_with_a_bias(self):
+        """Groups that begin in the ring, and the first one. The records are columns of wider ones."""
+        rows = make_rows([(2, 0, 9, 0), (4, 127, 1, 0), (1, 250, 7, 0), (0, 0, 1, NEVER), *[(5, 77, 700, 0)] * ON_GPU])
+        for width, ratio, overlap in [
+            (96, 4, True),
+            (32, 128, False),
+            (32, 3, True),
+            (512, 4, True),
+            (512, 128, False),
+        ]:
+            if width == 512 and not ON_GPU:
+                continue
+            with self.subTest(width=width, ratio=ratio):
+                channels = width * (1 + overlap)
+                fresh = randn(len(rows), 2 * channels + 16, scale=3, dtype=torch.float32)[:, 16:]
+                ring = randn(SLOTS, 2 * ratio + 5, 2 * channels + 16, scale=3, dtype=torch.float32)[..., 16:]
+                ring[0] = ring[2] = torch.nan
+                recent, norm, rest = Recent(fresh, ring), randn(width), (EPS, randn(ratio, channels).float(), overlap)
+                expected = (Ops.pool_groups(recent, rows, ratio, each, *rest) for each in (norm, norm.float()))
+                together = replayed(cache.pool_groups, recent, rows, ratio, norm, *rest)
+                assert_rounds_like_reference(together, *expected)
+                for row in together.any(1).nonzero()[:: 1 + 20 * (ratio < 128), 0].tolist():
+                    own, size = slice(row, row + 1), 2 * ratio
+                    alone = Rows.build(positions=rows.positions[own], slots=rows.slots[own] * 0)
+                    own_ring = recent.look_back(rows, size, own).roll(int(alone.positions) + 1, 1)
+                    pooled = cache.pool_groups(Recent(fresh[own], own_ring), alone, ratio, norm, *rest)
+                    self.assertTrue(pooled.equal(together[own]))
+
     def test_store_compressed(self):
         for (width, features), ratio, per_page in zip(WIDTHS, (1, 2, 2), (2, 3, 128)):
             with self.subTest(width=width):
@@ -123,6 +161,12 @@ class TestCacheKernels(unittest.TestCase):
                 args = spread(len(self.rows), width), randn(width), EPS, make_rope(features), self.rows
                 paged = make_paged(per_page, Q4I.record_bytes(width), ratio)
                 self.assert_stores_alike("store_index_keys", args, paged, flips=1e-4)
+
+    def test_store_index_keys_after_the_hadamard_rotation(self):
+        for width in (128, 256):
+            args = spread(len(self.rows), width), None, EPS, make_rope(64).round(), self.rows
+            paged = make_paged(8, Q4I.record_bytes(width), 2)
+            self.assert_stores_alike("store_index_keys", args, paged, flips=0, hadamard=True)
 
     def test_a_row_gets_the_same_bits_alone(self):
         """Alone, it also has a ring and pages of other sizes. The norm before these ops is checked with them."""
