@@ -267,35 +267,42 @@ class TestPortable(AttentionCase):
 
 @unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
 class TestHopper(AttentionCase):
+    real, extremes = REAL, EXTREMES
+
     def kernel(self, layer):
         return hopper_kernels(shapes_of(layer))["attend"]
 
     def test_every_way_to_share_out_rows(self):
         for count in (1, 3, 8, 14, 24, 32, 64, 100):
-            self.check(REAL, decoding(count))
-            self.check(replace(REAL, top_k=0), decoding(count))
+            self.check(self.real, decoding(count))
+            self.check(replace(self.real, top_k=0), decoding(count))
 
     def test_a_row_gets_the_same_bits_on_either_side_of_every_change_of_plan(self):
         sequences, sms = [*decoding(40), (1300, 6, 0), *MIXED], multiprocessors(torch.device(DEVICE))
-        for heads, changes in itertools.product((64, 32, 16, 8), ({"sharpness": 3.0}, {"top_k": 0}, *EXTREMES)):
-            layer = replace(REAL, heads=heads, **changes)
-            plans = [hopper._plan(count, heads, layer.window, layer.top_k, sms) for count in range(1, 340)]
+        for heads, changes in itertools.product(
+            (128, 64, 32, 16, 8), ({"sharpness": 3.0}, {"top_k": 0}, *self.extremes)
+        ):
+            layer = replace(self.real, heads=heads, **changes)
+            plans = [hopper._plan(count, heads, layer.window, layer.top_k, sms, layer.form) for count in range(1, 340)]
             ends = [count for count, pair in enumerate(itertools.pairwise(plans), 1) if len(set(pair)) > 1]
             self.assertGreater(len(ends), 1)
             self.check_rows_alone(layer, sequences, [sms, sms + 1, *ends, *(end + 1 for end in ends)])
 
-    def test_every_plan_gives_the_same_bits(self):
-        """On so few rows, this is also quick under racecheck."""
-        kernels, inputs = hopper._Kernel, make_inputs(replace(REAL, sharpness=8.0), [(1300, 2, 0), (330, 1, 0)])
+    def check_every_plan(self, layer, sequences):
+        kernels, inputs = hopper._Kernel, make_inputs(layer, sequences)
         plans = [(kernels.STREAM, 64, 1), (kernels.STREAM, 64, 2), (kernels.NARROW, 8), (kernels.NARROW, 16)]
         expected = hopper.attend(*inputs)
-        for plan in [*plans, *((kernels.SPLIT, *split) for split in hopper._SPLITS)]:
+        for plan in [*plans, *((kernels.SPLIT, *split) for split in hopper._SPLITS[layer.form])]:
             with mock.patch.object(hopper, "_plan", return_value=hopper._Plan(*plan)):
                 self.assertTrue(same_bits(hopper.attend(*inputs), expected), plan)
 
+    def test_every_plan_gives_the_same_bits(self):
+        """On so few rows, this is also quick under racecheck."""
+        self.check_every_plan(replace(self.real, **self.extremes[0]), [(1300, 2, 0), (330, 1, 0)])
+
     def test_blocks(self):
         for heads, count in itertools.product((64, 8), (1, 3, 20)):
-            self.check_blocks(hopper.attend_block, replace(REAL, heads=heads), count)
+            self.check_blocks(hopper.attend_block, replace(self.real, heads=heads), count)
 
     def test_layers(self):
         for changes in (
@@ -305,21 +312,23 @@ class TestHopper(AttentionCase):
             {"heads": 8, "ring": 128, "per_page": 1},
             {"sharpness": 3.0},
             {"heads": 22, "sharpness": 8.0},
+            {"heads": 128},
+            {"heads": 72, "top_k": 100},
             {"window": 133, "sharpness": 8.0},
             {"window": 20, "top_k": 0},
-            *EXTREMES,
+            *self.extremes,
         ):
             for sequences in (SHORT, MIXED):
-                self.check(replace(REAL, **changes), sequences)
+                self.check(replace(self.real, **changes), sequences)
 
     def test_padding_and_replay(self):
         for sequences in (SHORT, decoding(60), MIXED):
-            self.check_padding(REAL, sequences)
-            self.check_replay(REAL, sequences)
+            self.check_padding(self.real, sequences)
+            self.check_replay(self.real, sequences)
 
     def test_few_heads_of_many_rows(self):
         for heads in (16, 8):
-            layer, sequences = replace(REAL, heads=heads), [*MIXED, (2000, 200, 0)]
+            layer, sequences = replace(self.real, heads=heads), [*MIXED, (2000, 200, 0)]
             self.check(layer, sequences)
             self.check_padding(layer, sequences)
             self.check_replay(layer, sequences)
@@ -332,29 +341,51 @@ class TestHopper(AttentionCase):
                 {"heads": 22, "window": 133, "sharpness": 8.0},
                 {"heads": 8, "window": 20, "top_k": 0},
             ):
-                self.check(replace(REAL, **changes), MIXED)
+                self.check(replace(self.real, **changes), MIXED)
 
     def test_projecting_at_once_changes_no_bit(self):
         links = Ops({"attend": hopper.attend, "linear": linear.linear, "grouped_linear": linear.grouped_linear})
         down, up = (linear.prepare_fp8(fp8_weight(*shape)) for shape in [(8192, 4096), (5120, 8192)])
         for sequences in (SHORT, decoding(100), [(900, 129, 0)], MIXED, [(0, 1100, 0)]):
-            inputs = make_inputs(REAL, sequences)[:7]
+            inputs = make_inputs(self.real, sequences)
             for round_input in (True, False):
                 with self.subTest(rows=len(inputs[0]), round_input=round_input):
                     projection = reference.HeadProjection(8, down, up, round_input)
-                    fused = replayed(hopper.attend_and_project, *inputs, projection)
-                    self.assertTrue(torch.equal(fused, links.attend_and_project(*inputs, projection)))
+                    fused = replayed(hopper.attend_and_project, *inputs[:7], projection, *inputs[7:])
+                    self.assertTrue(torch.equal(fused, links.attend_and_project(*inputs[:7], projection, *inputs[7:])))
 
     def test_indices_that_are_still_being_written(self):
         for count in (2, 60):
-            inputs = make_inputs(REAL, decoding(count))
-            rows, picked, kernel = inputs[3], inputs[6], self.kernel(REAL)
+            inputs = make_inputs(self.real, decoding(count))
+            rows, picked, kernel = inputs[3], inputs[6], self.kernel(self.real)
             expected = kernel(*inputs)
             for indices in (picked.picks, picked.entries.page_table, *(rows.table[field] for field in (0, 1, 2, 4))):
                 right = indices.clone()
                 indices.random_(-(2**31), 2**31 - 1)
                 copy_late[(triton.cdiv(right.numel(), 1024),)](indices, right, right.numel(), **pdl_launch())
                 self.assertTrue(torch.equal(kernel(*inputs), expected))
+
+
+class TestHopperV4(TestHopper):
+    # Queries are normalised, so only the values can make the logits large.
+    real, extremes = replace(V4, ratio=2), [{"size": 40.0}, {"size": 10.0, "same_sign": True, "sharpness": 1e-3}]
+    # With the rows' first and last entries on either side of a segment's end.
+    long = [
+        (replace(V4, top_k=1024, heads=128, size=8.0), [(2047, 8, 0), (9000, 2, 0), (2, 2, 0)]),
+        (replace(V4_UNPICKED, size=8.0), [(65_662, 3, 0), (200_000, 1, 0), (126, 3, 0), (4000, 1, 0)]),
+        (replace(V4_UNPICKED, per_page=1, heads=8), [(131_199, 2, 0), (0, 1, 0)]),
+    ]
+
+    def test_every_plan_gives_the_same_bits_over_several_segments(self):
+        for layer, sequences in self.long:
+            self.check(layer, sequences)
+            self.check_every_plan(layer, sequences)
+
+    def test_many_rows_of_several_segments(self):
+        for layer, sequences in self.long:
+            many = [*sequences, (513 * layer.ratio - 200, 400, 0), (1030 * layer.ratio, 300, 0), *decoding(5)]
+            self.check(layer, many)
+            self.check_rows_alone(layer, many, (1, 2, 4, 8, 30, 60, 133))
 
 
 if __name__ == "__main__":

@@ -282,6 +282,13 @@ class HopperTest(Checks, unittest.TestCase):
         self.check_scores([(100, 5), (700, 1)], Shape(per_page=2))
         self.check_scores([(100, 5), (700, 1)], Shape(per_page=4), blocks=(8, 20))
 
+    def test_64_heads(self):
+        shape, streams = Shape(heads=64, per_page=32, ratio=4), [(70_000 - 997 * i, 1 + i % 6) for i in range(40)]
+        self.check_scores([(4095, 1)], shape, columns=1 << 18)
+        self.check_scores([*streams[:7], (0, 2), (77, 17), (5000, 333), (0, 1), (123, 35)], shape, part=slice(1, -5))
+        self.check_scores([(100, 13), (700, 1)], Shape(heads=64, per_page=4, ratio=4))
+        self.check_rows_alone([*streams, (0, 600), (16_300, 150)], shape, 1024, 8, 2048)
+
     def test_strides_that_it_leaves_to_triton(self):
         self.check_entries([(1000, 3)], 1003, 512, kinds=["normal"])
 
