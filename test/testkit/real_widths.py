@@ -3,10 +3,27 @@
 import tempfile
 from pathlib import Path
 
-from benchmark.slice_config import write_config
+from benchmark.slice_config import write_config, write_v4_config
 from sgl_kernel_ext.ops import Ops
 from testkit.in_process import InProcess
 from testkit.op_cases import hardened, spread_scales
+
+# As changes to the slice of V4-Flash.
+V4_LAYERS = {
+    "num_hidden_layers": 3,
+    "compress_ratios": [0, 4, 128, 0],
+    "num_hash_layers": 1,
+    "n_routed_experts": 8,
+    "dspark_target_layer_ids": [0, 1, 2],
+}
+V4_PRO_LAYERS = V4_LAYERS | {
+    "hidden_size": 7168,
+    "q_lora_rank": 1536,
+    "num_attention_heads": 128,
+    "o_groups": 16,
+    "moe_intermediate_size": 3072,
+    "index_topk": 1024,
+}
 
 
 def write_real_widths(folder, experts=8):
@@ -32,6 +49,12 @@ def real_widths(wrap_ops=None, experts=8, **flags):
         return InProcess(
             folder, wrap_ops, load_format="dummy", language_only=True, **{"max_total_tokens": 32768} | flags
         )
+
+
+def v4_slice(changes, wrap_ops=None, **flags):
+    with tempfile.TemporaryDirectory() as folder:
+        write_v4_config(Path(folder), **changes)
+        return InProcess(folder, wrap_ops, load_format="dummy", **{"max_total_tokens": 32768} | flags)
 
 
 def with_hard_values(ops):

@@ -16,7 +16,7 @@ from sgl_kernel_ext.ops import CHAIN_NAMES, OP_NAMES, Ops
 from sgl_kernel_ext.shadow import Shadow
 from testkit.fixtures import text_goldens
 from testkit.in_process import InProcess
-from testkit.real_widths import real_widths, with_hard_values
+from testkit.real_widths import V4_LAYERS, V4_PRO_LAYERS, real_widths, v4_slice, with_hard_values
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
 register_cpu_ci(est_time=7, suite="base-a-test-cpu")
@@ -28,6 +28,7 @@ OTHER_FAMILIES |= {"rotate_and_store", "paged_attend"}
 RUN_OPS = {op for op in OP_NAMES if not op.startswith(("prepare_", "ngram_"))} - OTHER_FAMILIES - {"mask_tokens"}
 RUN_OPS -= {"hash_route", "hyper_enter"}  # V4's
 RUN_OPS -= {"admit_experts", "copy_experts", "store_experts"}  # the expert cache's
+V4_OPS = {"hash_route", "hyper_enter", "attend", "index_scores", "pool_groups", "store_compressed", "store_index_keys"}
 FAITHFUL = {name: getattr(Ops, name) for name in OP_NAMES}
 
 
@@ -94,6 +95,41 @@ class TestKernelsInAForward(unittest.TestCase):
 
     def test_one_of_eight_ranks_that_share_every_expert(self):
         self.run_one_rank(8, 1)
+
+
+@unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
+class TestKernelsInAV4Forward(unittest.TestCase):
+    def run_slice(self, changes, harden=lambda ops: ops, prompts=((9001, 9), (126, 4), (1, 2)), **flags):
+        shadow, draw = Shadow(), random.Random(0)
+        flags |= {"disable_cuda_graph": True, "chunked_prefill_size": 3000}
+        server = v4_slice(changes, lambda ops: harden(shadow(ops)), **flags)
+        server.poison_free_memory()
+        for length, tokens in prompts:
+            server.submit(draw.choices(range(server.config.vocab_size), k=length), tokens, temperature=1.0, top_k=50)
+        server.drain()
+        self.assertEqual(shadow.failures(), [])
+        self.assertLessEqual(V4_OPS, {op for op, _ in shadow.comparisons})
+
+    def test_flash(self):
+        self.run_slice(V4_LAYERS, **SPECULATE)
+
+    def test_flash_on_the_portable_kernels(self):
+        self.run_slice(V4_LAYERS, kernels="portable", **SPECULATE)
+
+    def test_values_like_the_real_models(self):
+        self.run_slice(V4_LAYERS, with_hard_values)
+
+    def test_pro(self):
+        self.run_slice(V4_PRO_LAYERS)
+
+    def test_one_of_eight_ranks_of_pro(self):
+        with one_rank(8, 8):
+            self.run_slice(V4_PRO_LAYERS | {"n_routed_experts": 64}, tp_size=8, ep_size=8)
+
+    def test_all_43_layers(self):
+        if torch.cuda.get_device_properties(0).total_memory < 128 << 30:
+            self.skipTest("needs an H200's memory for two copies of the weights")
+        self.run_slice({}, prompts=[(2300, 3), (126, 3)])
 
 
 @unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
