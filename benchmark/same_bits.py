@@ -39,7 +39,7 @@ MODES: Modes = {
 # V4 has no tables, and its pages hold whole groups of 128.
 V4_MODES: Modes = MODES | {
     "default": [()],
-    "drafts": [(*DRAFTS, "--page-size", "512", "--chunked-prefill-size", "1000")],
+    "drafts": [(*DRAFTS, "--page-size", "256", "--chunked-prefill-size", "1000")],
 }
 
 
