@@ -115,11 +115,20 @@ def make_picked(layer, slots, rows):
     return reference.Picked(paged, picks if layer.top_k else None, layer.entry_form)
 
 
+def avoid_ties(q):
+    """Replace heads whose mean square is so near a rounding boundary that the order of summation decides it."""
+    mean = q.square().double().mean(-1)
+    near = (mean * (1 - 1e-5)).bfloat16() != (mean * (1 + 1e-5)).bfloat16()
+    q[near] = q[~near][0]
+
+
 def make_inputs(layer, sequences):
     torch.manual_seed(len(sequences))
     rows = make_rows(sequences)
     q = layer.sharpness * torch.randn(len(rows), layer.heads + 1, layer.width, device=DEVICE)
     q = (q.abs() if layer.same_sign else q).bfloat16()[:, 1:]
+    if layer.q_eps is not None:
+        avoid_ties(q)
     sink = 3 * torch.randn(layer.heads, device=DEVICE)
     angles = 7 * torch.rand(int(rows.positions.max()) + 1, layer.rope // 2, device=DEVICE)
     rope = torch.stack([angles.cos(), angles.sin()], -1)
