@@ -28,7 +28,7 @@ class Schedule:
         pages, link = self.capacity // page_size, random.Random(-seed)
         host = link.choice([None, HostSizes(pages // 2, 1), HostSizes(2 * pages, 0), HostSizes(4 * pages, 5)])
         slowness = link.choice([0, 0.5, 0.9])  # the chance that a copy outlasts a step, so they end in any order
-        self.link, self.overlap = link, 0 if self.replay == "bounded" else [0, 0, 1, 0, 2][seed % 5]
+        self.link, self.overlap = link, 0 if self.replay == "bounded" else [0, 0, 1, 0, 4][seed % 5]
         self.server = HashServer(
             page_size,
             pages,
