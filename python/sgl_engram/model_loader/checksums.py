@@ -26,6 +26,11 @@ _MIN_THREADED_BYTES = 1 << 18
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
+def definition() -> tuple[int, ...]:
+    """Remembered checksums count only under the same one. Raise the first number whenever the arithmetic changes."""
+    return 1, _BLOCK_ROWS, _BLOCK_VALUES
+
+
 def key_of(*fields: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(fields).encode(), digest_size=8).digest()) | 1
 

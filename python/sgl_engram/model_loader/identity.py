@@ -1,21 +1,29 @@
 """The identity of a model's weights: the sum of every tensor's checksum, kept up to date as tensors are written."""
 
 import itertools
+import logging
 import math
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import msgspec
 import torch
 from torch import Tensor
 
 from sgl_engram.configs.ranks import Share
+from sgl_engram.configs.units import show_bytes
 from sgl_engram.distributed.groups import HostGroup
 from sgl_engram.layers.weights import Part, WeightSource
 from sgl_engram.model_loader.checkpoint import Checkpoint
-from sgl_engram.model_loader.checksums import MODULUS, blocks, checksums, key_of, row_checksums
+from sgl_engram.model_loader.checksum_cache import ChecksumCache
+from sgl_engram.model_loader.checksums import MODULUS, blocks, checksums, definition, key_of, row_checksums
+
+logger = logging.getLogger(__name__)
 
 _BLOCKS_READ_AT_ONCE = 8
+_WHOLE = -1  # as a place: all of a tensor, which overrides any parts of it
 
 
 class WeightIdentity:
@@ -27,9 +35,10 @@ class WeightIdentity:
 
     def __init__(self, optional_prefixes: tuple[str, ...], rank: Share) -> None:
         self._optional_prefixes, self._rank = optional_prefixes, rank
-        self._sums: dict[int, int] = {}  # of all ranks, by the key of a block's place, so that replicas count once
+        # Of all ranks, by tensor and by the place of a block's first value, so that replicas count once.
+        self._sums = defaultdict[str, dict[int, int]](dict)
+        self._unsent = defaultdict[str, dict[int, int]](dict)
         self._total = 0
-        self._unsent: dict[int, int] = {}
         self._optional: dict[str, list[tuple[int, Tensor]]] = {}  # runs of rows: the first, and each one's checksum
 
     def __str__(self) -> str:
@@ -38,8 +47,8 @@ class WeightIdentity:
     def record(self, parts: Iterable[Part]) -> None:
         """These have just been written. Each starts and ends where a block or this rank's share does."""
         written = [block for part in parts if not self._is_optional(part.name) for block in blocks(part)]
-        places = [key_of(block.name, block.origin[0], sum(block.origin[1:])) for block in written]
-        self._unsent.update(zip(places, checksums(written), strict=True))
+        for block, checksum in zip(written, checksums(written), strict=True):
+            self._unsent[block.name][block.origin[0] * math.prod(block.shape[1:]) + sum(block.origin[1:])] = checksum
 
     def record_optional(self, name: str, first_row: int | None, values: Tensor) -> None:
         """A whole tensor, or its rows from `first_row`. It is ignored unless it is optional and this rank's to sum."""
@@ -55,30 +64,41 @@ class WeightIdentity:
         # Only plain tensors can be sent in part, so the others need no sum for each row.
         runs.append((first, sums if rows.is_floating_point() else sums.sum(0, keepdim=True)))
         self._optional[name] = [run for run in runs if run[1].any()]
-        self._unsent[key_of(name)] = sum(int(run.sum()) for _, run in runs) % MODULUS
+        self._unsent[name][_WHOLE] = sum(int(run.sum()) for _, run in runs) % MODULUS
 
     def read_optional(self, checkpoint: Checkpoint) -> None:
         """Replace all optional tensors by those of `checkpoint`, which may have none."""
-        self._unsent |= dict.fromkeys(map(key_of, self._optional), 0)
+        self._unsent |= {name: {_WHOLE: 0} for name in self._optional}
         self._optional.clear()
         wanted = [name for name, stored in checkpoint.tensors.items() if stored.nbytes and self._sums_optional(name)]
         for part in _read(checkpoint, (_whole(checkpoint, name, torch.float32) for name in wanted)):
             self.record_optional(part.name, None, part.destination)
 
-    def read_tables(self, checkpoint: Checkpoint, names: Collection[str], dtype: torch.dtype, share: Share) -> None:
-        """For tables that stay in their files: a share of their blocks, as a rank would hold them in memory."""
-        all_blocks = [block for name in names for block in blocks(_whole(checkpoint, name, dtype))]
-        own = share.of(len(all_blocks))
-        for first in own[::_BLOCKS_READ_AT_ONCE]:
-            self.record(_read(checkpoint, all_blocks[first : min(first + _BLOCKS_READ_AT_ONCE, own.stop)]))
+    def read_files(self, checkpoint: Checkpoint, names: Collection[str], dtype: torch.dtype, share: Share) -> None:
+        """For tensors that are served from their files: those in a share of the files, as they would count in memory."""
+        by_file = defaultdict[Path, list[str]](list)
+        for name in itertools.filterfalse(self._is_optional, names):
+            by_file[checkpoint.tensors[name].file].append(name)
+        for file in sorted(by_file)[share.index :: share.count]:
+            cache = ChecksumCache(file, checkpoint.tensors[by_file[file][0]].stamp, (definition(), dtype))
+            if unknown := [name for name in by_file[file] if name not in cache.known]:
+                size = sum(checkpoint.tensors[name].nbytes for name in unknown)
+                logger.info("Reading %s of %s once, for the weights' checksum.", show_bytes(size), file)
+                cache.add(_read_checksums(checkpoint, unknown, dtype))
+            self._unsent |= {name: {_WHOLE: cache.known[name]} for name in by_file[file]}
 
     def exchange(self, ranks: HostGroup) -> None:
         """All of `ranks` call this together, after which they have the same identity."""
         for sent in ranks.all_gather(msgspec.msgpack.encode(self._unsent)):
-            for place, checksum in msgspec.msgpack.decode(sent).items():
-                self._total = (self._total + checksum - self._sums.get(place, 0)) % MODULUS
-                self._sums[place] = checksum
-        self._unsent = {}
+            for name, places in msgspec.msgpack.decode(sent).items():
+                before = self._checksum(name)
+                self._sums[name] |= places
+                self._total = (self._total + self._checksum(name) - before) % MODULUS
+        self._unsent.clear()
+
+    def _checksum(self, name: str) -> int:
+        places = self._sums[name]
+        return places[_WHOLE] if _WHOLE in places else sum(places.values())
 
     def _is_optional(self, name: str) -> bool:
         return name.startswith(self._optional_prefixes)
@@ -105,6 +125,16 @@ def _whole(checkpoint: Checkpoint, name: str, plain_dtype: torch.dtype) -> Part:
     rows = math.prod(stored.shape[:1])
     shape, dtype = (rows, stored.nbytes // dtype.itemsize // rows), plain_dtype if dtype.is_floating_point else dtype
     return Part(name, "matrix", torch.empty(shape, dtype=dtype, device="meta"), shape, (0, 0))
+
+
+def _read_checksums(checkpoint: Checkpoint, names: Collection[str], dtype: torch.dtype) -> dict[str, int]:
+    in_order = sorted(names, key=lambda name: checkpoint.tensors[name].offset)
+    read = _read(checkpoint, (block for name in in_order for block in blocks(_whole(checkpoint, name, dtype))))
+    totals = Counter[str]()
+    while batch := list(itertools.islice(read, _BLOCKS_READ_AT_ONCE)):
+        for block, checksum in zip(batch, checksums(batch), strict=True):
+            totals[block.name] += checksum
+    return {name: total % MODULUS for name, total in totals.items()}
 
 
 def _read(checkpoint: Checkpoint, parts: Iterable[Part]) -> Iterator[Part]:

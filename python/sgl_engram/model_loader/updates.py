@@ -72,8 +72,11 @@ class WeightUpdater:
         self.on_progress: Callable[[float], None] = lambda _: None  # told how many seconds the next piece may take
         self.on_layout_change: Callable[[], None] = lambda: None  # CUDA graphs must be captured again
         self._identity, self._dtype = loader.identity, getattr(torch, config.dtype(args, device.type))
-        self._unread_tables: Checkpoint | None = None
+        self._unread: Checkpoint | None = None
+        self._in_any_ranks_files: set[str] = set()
         if loader.checkpoint:
+            lists = self._host.all_gather(msgspec.msgpack.encode(self._in_files))
+            self._in_any_ranks_files.update(*map(msgspec.msgpack.decode, lists))
             self._checksum_the_rest(loader.checkpoint)
             self._identity.exchange(self._host)
 
@@ -81,18 +84,18 @@ class WeightUpdater:
     def identity(self) -> str:
         """A checksum of every tensor, equal on all ranks and on all servers that have the same weights.
 
-        Only prefill and decode servers read tables in the `file` placement ahead. On others, asking reads them whole.
+        Only prefill and decode servers sum the tensors that stay in files ahead. On others, asking may read them whole.
         """
-        if self._unread_tables:
-            self._identity.read_tables(self._unread_tables, self._in_files, self._dtype, WHOLE)
+        if self._unread:
+            self._identity.read_files(self._unread, self._in_any_ranks_files, self._dtype, WHOLE)
             self._identity.exchange(HostGroup())
-            self._unread_tables = None
+            self._unread = None
         return str(self._identity)
 
     @property
     def known_identity(self) -> str | None:
-        """`identity`, unless that would have to read tables first."""
-        return None if self._unread_tables else self.identity
+        """`identity`, unless that would have to read files first."""
+        return None if self._unread else self.identity
 
     @property
     def unfit(self) -> str | None:
@@ -265,9 +268,9 @@ class WeightUpdater:
         """The tensors of `checkpoint` that loading it does not record in the identity."""
         self._identity.read_optional(checkpoint)
         if self._args.disaggregation_mode == "null":
-            self._unread_tables = checkpoint if self._in_files else None
+            self._unread = checkpoint if self._in_any_ranks_files else None
         else:
-            self._identity.read_tables(checkpoint, self._in_files, self._dtype, self._layout.world)
+            self._identity.read_files(checkpoint, self._in_any_ranks_files, self._dtype, self._layout.world)
 
     def _progress(self) -> None:
         self.on_progress(self._args.weight_update_timeout)

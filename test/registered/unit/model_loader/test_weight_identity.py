@@ -1,6 +1,7 @@
 """Servers have the same identity if and only if they have the same weights, however they hold them or came by them."""
 
 import contextlib
+import os
 import random
 import re
 import tempfile
@@ -16,12 +17,13 @@ from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.distributed.groups import Parallel
 from sgl_engram.layers.weights import Part
-from sgl_engram.model_loader import checksums, identity
+from sgl_engram.model_loader import checksum_cache, checksums, identity
 from sgl_engram.model_loader.loader import ModelLoader
 from sgl_engram.model_loader.updates import WeightUpdater
 from sgl_engram.models.base import ModelOptions
 from sgl_kernel_ext.ops import Ops
 from testkit.fixtures import TINY_CHECKPOINT
+from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci, register_cuda_ci
 from testkit.tables import CONFIGS
 from testkit.tiny_llama import write_llama
@@ -82,6 +84,10 @@ class TestWeightIdentity(unittest.TestCase):
         cls.enterClassContext(mock.patch.object(checksums, "_BLOCK_ROWS", 500))  # so that shares cut across blocks
         cls.root, cls.true = Path(cls.enterClassContext(tempfile.TemporaryDirectory())), load().identity
 
+    def setUp(self):
+        self.cache = Path(tempfile.mkdtemp(dir=self.root))
+        self.enterContext(mock.patch.dict(os.environ, XDG_CACHE_HOME=str(self.cache)))
+
     def checkpoint(self, tensors):
         return write_checkpoint(tempfile.mkdtemp(dir=self.root), TINY_CHECKPOINT, tensors)
 
@@ -123,6 +129,40 @@ class TestWeightIdentity(unittest.TestCase):
         updater.from_disk(str(edited))
         self.assertNotEqual(updater.identity, self.true)
         self.assertEqual(updater.identity, load(edited).identity)
+
+    def test_a_pair_reads_a_served_file_only_until_its_checksums_are_remembered(self):
+        folder, name = self.checkpoint(TRUE), f"{TABLE}.weight"
+        file = folder / "model.safetensors"
+
+        def start():
+            with mock.patch.object(identity, "_read_checksums", wraps=identity._read_checksums) as read:
+                return load(folder, engram_config=CONFIGS["file"], disaggregation_mode="decode").identity, read.called
+
+        with mock.patch.object(checksum_cache, "_SETTLED_NS", 10**12):  # too young to be trusted
+            self.assertEqual([start(), start()], [(self.true, True)] * 2)
+        self.enterContext(mock.patch.object(checksum_cache, "_SETTLED_NS", 0))
+        self.assertEqual([start(), start()], [(self.true, True), (self.true, False)])
+        (entry,) = self.cache.glob("sgl-engram/checksums/*")
+        entry.write_bytes(entry.read_bytes()[:-3])
+        self.assertEqual(start(), (self.true, True))
+
+        edited, before = self.checkpoint(TRUE | {name: with_a_flipped_bit(TRUE[name], random.Random(0))}), file.stat()
+        file.write_bytes((edited / file.name).read_bytes())
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))  # as `cp -p` would
+        self.assertEqual(start(), (load(edited).identity, True))
+
+    def test_experts_that_stay_in_their_files(self):
+        self.enterContext(mock.patch.object(checksum_cache, "_SETTLED_NS", 0))
+        self.enterContext(mock.patch.object(checksum_cache, "_KEPT_ENTRIES", 1))
+        name, config = "layers.3.ffn.experts.5.w2.weight", '{"placement": "disk", "gpu_experts": 12, "host_experts": 8}'
+        edited = self.checkpoint(TRUE | {name: with_a_flipped_bit(TRUE[name], random.Random(0))})
+        with mock.patch.object(identity, "_read_checksums", wraps=identity._read_checksums) as read:
+            updater = InProcess(expert_config=config, disable_cuda_graph=True).runner.updater
+            read.assert_not_called()  # nobody compares a lone server's
+        self.assertEqual(updater.identity, self.true)
+        updater.from_disk(str(edited))
+        self.assertEqual(updater.identity, load(edited).identity)
+        self.assertEqual(len(list(self.cache.glob("sgl-engram/checksums/*"))), 1)
 
     def test_rows_or_experts_that_change_places(self):
         first, second = (f"layers.3.ffn.experts.{expert}.w2.weight" for expert in (1, 2))
