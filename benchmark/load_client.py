@@ -91,12 +91,14 @@ def _meta_info(event: bytes) -> _MetaInfo:
     return meta_info
 
 
-async def time_request(url: str, input_ids: Sequence[int], new_tokens: int, temperature: float = 0) -> Timing:
+async def time_request(
+    url: str, input_ids: Sequence[int], new_tokens: int, temperature: float = 0, **fields: object
+) -> Timing:
     address = urlsplit(url)
     if address.scheme != "http" or not address.hostname:
         raise ValueError(f"{url} is not an http:// address.")
     sampling = {"max_new_tokens": new_tokens, "temperature": temperature, "ignore_eos": True}
-    body = msgspec.json.encode({"input_ids": input_ids, "sampling_params": sampling, "stream": True})
+    body = msgspec.json.encode({"input_ids": input_ids, "sampling_params": sampling, "stream": True} | fields)
     head = (
         f"POST {address.path.rstrip('/')}/generate HTTP/1.1\r\nHost: {address.netloc}\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"

@@ -20,6 +20,7 @@ from sgl_kernel_ext.reference import (
     ngram,
     norm,
     paged,
+    patches,
     plain_moe,
     sampling,
 )
@@ -104,6 +105,7 @@ class Ops:
 
     rotate_and_store = staticmethod(paged.rotate_and_store)
     paged_attend = staticmethod(paged.paged_attend)
+    attend_patches = staticmethod(patches.attend_patches)
 
     window_records = staticmethod(cache.window_records)
     store_recent = staticmethod(cache.store_recent)

@@ -4,8 +4,10 @@ import asyncio
 import base64
 import binascii
 import contextlib
+import functools
 import logging
 import os
+import ssl
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -82,7 +84,7 @@ class ImageSources:
         """Async for its deadline: httpx's timeouts are for each read, which a host that drips bytes never exceeds."""
         try:
             # The environment's proxies and credentials are not for clients to use.
-            client = httpx2.AsyncClient(headers=_HEADERS, timeout=None, trust_env=False)
+            client = httpx2.AsyncClient(headers=_HEADERS, timeout=None, trust_env=False, verify=_tls_context())
             async with asyncio.timeout(FETCH_SECONDS), client:
                 request = client.build_request("GET", url)
                 for _ in range(MAX_REDIRECTS + 1):
@@ -106,6 +108,12 @@ class ImageSources:
         ports = (f":{port}", "") if port == _PORTS[url.scheme] else (f":{port}",)
         if self.hosts.isdisjoint(name + suffix for name in names for suffix in ports):
             raise ImageError(f"Images from {host}:{port} are not allowed; see --allowed-media-domains.")
+
+
+@functools.cache
+def _tls_context() -> ssl.SSLContext:
+    """Loading the certificates takes longer than fetching most images."""
+    return httpx2.create_ssl_context(trust_env=False)
 
 
 async def _read_body(response: httpx2.Response) -> bytes:

@@ -1,14 +1,17 @@
 """The requests that a server on a GPU runs before it takes any."""
 
 from sgl_engram.configs.model_config import ModelConfig
+from sgl_engram.configs.vision import VisionConfig
 from sgl_engram.model_executor.layer_by_layer import STAGED_ROWS
 from sgl_engram.model_executor.memory_plan import MemoryPlan
-from sgl_engram.protocol.messages import Generate, LogprobParams, SamplingParams
+from sgl_engram.multimodal.canvas import canvas_size
+from sgl_engram.protocol.messages import Generate, Image, LogprobParams, SamplingParams
 from sgl_engram.protocol.token_ids import TokenIds
 from sgl_engram.scheduler.event_loop import EventLoop
 
 _WARM_UP_TOKENS, _MAX_WARM_UP_ROWS = 3, 16384
 _WARM_UP_ROWS = (1, 40, 300, 1100)  # one prompt for each range of row counts that kernels tell apart
+_WARM_UP_IMAGES = ((1, 1), (1000, 1000), (1920, 1080))  # cuBLAS loads other kernels for other sizes
 
 
 def warm_up(loop: EventLoop, config: ModelConfig, plan: MemoryPlan) -> None:
@@ -22,3 +25,13 @@ def warm_up(loop: EventLoop, config: ModelConfig, plan: MemoryPlan) -> None:
         if ids:
             loop.scheduler.handle(Generate(index, ids, sampling, LogprobParams(max(len(ids) - 3, 0), top=1)))
         loop.drain()
+    for image in (_blank_image(config.vision, *size) for size in _WARM_UP_IMAGES) if config.vision else ():
+        if image.length <= room:
+            loop.scheduler.handle(Generate(0, TokenIds.of([0] * image.length), SamplingParams(1), images=[image]))
+        loop.drain()
+
+
+def _blank_image(config: VisionConfig, width: int, height: int) -> Image:
+    width, height = canvas_size(width, height, config)
+    digest = f"{width}x{height}".encode().ljust(32)
+    return Image(0, config.span_length(width, height), digest, height, width, bytes(3 * width * height))

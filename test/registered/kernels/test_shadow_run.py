@@ -28,6 +28,7 @@ OTHER_FAMILIES |= {"rotate_and_store", "paged_attend"}
 RUN_OPS = {op for op in OP_NAMES if not op.startswith(("prepare_", "ngram_"))} - OTHER_FAMILIES - {"mask_tokens"}
 RUN_OPS -= {"hash_route", "hyper_enter"}  # V4's
 RUN_OPS -= {"admit_experts", "copy_experts", "store_experts"}  # the expert cache's
+RUN_OPS -= {"attend_patches"}  # only images run it
 V4_OPS = {"hash_route", "hyper_enter", "attend", "index_scores", "pool_groups", "store_compressed", "store_index_keys"}
 FAITHFUL = {name: getattr(Ops, name) for name in OP_NAMES}
 

@@ -1,12 +1,13 @@
 """The vision tower and its aligner, which turn an image into a span of embeddings."""
 
+import math
+
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, linear, pad, scaled_dot_product_attention, silu
+from torch.nn.functional import gelu, linear, pad
 
 from sgl_engram.configs.vision import VisionConfig
 from sgl_engram.layers.weights import Weights
-from sgl_kernel_ext.reference.norm import rms_norm
 
 _EPS = 1e-6
 
@@ -24,6 +25,7 @@ def _affine(weights: Weights, name: str, outputs: int, inputs: int) -> tuple[Ten
 class _Block:
     def __init__(self, config: VisionConfig, weights: Weights) -> None:
         width, inner, self._heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
+        self._ops = weights.ops
         self._norm1, self._norm2 = weights.norm("norm1", width), weights.norm("norm2", width)
         self._wqkv, self._wo = (
             _affine(weights, "attn.wqkv", 3 * width, width),
@@ -33,22 +35,19 @@ class _Block:
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """x [patches, width]; the angles are [patches, head width / 2]."""
-
-        def rotate(heads: Tensor) -> Tensor:
-            first, second = heads.float().chunk(2, -1)
-            return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
-
-        qkv = linear(rms_norm(x, self._norm1, _EPS), *self._wqkv)
-        q, k, v = qkv.view(1, len(x), 3, self._heads, -1).permute(2, 0, 3, 1, 4)
-        attended = scaled_dot_product_attention(rotate(q), rotate(k), v)
-        x = x + linear(attended[0].transpose(0, 1).flatten(1), *self._wo)
-        gate, value = linear(rms_norm(x, self._norm2, _EPS), self._w1).chunk(2, -1)
-        return x + linear(silu(gate) * value, self._w2)
+        ops = self._ops
+        qkv = linear(ops.rms_norm(x, self._norm1, _EPS), *self._wqkv).view(len(x), 3, self._heads, -1)
+        x = x + linear(ops.attend_patches(qkv, cos, sin), *self._wo)
+        up = linear(ops.rms_norm(x, self._norm2, _EPS), self._w1)
+        return x + linear(ops.swiglu(up, math.inf), self._w2)
 
 
 class Vision:
+    """It takes one image at a time, so an encoding never depends on the batch."""
+
     def __init__(self, config: VisionConfig, hidden: int, weights: Weights) -> None:
         self._config, tower, width = config, weights / "vision", config.hidden_size
+        self._ops = weights.ops
         self._patch_embed = _affine(tower, "patch_embed.proj", width, 3 * config.patch_size**2)
         self._blocks = [_Block(config, tower / "blocks" / index) for index in range(config.num_hidden_layers)]
         self._norm = tower.norm("norm", width)
@@ -75,7 +74,7 @@ class Vision:
         x = linear(patches.flatten(0, 1).to(self._norm.dtype), *self._patch_embed)
         for block in self._blocks:
             x = block(x, cos, sin)
-        return rms_norm(x, self._norm, _EPS).view(rows, columns, -1)
+        return self._ops.rms_norm(x, self._norm, _EPS).view(rows, columns, -1)
 
     def align(self, features: Tensor) -> Tensor:
         """[rows, columns, width] -> [rows of cells, columns of cells, hidden]."""

@@ -59,6 +59,22 @@ class TestCanvas(unittest.TestCase):
             self.assertTrue(all(side > 0 and side % 14 == 0 for side in size))
             self.assertLessEqual(REAL.span_length(*size), 1024)
 
+    def test_resizing_in_bands_gives_pillows_bits(self):
+        draw = np.random.default_rng(0)
+        for width, height in [
+            (1920, 1080),
+            (1080, 2400),
+            (1080, 1920),
+            (530, 520),
+            (1400, 700),
+            (700, 711),
+            (20, 9000),
+        ]:
+            picture = PIL.Image.fromarray(draw.integers(256, size=(height, width, 3), dtype=np.uint8))
+            size = fitted_size(width, height, canvas_size(width, height, REAL))
+            expected = picture.resize(size, PIL.Image.Resampling.BICUBIC)
+            self.assertTrue(canvas.resize(picture, size).tobytes() == expected.tobytes(), (width, height))
+
     def test_formats_and_modes(self):
         cases = [
             (saved("L", 200, "PNG"), (200, 200, 200)),
