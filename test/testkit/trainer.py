@@ -48,6 +48,10 @@ def listed(tensors):
     }
 
 
+def checksums(tensors):
+    return [sum(raw := t.flatten().view(torch.uint8).numpy().tobytes()) + len(raw) for t in tensors.values()]
+
+
 class Trainer:
     """Rank 0 of a group that is made as RL frameworks make theirs. `join` and `update` take the routes' fields."""
 

@@ -1,16 +1,26 @@
-"""Buffers that show whether a gloo broadcast had the expected size.
+"""Finding out whether a broadcast had the expected size.
 
 Collectives carry no sizes. Gloo takes a broadcast that is too short without complaint and leaves the rest of the buffer
-as it was, and aborts the process on one that is too long.
+as it was, and aborts the process on one that is too long. NCCL either waits for ever, or fills the rest with what its
+own buffers held before, which only the sender's checksum tells from data.
 """
 
 import ctypes
 import mmap
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 _MARK = torch.tensor(list(b"not yet received"), dtype=torch.uint8)
+_SUMMED_AT_ONCE = 1 << 24  # torch first widens each byte to eight
 _libc = ctypes.CDLL(None)
+
+
+def checksums(received: Sequence[Tensor]) -> list[int]:
+    """The sum of each one's bytes, plus their number, so that no filling can make up for bytes that are missing."""
+    sums = [torch.stack([part.sum() for part in raw.split(_SUMMED_AT_ONCE)]).sum() for raw in received]
+    return [total + len(raw) for total, raw in zip(torch.stack(sums).tolist(), received, strict=True)]
 
 
 class ReceiveBuffer:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import datetime
+import logging
 import os
 import queue
 import socket
@@ -17,7 +18,9 @@ from torch import Tensor
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.ranks import Rendezvous
 from sgl_engram.distributed.initialize import choose_interface
-from sgl_engram.distributed.receive_buffers import MarkedBuffer, ReceiveBuffer, UntouchedBuffer
+from sgl_engram.distributed.receive_buffers import MarkedBuffer, ReceiveBuffer, UntouchedBuffer, checksums
+
+logger = logging.getLogger(__name__)
 
 _NCCL_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 # Broadcasts that are queued at once. Gloo would start the next one's timeout while it waits for the one before.
@@ -28,6 +31,7 @@ class Broadcast(NamedTuple):
     label: str
     nbytes: int
     invalid_last_byte: int | None  # one that valid data never ends in, if there is any
+    checksum: int | None  # of what the trainer means to send, if it has said
 
 
 class TrainerGroup:
@@ -49,7 +53,7 @@ class TrainerGroup:
             raise StartupError("The nccl backend needs a server on a GPU. Use gloo.")
         self.device = device if backend == "nccl" else torch.device("cpu")  # where tensors arrive
         self._backend, self._timeout = backend, datetime.timedelta(seconds=timeout)
-        self._only_server = size == 1 + own_ranks
+        self._only_server, self._warned = size == 1 + own_ranks, False
         joined = []
         self._in_time(
             lambda _: joined.append(self._connect(name, rendezvous, size, backend)),
@@ -74,7 +78,7 @@ class TrainerGroup:
                 report_progress()
 
         self._in_time(receive_all, "receiving its tensors", on_progress)
-        for (label, _, _), buffer in zip(expected, buffers, strict=True):
+        for (label, *_), buffer in zip(expected, buffers, strict=True):
             if buffer.too_short():
                 raise StartupError(
                     f"The trainer broadcast fewer bytes for {label} than its listed dtype and shape take, "
@@ -84,7 +88,9 @@ class TrainerGroup:
                 raise StartupError(
                     f"The trainer broadcast more bytes for {label} than its listed dtype and shape take."
                 )
-        return [buffer.data for buffer in buffers]
+        received = [buffer.data for buffer in buffers]
+        self._compare_checksums(expected, received)
+        return received
 
     def close(self) -> None:
         """An orderly shutdown would wait for a trainer that may be gone."""
@@ -93,13 +99,26 @@ class TrainerGroup:
             with contextlib.suppress(StartupError):
                 self._in_time(lambda _: last_reference.pop().abort(), "leaving its group")
 
+    def _compare_checksums(self, expected: Sequence[Broadcast], received: Sequence[Tensor]) -> None:
+        if expected[0].checksum is None:
+            if self._backend == "nccl" and not self._warned:
+                logger.warning("The trainer lists no `checksums`. Without them NCCL can hide a broadcast's wrong size.")
+            self._warned = True
+            return
+        for broadcast, checksum in zip(expected, checksums(received), strict=True):
+            if checksum != broadcast.checksum:
+                raise StartupError(
+                    f"What arrived for {broadcast.label} has the checksum {checksum}, not {broadcast.checksum}. The "
+                    "trainer broadcast fewer or more bytes than its listed dtype and shape take, or another tensor."
+                )
+
     @property
     def _queued_timeout(self) -> datetime.timedelta:
         """Torch counts from when a broadcast is queued, so its own limit must cover all that are ahead."""
         return _QUEUE_DEPTH[self._backend] * self._timeout
 
     def _buffer(self, expected: Broadcast) -> ReceiveBuffer:
-        if self._backend == "nccl":  # which defines no outcome for unequal sizes
+        if self._backend == "nccl":  # which would overwrite any mark
             return ReceiveBuffer(expected.nbytes, self.device)
         if expected.invalid_last_byte is None:
             return UntouchedBuffer(expected.nbytes)

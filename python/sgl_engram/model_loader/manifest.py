@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -46,6 +46,7 @@ class ManifestEntry:
     shape: tuple[int, ...]
     partner: str | None  # the label of the scales of codes, and the other way round
     invalid_last_byte: int | None
+    checksum: int | None = field(default=None, compare=False)  # a tensor that is sent again replaces one that waits
 
     @property
     def nbytes(self) -> int:
@@ -56,11 +57,14 @@ def parse_manifest(
     names: Sequence[str],
     dtypes: Sequence[str],
     shapes: Sequence[Sequence[int]],
+    checksums: Sequence[int] | None,
     inventory: Inventory,
     only_from_disk: Mapping[str, str],
 ) -> list[ManifestEntry]:
     if not len(names) == len(dtypes) == len(shapes):
         raise StartupError(f"There are {len(names)} names, {len(dtypes)} dtypes and {len(shapes)} shapes.")
+    if checksums is not None and len(checksums) != len(names):
+        raise StartupError(f"There are {len(names)} names and {len(checksums)} checksums.")
     names = [checkpoint_label(name, inventory) for name in names]
     entries, problems = [], {name: "is listed twice" for name, count in Counter(names).items() if count > 1}
     for label, dtype, shape in zip(names, dtypes, shapes, strict=True):
@@ -70,7 +74,7 @@ def parse_manifest(
             problems[label] = str(error)
     if problems:
         raise StartupError(f"The list does not match the model, so nothing was received:{list_problems(problems)}")
-    return entries
+    return [replace(entry, checksum=each) for entry, each in zip(entries, checksums)] if checksums else entries
 
 
 def _parse_entry(

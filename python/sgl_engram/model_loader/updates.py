@@ -184,7 +184,12 @@ class WeightUpdater:
             group.close()
 
     def from_group(
-        self, group_name: str, names: Sequence[str], dtypes: Sequence[str], shapes: Sequence[Sequence[int]]
+        self,
+        group_name: str,
+        names: Sequence[str],
+        dtypes: Sequence[str],
+        shapes: Sequence[Sequence[int]],
+        checksums: Sequence[int] | None = None,
     ) -> None:
         try:
             group = self._group(group_name)
@@ -194,7 +199,7 @@ class WeightUpdater:
                     "init_weights_update_group."
                 )
             with self._on_all_ranks():
-                entries = parse_manifest(names, dtypes, shapes, self._inventory, self._only_from_disk)
+                entries = parse_manifest(names, dtypes, shapes, checksums, self._inventory, self._only_from_disk)
                 arriving = peak_bytes(entries, self._waiting)
                 self._check_free_memory(self._writer.scratch_bytes + (arriving if group.device == self._device else 0))
             self._receive_all(group, entries)
@@ -252,7 +257,7 @@ class WeightUpdater:
         self, group: TrainerGroup, batch: Sequence[ManifestEntry], waiting: dict[ManifestEntry, Tensor]
     ) -> dict[ManifestEntry, Tensor]:
         """Receive a batch, write what is complete, and return what is not."""
-        expected = [Broadcast(entry.label, entry.nbytes, entry.invalid_last_byte) for entry in batch]
+        expected = [Broadcast(entry.label, entry.nbytes, entry.invalid_last_byte, entry.checksum) for entry in batch]
         received = zip(batch, group.receive(expected, self._progress), strict=True)
         arrived = {entry: raw.view(entry.dtype).view(entry.shape) for entry, raw in received}
         held = waiting | arrived

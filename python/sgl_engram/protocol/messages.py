@@ -154,6 +154,7 @@ class ReceiveWeights(Struct, frozen=True, tag=True):
     names: list[str]
     dtypes: list[str]
     shapes: list[list[int]]
+    checksums: list[int] | None = None
 
 
 class JoinGroup(Struct, frozen=True, tag=True):

@@ -72,8 +72,8 @@ class Maintenance:
         match command:
             case messages.LoadWeights(model_path):
                 updater.from_disk(model_path)
-            case messages.ReceiveWeights(group_name, names, dtypes, shapes):
-                updater.from_group(group_name, names, dtypes, shapes)
+            case messages.ReceiveWeights(group_name, names, dtypes, shapes, checksums):
+                updater.from_group(group_name, names, dtypes, shapes, checksums)
             case messages.JoinGroup(group_name, address, port, rank_offset, world_size, backend):
                 updater.join_group(group_name, address, port, rank_offset, world_size, backend)
             case messages.LeaveGroup(group_name):

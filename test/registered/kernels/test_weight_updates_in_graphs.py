@@ -1,5 +1,7 @@
 """Graphs that were captured on one set of weights serve the next, bit for bit as a fresh server does."""
 
+import contextlib
+import datetime
 import multiprocessing
 import os
 import tempfile
@@ -15,12 +17,15 @@ from testkit.fixtures import TINY_CHECKPOINT, text_goldens
 from testkit.in_process import InProcess
 from testkit.registry import register_cuda_ci
 from testkit.tables import CONFIGS
-from testkit.trainer import Trainer, listed, read_tensors, retrained, write_checkpoint
+from testkit.trainer import GROUP, Trainer, checksums, listed, read_tensors, retrained, write_checkpoint
 
 register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")
 
 PROMPT = text_goldens("released")["len300"].input_ids
 FLAGS = {"disable_radix_cache": True, "max_running_requests": 1, "chunked_prefill_size": 64}
+# Sizes for each of NCCL's protocols. It waits for the second case's rest, and fills that of the others with stale bytes.
+SHORT = [("layers.0.hc_attn_scale", 12, 11), ("layers.0.hc_attn_scale", 12, 6), ("norm.weight", 256, 255)]
+SHORT += [("mtp.large", 6 << 20, sent) for sent in ((6 << 20) - 1, (6 << 20) - 4096, 3 << 20)]
 SPECULATE = {"speculative_algorithm": "dspark", "speculative_verify": "static"}
 
 
@@ -29,16 +34,22 @@ def reply(server):
     return server.generate(PROMPT, 16)
 
 
-def nccl_trainer(server):
-    """Sends the true weights, and then nothing. `server` is a pipe to whatever plays the routes."""
+def nccl_trainer(server, mistakes):
+    """Makes each mistake, sends the true weights, and then nothing. `server` is a pipe to whatever plays the routes."""
 
     def call(method):
         return lambda **fields: server.send((method, fields))
 
     tensors = read_tensors(TINY_CHECKPOINT)
     torch.zeros(1, device="cuda")  # starting CUDA on a crowded GPU is slow, and must not count against the timeout
+    for name, listed_bytes, sent_bytes in mistakes:
+        with contextlib.closing(Trainer(call("join_group"), call("from_group"), backend="nccl")) as trainer:
+            whole = tensors.get(name, torch.ones(listed_bytes, dtype=torch.uint8))
+            sent = {name: whole.flatten().view(torch.uint8)[:sent_bytes]}
+            trainer.send(sent, announced={name: whole}, checksums=checksums(sent))
+            server.recv()
     trainer = Trainer(call("join_group"), call("from_group"), backend="nccl")
-    trainer.send(tensors)
+    trainer.send(tensors, checksums=checksums(tensors))
     server.recv()
 
 
@@ -82,13 +93,25 @@ class TestUpdatesInGraphs(unittest.TestCase):
         ours, theirs = spawning.Pipe()
         self.enterContext(mock.patch.dict(os.environ, NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket", **NCCL_DEFAULTS))
         with mock.patch.dict(os.environ, NCCL_HOSTID="trainer"):
-            trainer = spawning.Process(target=nccl_trainer, args=(theirs,), daemon=True)
+            trainer = spawning.Process(target=nccl_trainer, args=(theirs, SHORT), daemon=True)
             trainer.start()
         self.addCleanup(trainer.kill)
         theirs.close()
-        for _ in range(2):
+
+        def play_route():
             method, fields = ours.recv()
             getattr(updater, method)(**fields)
+
+        before = reply(server)
+        for case in SHORT:
+            play_route()
+            updater._groups[GROUP]._timeout = datetime.timedelta(seconds=5)
+            with self.subTest(case):
+                self.assertRaisesRegex(UpdateRefused, "has the checksum|no answer", play_route)
+            ours.send("refused")
+        self.assertEqual(reply(server), before)
+        play_route()
+        play_route()
         self.assertEqual(reply(server), fresh)
 
         trainer.kill()

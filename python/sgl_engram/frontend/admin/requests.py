@@ -45,6 +45,7 @@ class GroupUpdate(WeightUpdate, frozen=True):
     dtypes: list[Name]
     shapes: list[list[Size]]
     group_name: Name = DEFAULT_GROUP
+    checksums: list[Size] | None = None
 
 
 class InitGroupRequest(Struct, frozen=True):

@@ -103,8 +103,8 @@ class ServerAdmin:
         except RequestError:
             await self.close_groups()
             raise
-        command = messages.ReceiveWeights(request.group_name, request.names, request.dtypes, request.shapes)
-        await self._update(command, request)
+        tensors = request.names, request.dtypes, request.shapes, request.checksums
+        await self._update(messages.ReceiveWeights(request.group_name, *tensors), request)
         return f"{len(request.names)} tensors were received."
 
     async def close_groups(self) -> None:

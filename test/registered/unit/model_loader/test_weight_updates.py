@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 
+from sgl_engram.distributed import receive_buffers
 from sgl_engram.model_loader import manifest
 from sgl_engram.model_loader.checkpoint import Checkpoint
 from sgl_engram.model_loader.updates import UpdateBroken, UpdateRefused
@@ -23,7 +24,7 @@ from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci
 from testkit.replies import shortened
 from testkit.tables import CONFIGS
-from testkit.trainer import GROUP, listed, read_tensors, retrained, trainer_of, write_checkpoint
+from testkit.trainer import GROUP, checksums, listed, read_tensors, retrained, trainer_of, write_checkpoint
 from testkit.transformers_oracle import assert_follows
 
 register_cpu_ci(est_time=55, suite="base-a-test-cpu")
@@ -207,6 +208,7 @@ class TestFromATrainer(UpdateCase):
             "is a table that is read from its file": listed(good | pick(OTHER, f"{TABLE}.")),
             "listed twice": {key: value if key == "group_name" else 2 * value for key, value in listed(good).items()},
             "1 names, 0 dtypes": listed(good) | {"dtypes": []},
+            "1 names and 0 checksums": listed(good) | {"checksums": []},
             "impossible shape": listed({"mtp.unused": norm}) | {"shapes": [[-1]]},
             "the limit is 4.00 GiB": listed({"mtp.unused": norm}) | {"shapes": [[2**32]]},
             "no group 'other'": listed(good) | {"group_name": "other"},
@@ -278,6 +280,18 @@ class TestFromATrainer(UpdateCase):
                 self.assertRaisesRegex(UpdateRefused, f"{word} bytes for {name}"),
             ):
                 trainer.send({name: sent}, announced={name: TRUE[name]})
+        assert_follows(reply(server), GOLDEN)
+
+    def test_checksums_show_tensors_in_another_order(self):
+        server, sent = self.start(), pick(TRUE, "layers.0.attn_norm.", "layers.1.attn_norm.")
+        swapped = dict(reversed(sent.items()))
+        with (
+            contextlib.closing(trainer_of(server)) as trainer,
+            self.assertRaisesRegex(UpdateRefused, r"arrived for layers.0.attn_norm.weight has the checksum"),
+        ):
+            trainer.send(swapped, announced=sent, checksums=checksums(sent))
+        with mock.patch.object(receive_buffers, "_SUMMED_AT_ONCE", 100):
+            self.trainer(server).send(swapped, checksums=checksums(swapped))
         assert_follows(reply(server), GOLDEN)
 
     def test_expert_codes_may_end_in_any_byte(self):
