@@ -37,6 +37,7 @@ SMOL, LLAMA, LONGCAT = Heads(9, 3, 64, 64), Heads(32, 8, 128, 128), Heads(32, 1,
 # Batches, as each sequence's first position and number of rows.
 DECODES = [[(4321, 1)], [(0, 1), (63, 1), (64, 1), (2999, 1)], [(7 * i, 1) for i in range(140)]]
 PREFILLS = [[(3000, 17)], [(0, 1500), (640, 333), (5, 1), (0, 2)]]
+PREFILLS += [[(900, 40), *decodes] for decodes in DECODES]  # mixed steps
 
 
 def shuffled_pages(heads, contexts, page_size, dtype=torch.bfloat16):

@@ -75,7 +75,7 @@ class WeightIdentity:
             self.record_optional(part.name, None, part.destination)
 
     def read_files(self, checkpoint: Checkpoint, names: Collection[str], dtype: torch.dtype, share: Share) -> None:
-        """For tensors that are served from their files: those in a share of the files, as they would count in memory."""
+        """For tensors that are served from their files: those in a share of the files, counted as if in memory."""
         by_file = defaultdict[Path, list[str]](list)
         for name in itertools.filterfalse(self._is_optional, names):
             by_file[checkpoint.tensors[name].file].append(name)

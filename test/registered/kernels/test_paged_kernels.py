@@ -38,6 +38,15 @@ class TestPagedKernels(unittest.TestCase):
                 with self.subTest(heads=heads, spans=spans):
                     check_paged_attend(paged_attend, heads, spans, page_size)
 
+    @unittest.skipUnless(ON_GPU, "needs a GPU")
+    def test_the_decode_rows_of_a_mixed_step_are_split_as_they_are_alone(self):
+        """Other splits would round otherwise."""
+        for heads in (LLAMA, LONGCAT):
+            with self.subTest(heads):
+                q, rows, *rest, _ = attention_case(heads, [(0, 600), (4500, 1), (9000, 1)], 64)
+                mixed = replayed(paged_attend, q, rows, *rest, False)
+                self.assertTrue(torch.equal(mixed[:2], paged_attend(q[:2], rows[:2], *rest, True)))
+
     def test_whole_contexts_on_a_gpu_with_little_shared_memory(self):
         small = mock.patch.multiple(paged_attention, _roomy=lambda _: False, _MAX_SPLITS=1)
         for heads in (TOY, *[LONGCAT] * ON_GPU):

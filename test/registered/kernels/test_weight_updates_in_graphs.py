@@ -23,7 +23,7 @@ register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")
 
 PROMPT = text_goldens("released")["len300"].input_ids
 FLAGS = {"disable_radix_cache": True, "max_running_requests": 1, "chunked_prefill_size": 64}
-# Sizes for each of NCCL's protocols. It waits for the second case's rest, and fills that of the others with stale bytes.
+# Sizes for each of NCCL's protocols. It waits for the rest of the second, and fills up the others with stale bytes.
 SHORT = [("layers.0.hc_attn_scale", 12, 11), ("layers.0.hc_attn_scale", 12, 6), ("norm.weight", 256, 255)]
 SHORT += [("mtp.large", 6 << 20, sent) for sent in ((6 << 20) - 1, (6 << 20) - 4096, 3 << 20)]
 SPECULATE = {"speculative_algorithm": "dspark", "speculative_verify": "static"}
