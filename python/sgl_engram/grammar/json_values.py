@@ -1,18 +1,20 @@
 """Rules for the JSON values that match a schema, laid out as Python prints them.
 
 llguidance's `%json` bars valid values: members out of their declared order, `1.0` as an integer, and more. So it gets
-only strings with patterns, and the keywords that these rules cannot express.
+only the keywords that these rules cannot express.
 """
 
+import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 from sgl_engram.grammar.errors import GrammarError
 from sgl_engram.grammar.formats import FORMATS
 from sgl_engram.grammar.lark import Definitions
 from sgl_engram.grammar.limits import check_object
 from sgl_engram.grammar.numbers import Interval, only_integers
+from sgl_engram.grammar.patterns import Spelling, in_json, search, tester
 from sgl_engram.grammar.schema import (
     ANNOTATIONS,
     EXPANDED,
@@ -21,7 +23,7 @@ from sgl_engram.grammar.schema import (
     Json,
     SchemaDocument,
     keyword,
-    member_schemas,
+    matched_schemas,
     required_names,
     type_of,
 )
@@ -29,8 +31,10 @@ from sgl_engram.grammar.terminals import MAX_LENGTH, literal
 
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Conditions on a value as a whole, which a list of members or items cannot express.
-WHOLE_VALUE = """oneOf not if patternProperties propertyNames minProperties maxProperties dependencies dependentRequired
-dependentSchemas unevaluatedProperties $dynamicRef $recursiveRef uniqueItems contains unevaluatedItems""".split()
+_WHOLE_VALUE = """oneOf not if propertyNames dependencies dependentRequired dependentSchemas unevaluatedProperties
+$dynamicRef $recursiveRef uniqueItems contains unevaluatedItems""".split()
+_MAX_KEY_PATTERNS = 4  # of one object, since each subset of them needs a rule
+_MATCHER_COST = 100  # as characters of the grammar
 _INERT = ANNOTATIONS | {*EXPANDED}
 _MAX_DEPTH = 16  # deeper rules are defined later, or a long chain of references would overflow the stack
 # A key has one spelling only, or an unlisted member could pass for a listed one.
@@ -38,6 +42,31 @@ _KEY_CHARACTER = r'[^"\\\x00-\x1f]|\\["\\bfnrt]|\\u00(0[0-7bef]|1[0-9a-f])'
 _CHARACTER = r'[^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u(?i:[0-9a-cef][0-9a-f]{3}|d[0-7][0-9a-f]{2})'
 
 Member = Callable[[str, list[Any]], str | None]  # a key's terminal and its schemas -> a rule, if any value fits
+
+
+class Keys(NamedTuple):
+    """How an object's keys are written."""
+
+    listed: Callable[[str], str]  # a name -> its terminal
+    unlisted: str | None  # matches any key, if others than the listed ones may come
+    regex: Spelling
+    quote: str = ""
+    separator: str = ""  # between members
+
+
+def beyond_rules(branch: Branch) -> str | None:
+    """A keyword that only `%json` might enforce."""
+    if found := next((name for part in branch for name in _WHOLE_VALUE if part.get(name, False) is not False), None):
+        return found
+    if len(patterns := _key_patterns(branch)) > _MAX_KEY_PATTERNS:
+        return "patternProperties"
+    fewest, most = _counts(branch, "minProperties", "maxProperties")
+    if fewest > max(len(required_names(branch)), 1):  # a repeated key would count twice
+        return "minProperties"
+    if most < MAX_LENGTH and (names := _listed_names(branch)):
+        is_closed = not patterns and False in matched_schemas(branch, None, set())
+        return None if is_closed and len(names) <= most else "maxProperties"
+    return None
 
 
 def json_directive(schema: Json, lenient: bool = False) -> str:
@@ -51,6 +80,7 @@ class JsonValues:
         self._document, self._lark, self._lenient = document, lark, lenient
         # By the ids of a branch's parts. The branch is kept, so that they are not reused.
         self._rules: dict[tuple[frozenset[int], frozenset[str]], tuple[str | None, Branch]] = {}
+        self._searches: dict[tuple[str, Spelling], str] = {}
         self._depth = 0
         self._deferred: list[tuple[str, Branch, Set[str]]] = []
 
@@ -62,22 +92,40 @@ class JsonValues:
             self._define(*self._deferred.pop())
         return self._lark.rule(" | ".join(rules)) if len(rules) > 1 else next(iter(rules), None)
 
-    def members(
-        self, branch: Branch, member: Member, key: Callable[[str], str], any_key: str | None, separator: str = ""
-    ) -> str | None:
-        """An object's members, in any order. `key` spells a listed name, and `any_key` matches the others."""
+    def members(self, branch: Branch, member: Member, keys: Keys) -> str | None:
+        """An object's members, in any order."""
         check_object(branch)
-        needed = required_names(branch)
-        names = dict.fromkeys(name for part in branch for name in keyword(part, "properties", dict, {})) | needed
-        rules = {name: rule for name in names if (rule := member(key(name), member_schemas(branch, name)))}
+        needed, names = required_names(branch), _listed_names(branch)
+        tests = {pattern: self._tester(pattern, len(names)) for pattern in _key_patterns(branch)}
+        rules = {}
+        for name in names:
+            matching = {pattern for pattern, is_match in tests.items() if is_match(name)}
+            if rule := member(keys.listed(name), matched_schemas(branch, name, matching)):
+                rules[name] = rule
         if not needed.keys() <= rules.keys():
             return None
-        others = member_schemas(branch, None)
-        if any_key and names:
-            any_key = f"({any_key} & ~({' | '.join(map(key, names))}))"
-        unlisted = member(any_key, others) if any_key else None
+        unlisted = _given(member(*each) for each in self._unlisted(branch, keys))
+        fewest, most = _counts(branch, "minProperties", "maxProperties")
+        if most < MAX_LENGTH and not names and unlisted and most:
+            one = self._lark.rule(" | ".join(unlisted))
+            return self._lark.rule(f"{one} ({keys.separator} {one}){{0,{most - 1}}}") + "?" * (not fewest)
         optional = [rule for name, rule in rules.items() if name not in needed]
-        return self._lark.permutation(list(map(rules.__getitem__, needed)), optional, _given([unlisted]), separator)
+        required = list(map(rules.__getitem__, needed))
+        return self._lark.permutation(required, optional, unlisted * bool(most), keys.separator, not fewest)
+
+    def _unlisted(self, branch: Branch, keys: Keys) -> Iterator[tuple[str, list[Any]]]:
+        """For each subset of the patterns: the unlisted keys that match just those, and their values' schemas."""
+        if not keys.unlisted:
+            return
+        patterns, names = _key_patterns(branch), _listed_names(branch)
+        other = [keys.unlisted, *[f"~({' | '.join(map(keys.listed, names))})"] * bool(names)]
+        for fits in itertools.product((False, True), repeat=len(patterns)):
+            conditions = [
+                f"{'' if fit else '~'}({keys.quote} {self._search(pattern, keys.regex)} {keys.quote})"
+                for pattern, fit in zip(patterns, fits, strict=True)
+            ]
+            matching = set(itertools.compress(patterns, fits))
+            yield f"({' & '.join(other + conditions)})", matched_schemas(branch, None, matching)
 
     def _branch(self, branch: Branch, kinds: Set[str]) -> str | None:
         branch = [part for part in branch if not part.keys() <= _INERT]
@@ -98,7 +146,7 @@ class JsonValues:
         return bool(options)
 
     def _options(self, branch: Branch, kinds: Set[str]) -> Iterator[str | None]:
-        if kinds and any(part.get(name, False) is not False for part in branch for name in WHOLE_VALUE):
+        if kinds and beyond_rules(branch):
             yield self._json(branch, kinds)
             return
         values = self._document.branch_literals(branch)
@@ -120,7 +168,7 @@ class JsonValues:
             return value and self._lark.rule(f'{self._lark.terminal(key)} ": " {value}')
 
         any_key = self._lark.terminal(f'/"({_KEY_CHARACTER})*"/')
-        members = self.members(branch, member, _spelling, any_key, '", "')
+        members = self.members(branch, member, Keys(_spelling, any_key, in_json, literal('"'), '", "'))
         return members and f'"{{" {members} "}}"'
 
     def _array(self, branch: Branch) -> str | None:
@@ -143,11 +191,30 @@ class JsonValues:
         shortest, longest = _counts(branch, "minLength", "maxLength")
         if listed is not None and not (listed := [text for text in listed if shortest <= len(text) <= longest]):
             return None
-        if any(part.get("pattern") or str(part.get("format")) in FORMATS for part in branch):
-            return self._json(branch, {"string"})
+        patterns = list(filter(None, (keyword(part, "pattern", str, "") for part in branch)))
+        patterns += [f"^(?:{regex})$" for part in branch if (regex := FORMATS.get(str(part.get("format"))))]
         if listed:
-            return self._literals(listed)
-        return self._lark.terminal(f'/"({_CHARACTER}){_repeats(shortest, longest)}"/') if shortest <= longest else None
+            tests = [self._tester(pattern, len(listed)) for pattern in patterns]
+            return self._literals([text for text in listed if all(is_match(text) for is_match in tests)])
+        if shortest > longest:
+            return None
+        if not patterns:
+            return self._lark.terminal(f'/"({_CHARACTER}){_repeats(shortest, longest)}"/')
+        conditions = [
+            f"/({_KEY_CHARACTER}){_repeats(shortest, longest)}/",
+            *(self._search(p, in_json) for p in patterns),
+        ]
+        return self._lark.terminal(rf'"\"" ({" & ".join(conditions)}) "\""')
+
+    def _search(self, pattern: str, spell: Spelling) -> str:
+        if (pattern, spell) not in self._searches:
+            self._lark.charge(_MATCHER_COST * (pattern.count("[") + pattern.count("\\")))  # one for each class
+            self._searches[pattern, spell] = self._lark.terminal(search(pattern, spell))
+        return self._searches[pattern, spell]
+
+    def _tester(self, pattern: str, texts: int) -> Callable[[str], bool]:
+        self._lark.charge(_MATCHER_COST + len(pattern) + texts)
+        return tester(pattern)
 
     def _number(self, branch: Branch, listed: list[Any] | None) -> str | None:
         is_whole, interval = only_integers(branch), Interval.of(branch)
@@ -172,6 +239,15 @@ def _merged(branch: Branch, kinds: Set[str]) -> Json:
     first, *rest = [{name: value for name, value in part.items() if name not in unused} for part in branch] or [{}]
     first["type"] = sorted("integer" if kind == "number" and only_integers(branch) else kind for kind in kinds)
     return {"allOf": [first, *rest]} if rest else first
+
+
+def _listed_names(branch: Branch) -> dict[str, None]:
+    names = dict.fromkeys(name for part in branch for name in keyword(part, "properties", dict, {}))
+    return names | required_names(branch)
+
+
+def _key_patterns(branch: Branch) -> list[str]:
+    return list(dict.fromkeys(each for part in branch for each in keyword(part, "patternProperties", dict, {})))
 
 
 def _shape(value: Json | list[Any]) -> Json:

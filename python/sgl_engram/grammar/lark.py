@@ -31,10 +31,16 @@ class Definitions:
 
     def add(self, line: str) -> None:
         self.lines.append(line)
-        self._characters += len(line)
+        self.charge(len(line))
+
+    def charge(self, characters: int) -> None:
+        """Before work that takes as long as compiling so many characters would."""
+        self._characters += characters
         check_characters(self._characters)
 
-    def permutation(self, required: list[str], optional: list[str], repeatable: list[str], separator: str = "") -> str:
+    def permutation(
+        self, required: list[str], optional: list[str], repeatable: list[str], separator: str, may_be_empty: bool
+    ) -> str | None:
         """The rules in any order. Each has a bit that says whether it has come.
 
         Optional rules past the last bit may repeat, and required ones past it come together, in order.
@@ -58,7 +64,8 @@ class Definitions:
         rest = self._name("p", line(""), line) if once else ""
         firsts = [(rule, 1 << bit) for bit, rule in enumerate(once)] + [(repeated, 0)] * bool(repeated)
         starts = [f"{rule} {more} {rest and f'{rest}::{bits:#x}'}" for rule, bits in firsts]
-        return self.rule(" | ".join(starts + ['""'] * (not required)))
+        starts += ['""'] * (may_be_empty and not required)
+        return self.rule(" | ".join(starts)) if starts else None
 
     def _name(self, prefix: str, body: str, line: Callable[[str], str]) -> str:
         if (prefix, body) not in self._names:

@@ -224,6 +224,16 @@ def member_schemas(branch: Branch, name: str | None) -> list[Any]:
     ]
 
 
+def matched_schemas(branch: Branch, name: str | None, matching: Set[str]) -> list[Any]:
+    """As `member_schemas`, where it is known which of the `patternProperties` are `matching` the name."""
+    schemas = []
+    for part in branch:
+        own = [each for pattern, each in keyword(part, "patternProperties", dict, {}).items() if pattern in matching]
+        own += [listed[name]] if name in (listed := keyword(part, "properties", dict, {})) else []
+        schemas += own or [part.get("additionalProperties", True)]
+    return schemas
+
+
 def _hashable(value: Any) -> Hashable:
     """Equal for equal JSON values: 1 is 1.0, and is not true."""
     if isinstance(value, dict):

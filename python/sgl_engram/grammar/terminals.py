@@ -2,19 +2,15 @@
 
 import collections
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from llguidance import regex_to_lark
-
 from sgl_engram.grammar.formats import FORMATS
+from sgl_engram.grammar.patterns import raw, search
 from sgl_engram.grammar.schema import Branch, Json, SchemaDocument, keyword, literals, types
 
 ANY = "/(?s:.*)/"
 MAX_LENGTH = 2**24  # a `maxLength` above this binds no reply, and may overflow llguidance's counter
-
-_REGEX_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?(?:[:=!]|P?<\w+>)|.", re.DOTALL)
 
 Strings = frozenset[str] | str  # a finite set, or a terminal
 
@@ -53,9 +49,9 @@ class RawStrings:
         elif shortest > 0 or longest < MAX_LENGTH:
             yield f"/(?s:.){{{shortest},{longest if longest < MAX_LENGTH else ''}}}/"
         if pattern := keyword(part, "pattern", str, ""):
-            yield self._define(_search(_REGEX_TOKEN.findall(pattern)))
+            yield self._define(search(pattern))
         if pattern := FORMATS.get(str(part.get("format"))):
-            yield self._define(_regex(pattern))
+            yield self._define(raw(pattern))
         if "oneOf" in part:
             yield self._exactly_one(list(filter(None, map(self._strings, keyword(part, "oneOf", list, [])))))
         if "not" in part:
@@ -94,42 +90,3 @@ class RawStrings:
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
-
-
-def _regex(pattern: str) -> str:
-    return f"/(?:{regex_to_lark(pattern, 'dw')})/"
-
-
-def _search(tokens: list[str], at_start: bool = False, at_end: bool = False) -> str:
-    """A `pattern` matches anywhere in a string, but a terminal matches all of it and takes no anchors or lookaheads."""
-    terminals = []
-    for items in _alternatives(tokens):
-        starts, ends, lookaheads = at_start, at_end, []
-        while items and (items[0] == ["^"] or (starts and items[0][0] in ("(?=", "(?!"))):
-            opening, *inner = items.pop(0)
-            starts = True
-            lookaheads += [f"{'~' * (opening == '(?!')}({_search(inner[:-1], True)})"] if inner else []
-        if items and items[-1] == ["$"]:
-            items, ends = items[:-1], True
-        if len(items) == 1 and items[0][0] in ("(", "(?:") and items[0][-1] == ")" and items[0][1] != "?":
-            body = _search(items[0][1:-1], starts, ends)
-        else:
-            middle = "".join(token for item in items for token in item)
-            body = _regex(f"{'' if starts else '(?s:.*)'}(?:{middle}){'' if ends else '(?s:.*)'}")
-        terminals.append(" & ".join([f"({body})", *lookaheads]))
-    return " | ".join(terminals)
-
-
-def _alternatives(tokens: list[str]) -> list[list[list[str]]]:
-    """Splits at the outermost `|`. Each alternative is a list of items: one token, or all those of a group."""
-    alternatives: list[list[list[str]]] = [[]]
-    depth = 0
-    for token in tokens:
-        if depth:
-            alternatives[-1][-1].append(token)
-        elif token == "|":
-            alternatives.append([])
-        else:
-            alternatives[-1].append([token])
-        depth += token.startswith("(") - (token == ")")
-    return alternatives

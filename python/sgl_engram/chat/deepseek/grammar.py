@@ -6,8 +6,9 @@ from sgl_engram.chat.conversation import CallRules, ChatError, Schema, Tool
 from sgl_engram.chat.deepseek.markup import DSML, Markers
 from sgl_engram.chat.deepseek.versions import ChatVersion
 from sgl_engram.grammar.errors import GrammarError
-from sgl_engram.grammar.json_values import WHOLE_VALUE, JsonValues, json_directive
+from sgl_engram.grammar.json_values import JsonValues, Keys, beyond_rules, json_directive
 from sgl_engram.grammar.lark import Definitions
+from sgl_engram.grammar.patterns import raw
 from sgl_engram.grammar.schema import TYPES, Branch, SchemaDocument, types
 from sgl_engram.grammar.terminals import ANY, RawStrings, literal
 
@@ -77,12 +78,13 @@ class _Arguments:
         return self._lark.rule(" | ".join(rules))
 
     def _object(self, branch: Branch) -> str | None:
-        if found := next((name for part in branch for name in (*WHOLE_VALUE, "enum", "const") if name in part), None):
+        if found := beyond_rules(branch) or next((n for part in branch for n in ("enum", "const") if n in part), None):
             raise GrammarError(f"it has `{found}` at the top" + ", whose options may overlap" * (found == "oneOf"))
         # Only a strict tool must take every valid call. Another is not invited to invent parameters.
         lists_any = any(part.get("properties") or part.get("required") for part in branch)
-        takes_others = self._strict or not lists_any or any("additionalProperties" in part for part in branch)
-        return self._values.members(branch, self._parameter, _name, "NAME" if takes_others else None)
+        names_others = any("additionalProperties" in part or "patternProperties" in part for part in branch)
+        unlisted = "NAME" if self._strict or names_others or not lists_any else None
+        return self._values.members(branch, self._parameter, Keys(_name, unlisted, raw))
 
     def _parameter(self, name: str, schemas: list[Any]) -> str | None:
         """`name` is a terminal, and the value must match all of `schemas`. None if no value can."""

@@ -38,6 +38,7 @@ VALUES = [*STRINGS, *NUMBERS, 1e-05, -2.5e-07, True, False, None, *NESTED, {"x":
 PATTERNS = [
     *["^[a-z]+$", "b", "^a", "c$", "^a$|^b$", "^(a|ab)$", r"^\d+$", r"^[\w-]{2,3}$", "(^a)|(s$)", "/", r"^\S*$"],
     *["^(?!a)[a-z]*$", r"^(?=.*\d).{3}$", r"[|$^(]", r"\.$", "^$", "^(?:a|b)+", r"\\"],
+    *["(^a|y)b", "^a(b|$)", "(^|/)[xy](/|$)", r"\Ab", "(?i)^PAR"],
 ]
 NAMES = ["a", "ab", "b c", "é", "$ref", "type", "x>y", "-n"]
 GOOD_AND_BAD = {
@@ -268,6 +269,43 @@ class CallSchemasTest(unittest.TestCase):
             matcher = self.matcher({"properties": {"a": {"type": "string", "format": name}}})
             self.assertEqual([text for text in good + bad if self.passes(matcher, {"a": text})], good)
 
+    def test_patterns_of_nested_strings_and_of_keys(self):
+        texts = [*STRINGS[:23], "a\x7f\x01", "\n\n1", "n", "\t1"]
+        for pattern in [*PATTERNS, "n", r"^[^a]+$", r"\x22|\u0009"]:
+            rule = {"patternProperties": {pattern: {"type": "integer"}, "^.$": {"minimum": 1}}}
+            for inner, values in [
+                ({"items": {"pattern": pattern, "maxLength": 4}}, [[text] for text in texts]),
+                ({"items": {"pattern": pattern, "enum": texts[::2]}}, [[text] for text in texts[:8]]),
+                (rule | {"properties": {"ab": {}}}, [{text: value} for text in texts for value in (0, None)]),
+            ]:
+                schema = {"properties": {"a": inner}}
+                matcher, validator = self.matcher(schema), jsonschema.Draft202012Validator(schema)
+                for arguments in ({"a": value} for value in values):
+                    self.assertEqual(self.passes(matcher, arguments), validator.is_valid(arguments), (inner, arguments))
+        for name, (good, bad) in GOOD_AND_BAD.items():
+            matcher = self.matcher({"properties": {"a": {"items": {"format": name}}}})
+            self.assertEqual([text for text in good + bad if self.passes(matcher, {"a": [text]})], good)
+
+    def test_key_patterns_and_counts_leave_the_order_free(self):
+        pair, closed = {"properties": {"x": {"type": "integer"}, "y": {}}}, {"additionalProperties": False}
+        objects = [dict.fromkeys(keys, 1.0) for size in range(4) for keys in itertools.permutations("xyz", size)]
+        for conditions in [
+            pair | {"patternProperties": {"^[yz]$": {"type": "integer"}}} | closed,
+            pair | {"minProperties": 1},
+            pair | {"maxProperties": 2} | closed,
+            {"minProperties": 1, "maxProperties": 2},
+            {"maxProperties": 0},
+        ]:
+            for schema, values in [
+                (conditions, objects),
+                ({"properties": {"a": conditions}}, [{"a": o} for o in objects]),
+            ]:
+                matcher, validator = self.matcher(schema), jsonschema.Draft202012Validator(schema)
+                for arguments in values:
+                    self.assertEqual(
+                        self.passes(matcher, arguments), validator.is_valid(arguments), (schema, arguments)
+                    )
+
     def test_a_long_string_keeps_its_bound(self):
         matcher = self.matcher({"properties": {"a": {"type": "string", "maxLength": 600}}})
         text = "Ünïcode </ and plain words. " * 30
@@ -320,8 +358,9 @@ class CallSchemasTest(unittest.TestCase):
             ({"$ref": "#/$defs/gone"}, "'#/\\$defs/gone' points to nothing"),
             ({"$ref": "#"}, "refers only to itself"),
             ({"$ref": "#/$defs/d0", "$defs": doubling}, "expand to over"),
-            ({"minProperties": 1}, "`minProperties` at the top"),
+            ({"minProperties": 2}, "`minProperties` at the top"),
             ({"oneOf": [{}, {"type": "object"}]}, "`oneOf` at the top, whose options may overlap"),
+            ({"properties": {"a": {"items": {"pattern": "[a]" * 20_000}}}}, "over 1000000 characters"),
             ({"type": "string"}, "allows no object"),
             ({"properties": {"a": {"maxLength": "3"}}}, "`maxLength` cannot be"),
             ({"properties": {"a": False}, "required": ["a"]}, "allows no value"),
