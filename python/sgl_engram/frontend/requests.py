@@ -36,9 +36,17 @@ UNSUPPORTED_INPUTS = (
     "video_data",
     "audio_data",
     "input_embeds",
+    "positional_embed_overrides",
     "lora_path",
+    "lora_id",
     "session_params",
     "custom_logit_processor",
+    "logits_processors",
+    "mm_processor_kwargs",
+    "min_dynamic_patch",
+    "max_dynamic_patch",
+    "moderation",
+    "compaction",
 )
 # Fields that only some routes honour. Routers fill in defaults, so the others pass an empty value, or the one here.
 ROUTE_FIELDS = dict.fromkeys(
@@ -54,6 +62,9 @@ ROUTE_FIELDS = dict.fromkeys(
     "sampling_logprobs_mode": "selected",
     "add_generation_prompt": True,
     "parallel_tool_calls": True,
+    "include_reasoning": True,
+    "length_penalty": 1,
+    "modalities": ["text"],
 }
 
 TOP_P_IDS = "return_top_p_token_ids"  # slime's way to ask for the sampling mask

@@ -33,6 +33,11 @@ FIELDS = {
     "instructions": ("Be brief.", "", {RESPONSES}),
     "parallel_tool_calls": (False, True, {CHAT, RESPONSES}),
     "functions": ([tool()["function"]], [], set()),
+    "include_reasoning": (False, True, set()),
+    "length_penalty": (0.5, 1.0, set()),
+    "modalities": (["text", "audio"], ["text"], set()),
+    "lora_id": ("a", None, set()),
+    "moderation": ({"model": "m"}, None, set()),
 }
 
 
