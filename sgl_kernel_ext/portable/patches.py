@@ -10,7 +10,7 @@ from sgl_kernel_ext.portable.formats import dot_bf16, to_bf16
 from sgl_kernel_ext.portable.launch import loop_bound
 
 _ROTATED_PATCHES = 32
-_TILING = {"QUERIES": 128, "KEYS": 64, "num_warps": 8, "num_stages": 3}
+_TILING = {"QUERIES": 64, "KEYS": 64, "num_warps": 4, "num_stages": 3}
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -58,8 +58,9 @@ def prepare_image(data: bytes, config: VisionConfig) -> Image:
     canvas = PIL.Image.new("RGB", size, _GREY)
     canvas.paste(fitted, (round((width - fitted.width) / 2), round((height - fitted.height) / 2)))
     pixels = canvas.tobytes()
-    digest = hashlib.sha256(f"{width}x{height}".encode() + pixels).digest()
-    return Image(0, config.span_length(width, height), digest, height, width, pixels)
+    digest = hashlib.sha256(f"{width}x{height}".encode())
+    digest.update(pixels)
+    return Image(0, config.span_length(width, height), digest.digest(), height, width, pixels)
 
 
 def resize(picture: PIL.Image.Image, size: tuple[int, int]) -> PIL.Image.Image:
