@@ -46,6 +46,6 @@ class ImageEncodings:
                 self._rows -= len(self._cached.popitem(last=False)[1])
             pixels = np.frombuffer(image.pixels, np.uint8).reshape(image.height, image.width, 3)
             self._cached[image.digest] = self._encode(upload(pixels, torch.uint8, self._device))
-            self._rows += image.length
+            self._rows += len(self._cached[image.digest])
         self._cached.move_to_end(image.digest)
         return self._cached[image.digest]

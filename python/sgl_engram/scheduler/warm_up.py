@@ -25,13 +25,13 @@ def warm_up(loop: EventLoop, config: ModelConfig, plan: MemoryPlan) -> None:
         if ids:
             loop.scheduler.handle(Generate(index, ids, sampling, LogprobParams(max(len(ids) - 3, 0), top=1)))
         loop.drain()
-    for image in (_blank_image(config.vision, *size) for size in _WARM_UP_IMAGES) if config.vision else ():
-        if image.length <= room:
-            loop.scheduler.handle(Generate(0, TokenIds.of([0] * image.length), SamplingParams(1), images=[image]))
+    for image in [_blank_image(config.vision, *size) for size in _WARM_UP_IMAGES] if config.vision and room > 0 else []:
+        loop.scheduler.handle(Generate(0, TokenIds.of([0]), SamplingParams(1), images=[image]))
         loop.drain()
 
 
 def _blank_image(config: VisionConfig, width: int, height: int) -> Image:
+    """It is encoded whole, but only its first row enters the prompt."""
     width, height = canvas_size(width, height, config)
     digest = f"{width}x{height}".encode().ljust(32)
-    return Image(0, config.span_length(width, height), digest, height, width, bytes(3 * width * height))
+    return Image(0, 1, digest, height, width, bytes(3 * width * height))
