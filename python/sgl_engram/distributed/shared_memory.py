@@ -11,13 +11,13 @@ from sgl_engram.distributed.local_sockets import connect_machine
 logger = logging.getLogger(__name__)
 
 
-def open_shared_memory(size: int, parallel: Parallel) -> int | None:
+def open_shared_memory(name: str, size: int, parallel: Parallel) -> int | None:
     """A descriptor for the caller to close. All ranks call this together, and all get None if any machine fails."""
     first, descriptor, failed = parallel.layout.machine.index == 0, -1, False
     with contextlib.ExitStack() as stack:
         if first:
             try:
-                descriptor = os.memfd_create("sgl-engram")
+                descriptor = os.memfd_create(f"sgl-engram-{name}")
                 stack.callback(os.close, descriptor)
                 os.ftruncate(descriptor, size)
             except OSError as error:

@@ -32,7 +32,7 @@ def open_exchange(parallel: Parallel, timeout: float) -> Exchange:
     layout = parallel.layout
     sockets = connect_machine(parallel) if 1 < layout.machine.count == layout.tp_size else None
     size = MemoryExchange.size(layout.tp_size)
-    if not sockets or (descriptor := open_shared_memory(size, parallel)) is None:
+    if not sockets or (descriptor := open_shared_memory("steps", size, parallel)) is None:
         return GlooExchange(parallel.host)
     memory = mmap.mmap(descriptor, size)
     os.close(descriptor)

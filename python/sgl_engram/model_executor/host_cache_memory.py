@@ -89,7 +89,7 @@ def open_host_pools(
     """All ranks call this together."""
     spec, machine, copies = pools.spec, parallel.layout.machine, copies_per_machine(args, pools.spec)
     size = whole_pages(sizes.nbytes(spec, pools.sizes.page_size))
-    descriptor = open_shared_memory(size * copies, parallel) if copies < machine.count else None
+    descriptor = open_shared_memory("host-cache", size * copies, parallel) if copies < machine.count else None
     if descriptor is None:
         if (replicas := math.ceil(machine.count / copies)) > 1:
             logger.warning("Each rank keeps its own host cache, so that holds 1/%d of the planned tokens.", replicas)

@@ -36,7 +36,7 @@ def host_hits(server):
 def mapped_bytes(server):
     """Of shared memory, in each rank."""
     maps = (Path(f"/proc/{pid}/maps").read_text() for pid in children(server.process.pid))
-    spans = (re.findall(r"^(\w+)-(\w+) .* (\d+) +/memfd:sgl-engram", text, re.MULTILINE) for text in maps)
+    spans = (re.findall(r"^(\w+)-(\w+) .* (\d+) +/memfd:sgl-engram-host-cache", text, re.MULTILINE) for text in maps)
     return [{(inode, int(end, 16) - int(start, 16)) for start, end, inode in found} for found in spans]
 
 

@@ -46,7 +46,7 @@ class TestTwoRanks(unittest.TestCase):
     def test_shared_is_one_copy_of_each_table(self):
         with serve("--tp-size", 2, "--engram-config", CONFIGS["shared"]) as server:
             check_together(server, GOLDENS, **PROMPT_LOGPROBS)
-            first, second = self.mappings(server, "/memfd:sgl-engram")
+            first, second = self.mappings(server, "/memfd:sgl-engram-table")
             self.assertEqual((len(first), first), (2, second))
 
     def test_per_rank_by_the_variables_with_an_idle_group(self):

@@ -44,7 +44,7 @@ def open_on_two_machines():
     everyone, machines = group(6), group(3) + group(3)
     ranks = [Parallel(RankLayout(i, 6, nnodes=2), host=everyone[i], machine=machines[i]) for i in range(6)]
     with ThreadPoolExecutor(6) as threads:
-        return list(threads.map(lambda rank: open_shared_memory(4096, rank), ranks))
+        return list(threads.map(lambda rank: open_shared_memory("test", 4096, rank), ranks))
 
 
 class TestSharedMemory(unittest.TestCase):

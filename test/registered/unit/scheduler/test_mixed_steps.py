@@ -71,15 +71,18 @@ class TestMixedSteps(unittest.TestCase):
 
     def test_a_stream_that_waits_for_its_last_drafts_keeps_steps_short(self):
         """Near its limit a request sits out every other step, since the block in flight might end it."""
-        server = plain(drafts=4)
-        stream = server.submit(prompt(0, 3), 6)
-        server.step()
-        server.submit(prompt(1, 200), 1)
-        server.step()
-        while not stream.finish:
+        sat_out = False
+        for first in range(4):  # unless its first drafts are all right
+            server = plain(drafts=4)
+            stream = server.submit(prompt(first, 3), 6)
             server.step()
-        self.assertIn(0, [decodes for decodes, _ in chunks(server)[1:-1]])
-        self.assertLessEqual(max(rows for _, ((_, rows),) in chunks(server)), 5)
+            server.submit(prompt(9, 200), 1)
+            server.step()
+            while not stream.finish:
+                server.step()
+            sat_out |= 0 in [decodes for decodes, _ in chunks(server)[1:-1]]
+            self.assertLessEqual(max(rows for _, ((_, rows),) in chunks(server)), 5)
+        self.assertTrue(sat_out)
 
     def test_another_groups_streams_keep_steps_short(self):
         server = plain()

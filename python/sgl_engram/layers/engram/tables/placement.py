@@ -60,7 +60,7 @@ class _TableLoader:
 
     def shared(self) -> Table:
         parallel, whole = self.weights.parallel, range(self.stored.longest)
-        descriptor = open_shared_memory(whole_pages(self.stored.nbytes(whole)), parallel)
+        descriptor = open_shared_memory("table", whole_pages(self.stored.nbytes(whole)), parallel)
         if descriptor is None:
             logger.warning("%s cannot be shared, so it falls back to the per_rank layout.", self._title)
             return self.per_rank()
