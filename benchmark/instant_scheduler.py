@@ -25,6 +25,7 @@ from sgl_engram.sampling.logprobs import Scores
 from sgl_engram.scheduler.dp_router import DataParallelRouter
 from sgl_engram.scheduler.event_loop import EventLoop
 from sgl_engram.scheduler.grammar_queue import GrammarQueue
+from sgl_engram.scheduler.maintenance import Maintenance
 from sgl_engram.scheduler.prefill_budget import StepLimits
 from sgl_engram.scheduler.ranks import Ranks
 from sgl_engram.scheduler.scheduler import Scheduler
@@ -68,9 +69,9 @@ def _meter_steps(loop: EventLoop, runner: _InstantRunner, meter: StallMeter) -> 
     """Notes the CPU time from the end of each step to that of the next, the messages between them included."""
     step, last = loop.step, time.thread_time()
 
-    def metered() -> bool:
+    def metered(maintenance: Maintenance | None = None) -> bool:
         nonlocal last
-        stepped, before = step(), last
+        stepped, before = step(maintenance), last
         last = time.thread_time() - runner.device_seconds
         meter.note(last - before)
         return stepped

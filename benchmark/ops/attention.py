@@ -65,14 +65,15 @@ class Caches:
         calls = 2 if count > 1024 else 20 if count > 16 else 800 // count
         q, sink, recent = self._inputs(count, heads)
         rows = [_rows(count, i * min(count, 64)) for i in range(calls)]
-        picked = [Picked(self.paged, _picks(part)) if top_k else None for part in rows]
+        picks = [_picks(part) for part in rows if top_k]
+        picked = [Picked(self.paged, each) for each in picks]
         if count <= 64:
             peer = flash_mla.decode(q, sink, WINDOW, top_k, calls)
         else:
-            peer = flash_mla.prefill(q, sink, rows[0], WINDOW, [part.picks for part in picked if part])
+            peer = flash_mla.prefill(q, sink, rows[0], WINDOW, picks)
 
         def attend(i: int) -> Tensor:
-            return ops.attend(q, sink, self.rope, rows[i], recent, WINDOW, picked[i])
+            return ops.attend(q, sink, self.rope, rows[i], recent, WINDOW, picked[i] if picked else None)
 
         peers = [peer] if heads == HEADS else []  # it takes no fewer
         return compare(name, count, _floor_us(count, heads, top_k), attend, *peers, calls=calls)

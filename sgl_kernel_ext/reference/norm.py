@@ -35,7 +35,7 @@ def hadamard_rotate(x: Tensor) -> Tensor:
     for level in range(width.bit_length() - 1):
         low, high = values.unflatten(-1, (-1, 2, 1 << level)).unbind(-2)
         values = torch.stack([low + high, low - high], -2).flatten(-3)
-    return (values * width**-0.5).to(x.dtype)
+    return values.mul(width**-0.5).to(x.dtype)
 
 
 def rotate(x: Tensor, rope: Tensor, positions: Tensor, inverse: bool = False) -> Tensor:
