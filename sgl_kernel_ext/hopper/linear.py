@@ -6,6 +6,7 @@ and moves smaller ones by less than 2^-16 of that largest value. Sums are float3
 anchored (csrc/linear_anchor.cuh), so a row has the same bits under every plan.
 """
 
+import functools
 import logging
 from dataclasses import dataclass
 from math import ceil
@@ -26,15 +27,19 @@ logger = logging.getLogger(__name__)
 
 _LIBRARY = Library("linear.cu")
 _TILE = 128  # outputs of a tile, and inputs of a chunk
+_WARPS = 8  # that multiply in a block
 _BAND = BlockFormat(bits=8, block=Q8.block * _TILE, least_peak=E4M3_MAX * 2.0**-126, power_of_two=True)
 # Relative to a 32 x 32 block's peak, which e4m3 itself holds to 2^-4. Scales that differ by up to 2^11 stay within it.
 _MAX_BLOCK_ERROR = 2.0**-6
-_MAX_INPUT_CODE = 513.0  # 448 may round up to 512 under Q8's least scale, and sums need room for their rounding
+_MAX_INPUT = 240.0  # over its chunk's stored scale (csrc/linear_input.cuh), with room for the rounding of sums
 _RAW_ROWS, _RAW_CHUNKS = 8, 24  # the most input that a block of the narrow kernel quantises by itself
 _RAW_ROW_CHUNKS = 64  # and the most that its cluster does
 _MAX_SPLITS = 8  # the largest cluster that every Hopper GPU schedules
 _MIN_SPLIT_CHUNKS = 24  # with over 64 rows, a shorter K does not repay the sum of the splits
-_TALL_PATCH_COST = 1.6  # the wide kernel's time for 256 rows of a tile, over its time for 128
+_MAX_SPLIT_ROWS = 256  # with more, stream-K is faster
+_STEP_US = {128: 0.58, 256: 0.93}  # of the wide kernel, by the rows of a patch
+_PATCH_STEPS = 1.3  # what starting and storing a patch cost
+_HANDOVER_STEPS = 3.5  # and leaving or adding its sums under stream-K
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,7 @@ def prepare_fp8(weight: Fp8Weight) -> Fp8Weight:
             return weight
         codes.append(_swizzle(part_codes.view(tiles.shape)))
         scales.append(decode_e8m0(part_scales))
-        bounds.append(_MAX_INPUT_CODE * rounded.abs().sum(-1).unflatten(-1, (-1, Q8.block)).amax((1, 3)))
+        bounds.append(_MAX_INPUT * rounded.abs().sum(-1).unflatten(-1, (-1, Q8.block)).amax((1, 3)))
     outputs, inputs = weight.codes.shape
     return TiledWeight(
         _joined(codes), _joined(scales), _joined(bounds), outputs, inputs, input_block=weight.input_block
@@ -95,21 +100,34 @@ class _Plan(NamedTuple):
     block_rows: int
     splits: int  # of K, in the narrow kernel; 0 chooses the wide one
     workers: int  # the narrow kernel's clusters for every `block_rows` rows, or the most blocks of the wide one
+    stream_k: bool = False  # in the wide one
 
 
-def _plan(rows: int, tiles: int, chunks: int, processors: int) -> _Plan:
+def _wide_us(plan: _Plan, rows: int, tiles: int, steps: int) -> float:
+    """An estimate of the wide kernel's time, which follows csrc/linear_schedule.cuh."""
+    down, rest = divmod(rows + -rows % 64, plan.block_rows)
+    step_us, low = _STEP_US[plan.block_rows], (rest + 128) / (plan.block_rows + 128) if rest else 0
+    patch_us = (steps + _PATCH_STEPS) * step_us
+    if plan.stream_k:
+        waves = (down + low) * tiles / plan.workers
+        return waves * patch_us + (1 + max(1, 1 / waves)) * _HANDOVER_STEPS * step_us
+    full, waves = ceil(down * tiles / plan.workers), ceil((down + (rest > 0)) * tiles / plan.workers)
+    return (full + low * (waves - full)) * patch_us
+
+
+@functools.lru_cache(4096)
+def _plan(rows: int, tiles: int, steps: int, processors: int) -> _Plan:
     if rows <= 64:
         block_rows = next(size for size in (8, 16, 32, 64) if rows <= size)
-        splits = max(1, min(processors // tiles, chunks, _MAX_SPLITS))
+        splits = max(1, min(processors // tiles, steps, _MAX_SPLITS))
         return _Plan(block_rows, splits, ceil(tiles / ceil(tiles / processors)))
     for block_rows in (64, 128):
         patches = ceil(rows / block_rows) * tiles
-        if 2 * patches <= processors and chunks >= _MIN_SPLIT_CHUNKS:
+        if 2 * patches <= processors and rows <= _MAX_SPLIT_ROWS and steps >= _MIN_SPLIT_CHUNKS:
             # Such a block wants an SM to itself, and clusters of more than two reach only about seven in eight SMs.
             return _Plan(block_rows, min(max(2, processors * 7 // 8 // patches), _MAX_SPLITS), tiles)
-    tall_patches = ceil(rows / 256) * tiles
-    tall = _TALL_PATCH_COST * ceil(tall_patches / processors) < ceil(patches / processors)
-    return _Plan(256 if tall else 128, 0, processors)
+    plans = [_Plan(block_rows, 0, processors, stream_k) for stream_k in (False, True) for block_rows in _STEP_US]
+    return min(plans, key=lambda plan: _wide_us(plan, rows, tiles, steps))
 
 
 @dataclass(frozen=True)
@@ -136,6 +154,10 @@ def _plan_for(rows: int, weight: TiledWeight) -> _Plan:
 
 
 def _launch(x: Tensor | None, quantized: QuantizedInput, weight: TiledWeight, out: Tensor | QuantizedInput) -> None:
+    plan = _plan_for(quantized.rows, weight)
+    partials = (
+        weight.scales.new_empty(plan.workers * _WARPS, plan.block_rows * _TILE // _WARPS + 1) if plan.stream_k else None
+    )
     _LIBRARY.launch(
         "linear",
         x=x,
@@ -145,11 +167,14 @@ def _launch(x: Tensor | None, quantized: QuantizedInput, weight: TiledWeight, ou
         band_bounds=weight.bounds,
         out=out if isinstance(out, Tensor) else None,
         quantized_out=None if isinstance(out, Tensor) else out.memory,
+        partials=partials,
         rows=quantized.rows,
         padded_rows=quantized.padded_rows,
         groups=quantized.groups,
         terms=quantized.terms,
-        **_plan_for(quantized.rows, weight)._asdict(),
+        block_rows=plan.block_rows,
+        splits=plan.splits,
+        workers=plan.workers,
     )
 
 
@@ -161,9 +186,9 @@ def _tiled_gemm(x: Tensor, weight: TiledWeight, terms: int) -> Tensor:
         return out
     plan = _plan_for(rows, weight)
     one_group_a_block = groups == 1 or plan.workers == tiles
-    fits = rows <= _RAW_ROWS and chunks <= min(_RAW_CHUNKS * plan.splits, _RAW_ROW_CHUNKS)
-    if fits and terms == 1 and one_group_a_block:
-        quantized = QuantizedInput(weight.codes.new_empty(0), rows, _RAW_ROWS, groups)
+    fits = rows * terms <= _RAW_ROWS and chunks <= min(_RAW_CHUNKS * plan.splits, _RAW_ROW_CHUNKS)
+    if fits and one_group_a_block:
+        quantized = QuantizedInput(weight.codes.new_empty(0), rows, _RAW_ROWS, groups, terms)
     else:
         quantized = QuantizedInput.empty(rows, groups, weight, terms)
     _launch(aligned(x), quantized, weight, out)

@@ -2,6 +2,11 @@
 #include "linear_narrow.cuh"
 #include "linear_wide.cuh"
 
+__device__ __forceinline__ void clear_ready_flags(const Gemm& p) {
+  if (blockIdx.x == 0 && blockIdx.y == 0)
+    for (int i = threadIdx.x; i < p.ready_count; i += blockDim.x) p.ready[i] = 0;
+}
+
 // Eight lanes take a chunk. The grid is (rows, groups).
 __global__ void __launch_bounds__(512, 3) quantize_input(Gemm p, RawInput x) {
   extern __shared__ float scales[];
@@ -19,10 +24,11 @@ __global__ void __launch_bounds__(512, 3) quantize_input(Gemm p, RawInput x) {
     for (int term = 0; term < p.terms; ++term) {
       const int64_t index = p.input_index(group, chunk * p.terms + term, 0);
       uint8_t* codes = p.codes + index * CHUNK;
-      term == 0 ? share.store(codes, row, scale) : share.store<true>(codes, row, scale);
+      term == 0 ? share.store(codes, row, scale) : share.store(codes, row, scale, true);
       if (threadIdx.x % 8 == 0) p.scales[index + row] = scale;
     }
   }
+  clear_ready_flags(p);
   __syncthreads();
   if (threadIdx.x >= 32) return;
   const uint32_t sum = sum_scales(p.chunks, [&](int chunk) { return scales[chunk]; });
@@ -38,6 +44,7 @@ __global__ void __launch_bounds__(256) sum_input_scales(Gemm p) {
     return row < p.rows ? widen(__ldcg(p.scales + p.input_index(group, chunk, row))) : 0.0f;
   });
   if (row < p.rows && threadIdx.x % 32 < 4) p.scale_sums[group * p.padded_rows + row] = sum;
+  clear_ready_flags(p);
 }
 
 template <typename Kernel, typename... Args>
@@ -64,11 +71,12 @@ struct LinearArgs {
   Contiguous<const float, 2> band_bounds;
   Optional<Contiguous<bf16, 2>> out;
   Optional<Contiguous<uint8_t, 1>> quantized_out;  // which the wide kernel can write instead
+  Optional<Contiguous<float, 2>> partials;         // for its stream-K: each warp's sums, and then a flag for each
   int64_t rows;
   int64_t padded_rows;
   int64_t groups;
   int64_t terms;
-  int64_t block_rows;  // these three are the fields of _Plan in linear.py
+  int64_t block_rows;  // these three are fields of _Plan in linear.py
   int64_t splits;
   int64_t workers;
 };
@@ -79,7 +87,12 @@ extern "C" int linear(const LinearArgs& a, cudaStream_t stream) {
   Gemm p{a.weights.data, a.weight_scales.as<const float4>(), a.band_bounds.as<const float4>(), a.quantized.data};
   p.rows = a.rows, p.padded_rows = a.padded_rows, p.outputs = a.out.size[1], p.terms = a.terms;
   p.tiles = a.weights.size[0], p.tiles_per_group = p.tiles / a.groups, p.chunks = a.weights.size[1];
+  if (a.partials.data) {
+    p.partials = a.partials.as<float4>(), p.ready_count = a.partials.size[0];
+    p.ready = a.partials.as<int>() + p.ready_count * (a.partials.size[1] - 1);
+  }
   if (!p.codes) {
+    p.paired = p.terms - 1, p.rows *= p.terms, p.terms = 1;
     const int passes = ((p.chunks + a.splits - 1) / a.splits * p.rows + 31) / 32;
     const auto run = passes == 1 ? narrow::run<8, 1> : passes <= 3 ? narrow::run<8, 3> : narrow::run<8, 6>;
     return run(p, raw, out, a.splits, a.workers, stream);

@@ -20,8 +20,12 @@ struct Gemm {
   uint8_t* codes;               // [groups, chunks, terms, padded_rows, 128], swizzled
   uint16_t* scales;             // bfloat16 [groups, chunks, terms, padded_rows]
   uint16_t* scale_sums;         // bfloat16 [groups, padded_rows]
+  float4* partials;             // under stream-K, room for a patch's sums from each block
+  int* ready;                   // [ready_count]: whether a warp's are there. The kernel before the GEMM clears these
+  int ready_count;
   int rows, padded_rows, outputs, tiles, tiles_per_group, chunks;
-  int terms;  // an input is the sum of one or two codes
+  int terms;   // an input is the sum of one or two codes
+  int paired;  // 1 if it has two that take neighbouring rows instead. `rows` then counts both, and `terms` is 1
 
   // A step multiplies one term of one chunk.
   __host__ __device__ int steps() const { return chunks * terms; }

@@ -28,6 +28,9 @@ __device__ __forceinline__ float anchor_for(float scale_sum, float band_bound) {
   return anchor_in_binade(scale_sum * (4.0f * band_bound));
 }
 
-// A power of two times 1 + 2^-23. A tie would round by the accumulator's last bit, which depends on the split. Under
-// this factor, only a term too large for the binade could end half way between two grid values.
-__device__ __forceinline__ float avoid_ties(float scale) { return __uint_as_float(__float_as_uint(scale) | 1); }
+// A chunk's scale, which is a power of two, times 1 + 2^-12 + 2^-23.
+//
+// The tensor cores' truncation takes up to 0.12% off a sum whose terms agree in sign, and nothing off others. The middle
+// term moves that range toward zero. The last avoids ties, which would round by the accumulator's last bit, and so by
+// the split. With it, only a term too large for the binade could end half way between two grid values.
+__device__ __forceinline__ float nudged(float scale) { return __uint_as_float(__float_as_uint(scale) | 0x801); }

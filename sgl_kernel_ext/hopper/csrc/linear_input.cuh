@@ -9,9 +9,11 @@ constexpr int CHUNK = 128;
 
 __device__ __forceinline__ float widen(uint32_t bf16_bits) { return __uint_as_float(bf16_bits << 16); }
 
-// Q8's scales are at least 2^-22. They are stored without that floor, so that they also bound a faint chunk closely.
-// This applies it to one bfloat16 scale or a pair.
-__device__ __forceinline__ uint32_t floored(uint32_t scales) { return __vmaxu2(scales, (127 - 22) * 0x00800080); }
+// Q8's scales are powers of two, and at least 2^-22. They are stored with a mantissa and without that floor, so that
+// they also bound a chunk closely: no rounded value is over 240 times one. This gives Q8's, for one bfloat16 or a pair.
+__device__ __forceinline__ uint32_t floored(uint32_t scales) {
+  return __vmaxu2(scales & 0xFF80FF80, (127 - 22) * 0x00800080);
+}
 
 // One lane's share of a row's chunk, which LANES neighbouring lanes quantise together.
 template <int LANES = 8>
@@ -41,13 +43,12 @@ struct ChunkShare {
     peak = max(peak & 0xFFFF, peak >> 16);
 #pragma unroll
     for (int lanes = 1; lanes < LANES; lanes *= 2) peak = max(peak, __shfl_xor_sync(ALL_LANES, peak, lanes));
-    // 448 is 1.75 * 2^8, and adding 0x1F carries when the mantissa is above 1.75. Below 2^-40, every code is 0.
-    return peak >= 0x7F80 ? 0x7FC0 : (max((peak + 0x1F) >> 7, 127 - 40 + 8) - 8) << 7;
+    // 448 is 1.75 * 2^8, and adding 0x1F carries when the mantissa is above 1.75. 2^-35 bounds any subnormal codes.
+    return peak >= 0x7F80 ? 0x7FC0 : max(peak + 0x1F, (127 - 35 + 8) << 7) - (8 << 7);
   }
 
-  // Writes the codes into a row of a swizzled tile. With REMAINDER, writes the codes of what those leave over.
-  template <bool REMAINDER = false>
-  __device__ __forceinline__ void store(uint8_t* tile, int row, uint32_t scale) const {
+  // Writes the codes into a row of a swizzled tile. With `remainder`, writes the codes of what those leave over.
+  __device__ __forceinline__ void store(uint8_t* tile, int row, uint32_t scale, bool remainder = false) const {
     const float inverse = widen((254 << 7) - floored(scale));
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
@@ -56,7 +57,7 @@ struct ChunkShare {
       for (int i = 0; i < 4; ++i) {
         const float2 pair = unpack_bf16(pairs[piece][i]), scaled = {pair.x * inverse, pair.y * inverse};
         __nv_fp8x2_e4m3 code(scaled);
-        if (REMAINDER) code = __nv_fp8x2_e4m3(float2{scaled.x - float2(code).x, scaled.y - float2(code).y});
+        if (remainder) code = __nv_fp8x2_e4m3(float2{scaled.x - float2(code).x, scaled.y - float2(code).y});
         codes[i] = code.__x;
       }
       const uint2 packed = {codes[0] | codes[1] << 16, codes[2] | codes[3] << 16};

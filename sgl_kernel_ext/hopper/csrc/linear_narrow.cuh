@@ -126,7 +126,8 @@ __device__ __forceinline__ void quantize(Shared<RAW_ROWS, true>& shared, const G
   pdl_wait();
 #pragma unroll
   for (int i = 0; i < PASSES; ++i)
-    if (slots[i] < range.count) pieces[i].load(group + rows[i] * x.row_stride, range.first + slots[i], x.inputs);
+    if (slots[i] < range.count)
+      pieces[i].load(group + (rows[i] >> p.paired) * x.row_stride, range.first + slots[i], x.inputs);
 #pragma unroll
   for (int i = 0; i < PASSES; ++i) {
     const uint32_t scale = pieces[i].scale();
@@ -137,7 +138,7 @@ __device__ __forceinline__ void quantize(Shared<RAW_ROWS, true>& shared, const G
       } else if (block < gridDim.x) {
         st_async(to, widen(scale), shared.scaled, block);
       }
-      pieces[i].store(shared.codes[slots[i]], rows[i], scale);
+      pieces[i].store(shared.codes[slots[i]], rows[i], scale, rows[i] & p.paired);
     }
   }
   shared.running = true;
@@ -179,7 +180,7 @@ __device__ __forceinline__ void multiply(Shared<ROWS, RAW>& shared, PipelineStat
     const int slot = RAW ? step : pipe.stage;
     float chunk[ROWS / 2];
     shared.full[pipe.stage].wait(pipe.parity);
-    const float weight_scale = avoid_ties(shared.weight_scales[pipe.stage][warp / 2]);
+    const float weight_scale = nudged(shared.weight_scales[pipe.stage][warp / 2]);
     uint32_t scales[ROWS / 8];
     if constexpr (RAW) {
       const float* pair = shared.row_scales[range.first + step] + lane % 4 * 2;
@@ -211,8 +212,8 @@ __device__ __forceinline__ void store(const Gemm& p, uint16_t* out, int tile, in
   for (int half = 0; half < 2; ++half) {
     uint32_t pair = half ? pack_bf16(sums.z, sums.w) : pack_bf16(sums.x, sums.y);
     asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));  // from two rows to two outputs
-    if (row < p.rows && output < p.outputs)
-      *reinterpret_cast<uint32_t*>(out + row * p.outputs + output + half * 8) = pair;
+    if (row < p.rows && !(row & p.paired) && output < p.outputs)
+      *reinterpret_cast<uint32_t*>(out + (row >> p.paired) * p.outputs + output + half * 8) = pair;
   }
 }
 
@@ -280,6 +281,7 @@ __global__ void __launch_bounds__(CONSUMERS + 32, ROWS > 64 ? 1 : 2) gemm(Gemm p
     }
     bound = band_bound(p, tile + gridDim.y);
     multiply(shared, pipe, range, sums);
+    if (PASSES > 0 && p.paired) sums[0] += sums[1], sums[2] += sums[3];  // exactly, since they had one anchor
     if (split) return reduce_splits(shared, p, out, sums);
 #pragma unroll
     for (int i = 0; i < ROWS / 2; i += 4) {

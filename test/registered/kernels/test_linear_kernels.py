@@ -3,6 +3,7 @@
 import functools
 import itertools
 import unittest
+from dataclasses import replace
 from unittest import mock
 
 from testkit.kernels import assert_as_exact_as_reference, relative_error
@@ -13,7 +14,7 @@ from sgl_kernel_ext.hopper import dense as hopper_dense
 from sgl_kernel_ext.hopper import linear as hopper
 from sgl_kernel_ext.hopper.device import multiprocessors
 from sgl_kernel_ext.ops import Ops
-from sgl_kernel_ext.portable import gemm
+from sgl_kernel_ext.portable import gemm, linear
 from sgl_kernel_ext.shadow import Comparison
 from sgl_kernel_ext.table import PORTABLE
 from sgl_kernel_ext.weights import Fp8Weight
@@ -39,6 +40,7 @@ register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")
 SMALL = [(96, 128), (160, 288)]
 PUBLISHED = [(1792, 5120), (32768, 1280), (5120, 8192), (4608, 5120), (5120, 2304), (4096, 1280), (25600, 6144)]
 PER_RANK = [(576, 5120), (5120, 288), (5120, 1024)]
+V4 = [(1536, 4096), (8192, 1536), (7168, 2048), (768, 7168), (7168, 384), (1024, 16384)]
 
 
 def make_input(rows, inputs):
@@ -95,7 +97,7 @@ class TestPortable(unittest.TestCase):
                         check(actual, reference, exact)
 
     def sizes(self, groups, outputs, inputs, most):
-        return sorted({*portable_sizes(groups * outputs, inputs, most, groups=groups), 128, 129})
+        return sizes_around_changes(lambda rows: linear.plan(rows, groups * outputs), most)
 
     def test_inputs_like_the_real_models(self):
         for outputs, inputs in self.shapes:
@@ -112,6 +114,10 @@ class TestPortable(unittest.TestCase):
                     error, 1.25 * rounding + 2**-9 * (row % 3 == 0), (outputs, inputs, row, str(comparison))
                 )
                 self.assertLess(abs(comparison.bias), 2**-9, (outputs, inputs, row, str(comparison)))
+            with self.subTest("those rows together need no allowance", outputs=outputs, inputs=inputs):
+                assert_as_exact_as_reference(
+                    *(each[::3] / results[2][::3].norm(dim=1, keepdim=True) for each in results)
+                )
 
     @unittest.skipUnless(ON_GPU, "needs a GPU")
     def test_a_row_has_the_same_bits_at_every_row_count(self):
@@ -203,6 +209,30 @@ class TestHopper(TestPortable):
         changes = sizes_around_changes(lambda rows: hopper._plan(rows, tiles, chunks, processors), most)
         return sorted({*range(1, 9), *changes})  # up to 8, the count also picks how a block quantises
 
+    def test_every_plan_gives_the_same_bits(self):
+        """On so small a weight, this is also quick under racecheck."""
+        wide = itertools.product((128, 256), (4, 6, 22), (False, True))
+        plans = [hopper._Plan(rows, 0, workers, stream_k) for rows, workers, stream_k in wide]
+        for groups, tiles, round_input in [(1, 4, True), (3, 3, False)]:
+            weight = self.ops.prepare_fp8(hard_weight(128 * tiles, 1664))
+            x = hard_rows(700, groups * 1664).unflatten(1, (groups, -1))
+            expected = self.ops.grouped_linear(x, weight, round_input)
+            for rows in (1, 3, 4, 5, 8, 16, 30):
+                self.assertTrue(torch.equal(self.ops.grouped_linear(x[:rows], weight, round_input), expected[:rows]))
+            for plan, rows in itertools.product([*plans, (64, 3, tiles), (128, 2, tiles)], (300, 700)):
+                with mock.patch.object(hopper, "_plan", return_value=hopper._Plan(*plan)):
+                    actual = self.ops.grouped_linear(x[:rows], weight, round_input)
+                self.assertTrue(torch.equal(actual, expected[:rows]), (groups, plan, rows))
+
+    def test_inputs_rounded_in_blocks_of_128(self):
+        for outputs, inputs in V4:
+            weight = replace(fp8_weight(outputs, inputs), input_block=128)
+            prepared = self.ops.prepare_fp8(weight)
+            self.assertEqual(prepared.input_block, 128)
+            for rows in (1, 8, 64, 200, 1100):
+                with self.subTest(outputs=outputs, inputs=inputs, rows=rows):
+                    self.assert_linear_matches(make_input(rows, inputs), weight, prepared)
+
     def test_weight_that_cannot_be_tiled_is_still_served(self):
         weight, x = fp8_weight(128, 256), randn(2, 256)
         weight.scales[:, 0] += 20
@@ -231,7 +261,7 @@ class TestTiling(unittest.TestCase):
 
     def test_bounds_hold_the_largest_sum_of_a_chunk(self):
         tiled = hopper.prepare_fp8(hard_weight(256, 384))
-        largest = 512 * tiled.values().abs().view(8, 32, 3, 128).sum(-1).amax((1, 2))
+        largest = 225 * (1 + 2**-4) * tiled.values().abs().view(8, 32, 3, 128).sum(-1).amax((1, 2))
         self.assertTrue(((largest < tiled.bounds.flatten()) & (tiled.bounds.flatten() < 1.01 * largest)).all())
 
     def test_scale_of_a_zero_block_does_not_matter(self):
