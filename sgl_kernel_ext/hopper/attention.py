@@ -164,7 +164,7 @@ def attend_and_project(
         projection.round_input
         and isinstance(down, TiledWeight)
         and isinstance(up, TiledWeight)
-        and _plan_for(q, window, picked, form) == _Plan(_Kernel.STREAM, q.shape[1])
+        and _plan_for(q, window, picked, form) in (_Plan(_Kernel.STREAM, q.shape[1]), _Plan(_Kernel.NARROW, q.shape[1]))
         and linear.can_quantize_result(count, groups, down)
     ):
         attended = attend(q, sink, rope, rows, recent, window, picked, form, q_eps).view(count, groups, -1)

@@ -18,10 +18,10 @@ int launch_split(const Params& p, int sms, cudaStream_t queue) {
   return launch(split::attend<HEADS, BLOCKS>, {grid, Block::kThreads, bytes, dim3(1, BLOCKS)}, queue, p);
 }
 
-template <int HEADS>
-int launch_narrow(const Params& p, cudaStream_t queue) {
+template <int HEADS, typename Out>
+int launch_narrow(const Params& p, Out out, cudaStream_t queue) {
   const dim3 grid(p.rows, (p.heads + HEADS - 1) / HEADS);
-  return launch(narrow::attend<HEADS>, {grid, narrow::kThreads, sizeof(narrow::Shared<HEADS>)}, queue, p);
+  return launch(narrow::attend<HEADS, Out>, {grid, narrow::kThreads, sizeof(narrow::Shared<HEADS>)}, queue, p, out);
 }
 
 template <int BLOCKS, typename Out>
@@ -49,7 +49,7 @@ struct AttendArgs {
   int64_t ratio;
   float q_eps;
   Optional<Contiguous<bf16, 3>> out;
-  Optional<Contiguous<uint8_t, 1>> quantized;  // the next GEMM's input, which the streaming kernel can write instead
+  Optional<Contiguous<uint8_t, 1>> quantized;  // the next GEMM's input, which all but the split kernel can write
   int64_t padded_rows;                         // of `quantized`
   int64_t kernel;
   int64_t block_heads;
@@ -86,11 +86,17 @@ extern "C" int attend(const AttendArgs& a, cudaStream_t queue) {
   p.positions = a.rope.size[0], p.slots = a.ring.size[0];
   p.pages_per_slot = a.page_table.size[1], p.pages = a.pool.size[0];
   p.block_rows = a.block_rows, p.ratio = a.ratio, p.q_eps = a.q_eps;
+  const NextInput next(a.quantized.data, heads * kHeadDim / CHUNK, a.padded_rows);
   if (Kernel(a.kernel) == Kernel::kStream) {
     if (p.out) return (a.cluster == 2 ? launch_stream<2, bf16*> : launch_stream<1, bf16*>)(p, p.out, sms, queue);
-    return launch_stream<1>(p, NextInput(a.quantized.data, heads * kHeadDim / CHUNK, a.padded_rows), sms, queue);
+    return launch_stream<1>(p, next, sms, queue);
   }
-  if (Kernel(a.kernel) == Kernel::kNarrow) return (a.block_heads == 8 ? launch_narrow<8> : launch_narrow<16>)(p, queue);
+  if (Kernel(a.kernel) == Kernel::kNarrow) {
+    const auto narrow = [&](auto out) {
+      return a.block_heads == 8 ? launch_narrow<8>(p, out, queue) : launch_narrow<16>(p, out, queue);
+    };
+    return p.out ? narrow(p.out) : narrow(next);
+  }
   const int tiles = p.window_tiles + (std::min(top_k, MAX_PICKS) + kTile - 1) / kTile;
   if (tiles > split::kMaxTiles || tiles + (kMixed ? 0 : p.window_tiles) > split::kMaxValueTiles) return cudaErrorInvalidValue;
 #define SPLIT(HEADS, BLOCKS) \

@@ -61,9 +61,11 @@ template <int THREADS>
 struct Indices {
   static constexpr int kEach = kPickTiles * kTile / THREADS;
   unsigned position, slot, before, floor;
-  int picks[kEach];
+  int picks[kEach];  // or where there is none, the complement of an entry that the row sees
   unsigned pages[kEach];
   int segment, next_pick;  // the next segment's first
+
+  __device__ __forceinline__ unsigned entry(int i) const { return max(picks[i], ~picks[i]); }
 
   __device__ __forceinline__ void load(const Params& p, int row, int wanted_segment) {
     load_picks(p, row, wanted_segment);
@@ -73,21 +75,22 @@ struct Indices {
   __device__ __forceinline__ void load_picks(const Params& p, int row, int wanted_segment) {
     position = p.field(0, row), slot = p.field(1, row), before = p.field(2, row), floor = p.field(4, row);
     segment = kSegments ? wanted_segment : 0;
-    const auto pick = [&](int index, int offset) {
-      const bool listed = index < p.top_k - offset, every = kSegments && !p.picks;
-      const int picked = listed && !every ? __ldcg(p.picks + row * p.picks_stride + index + offset) : -1;
-      return listed && every && (index + offset + 1) * p.ratio <= position + 1 ? index + offset : picked;
+    const auto pick = [&](int index) {
+      const bool listed = index < p.top_k;
+      const int picked = p.picks ? __ldcg(p.picks + row * p.picks_stride + (listed ? index : 0)) : -1;
+      if (!listed) return ~max(picked, 0);
+      return kSegments && !p.picks && (index + 1) * p.ratio <= position + 1 ? index : picked;
     };
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) picks[i] = pick(segment * MAX_PICKS + threadIdx.x % THREADS, i * THREADS);
-    next_pick = kSegments ? pick(segment * MAX_PICKS, MAX_PICKS) : -1;
+    for (int i = 0; i < kEach; ++i) picks[i] = pick(segment * MAX_PICKS + i * THREADS + threadIdx.x % THREADS);
+    next_pick = kSegments ? pick((segment + 1) * MAX_PICKS) : -1;
   }
 
   __device__ __forceinline__ void load_pages(const Params& p, const Indices& of) {
     const int* table = p.page_table + min(of.slot, p.slots - 1) * p.page_table_stride;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      const unsigned page = max(of.picks[i], 0) >> p.page_shift;
+      const unsigned page = of.entry(i) >> p.page_shift;
       pages[i] = p.top_k ? __ldcg(table + min(page, p.pages_per_slot - 1)) : 0;
     }
   }
@@ -101,7 +104,7 @@ struct Indices {
 };
 
 // Where one segment's entries are, tile by tile: first the window's, then the picked ones. A tile's seen entries come
-// first. The others repeat a record of the row's own sequence, and get the weight zero.
+// first. The others repeat one that the row sees, and get the weight zero.
 struct alignas(16) RowEntries {
   const uint8_t* recent[kWindowTiles][16][4];  // entry e of a tile is at [e % 16][e / 16]
   uint32_t picked[kPickTiles][16][4];          // the same, as indices into the pool
@@ -122,19 +125,21 @@ struct alignas(16) RowEntries {
       position += ahead, row += ahead;
     }
 #pragma unroll 1
-    for (unsigned entry = thread; entry < window_tiles * kTile; entry += THREADS) {
+    for (unsigned done = 0; done < window_tiles * kTile; done += THREADS) {  // so warps provably stay converged
+      const unsigned entry = done + thread;
       const bool seen = entry < p.window && entry <= position - floor;
-      const unsigned back = seen ? entry : 0;
+      const unsigned back = seen ? entry : 0, seen_by_warp = __popc(__ballot_sync(ALL_LANES, seen));
+      if (entry >= window_tiles * kTile) continue;
       const uint8_t* older = p.ring + slot * p.ring_stride + (position - back) % p.ring_size * kWindowBytes;
       recent[entry / kTile][entry % 16][entry / 16 % 4] =
           back > before ? older : p.fresh + (row - back) * p.fresh_stride;
-      count(entry, seen);
+      count(entry) = seen_by_warp;
     }
 #pragma unroll
     for (int i = 0; i < at.kEach; ++i) {
-      const unsigned entry = thread + i * THREADS, within = max(at.picks[i], 0) & ((1 << p.page_shift) - 1);
+      const unsigned entry = thread + i * THREADS, within = at.entry(i) & ((1 << p.page_shift) - 1);
       picked[entry / kTile][entry % 16][entry / 16 % 4] = min(at.pages[i], p.pages - 1) << p.page_shift | within;
-      count(window_tiles * kTile + entry, at.picks[i] >= 0);
+      count(window_tiles * kTile + entry) = __popc(__ballot_sync(ALL_LANES, at.picks[i] >= 0));
     }
     if (thread < kRopeDim / 4) angles[thread] = own_angles;
     if (thread == 0) counts[window_tiles + kPickTiles][0] = 0;
@@ -173,9 +178,7 @@ struct alignas(16) RowEntries {
   }
 
  private:
-  __device__ __forceinline__ void count(unsigned entry, bool seen) {
-    counts[entry / kTile][entry / 32 % 2] = __popc(__ballot_sync(ALL_LANES, seen));
-  }
+  __device__ __forceinline__ uint8_t& count(unsigned entry) { return counts[entry / kTile][entry / 32 % 2]; }
 };
 
 __device__ __forceinline__ uint32_t word(uint4 words, int index) {

@@ -72,10 +72,10 @@ __device__ __forceinline__ uint32_t head_norm_factors(float mean, float eps) {
   return pack_bf16(factor, factor);
 }
 
-// RoPE on a pair of bfloat16.
+// RoPE on a pair of bfloat16, with the reference's roundings: a query's last bit can move a large logit by 0.03.
 __device__ __forceinline__ void rotate(uint32_t& pair, float cos, float sin) {
   const float2 x = unpack_bf16(pair);
-  pair = pack_bf16(fmaf(x.x, cos, -__fmul_rn(x.y, sin)), fmaf(x.x, sin, __fmul_rn(x.y, cos)));
+  pair = pack_bf16(__fmul_rn(x.x, cos) - __fmul_rn(x.y, sin), __fmul_rn(x.x, sin) + __fmul_rn(x.y, cos));
 }
 
 // RoPE on 8 features, by the cosines and sines in `angles[0]` and `angles[1]`. `sign` is -1 for the way back.

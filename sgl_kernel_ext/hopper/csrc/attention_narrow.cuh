@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "attention_packed.cuh"
+#include "linear_input.cuh"
 
 namespace narrow {
 
@@ -143,7 +144,9 @@ struct Row {
     }
   }
 
-  __device__ __forceinline__ void finish() {
+  // Calls put(head of the block, first feature, eight values) for all that this thread holds.
+  template <typename Put>
+  __device__ __forceinline__ void for_each_result(Put put) {
     const int first = 16 * (8 * own_warp() + lane_g());
     float sinks[2 * kGroups];
 #pragma unroll
@@ -151,26 +154,48 @@ struct Row {
     share(row_sum);
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i) {
-      const int group = i / 2, h = i % 2, head = first_head() + own_head(group) + h;
+      const int group = i / 2, h = i % 2;
       const float4 parts = read<float4>(s.by_warp[own_head(group) + h]);
       const float own_max = h ? row_max[group].y : row_max[group].x;
       const float scale = output_scale(own_max, (parts.x + parts.y) + (parts.z + parts.w), sinks[i]);
       const int at = 4 * group + h;
       const auto pair = [&](int j) { return pack_bf16(acc[j][at] * scale, acc[j][at + 2] * scale); };
-      uint4* out = reinterpret_cast<uint4*>(p.out + (int64_t(blockIdx.x) * p.heads + head) * kHeadDim + first);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         uint4 eight = {pair(4 * half), pair(4 * half + 1), pair(4 * half + 2), pair(4 * half + 3)};
         if (first >= kRopeStart) rotate(eight, s.entries.angles + (first - kRopeStart) / 4 + 2 * half, -1.0f);
-        if (head < p.heads) out[half] = eight;
+        put(own_head(group) + h, first + 8 * half, eight);
       }
+    }
+  }
+
+  __device__ __forceinline__ void finish(bf16* out) {
+    bf16* heads = out + (int64_t(blockIdx.x) * p.heads + first_head()) * kHeadDim;
+    for_each_result([&](int head, int first, uint4 eight) {
+      if (first_head() + head < p.heads) *reinterpret_cast<uint4*>(heads + head * kHeadDim + first) = eight;
+    });
+  }
+
+  // For a block with all the row's heads. A warp has one chunk of each, which its lanes swap where the queries were.
+  __device__ __forceinline__ void finish(const NextInput& out) {
+    uint4* results = reinterpret_cast<uint4*>(s.queries);
+    for_each_result([&](int head, int first, uint4 eight) { results[(head * kHeadDim + first) / 8] = eight; });
+    __syncwarp();
+#pragma unroll
+    for (int first = 0; first < HEADS; first += 4) {
+      const int chunk = (first + threadIdx.x % 32 / 8) * (kHeadDim / CHUNK) + own_warp();
+      ChunkShare<> values;
+#pragma unroll
+      for (int piece = 0; piece < values.PIECES; ++piece)
+        values.set(piece, results[(chunk * CHUNK + values.offset(piece)) / 8]);
+      out.store(chunk, blockIdx.x, values);
     }
   }
 };
 
 // The grid is [rows, shares of HEADS heads].
-template <int HEADS>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm) attend(const __grid_constant__ Params p) {
+template <int HEADS, typename Out>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm) attend(const __grid_constant__ Params p, Out out) {
   extern __shared__ __align__(1024) uint8_t memory[];
   Row<HEADS> row{p, *reinterpret_cast<Shared<HEADS>*>(memory)};
   pdl_launch_dependents();
@@ -183,7 +208,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) attend(const __grid_co
     __syncthreads();
     row.locate(segment);
   }
-  row.finish();
+  row.finish(out);
 }
 
 }  // namespace narrow

@@ -225,9 +225,9 @@ struct Block {
       else if (threadIdx.x < HEADS) find_output_scale(threadIdx.x);
       if (!s.entries.continues()) break;
     }
+    cluster_wait();  // until every block has its weights, copies may be reading this one's
     __syncthreads();
     if (warpgroup >= kOwnTiles) store(acc);
-    cluster_wait();  // until every block has its weights, copies may be reading this one's
   }
 };
 

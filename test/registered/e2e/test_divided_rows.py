@@ -17,7 +17,7 @@ GOLDENS = {name: shortened(golden, 6) for name, golden in text_goldens().items()
 DRAFTS = ("--speculative-algorithm", "DSPARK", "--speculative-verify", "static")
 
 
-@nightly_on_cpu("test_two_groups_of_two_ranks", "test_v4")
+@nightly_on_cpu("test_two_groups_of_two_ranks", "test_beside_long_prompts_that_run_layer_by_layer", "test_v4")
 class TestDividedRows(unittest.TestCase):
     def check(self, cases, *flags, **options):
         env = {SUBSTITUTE_VARIABLE: "testkit.dividing_scheduler", "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -39,6 +39,10 @@ class TestDividedRows(unittest.TestCase):
         asks = {"len700": (0, {}), "len301": (1, ROUTING), "len33": (0, PROMPT_LOGPROBS), "len3": (1, {})}
         cases = [(GOLDENS[name], {"routed_dp_rank": group, **own}) for name, (group, own) in asks.items()]
         self.check(cases, "--tp-size", 4, "--attn-dp-size", 2, "--ep-size", 2, "--chunked-prefill-size", 666)
+
+    def test_beside_long_prompts_that_run_layer_by_layer(self):
+        cases = [(GOLDENS["len700"], {}), (GOLDENS["len33"], PROMPT_LOGPROBS), (GOLDENS["len301"], ROUTING)]
+        self.check(cases, "--tp-size", 2, "--expert-config", '{"gpu_experts": 90}', "--chunked-prefill-size", 100)
 
     def test_v4(self):
         *others, longest = sorted(V4_GOLDENS.values(), key=lambda golden: len(golden.input_ids))

@@ -54,6 +54,7 @@ TINY = Layer(heads=8, width=128, rope=32, window=32, ring=32, top_k=16, per_page
 ODD = Layer(heads=6, width=96, rope=16, window=40, ring=47, top_k=36, ratio=1, per_page=3, sharpness=4.0)
 REAL = Layer()
 V4 = Layer(ratio=4, form=MixedFormat(kept=64), q_eps=1e-6)
+TINY_V4 = replace(TINY, rope=64, form=V4.form, q_eps=V4.q_eps)
 V4_UNPICKED = replace(V4, top_k=None, ratio=128, per_page=2)
 # Like the published model's extremes: logits near 100 from varied signs or from one, and outputs of several hundred.
 EXTREMES = [{"sharpness": 40.0}, {"sharpness": 0.07, "size": 150.0, "same_sign": True}]
@@ -251,21 +252,21 @@ class TestPortable(AttentionCase):
         return portable.attend
 
     def test_small_shapes(self):
-        for layer in (TINY, ODD, replace(TINY, top_k=0)):
+        for layer in (TINY, ODD, replace(TINY, top_k=0), TINY_V4, replace(TINY_V4, top_k=None, ratio=4)):
             self.check(layer, SHORT)
 
     def test_blocks(self):
-        for layer in (TINY, ODD, REAL) if DEVICE == "cuda" else (TINY, ODD):
+        for layer in (TINY, ODD, REAL, V4) if DEVICE == "cuda" else (TINY, ODD, TINY_V4):
             self.check_blocks(portable.attend_block, layer)
 
     def test_a_row_gets_the_same_bits_alone(self):
-        for layer, sequences in [(TINY, MIXED), (REAL, MIXED), (replace(REAL, heads=8), MIXED)] * (DEVICE == "cuda"):
-            self.check_rows_alone(layer, sequences, (1, 16, 17))
+        for layer in (TINY, REAL, replace(REAL, heads=8), V4, V4_UNPICKED) * (DEVICE == "cuda"):
+            self.check_rows_alone(layer, MIXED, (1, 16, 17))
         self.check_rows_alone(TINY, [(70, 3, 0)], [1])
 
     @unittest.skipUnless(DEVICE == "cuda", "needs a GPU")
     def test_long_sequences(self):
-        for layer in (TINY, ODD, REAL, *(replace(REAL, **changes) for changes in EXTREMES)):
+        for layer in (TINY, ODD, REAL, V4, V4_UNPICKED, *(replace(REAL, **changes) for changes in EXTREMES)):
             self.check(layer, MIXED)
 
     @unittest.skipUnless(DEVICE == "cuda", "needs a GPU")
@@ -354,12 +355,14 @@ class TestHopper(AttentionCase):
 
     def test_projecting_at_once_changes_no_bit(self):
         links = Ops({"attend": hopper.attend, "linear": linear.linear, "grouped_linear": linear.grouped_linear})
-        down, up = (linear.prepare_fp8(fp8_weight(*shape)) for shape in [(8192, 4096), (5120, 8192)])
-        for sequences in (SHORT, decoding(100), [(900, 129, 0)], MIXED, [(0, 1100, 0)]):
-            inputs = make_inputs(self.real, sequences)
+        cases = [(8, sequences) for sequences in (SHORT, decoding(100), [(900, 129, 0)], MIXED, [(0, 1100, 0)])]
+        for groups, sequences in [*cases, (2, [(0, 2100, 0)]), (1, [(700, 4100, 0)])]:
+            shapes = [(1024 * groups, 4096), (5120, 1024 * groups)]
+            down, up = (linear.prepare_fp8(fp8_weight(*shape)) for shape in shapes)
+            inputs = make_inputs(replace(self.real, heads=8 * groups), sequences)
             for round_input in (True, False):
                 with self.subTest(rows=len(inputs[0]), round_input=round_input):
-                    projection = reference.HeadProjection(8, down, up, round_input)
+                    projection = reference.HeadProjection(groups, down, up, round_input)
                     fused = replayed(hopper.attend_and_project, *inputs[:7], projection, *inputs[7:])
                     self.assertTrue(torch.equal(fused, links.attend_and_project(*inputs[:7], projection, *inputs[7:])))
 
