@@ -54,7 +54,7 @@ class TritonCompiler:
             if len(running) >= len(os.sched_getaffinity(0)):
                 multiprocessing.connection.wait(running)
             # A fork inherits the kernel and its constants, which cannot all be pickled.
-            job = multiprocessing.get_context("fork").Process(target=self._compile, args=(fn.jit_function, compile))
+            job = multiprocessing.get_context("fork").Process(target=self._cache, args=(fn.jit_function, compile))
             job.start()
             self.jobs[fn.jit_function, key] = job
         return True
@@ -65,13 +65,16 @@ class TritonCompiler:
             job.join()
         return [kernel.__name__ for (kernel, _), job in self.jobs.items() if job.exitcode]
 
-    def _compile(self, kernel: Any, launch: dict[str, Any]) -> None:
+    def compile(self, kernel: Any, launch: dict[str, Any]) -> Any:
         options = json.loads(launch["specialization_data"])["options"]
         options = {name: tuple(value) if isinstance(value, list) else value for name, value in options.items()}
         source = triton.compiler.ASTSource(kernel, launch["signature"], launch["constants"], launch["configs"][0])
-        compiled = triton.compile(source, self._target, options)
+        return triton.compile(source, self._target, options)
+
+    def _cache(self, kernel: Any, launch: dict[str, Any]) -> None:
+        compiled = self.compile(kernel, launch)
         with contextlib.suppress(AssertionError, OSError):  # the launcher links to the driver, which may be absent
-            CudaLauncher(source, compiled.metadata)
+            CudaLauncher(compiled.src, compiled.metadata)
 
 
 @contextlib.contextmanager

@@ -1,81 +1,120 @@
-"""Attention straight from the packed records. A program serves some heads of one row, a tile of entries at a time."""
+"""Attention straight from the packed records. A program serves some heads of one row, a tile of entries at a time.
+
+The tiling depends on the chip and the number of heads alone, so a row is summed in one order in every step,
+whether one kernel streams its tiles or two share the work.
+"""
+
+import math
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_kernel_ext.formats import Q8, RecordFormat
-from sgl_kernel_ext.portable.formats import (
-    decode_e2m1,
-    decode_e4m3,
-    decode_e8m0,
-    dot_bf16,
-    rotate,
-    round_bf16,
-    to_bf16,
-    unpack_nibbles,
+from sgl_kernel_ext.formats import Q8, MixedFormat, RecordFormat
+from sgl_kernel_ext.portable.entries import (
+    SPAN,
+    Records,
+    load_entries,
+    locate,
+    piece_owners,
+    records_of,
+    window_entries,
 )
-from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
+from sgl_kernel_ext.portable.formats import dot_bf16, rotate, round_bf16, to_bf16
+from sgl_kernel_ext.portable.launch import chip, loop_bound, pdl_launch, pdl_wait
+from sgl_kernel_ext.portable.unpack import SHRINK
 from sgl_kernel_ext.reference.attention import Picked
 from sgl_kernel_ext.rows import Recent, Rows
 
-_TILE = tl.constexpr(32)
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_MAX_SPREAD_TILES = 256  # of a whole step. So few are scored side by side, and a second kernel then weighs them
+_OWN_HEADS, _OWN_FEATURES = 16, 64  # of a program of that kernel
 
 
 @triton.jit
-def _load_bytes(records: tl.tensor, seen: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    columns = tl.arange(0, BLOCK)[None, :]
-    return tl.load(records[:, None] + columns, seen[:, None] & (columns < COUNT), other=0)
+def _logits(q: tl.tensor, entries: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """In base 2, for a tile whose first `count` entries are seen."""
+    dots = dot_bf16(q, tl.trans(entries), tl.zeros([q.shape[0], entries.shape[0]], tl.float32))
+    return tl.where(tl.arange(0, entries.shape[0]) < count, dots * (WIDTH**-0.5 * _LOG2_E * SHRINK), -float("inf"))
 
 
 @triton.jit
-def _scaled(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    blocks = tl.reshape(codes, [_TILE, scales.shape[1], codes.shape[1] // scales.shape[1]])
-    return to_bf16(tl.reshape(blocks * scales[:, :, None], codes.shape))
+def _empty_state(HEADS: tl.constexpr, FEATURES: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Of the online softmax. The first tile holds a fresh record, so the maximum is finite from then on."""
+    row_max = tl.full([HEADS], -float("inf"), tl.float32)
+    return row_max, tl.zeros([HEADS], tl.float32), tl.zeros([HEADS, FEATURES], tl.float32)
 
 
 @triton.jit
-def _load_q8(records: tl.tensor, seen: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """[tile] addresses -> [tile, BLOCK] values, which are zero where unseen."""
-    codes = _load_bytes(records, seen, WIDTH, BLOCK)
-    scales = _load_bytes(records + WIDTH, seen, WIDTH // 32, BLOCK // 32)
-    return _scaled(decode_e4m3(codes), decode_e8m0(scales))
+def _weigh(logits: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> tl.tuple:
+    """A tile's weights, the factor for what came before them, and the new maximum and sum."""
+    new_max = tl.maximum(row_max, tl.max(logits, 1))
+    weights, rescale = tl.exp2(logits - new_max[:, None]), tl.exp2(row_max - new_max)
+    # Summed in fixed point, so that it does not matter which thread holds which.
+    steps = tl.sum((weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000, 1)
+    return to_bf16(weights), rescale, new_max, tl.fma(row_sum, rescale, steps.to(tl.float32) * 2.0**-23)
 
 
 @triton.jit
-def _load_q4c(records: tl.tensor, seen: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    codes = unpack_nibbles(_load_bytes(records, seen, WIDTH // 2, BLOCK // 2))
-    scales = _load_bytes(records + WIDTH // 2, seen, WIDTH // 16, BLOCK // 16)
-    return _scaled(decode_e2m1(codes), decode_e4m3(scales))
-
-
-@triton.jit
-def _online_softmax(
-    q: tl.tensor,
-    entries: tl.tensor,
-    seen: tl.tensor,
+def _result(
     row_max: tl.tensor,
     row_sum: tl.tensor,
     acc: tl.tensor,
+    sinks: tl.tensor,
+    angles: tl.tensor,
+    turning: tl.tensor,
+    ROPE: tl.constexpr,
+) -> tl.tensor:
+    """bfloat16 [heads, features], with the rotation undone. `turning` numbers features from the first that turns."""
+    total = row_sum + tl.exp2(tl.fma(sinks, _LOG2_E, -row_max))
+    values = round_bf16(acc * (1.0 / total * SHRINK)[:, None])
+    return to_bf16(rotate(values, angles, turning, ROPE, True))
+
+
+@triton.jit
+def _attend_to(q: tl.tensor, entries: tl.tensor, count: tl.tensor, state: tl.tuple, WIDTH: tl.constexpr) -> tl.tuple:
+    row_max, row_sum, acc = state
+    weights, rescale = tl.zeros([q.shape[0], entries.shape[0]], tl.bfloat16), tl.full([q.shape[0]], 1.0, tl.float32)
+    # Always true. If Triton saw one dot feed the other, it would give the whole first one to every group of warps.
+    if count != -1:
+        weights, rescale, row_max, row_sum = _weigh(_logits(q, entries, count, WIDTH), row_max, row_sum)
+    return row_max, row_sum, dot_bf16(weights, entries, acc * rescale[:, None])
+
+
+@triton.jit
+def _prepare_queries(
+    q: tl.tensor,
+    out: tl.tensor,
+    real: tl.tensor,
+    eps: float | None,
+    angles: tl.tensor,
     WIDTH: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One tile of the online softmax. The first tile holds a fresh record, so `row_max` is finite from then on."""
-    logits = dot_bf16(q, tl.trans(entries), tl.zeros([q.shape[0], _TILE], tl.float32))
-    logits = tl.where(seen[None, :], logits * WIDTH**-0.5, -float("inf"))
-    new_max = tl.maximum(row_max, tl.max(logits, 1))
-    weights, rescale = tl.exp(logits - new_max[:, None]), tl.exp(row_max - new_max)
-    acc = dot_bf16(to_bf16(weights), entries, acc * rescale[:, None])
-    return new_max, row_sum * rescale + tl.sum(weights, 1), acc
+    ROPE: tl.constexpr,
+) -> None:
+    """From the heads at `q` [heads, 1] to those at `out`. Only rotated features are written, or with `eps` all."""
+    turning = tl.arange(0, triton.next_power_of_2(ROPE))[None, :]
+    turned = tl.load(q + WIDTH - ROPE + turning, real & (turning < ROPE), other=0.0).to(tl.float32)
+    if eps is not None:
+        columns = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
+        values = tl.load(q + columns, real & (columns < WIDTH), other=0.0).to(tl.float32)
+        mean = round_bf16(tl.sum(round_bf16(values * values), 1, keep_dims=True) * (1.0 / WIDTH))
+        inverse_rms = round_bf16(tl.rsqrt(round_bf16(mean + eps)))
+        tl.store(out + columns, to_bf16(values * inverse_rms), real & (columns < WIDTH - ROPE))
+        turned = round_bf16(turned * inverse_rms)
+    turned = to_bf16(rotate(turned, angles, turning, ROPE, False))
+    tl.store(out + WIDTH - ROPE + turning, turned, real & (turning < ROPE))
 
 
 @triton.jit(
     do_not_specialize=["field_stride", "page_table_stride"],
-    do_not_specialize_on_alignment=["row_table", "page_table", "picks", "sink"],
+    do_not_specialize_on_alignment=["row_table", "page_table", "picks", "sink", "fresh", "ring", "pool"],
 )
 def _attend(
     q: tl.tensor,
     q_stride: int,
+    q_eps: float | None,
     sink: tl.tensor,
     rope: tl.tensor,
     row_table: tl.tensor,
@@ -84,14 +123,8 @@ def _attend(
     fresh_stride: int,
     ring: tl.tensor,
     ring_stride: int,
+    window_form: Records,
     out: tl.tensor,
-    pool: tl.tensor,
-    page_table: tl.tensor,
-    page_table_stride: int,
-    picks: tl.tensor,
-    picks_stride: int,
-    PER_PAGE: tl.constexpr,
-    TOP_K: tl.constexpr,
     WINDOW: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     RING: tl.constexpr,
@@ -99,51 +132,143 @@ def _attend(
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
-    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
     PDL: tl.constexpr,
+    POOL_STAGES: tl.constexpr = 1,
+    pool: tl.tensor | None = None,
+    entry_form: Any = None,  # its `Records`
+    page_table: tl.tensor | None = None,
+    page_table_stride: int = 0,
+    PER_PAGE: tl.constexpr = 1,
+    RATIO: tl.constexpr = 1,
+    picks: tl.tensor | None = None,
+    picks_stride: int = 0,
+    places: tl.tensor | None = None,
+    TOP_K: tl.constexpr = 0,
+    scored: tl.tuple | None = None,
 ) -> None:
-    row, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
-    columns = tl.arange(0, BLOCK)[None, :]
-    inside, features = (heads[:, None] < HEADS) & (columns < WIDTH), heads[:, None] * WIDTH + columns
+    """With `scored`, a program only unpacks and scores the tile that the grid's second axis numbers."""
+    BLOCK: tl.constexpr = max(triton.next_power_of_2(WIDTH), SPAN)
+    PARTS: tl.constexpr = triton.cdiv(HEADS, HEAD_BLOCK)
+    row = (tl.program_id(0) // PARTS).to(tl.int64)
+    heads, columns = tl.program_id(0) % PARTS * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), tl.arange(0, BLOCK)[None, :]
+    real, inside = heads[:, None] < HEADS, (heads[:, None] < HEADS) & (columns < WIDTH)
+    q, out = q + row * q_stride + heads[:, None] * WIDTH, out + (row * HEADS + heads[:, None]) * WIDTH
     sinks = tl.load(sink + heads, heads < HEADS, other=0.0)
     pdl_wait(PDL)
     position, slot = tl.load(row_table + row), tl.load(row_table + field_stride + row).to(tl.int64)
     before, floor = tl.load(row_table + 2 * field_stride + row), tl.load(row_table + 4 * field_stride + row)
-    angles, rope_features = rope + position.to(tl.int64) * ROPE, columns - (WIDTH - ROPE)
-    query = tl.load(q + row * q_stride + features, inside, other=0.0).to(tl.float32)
-    query = to_bf16(rotate(query, angles, rope_features, ROPE, False))
+    angles = rope + position.to(tl.int64) * ROPE
+    pooled = 0
+    if pool is not None:
+        pages, pooled = page_table + slot * page_table_stride, (position + 1) // RATIO
+    if picks is not None:
+        picks, ranks = picks + row * picks_stride, tl.arange(0, triton.next_power_of_2(TOP_K))
+        pick = tl.load(picks + ranks, ranks < TOP_K, other=-1)
+        pooled = tl.sum((pick >= 0).to(tl.int32))
+    if places is not None:  # all are located at once, which takes a dependent load out of every tile
+        places += tl.program_id(0).to(tl.int64) * TOP_K
+        tl.store(places + ranks, locate(pages, pick, pick >= 0, PER_PAGE), pick >= 0)
+    # Queries change by way of `out`. Loaded whole, they go straight to shared memory.
+    _prepare_queries(q, out, real, q_eps, angles, WIDTH, ROPE)
+    tl.debug_barrier()
+    unchanged = columns < (WIDTH - ROPE if q_eps is None else 0)
+    query = tl.load(tl.where(unchanged, q + columns, out + columns), inside, other=0.0)
 
     newest = row
     if BLOCK_ROWS > 0:  # every row of a block sees what its last one would
         first = row - row % BLOCK_ROWS
-        position, slot = (
-            tl.load(row_table + first) + BLOCK_ROWS - 1,
-            tl.load(row_table + field_stride + first).to(tl.int64),
-        )
+        position = tl.load(row_table + first) + BLOCK_ROWS - 1
+        slot = tl.load(row_table + field_stride + first).to(tl.int64)
         newest, before, floor = first + BLOCK_ROWS - 1, BLOCK_ROWS - 1, 0
 
-    row_max = tl.full([HEAD_BLOCK], -float("inf"), tl.float32)
-    row_sum, acc = tl.zeros([HEAD_BLOCK], tl.float32), tl.zeros([HEAD_BLOCK, BLOCK], tl.float32)
-    for start in range(0, WINDOW, _TILE):
-        back = start + tl.arange(0, _TILE)
-        seen = (back < WINDOW) & (back <= position - floor)
-        older = ring + slot * ring_stride + (position - back) % RING * (WIDTH + WIDTH // 32)
-        records = tl.where(back <= before, fresh + (newest - back) * fresh_stride, older)
-        entries = _load_q8(records, seen, WIDTH, BLOCK)
-        row_max, row_sum, acc = _online_softmax(query, entries, seen, row_max, row_sum, acc, WIDTH)
-    if TOP_K > 0:
-        for start in range(0, TOP_K, _TILE):
-            if tl.load(picks + row * picks_stride + start) >= 0:
-                ranks = start + tl.arange(0, _TILE)
-                pick = tl.load(picks + row * picks_stride + ranks, ranks < TOP_K, other=-1)
-                seen = pick >= 0
-                page = tl.load(page_table + slot * page_table_stride + pick // PER_PAGE, seen, other=0).to(tl.int64)
-                records = pool + (page * PER_PAGE + pick % PER_PAGE) * (WIDTH // 2 + WIDTH // 16)
-                entries = _load_q4c(records, seen, WIDTH, BLOCK)
-                row_max, row_sum, acc = _online_softmax(query, entries, seen, row_max, row_sum, acc, WIDTH)
+    recent = tl.minimum(position - floor + 1, WINDOW)
+    window = fresh + newest * fresh_stride, fresh_stride, ring + slot * ring_stride, position, before, recent
+    within = piece_owners(TILE, BLOCK)
 
-    result = round_bf16(acc / (row_sum + tl.exp(sinks - row_max))[:, None])
-    tl.store(out + row * (HEADS * WIDTH) + features, to_bf16(rotate(result, angles, rope_features, ROPE, True)), inside)
+    if scored is not None:
+        tile_counts, all_logits, all_entries = scored
+        tile, window_tiles = tl.program_id(1), tl.cdiv(recent, TILE)
+        tiles = window_tiles + tl.cdiv(pooled, TILE)
+        tl.store(tile_counts + tl.program_id(0), tiles, tile == 0)
+        if tile < tiles:
+            count, entries = recent - tile * TILE, tl.zeros([TILE, BLOCK], tl.bfloat16)
+            if tile < window_tiles:
+                entries = window_entries(window, tile * TILE + within, window_form, RING, BLOCK)
+            elif pool is not None:
+                start = (tile - window_tiles) * TILE
+                count, numbers = pooled - start, start + within
+                if picks is not None:
+                    numbers = tl.load(picks + numbers, within < count)
+                records = pool + locate(pages, numbers, within < count, PER_PAGE).to(tl.int64) * entry_form.size
+                entries = load_entries(records, within < count, entry_form, BLOCK)
+            tile += tl.program_id(0) * tl.num_programs(1)
+            tl.store(all_entries + (tile * TILE + tl.arange(0, TILE)[:, None]) * BLOCK + columns, entries)
+            logit_rows = tile * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+            tl.store(all_logits + logit_rows * TILE + tl.arange(0, TILE), _logits(query, entries, count, WIDTH))
+    else:
+        state = _empty_state(HEAD_BLOCK, BLOCK)
+        for start in range(0, loop_bound(recent), TILE):
+            entries = window_entries(window, start + within, window_form, RING, BLOCK)
+            state = _attend_to(query, entries, recent - start, state, WIDTH)
+        if pool is not None:
+            for start in tl.range(0, loop_bound(pooled), TILE, num_stages=POOL_STAGES):
+                numbers = start + within
+                seen = numbers < pooled
+                place = locate(pages, numbers, seen, PER_PAGE) if picks is None else tl.load(places + numbers, seen, 0)
+                entries = load_entries(pool + place.to(tl.int64) * entry_form.size, seen, entry_form, BLOCK)
+                state = _attend_to(query, entries, pooled - start, state, WIDTH)
+        row_max, row_sum, acc = state
+        tl.store(out + columns, _result(row_max, row_sum, acc, sinks, angles, columns - (WIDTH - ROPE), ROPE), inside)
+
+
+@triton.jit(do_not_specialize=["most_tiles"], do_not_specialize_on_alignment=["positions", "sink"])
+def _attend_to_scored(
+    scored: tl.tuple,
+    most_tiles: int,
+    sink: tl.tensor,
+    rope: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    ROPE: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+    OWN_HEADS: tl.constexpr,
+    FEATURES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """The rest of `_attend`, for some of the heads and features of one of its programs."""
+    BLOCK: tl.constexpr = max(triton.next_power_of_2(WIDTH), SPAN)
+    PARTS: tl.constexpr = triton.cdiv(HEADS, HEAD_BLOCK)
+    tile_counts, all_logits, all_entries = scored
+    row, within = tl.program_id(0) // PARTS, tl.arange(0, TILE)
+    own = tl.program_id(1) * OWN_HEADS + tl.arange(0, OWN_HEADS)
+    heads = tl.program_id(0) % PARTS * HEAD_BLOCK + own
+    columns = tl.program_id(2) * FEATURES + tl.arange(0, FEATURES)[None, :]
+    sinks = tl.load(sink + heads, heads < HEADS, other=0.0)
+    pdl_wait(PDL)
+    angles = rope + tl.load(positions + row).to(tl.int64) * ROPE
+    row_max, row_sum, acc = _empty_state(OWN_HEADS, FEATURES)
+    first = tl.program_id(0) * most_tiles
+    for tile in range(loop_bound(first), loop_bound(first + tl.load(tile_counts + tl.program_id(0)))):
+        logits = tl.load(all_logits + (tile * HEAD_BLOCK + own[:, None]) * TILE + within)
+        entries = tl.load(all_entries + (tile * TILE + within[:, None]) * BLOCK + columns)
+        weights, rescale, row_max, row_sum = _weigh(logits, row_max, row_sum)
+        acc = dot_bf16(weights, entries, acc * rescale[:, None])
+    values = _result(row_max, row_sum, acc, sinks, angles, columns - (WIDTH - ROPE), ROPE)
+    inside = (heads[:, None] < HEADS) & (columns < WIDTH)
+    tl.store(out + (row * HEADS + heads[:, None]) * WIDTH + columns, values, inside)
+
+
+def _tiling(heads: int, width: int, form: RecordFormat) -> dict[str, int]:
+    """Only Hopper has the shared memory, and reads MMA operands from it, for the large tiles."""
+    most, stages, pool_stages = (64, 3, 5) if chip().major == 9 else (32, 1, 1)
+    if isinstance(form, MixedFormat):  # its bfloat16 part would be buffered at a whole tile's width
+        stages = pool_stages = 1
+    sizes = {"HEAD_BLOCK": min(max(triton.next_power_of_2(heads), _OWN_HEADS), most), "TILE": most}
+    return sizes | {"num_warps": 8 if width > 128 else 4, "num_stages": stages, "POOL_STAGES": pool_stages}
 
 
 def _launch(
@@ -154,28 +279,38 @@ def _launch(
     recent: Recent,
     window: int,
     picked: Picked | None,
+    form: RecordFormat,
+    q_eps: float | None,
     block_rows: int,
 ) -> Tensor:
-    count, heads, width = q.shape
-    out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
-    block, head_block = triton.next_power_of_2(width), 16 if heads <= 16 else 32
-    strided = [(x, x.stride(0)) for x in (rows.table, recent.fresh, recent.ring)]
-    paged: tuple[Tensor | int | None, ...] = (None, None, 0, None, 0, 1, 0)
+    (count, heads, width), out = q.shape, q.new_empty(q.shape)
+    options: dict[str, object] = {**(tiling := _tiling(heads, width, form)), **pdl_launch()}
+    head_block, tile = tiling["HEAD_BLOCK"], tiling["TILE"]
+    programs, tiles, picks = count * -(-heads // head_block), -(-(window + block_rows) // tile), None
     if picked:
         pool, table, picks = picked.entries.pool, picked.entries.page_table, picked.picks
-        paged = (pool, table, table.stride(0), picks, picks.stride(0), pool.shape[1], picks.shape[1])
-    _attend[count, triton.cdiv(heads, head_block)](
-        *(q, q.stride(0), sink, rope, *strided[0], *strided[1], *strided[2], out, *paged),
-        WINDOW=window + block_rows,
-        BLOCK_ROWS=block_rows,
-        RING=recent.ring.shape[1],
-        ROPE=2 * rope.shape[1],
-        HEADS=heads,
-        WIDTH=width,
-        HEAD_BLOCK=head_block,
-        BLOCK=block,
-        num_warps=8 if block > 128 else 4,
-        num_stages=1,
+        options |= {"pool": pool, "entry_form": records_of(picked.form, width, pool), "page_table": table}
+        options |= {"page_table_stride": table.stride(0), "PER_PAGE": pool.shape[1]}
+        tiles += -(-(table.shape[1] * pool.shape[1] if picks is None else picks.shape[1]) // tile)
+        if picks is None:
+            options["RATIO"] = picked.entries.ratio
+        else:
+            options |= {"picks": picks, "picks_stride": picks.stride(0), "TOP_K": picks.shape[1]}
+    strided = (each for x in (rows.table, recent.fresh, recent.ring) for each in (x, x.stride(0)))
+    sizes = 2 * rope.shape[1], heads, width
+    arguments = (q, q.stride(0), q_eps, sink, rope, *strided, records_of(form, width, recent.fresh, recent.ring), out)
+    arguments += (window + block_rows, block_rows, recent.ring.shape[1], *sizes)
+    if programs * tiles > _MAX_SPREAD_TILES:
+        places = None if picks is None else picks.new_empty(programs, picks.shape[1], dtype=torch.int32)
+        _attend[(programs,)](*arguments, places=places, **options)
+        return out
+    block = max(triton.next_power_of_2(width), SPAN.value)
+    logits = q.new_empty(programs, tiles, head_block, tile, dtype=torch.float32)
+    scored = q.new_empty(programs, dtype=torch.int32), logits, q.new_empty(programs, tiles, tile, block)
+    _attend[programs, tiles](*arguments, scored=scored, **options)
+    _attend_to_scored[programs, head_block // _OWN_HEADS, -(-width // _OWN_FEATURES)](
+        *(scored, tiles, sink, rope, rows.positions, out, *sizes, head_block, tile, _OWN_HEADS, _OWN_FEATURES),
+        num_stages=6,
         **pdl_launch(),
     )
     return out
@@ -192,8 +327,7 @@ def attend(
     form: RecordFormat = Q8,
     q_eps: float | None = None,
 ) -> Tensor:
-    assert (form, q_eps) == (Q8, None)
-    return _launch(q, sink, rope, rows, recent, window, picked, 0)
+    return _launch(q, sink, rope, rows, recent, window, picked, form, q_eps, 0)
 
 
 def attend_block(
@@ -207,5 +341,4 @@ def attend_block(
     form: RecordFormat = Q8,
     q_eps: float | None = None,
 ) -> Tensor:
-    assert (form, q_eps) == (Q8, None)
-    return _launch(q, sink, rope, rows, recent, window, None, block)
+    return _launch(q, sink, rope, rows, recent, window, None, form, q_eps, block)

@@ -1,165 +1,167 @@
-"""The routed experts in Triton: weights are dequantised in registers, straight from the checkpoint's layout."""
+"""The routed experts: each expert's routes are listed, and a program multiplies one tile of such a list."""
+
+import math
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.cuda.streams import Event
 
-from sgl_kernel_ext.portable.formats import (
-    decode_e2m1,
-    decode_e8m0,
-    dot_bf16,
-    round_bf16,
-    round_q8,
-    to_bf16,
-    unpack_nibbles,
-)
+from sgl_kernel_ext.portable.formats import to_bf16
 from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
+from sgl_kernel_ext.portable.packed_gemm import Tiling, multiply, pitch, stage
 from sgl_kernel_ext.weights import Fp4Experts
 
 _SCAN = tl.constexpr(1024)  # routes or inputs that `_prepare` handles at once
-_STEP = tl.constexpr(64)  # inputs per step of a GEMM
-_FEW_ROUTES, _MANY_ROUTES = 16, 128  # in a tile
-_UP_COLUMNS, _DOWN_COLUMNS = 32, 64
+_ACTIVATIONS = tl.constexpr(1024)  # of a program
+_TILINGS = {  # by the most routes to an expert, on average
+    5: Tiling(64, 8, 256, 4, 4),
+    10: Tiling(128, 16, 256, 4, 3),
+    96: Tiling(128, 64, 128, 4, 4),
+    200: Tiling(128, 128, 128, 8, 4),
+    math.inf: Tiling(128, 256, 128, 8, 3),
+}
 
 
 @triton.jit
-def _list_routes(chosen: tl.tensor, routes: tl.tensor, expert: tl.tensor, listed: tl.tensor) -> None:
-    """Write how many routes chose `expert`, and then those routes."""
+def _list_routes(chosen: tl.tensor, routes: tl.tensor, expert: tl.tensor, listed: tl.tensor) -> tl.tensor:
+    """Write the routes that chose `expert`, and return their count."""
     count, first = 0, 0
     while first < routes:
         route = first + tl.arange(0, _SCAN)
         mine = tl.load(chosen + route, route < routes, other=-1) == expert
-        tl.store(listed + count + tl.cumsum(mine.to(tl.int32)), route, mine)
+        tl.store(listed + count + tl.cumsum(mine.to(tl.int32)) - 1, route, mine)
         count += tl.sum(mine.to(tl.int32))
         first += _SCAN
-    tl.store(listed, count)
+    return count
 
 
-@triton.jit(do_not_specialize=["stride", "rows", "lowest", "experts"], do_not_specialize_on_alignment=["x", "chosen"])
+@triton.jit(do_not_specialize=["routes", "lowest", "experts"], do_not_specialize_on_alignment=["chosen"])
 def _prepare(
     x: tl.tensor,
-    stride: tl.tensor,
+    stride: int,
     chosen: tl.tensor,
+    counts: tl.tensor,
     lists: tl.tensor,
-    rounded: tl.tensor,
-    rows: tl.tensor,
-    lowest: tl.tensor,
-    experts: tl.tensor,
-    TOP_K: tl.constexpr,
+    staged: tl.tensor,
+    routes: int,
+    lowest: int,
+    experts: int,
     HIDDEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RUN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program per expert lists its routes, and one per row rounds it."""
+    """A program per expert lists its routes, and the others stage the rows."""
+    PARTS: tl.constexpr = triton.cdiv(HIDDEN, _SCAN)
+    program = tl.program_id(0)
     pdl_wait(PDL)
-    program = tl.program_id(0).to(tl.int64)
     if program < experts:
-        _list_routes(chosen, rows * TOP_K, lowest + program, lists + program * (rows * TOP_K + 1))
+        listed = lists + program.to(tl.int64) * routes
+        tl.store(counts + program, _list_routes(chosen, routes, lowest + program, listed))
     else:
-        row = program - experts
-        for first in range(0, HIDDEN, _SCAN):
-            column = first + tl.arange(0, _SCAN // 32)[:, None] * 32 + tl.arange(0, 32)
-            values = tl.load(x + row * stride + column, column < HIDDEN, other=0.0).to(tl.float32)
-            tl.store(rounded + row * HIDDEN + column, to_bf16(round_q8(values)), column < HIDDEN)
+        row = ((program - experts) // PARTS).to(tl.int64)
+        columns = (program - experts) % PARTS * _SCAN + tl.arange(0, _SCAN)[None, :]
+        values = tl.load(x + row * stride + columns, columns < HIDDEN, other=0.0)
+        stage(values, staged + row * pitch(HIDDEN), columns, HIDDEN, BLOCK, 4, RUN)
 
 
 @triton.jit
-def _multiply(
-    sources: tl.tensor, codes: tl.tensor, scales: tl.tensor, outputs: tl.tensor, INPUTS: tl.constexpr
-) -> tl.tensor:
-    """Rows `outputs` of a matrix times the rows that start at `sources`: float32 [outputs, sources]."""
-    sums = tl.zeros((outputs.shape[0], sources.shape[0]), tl.float32)
-    for first in range(0, INPUTS, _STEP):
-        column = first + tl.arange(0, _STEP)[:, None]
-        pair = first // 2 + tl.arange(0, _STEP // 2)
-        block = first // 32 + tl.arange(0, _STEP // 32)
-        inputs = tl.load(sources + column, column < INPUTS, other=0.0)
-        packed = tl.load(codes + outputs[:, None] * (INPUTS // 2) + pair, pair < INPUTS // 2, other=0)
-        scale = tl.load(scales + outputs[:, None] * (INPUTS // 32) + block, block < INPUTS // 32, other=0)
-        blocks = tl.reshape(decode_e2m1(unpack_nibbles(packed)), (outputs.shape[0], _STEP // 32, 32))
-        matrix = tl.reshape(blocks * decode_e8m0(scale)[:, :, None], (outputs.shape[0], _STEP))
-        sums = dot_bf16(to_bf16(matrix), inputs, sums)
-    return sums
-
-
-@triton.jit
-def _own_share(
-    lists: tl.tensor, places: tl.tensor | None, routes: tl.tensor, COLUMNS: tl.constexpr, PDL: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Waits for the lists. Returns the place of a program's expert, its list of routes, their count, and columns."""
-    pdl_wait(PDL)
-    expert = tl.program_id(1).to(tl.int64)
-    listed = lists + expert * (routes + 1)
-    if places is not None:
-        expert = tl.load(places + expert).to(tl.int64)
-    return expert, listed + 1, tl.load(listed), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-
-
-@triton.jit
-def _tile_of_routes(
-    listed: tl.tensor, count: tl.tensor, first: tl.tensor, ROUTES: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The listed routes from `first` on, and which of them exist."""
-    place = first + tl.arange(0, ROUTES)
-    return tl.load(listed + place, place < count, other=0).to(tl.int64), place < count
-
-
-@triton.jit(do_not_specialize=["routes"], do_not_specialize_on_alignment=["weights", "places"])
-def _up(
-    rounded: tl.tensor,
-    lists: tl.tensor,
-    places: tl.tensor | None,
-    weights: tl.tensor,
+def _multiply_tile(
+    staged: tl.tensor,
+    listed: tl.tensor,
+    count: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
-    inner: tl.tensor,
-    routes: tl.tensor,
-    limit: tl.tensor,
-    TOP_K: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    INNER: tl.constexpr,
-    ROUTES: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    PDL: tl.constexpr,
+    out: tl.tensor,
+    ROUTES_PER_ROW: tl.constexpr,
+    WIDTH: tl.constexpr,
+    INPUTS: tl.constexpr,
+    RUN: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
-    """One Q8 block of the weighted activations, for all routes of one expert."""
-    expert, listed, count, column = _own_share(lists, places, routes, COLUMNS, PDL)
-    outputs = expert * 2 * INNER + tl.interleave(column, column + INNER)
-    first = 0
-    while first < count:
-        route, real = _tile_of_routes(listed, count, first, ROUTES)
-        first += ROUTES
-        sums = round_bf16(_multiply(rounded + route // TOP_K * HIDDEN, codes, scales, outputs, HIDDEN))
-        gate, value = tl.split(tl.reshape(tl.trans(sums), (ROUTES, COLUMNS, 2)))
-        gate = tl.where(gate > limit, limit, gate)
-        value = tl.where(value > limit, limit, tl.where(value < -limit, -limit, value))
-        weighted = round_bf16(tl.load(weights + route)[:, None] * (gate / (1 + tl.exp(-gate)) * value))
-        tl.store(inner + route[:, None] * INNER + column, to_bf16(round_q8(weighted)), real[:, None])
+    real = tl.arange(0, ROWS) < count
+    routes = tl.load(listed + tl.arange(0, ROWS), real, other=0)
+    columns = tl.program_id(0) % triton.cdiv(WIDTH, OUTPUTS) * OUTPUTS + tl.arange(0, OUTPUTS)
+    outputs = tl.minimum(columns, WIDTH - 1)
+    codes, scales = codes + outputs * (INPUTS // 2), scales + outputs * (INPUTS // 32)
+    sums = multiply(codes, scales, staged, routes // ROUTES_PER_ROW, real, 4, INPUTS, DEPTH, RUN)
+    tl.store(out + routes.to(tl.int64) * WIDTH + columns[:, None], to_bf16(sums), real & (columns[:, None] < WIDTH))
 
 
 @triton.jit(do_not_specialize=["routes"], do_not_specialize_on_alignment=["places"])
-def _down(
-    inner: tl.tensor,
+def _grouped_gemm(
+    staged: tl.tensor,
+    counts: tl.tensor,
     lists: tl.tensor,
     places: tl.tensor | None,
     codes: tl.tensor,
     scales: tl.tensor,
     out: tl.tensor,
-    routes: tl.tensor,
-    HIDDEN: tl.constexpr,
-    INNER: tl.constexpr,
-    ROUTES: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    routes: int,
+    EXPERTS: tl.constexpr,
+    ROUTES_PER_ROW: tl.constexpr,
+    WIDTH: tl.constexpr,
+    INPUTS: tl.constexpr,
+    RUN: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Some columns of the output, for all routes of one expert."""
-    expert, listed, count, column = _own_share(lists, places, routes, COLUMNS, PDL)
-    outputs = expert * HIDDEN + tl.minimum(column, HIDDEN - 1)
-    first = 0
-    while first < count:
-        route, real = _tile_of_routes(listed, count, first, ROUTES)
-        first += ROUTES
-        sums = tl.trans(_multiply(inner + route * INNER, codes, scales, outputs, INNER))
-        tl.store(out + route[:, None] * HIDDEN + column, to_bf16(sums), real[:, None] & (column < HIDDEN))
+    """Tiles of routes are numbered through all experts' lists, and programs past the last one end at once."""
+    experts, tile = tl.arange(0, triton.next_power_of_2(EXPERTS)), tl.program_id(0) // triton.cdiv(WIDTH, OUTPUTS)
+    pdl_wait(PDL)
+    tiles = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, other=0), ROWS)
+    earlier = tl.cumsum(tiles) <= tile
+    expert = tl.sum(earlier.to(tl.int32)).to(tl.int64)
+    if expert < EXPERTS:
+        first = (tile - tl.sum(tl.where(earlier, tiles, 0))) * ROWS
+        listed, count = lists + expert * routes + first, tl.load(counts + expert) - first
+        place = expert if places is None else tl.load(places + expert).to(tl.int64)
+        tensors = (
+            staged,
+            listed,
+            count,
+            codes + place * (WIDTH * INPUTS // 2),
+            scales + place * (WIDTH * INPUTS // 32),
+        )
+        if ROWS >= 128 and count <= ROWS // 4:
+            _multiply_tile(*tensors, out, ROUTES_PER_ROW, WIDTH, INPUTS, RUN, OUTPUTS, ROWS // 4, DEPTH)
+        else:
+            _multiply_tile(*tensors, out, ROUTES_PER_ROW, WIDTH, INPUTS, RUN, OUTPUTS, ROWS, DEPTH)
+
+
+@triton.jit(do_not_specialize_on_alignment=["weights"])
+def _activate(
+    both: tl.tensor,
+    weights: tl.tensor,
+    limit: float,
+    staged: tl.tensor,
+    INNER: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RUN: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Stage the weighted SwiGLU of `both` [routes, 2 * INNER]. Routes to absent experts hold anything."""
+    PARTS: tl.constexpr = triton.cdiv(INNER, _ACTIVATIONS)
+    route = (tl.program_id(0) // PARTS).to(tl.int64)
+    columns = tl.program_id(0) % PARTS * _ACTIVATIONS + tl.arange(0, _ACTIVATIONS)[None, :]
+    pdl_wait(PDL)
+    gate = tl.load(both + route * (2 * INNER) + columns, columns < INNER, other=0.0).to(tl.float32)
+    value = tl.load(both + route * (2 * INNER) + INNER + columns, columns < INNER, other=0.0).to(tl.float32)
+    gate = tl.where(gate > limit, limit, gate)
+    value = tl.where(value > limit, limit, tl.where(value < -limit, -limit, value))
+    weighted = to_bf16(tl.load(weights + route) * (gate / (1 + tl.exp(-gate)) * value))
+    stage(weighted, staged + route * pitch(INNER), columns, INNER, BLOCK, 4, RUN)
+
+
+def plan(mean: float) -> Tiling:
+    """For the number of routes that an expert can expect."""
+    return next(tiling for most, tiling in _TILINGS.items() if mean <= most).fitted(4)
 
 
 def experts(
@@ -172,21 +174,46 @@ def experts(
     first: int,
     total: int,
     places: Tensor | None = None,
+    down_ready: Event | None = None,
 ) -> Tensor:
     (rows, hidden), top_k, routes = x.shape, chosen.shape[1], chosen.numel()
-    count, inner_width = len(up.codes if places is None else places), up.codes.shape[1] // 2
-    lists = chosen.new_empty(count, routes + 1)
-    rounded, inner, out = x.new_empty(rows, hidden), x.new_empty(routes, inner_width), x.new_empty(rows, top_k, hidden)
-    tile = _FEW_ROUTES if routes <= 2 * _FEW_ROUTES * total else _MANY_ROUTES
-    sizes = {"HIDDEN": hidden, "INNER": inner_width, "ROUTES": tile, **pdl_launch()}
-    _prepare[(count + rows,)](
-        x, x.stride(0), chosen.contiguous(), lists, rounded, rows, first, count, top_k, hidden, **pdl_launch()
+    count, inner = len(up.codes if places is None else places), up.codes.shape[1] // 2
+    counts, lists = chosen.new_empty(count), chosen.new_empty(count, routes)
+    tiling = plan(routes / total)
+
+    def options(inputs: int) -> dict[str, Any]:
+        return {"RUN": tiling.run(inputs), **pdl_launch()}
+
+    def gemm(staged: Tensor, routes_per_row: int, weight: Fp4Experts, inputs: int) -> Tensor:
+        width = weight.codes.shape[1]
+        out, tiles = x.new_empty(routes, width), min(routes, count + routes // tiling.ROWS)
+        _grouped_gemm[(tiles * -(-width // tiling.OUTPUTS),)](
+            *(staged, counts, lists, places, weight.codes, weight.scales, out, routes),
+            *(count, routes_per_row, width, inputs),
+            **tiling._asdict() | options(inputs),
+        )
+        return out
+
+    staged, activations = x.new_empty(rows, pitch(hidden)), x.new_empty(routes, pitch(inner))
+    _prepare[(count + rows * -(-hidden // _SCAN.value),)](
+        x,
+        x.stride(0),
+        chosen.contiguous(),
+        counts,
+        lists,
+        staged,
+        routes,
+        first,
+        count,
+        hidden,
+        up.input_block,
+        **options(hidden),
     )
-    _up[inner_width // _UP_COLUMNS, count](
-        rounded, lists, places, weights.contiguous(), up.codes, up.scales, inner, routes, float(limit), top_k,
-        COLUMNS=_UP_COLUMNS, **sizes,
-    )  # fmt: skip
-    _down[triton.cdiv(hidden, _DOWN_COLUMNS), count](
-        inner, lists, places, down.codes, down.scales, out, routes, COLUMNS=_DOWN_COLUMNS, **sizes
+    _activate[(routes * -(-inner // _ACTIVATIONS.value),)](
+        *(gemm(staged, top_k, up, hidden), weights.contiguous(), float(limit), activations, inner, down.input_block),
+        num_warps=2,
+        **options(inner),
     )
-    return out
+    if down_ready:
+        down_ready.wait()
+    return gemm(activations, 1, down, inner).view(rows, top_k, hidden)

@@ -97,13 +97,6 @@ def pack_nibbles(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def unpack_nibbles(packed: tl.tensor) -> tl.tensor:
-    """uint8 [..., n / 2] -> [..., n]."""
-    packed = packed.to(tl.int32)
-    return tl.interleave(packed & 0xF, packed >> 4)
-
-
-@triton.jit
 def _peak(blocks: tl.tensor, LEAST: tl.constexpr) -> tl.tensor:
     return tl.maximum(tl.max(tl.abs(blocks), -1, keep_dims=True), LEAST)
 
@@ -178,7 +171,9 @@ def rotate(
     even, odd = tl.split(tl.reshape(x, x.shape[:-1] + [x.shape[-1] // 2, 2]))
     if INVERSE:
         sin = -sin
-    return round_bf16(tl.where(turns, tl.interleave(even * cos - odd * sin, even * sin + odd * cos), x))
+    # Left to itself, the compiler could fuse the other product in another kernel.
+    turned = tl.interleave(tl.fma(even, cos, -(odd * sin)), tl.fma(even, sin, odd * cos))
+    return round_bf16(tl.where(turns, turned, x))
 
 
 @triton.jit

@@ -6,15 +6,15 @@ operand. Hopper's two kinds of MMA give the same bits; later GPUs get one kind, 
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_kernel_ext.portable.formats import decode_e4m3, decode_e8m0, dot_bf16, to_bf16
-from sgl_kernel_ext.portable.launch import loop_bound, pdl_launch, pdl_wait
+from sgl_kernel_ext.portable.formats import dot_bf16, to_bf16
+from sgl_kernel_ext.portable.launch import chip, loop_bound, pdl_launch, pdl_wait
 
 _MIN_SEGMENT = 512
 _SPLIT_PROGRAMS = 256  # that segments should give one row
@@ -43,15 +43,13 @@ _MANY_UNSEGMENTED = _Tiling(128, 256, 64, warps=8, stages=3)  # one accumulator 
 
 
 @triton.jit
-def fp8_values(
-    codes: tl.tensor, scales: tl.tensor, outputs: tl.tensor, first: tl.tensor, inputs: int, DEPTH: tl.constexpr
-) -> tl.tensor:
-    """float32 [outputs, DEPTH] of an FP8 weight, from input `first` on, and zero past the last input."""
-    columns, blocks = first + tl.arange(0, DEPTH), first // 32 + tl.arange(0, DEPTH // 32)
-    outputs = outputs.to(tl.int64)[:, None]
-    values = decode_e4m3(tl.load(codes + outputs * inputs + columns, columns < inputs, other=0))
-    scale = decode_e8m0(tl.load(scales + outputs // 32 * (inputs // 32) + blocks, blocks < inputs // 32, other=0))
-    return tl.reshape(tl.reshape(values, [values.shape[0], DEPTH // 32, 32]) * scale[:, :, None], values.shape)
+def place_tile(row_count: int, outputs: int, OUTPUTS: tl.constexpr, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The rows and the outputs of the tile that the grid's first axis numbers. Both may run past their ends."""
+    band_tiles = _BAND * tl.cdiv(outputs, OUTPUTS)
+    top, in_band = tl.program_id(0) // band_tiles * _BAND, tl.program_id(0) % band_tiles
+    height = tl.minimum(tl.cdiv(row_count, ROWS) - top, _BAND)
+    rows = ((top + in_band % height) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    return rows, in_band // height * OUTPUTS + tl.arange(0, OUTPUTS)
 
 
 @triton.jit
@@ -64,11 +62,10 @@ def _gemm(
     x: tl.tensor,
     row_stride: int,
     weight: tl.tensor,
-    scales: tl.tensor | None,
     out: tl.tensor,
     row_count: int,
     inputs: int,
-    share: int,
+    outputs: int,
     segment_steps: int,
     steps: int,
     OUTPUTS: tl.constexpr,
@@ -78,26 +75,17 @@ def _gemm(
     SEGMENTED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The grid is (tiles, splits, groups). A group has `share` outputs, and `out` is [rows, splits, groups, share]."""
-    tile, split, group = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    band_tiles = _BAND * tl.cdiv(share, OUTPUTS)
-    top, in_band = tile // band_tiles * _BAND, tile % band_tiles
-    height = tl.minimum(tl.cdiv(row_count, ROWS) - top, _BAND)
-    rows = ((top + in_band % height) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[None, :]
-    within = in_band // height * OUTPUTS + tl.arange(0, OUTPUTS)
-    outputs = group * share + tl.minimum(within, share - 1)
-    x += rows * row_stride + group * inputs
+    """The grid is (tiles, splits), and `out` is [rows, splits, outputs]."""
+    rows, own = place_tile(row_count, outputs, OUTPUTS, ROWS)
+    split, rows, own = tl.program_id(1), rows[None, :], own[:, None]
+    x += rows * row_stride
+    weight += tl.minimum(own, outputs - 1).to(tl.int64) * inputs
     total, sums = tl.zeros([OUTPUTS, ROWS], tl.float32), tl.zeros([OUTPUTS, ROWS], tl.float32)
     if not PRELOAD:
         pdl_wait(PDL)
     for step in range(1 if PRELOAD else loop_bound(steps)):
-        first = (split * steps + step) * DEPTH
-        columns = first + tl.arange(0, DEPTH)
-        if scales is None:
-            weights = tl.load(weight + outputs.to(tl.int64)[:, None] * inputs + columns, columns < inputs, other=0.0)
-        else:
-            # Before Hopper, Triton reorders K for operands that it can trace to 8-bit loads. A reduction hides those.
-            weights = to_bf16(tl.max(fp8_values(weight, scales, outputs, first, inputs, DEPTH)[:, :, None], 2))
+        columns = (split * steps + step) * DEPTH + tl.arange(0, DEPTH)
+        weights = tl.load(weight + columns, columns < inputs, other=0.0)
         if PRELOAD:
             pdl_wait(PDL)
         values = tl.load(x + columns[:, None], (columns[:, None] < inputs) & (rows < row_count), other=0.0)
@@ -106,8 +94,8 @@ def _gemm(
             if (step + 1) % segment_steps == 0:
                 total += sums
                 sums = tl.zeros_like(sums)
-    out += ((rows * tl.num_programs(1) + split) * tl.num_programs(2) + group) * share + within[:, None]
-    _store(out, total if SEGMENTED else sums, (rows < row_count) & (within[:, None] < share))
+    out += (rows * tl.num_programs(1) + split) * outputs + own
+    _store(out, total if SEGMENTED else sums, (rows < row_count) & (own < outputs))
 
 
 @triton.jit
@@ -144,53 +132,45 @@ def segment_count(outputs: int, inputs: int) -> int:
 
 @functools.cache
 def _preloaded_tilings() -> list[_Tiling]:
-    up_to_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() <= (9, 0)
+    up_to_hopper = chip().major <= 9
     return [_PRELOADED._replace(outputs=32), _PRELOADED] if up_to_hopper else [_PRELOADED]
 
 
-def _tiling(rows: int, share: int, segments: int, can_preload: bool) -> _Tiling:
+def _tiling(rows: int, outputs: int, segments: int, can_preload: bool) -> _Tiling:
     for preloaded in _preloaded_tilings() if can_preload else ():
-        if preloaded.tiles(rows, share) * segments <= _SPLIT_PROGRAMS:
+        if preloaded.tiles(rows, outputs) * segments <= _SPLIT_PROGRAMS:
             return preloaded
     if rows <= _FEW.rows:
         return _FEW
-    if share <= _NARROW.outputs:
+    if outputs <= _NARROW.outputs:
         return _NARROW
     if rows <= _SOME.rows:
         return _SOME
     return _MANY if segments > 1 or rows <= _MANY.rows else _MANY_UNSEGMENTED
 
 
-def plan(rows: int, outputs: int, inputs: int, groups: int = 1, preload: bool = False) -> tuple[_Tiling, int]:
+def plan(rows: int, outputs: int, inputs: int, preload: bool = False) -> tuple[_Tiling, int]:
     """The tiling, and the number of splits."""
-    share, segments = outputs // groups, segment_count(outputs, inputs)
+    segments = segment_count(outputs, inputs)
     can_preload = preload and segments > 1 and _segment_length(outputs, inputs) == _PRELOADED.depth
-    tiling = _tiling(rows, share, segments, can_preload)
-    splits = tiling.stages == 1 or tiling == _NARROW or tiling.tiles(rows, share) * groups < _ENOUGH_PROGRAMS
+    tiling = _tiling(rows, outputs, segments, can_preload)
+    splits = tiling.stages == 1 or tiling == _NARROW or tiling.tiles(rows, outputs) < _ENOUGH_PROGRAMS
     return tiling, segments if splits else 1
 
 
-def split_gemm(
-    x: Tensor,
-    weight: Tensor,
-    dtype: torch.dtype,
-    *,
-    scales: Tensor | None = None,
-    groups: int = 1,
-    preload: bool = False,
-) -> Tensor:
-    """[rows, groups * inputs] by a weight [outputs, inputs] -> [rows, splits, outputs], for `sum_splits`.
+def split_gemm(x: Tensor, weight: Tensor, dtype: torch.dtype, *, preload: bool = False) -> Tensor:
+    """[rows, inputs] by a weight [outputs, inputs] -> [rows, splits, outputs], for `sum_splits`.
 
-    The weight is bfloat16, or FP8 codes with their `scales`. Several splits are float32, and a single one `dtype`.
-    `preload` allows reading the weight before earlier kernels end, so none of them may write it.
+    Several splits are float32, and a single one `dtype`. `preload` allows reading the weight before earlier kernels
+    end, so none of them may write it.
     """
     rows, (outputs, inputs) = len(x), weight.shape
-    tiling, splits = plan(rows, outputs, inputs, groups, preload)
-    share, segments = outputs // groups, segment_count(outputs, inputs)
+    tiling, splits = plan(rows, outputs, inputs, preload)
+    segments = segment_count(outputs, inputs)
     segment_steps = triton.cdiv(min(_segment_length(outputs, inputs), inputs), tiling.depth)
     out = x.new_empty(rows, splits, outputs, dtype=dtype if splits == 1 else torch.float32)
-    _gemm[tiling.tiles(rows, share), splits, groups](
-        *(x, x.stride(0), weight, scales, out, rows, inputs, share, segment_steps, segments // splits * segment_steps),
+    _gemm[tiling.tiles(rows, outputs), splits](
+        *(x, x.stride(0), weight, out, rows, inputs, outputs, segment_steps, segments // splits * segment_steps),
         *(tiling.outputs, tiling.rows, tiling.depth),
         PRELOAD=tiling.stages == 1,
         SEGMENTED=splits < segments,
@@ -201,9 +181,9 @@ def split_gemm(
     return out
 
 
-def gemm(x: Tensor, weight: Tensor, dtype: torch.dtype, **options: Any) -> Tensor:
+def gemm(x: Tensor, weight: Tensor, dtype: torch.dtype, *, preload: bool = False) -> Tensor:
     """`split_gemm`, summed: [rows, outputs]."""
-    partials = split_gemm(x, weight, dtype, **options)
+    partials = split_gemm(x, weight, dtype, preload=preload)
     rows, splits, outputs = partials.shape
     if splits == 1:
         return partials[:, 0]

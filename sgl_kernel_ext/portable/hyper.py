@@ -116,6 +116,24 @@ def hyper_mix(streams: Tensor, weights: HyperWeights) -> Tensor:
     return mix
 
 
+@triton.jit
+def _read_weights(streams: tl.tuple, reader: tl.tuple, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """`reference.hyper.read_weights` of one row's streams."""
+    fn, base, scale, eps, norm_eps = reader
+    COPIES: tl.constexpr = len(streams)
+    squares = tl.zeros(columns.shape, tl.float32)
+    for i in tl.static_range(COPIES):
+        squares += streams[i].to(tl.float32) * streams[i].to(tl.float32)
+    inverse_rms = tl.rsqrt(tl.sum(squares) * (1.0 / (COPIES * WIDTH)) + norm_eps)
+    shares: tl.tuple = ()
+    for j in tl.static_range(COPIES):
+        terms = tl.zeros(columns.shape, tl.float32)
+        for i in tl.static_range(COPIES):
+            terms += streams[i] * tl.load(fn + (j * COPIES + i) * WIDTH + columns, columns < WIDTH, other=0.0)
+        shares += (tl.sigmoid(tl.sum(terms) * inverse_rms * tl.load(scale) + tl.load(base + j)) + eps,)
+    return shares
+
+
 @triton.jit(do_not_specialize_on_alignment=["mix"])
 def _step(
     streams: tl.tensor,
@@ -125,12 +143,13 @@ def _step(
     eps: float,
     written: tl.tensor | None,
     read: tl.tensor | None,
+    reader: tl.tuple | None,
     COPIES: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Writes if it has an `output`, and reads if it has a `norm`."""
+    """Writes if it has an `output`, and reads if it has a `norm`: by the mix, or else by its `reader`."""
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = columns < WIDTH
     mix += row * ((2 + COPIES) * COPIES)
@@ -145,19 +164,22 @@ def _step(
     shares: tl.tuple = ()
     for i in tl.static_range((2 + COPIES) * COPIES if output is not None else COPIES):
         shares += (tl.load(mix + i),)
+    current = old
     if output is not None:
         result = tl.load(output + row * WIDTH + columns, inside, other=0.0).to(tl.float32)
-    total = tl.zeros([BLOCK], tl.float32)
-    for j in tl.static_range(COPIES):
-        stream = old[j]
-        if output is not None:
+        current = ()
+        for j in tl.static_range(COPIES):
             new = shares[COPIES + j] * result
             for i in tl.static_range(COPIES):
                 new += shares[(2 + i) * COPIES + j] * old[i].to(tl.float32)
-            stream = to_bf16(new)
-            tl.store(written + places + j * WIDTH, stream, inside)
-        total += shares[j] * stream.to(tl.float32)
+            current += (to_bf16(new),)
+            tl.store(written + places + j * WIDTH, current[j], inside)
+    if reader is not None:
+        shares = _read_weights(current, reader, columns, WIDTH)
     if norm is not None:
+        total = tl.zeros([BLOCK], tl.float32)
+        for j in tl.static_range(COPIES):
+            total += shares[j] * current[j].to(tl.float32)
         tl.store(read + row * WIDTH + columns, normalize(round_bf16(total), weight, eps, WIDTH), inside)
 
 
@@ -169,10 +191,12 @@ def _launch_step(
     norm: Tensor | None = None,
     eps: float = 0.0,
     read: Tensor | None = None,
+    reader: HyperWeights | None = None,
 ) -> None:
     rows, copies, width = streams.shape
     tensors = (streams.contiguous(), output, mix.contiguous(), norm, eps, written, read)
-    _step[(rows,)](*tensors, copies, **row_options(width, per_warp=1024), **pdl_launch())
+    own = reader and (reader.fn, reader.base, reader.scale, reader.eps, reader.norm_eps)
+    _step[(rows,)](*tensors, own, copies, **row_options(width, per_warp=1024), **pdl_launch())
 
 
 def hyper_write(streams: Tensor, output: Tensor, mix: Tensor) -> Tensor:
@@ -190,6 +214,14 @@ def hyper_read(streams: Tensor, mix: Tensor, norm: Tensor, eps: float) -> Tensor
 def hyper_step(streams: Tensor, output: Tensor, mix: Tensor, norm: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     written, read = streams.new_empty(streams.shape), output.new_empty(output.shape)
     _launch_step(streams, mix, output.contiguous(), written, norm, eps, read)
+    return written, read
+
+
+def hyper_enter(
+    streams: Tensor, output: Tensor, mix: Tensor, norm: Tensor, eps: float, reader: HyperWeights
+) -> tuple[Tensor, Tensor]:
+    written, read = streams.new_empty(streams.shape), output.new_empty(output.shape)
+    _launch_step(streams, mix, output.contiguous(), written, norm, eps, read, reader)
     return written, read
 
 

@@ -6,21 +6,15 @@ import triton.language as tl
 from torch import Tensor
 
 from sgl_kernel_ext.formats import Q4I
-from sgl_kernel_ext.portable.formats import (
-    decode_e2m1,
-    decode_e8m0,
-    rotate,
-    round_bf16,
-    round_q4i,
-    to_bf16,
-    unpack_nibbles,
-)
-from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
+from sgl_kernel_ext.portable.formats import dot_bf16, hadamard, rotate, round_bf16, round_q4i, to_bf16
+from sgl_kernel_ext.portable.launch import loop_bound, pdl_launch, pdl_wait
+from sgl_kernel_ext.portable.packed_gemm import Tiling, byte_shifts, mma_order, weight_tile
+from sgl_kernel_ext.portable.unpack import SHRINK
 from sgl_kernel_ext.reference.indexer import Candidates
 from sgl_kernel_ext.rows import Paged, Rows
 
 _QUERY_BLOCKS = 32  # quantisation blocks that one program rounds
-_SCORE_TILE = 64
+_SCORE_TILE = 128
 _SCORE_PROGRAMS = 2048  # few rows are split among about this many
 _PICK_TILE = 1024
 
@@ -36,6 +30,7 @@ def _index_queries(
     DIM: tl.constexpr,
     ROPE: tl.constexpr,
     BLOCKS: tl.constexpr,
+    HADAMARD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
@@ -46,17 +41,28 @@ def _index_queries(
     x = tl.load(q + row * q_stride + starts + within, inside, other=0.0).to(tl.float32)
     angles = rope + tl.load(positions + row).to(tl.int64) * ROPE
     rotated = rotate(x, angles, starts % DIM - (DIM - ROPE) + within, ROPE, False)
+    if HADAMARD:
+        rotated = tl.reshape(hadamard(tl.reshape(rotated, [BLOCKS * 32 // DIM, DIM])), x.shape)
     tl.store(out + row * (HEADS * DIM) + starts + within, to_bf16(round_q4i(rotated)), inside)
 
 
 def index_queries(q: Tensor, rope: Tensor, rows: Rows, hadamard: bool = False) -> Tensor:
-    assert not hadamard
     count, heads, dim = q.shape
     out = q.new_empty(q.shape)
     q = q.flatten(1)
     grid = (count, triton.cdiv(heads * dim, _QUERY_BLOCKS * Q4I.block))
     _index_queries[grid](
-        q, rope, rows.positions, out, q.stride(0), heads, dim, 2 * rope.shape[1], _QUERY_BLOCKS, **pdl_launch()
+        q,
+        rope,
+        rows.positions,
+        out,
+        q.stride(0),
+        heads,
+        dim,
+        2 * rope.shape[1],
+        _QUERY_BLOCKS,
+        hadamard,
+        **pdl_launch(),
     )
     return out
 
@@ -70,33 +76,15 @@ def _seen_columns(visible: tl.tensor, columns: tl.tensor, SIZE: tl.constexpr) ->
 
 
 @triton.jit
-def _entries(columns: tl.tensor, blocks: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def _entries(columns: tl.tensor, blocks: tl.tensor, mask: tl.tensor | None, SIZE: tl.constexpr) -> tl.tensor:
     if SIZE:
-        columns = tl.maximum(tl.load(blocks + columns // SIZE, mask, other=0), 0) * SIZE + columns % SIZE
+        columns = tl.maximum(tl.load(blocks + columns // SIZE, mask), 0) * SIZE + columns % SIZE
     return columns
 
 
-@triton.jit
-def _load_keys(records: tl.tensor, seen: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
-    """Pointers to Q4I records [tile] -> float32 [tile, PADDED], zero where unseen or past DIM."""
-    blocks = tl.arange(0, PADDED // 32)[None, :, None]
-    records, mask = records[:, None, None], seen[:, None, None] & (blocks < DIM // 32)
-    codes = tl.load(records + blocks * 16 + tl.arange(0, 16)[None, None, :], mask, other=0)
-    scales = tl.load(records + DIM // 2 + blocks, mask, other=0)
-    return tl.reshape(decode_e2m1(unpack_nibbles(codes)) * decode_e8m0(scales), (seen.shape[0], PADDED))
-
-
 @triton.jit(
-    do_not_specialize=[
-        "weights_stride",
-        "table_stride",
-        "blocks_stride",
-        "scores_stride",
-        "columns",
-        "ratio",
-        "per_page",
-    ],
-    do_not_specialize_on_alignment=["weights", "positions", "slots", "blocks"],
+    do_not_specialize=["weights_stride", "table_stride", "blocks_stride", "scores_stride", "columns", "ratio"],
+    do_not_specialize_on_alignment=["weights", "positions", "slots", "blocks", "pool"],
 )
 def _index_scores(
     queries: tl.tensor,
@@ -113,35 +101,38 @@ def _index_scores(
     scores_stride: tl.tensor,
     columns: tl.tensor,
     ratio: tl.tensor,
-    per_page: tl.tensor,
+    PER_PAGE: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
+    RUN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    RECORD: tl.constexpr = DIM // 2 + DIM // 32
     pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
     seen = _seen_columns((tl.load(positions + row) + 1) // ratio, columns, SIZE)
-    start = tl.program_id(1) * TILE
-    if start < seen:
+    first = tl.program_id(1) * TILE
+    if first < seen:
         heads, features = tl.arange(0, PADDED_HEADS), tl.arange(0, PADDED_DIM)
-        mask = (heads[None, :] < HEADS) & (features[:, None] < DIM)
-        query = tl.load(queries + (row * HEADS + heads[None, :]) * DIM + features[:, None], mask, other=0.0)
+        mask = (heads[:, None] < HEADS) & (features < DIM)
+        query = tl.load(queries + (row * HEADS + heads[:, None]) * DIM + features, mask, other=0.0)
+        query, shifts = tl.trans(mma_order(query, 4, RUN)), byte_shifts(queries)
         weight = tl.load(weights + row * weights_stride + heads, heads < HEADS, other=0.0)
-        weight = round_bf16(weight.to(tl.float32) * (HEADS * DIM) ** -0.5)
+        weight = round_bf16(weight.to(tl.float32) * (HEADS * DIM) ** -0.5) * SHRINK
         pages = page_table + tl.load(slots + row).to(tl.int64) * table_stride
-        while start < seen:
+        for start in range(loop_bound(first), loop_bound(seen), loop_bound(tl.num_programs(1) * TILE)):
             own = start + tl.arange(0, TILE)
-            entries = _entries(own, blocks + row * blocks_stride, own < seen, SIZE)
-            places = tl.load(pages + entries // per_page, own < seen, other=0).to(tl.int64) * per_page
-            keys = _load_keys(pool + (places + entries % per_page) * (DIM // 32 * 17), own < seen, DIM, PADDED_DIM)
-            dots = tl.dot(keys, query.to(tl.float32))  # TF32 holds Q4I values exactly
+            entries = _entries(tl.minimum(own, seen - 1), blocks + row * blocks_stride, None, SIZE)
+            places = tl.load(pages + entries // PER_PAGE).to(tl.int64) * PER_PAGE + entries % PER_PAGE
+            records = pool + places * RECORD
+            keys = weight_tile(records, records + DIM // 2, 0, shifts, 4, DIM, PADDED_DIM, RUN, RECORD & -RECORD)
+            dots = dot_bf16(keys, query, tl.zeros([TILE, PADDED_HEADS], tl.float32))
             summed = tl.sum(tl.maximum(dots, 0.0) * weight[None, :], 1)
             tl.store(scores + row * scores_stride + own, to_bf16(summed), own < seen)
-            start += tl.num_programs(1) * TILE
 
 
 def empty_scores(queries: Tensor, columns: int) -> Tensor:
@@ -163,9 +154,11 @@ def index_scores(
         HEADS=heads,
         DIM=dim,
         PADDED_HEADS=max(16, triton.next_power_of_2(heads)),
-        PADDED_DIM=triton.next_power_of_2(dim),
+        PADDED_DIM=max(128, triton.next_power_of_2(dim)),
         SIZE=size,
         TILE=_SCORE_TILE,
+        RUN=Tiling(_SCORE_TILE, 16, 128, 4, 1).run(dim),
+        num_stages=1,  # pipelined, it takes twice as long
         **pdl_launch(),
     )
     return scores

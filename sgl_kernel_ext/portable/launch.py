@@ -1,4 +1,4 @@
-"""What Triton kernels do differently by where they run: programmatic dependent launch, and interpreted loops."""
+"""What depends on where Triton kernels run: tilings, programmatic dependent launch, and interpreted loops."""
 
 import functools
 from typing import Any
@@ -9,11 +9,18 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from sgl_kernel_ext import pdl
+from sgl_kernel_ext.gpu import Gpu
+
+
+@functools.cache
+def chip() -> Gpu:
+    """What tilings depend on. The interpreter takes an H100's."""
+    return Gpu.of(torch.device("cuda")) if torch.cuda.is_available() else Gpu()
 
 
 @functools.cache
 def _has_pdl() -> bool:
-    return torch.cuda.is_available() and torch.version.hip is None and torch.cuda.get_device_capability() >= (9, 0)
+    return torch.cuda.is_available() and torch.version.hip is None and chip().major >= 9
 
 
 def pdl_launch() -> dict[str, Any]:

@@ -5,55 +5,87 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_kernel_ext.portable.formats import round_q8, to_bf16
-from sgl_kernel_ext.portable.gemm import fp8_values, gemm
-from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
+from sgl_kernel_ext.portable.formats import to_bf16
+from sgl_kernel_ext.portable.gemm import gemm, place_tile
+from sgl_kernel_ext.portable.launch import chip, pdl_launch, pdl_wait
+from sgl_kernel_ext.portable.packed_gemm import Tiling, multiply, pitch, stage
 from sgl_kernel_ext.weights import Fp8Weight
 
-_MAX_PACKED_ROWS = 128  # beyond this, it pays to dequantise the weights once
-
-
-@triton.jit(do_not_specialize=["row_stride", "group_stride"], do_not_specialize_on_alignment=["x"])
-def _gather_input(
-    x: tl.tensor,
-    out: tl.tensor,
-    row_stride: int,
-    group_stride: int,
-    GROUPS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    ROUND: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    row, group = (tl.program_id(0) // GROUPS).to(tl.int64), tl.program_id(0) % GROUPS
-    inputs = (tl.program_id(1) * 32 + tl.arange(0, 32))[:, None] * 32 + tl.arange(0, 32)
-    pdl_wait(PDL)
-    values = tl.load(x + row * row_stride + group * group_stride + inputs, inputs < INPUTS, other=0.0)
-    if ROUND:
-        values = to_bf16(round_q8(values.to(tl.float32)))
-    tl.store(out + (row * GROUPS + group) * INPUTS + inputs, values, inputs < INPUTS)
+_STAGED = tl.constexpr(2048)  # inputs of a program
+_LARGE_TILINGS = Tiling(128, 256, 64, 8, 4), Tiling(128, 128, 64, 4, 4)
 
 
 @triton.jit
-def _dequantize(codes: tl.tensor, scales: tl.tensor, out: tl.tensor, inputs: int, PDL: tl.constexpr) -> None:
-    outputs, first = tl.program_id(0) * 32 + tl.arange(0, 32), tl.program_id(1) * 128
-    values = fp8_values(codes, scales, outputs, first, inputs, 128)
-    columns = first + tl.arange(0, 128)
+def _stage_input(
+    x: tl.tensor,
+    row_stride: int,
+    group_stride: int,
+    staged: tl.tensor,
+    GROUPS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RUN: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    PARTS: tl.constexpr = triton.cdiv(INPUTS, _STAGED)
+    vector = (tl.program_id(0) // PARTS).to(tl.int64)
+    columns = tl.program_id(0) % PARTS * _STAGED + tl.arange(0, _STAGED)[None, :]
+    x += vector // GROUPS * row_stride + vector % GROUPS * group_stride
     pdl_wait(PDL)
-    tl.store(out + outputs.to(tl.int64)[:, None] * inputs + columns, to_bf16(values), columns < inputs)
+    values = tl.load(x + columns, columns < INPUTS, other=0.0)
+    stage(values, staged + vector * pitch(INPUTS), columns, INPUTS, BLOCK, 8, RUN)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _fp8_gemm(
+    staged: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    row_count: int,
+    GROUPS: tl.constexpr,
+    SHARE: tl.constexpr,
+    INPUTS: tl.constexpr,
+    RUN: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """The grid is (tiles, groups), and a group has SHARE outputs."""
+    group = tl.program_id(1)
+    rows, within = place_tile(row_count, SHARE, OUTPUTS, ROWS)
+    outputs = (group * SHARE + tl.minimum(within, SHARE - 1)).to(tl.int64)
+    codes, scales = codes + outputs * INPUTS, scales + outputs // 32 * (INPUTS // 32)
+    vectors, real = rows * GROUPS + group, rows < row_count
+    pdl_wait(PDL)
+    sums = multiply(codes, scales, staged, vectors, real, 8, INPUTS, DEPTH, RUN)
+    tl.store(out + vectors * SHARE + within[:, None], to_bf16(sums), real & (within[:, None] < SHARE))
+
+
+def plan(rows: int, outputs: int) -> Tiling:
+    """The largest tiling that the rows half fill, and that has work for most of the GPU."""
+    for tiling in _LARGE_TILINGS:
+        if 2 * rows > tiling.ROWS and 2 * tiling.tiles(rows, outputs) >= chip().multi_processor_count:
+            return tiling.fitted(8)
+    if rows <= 8:  # deep steps keep more of a few tiles' weights in flight
+        return Tiling(64, 8, 512 if outputs <= 64 * chip().multi_processor_count else 256, 4, 4).fitted(8)
+    return Tiling(64, min(triton.next_power_of_2(rows), 64), 256, 4, 4).fitted(8)
 
 
 def grouped_linear(x: Tensor, weight: Fp8Weight, round_input: bool) -> Tensor:
-    rows, groups, inputs = x.shape
-    codes, scales = weight.codes.contiguous(), weight.scales.contiguous()
-    gathered = x.new_empty(rows, groups * inputs)
-    _gather_input[rows * groups, triton.cdiv(inputs, 1024)](
-        x, gathered, x.stride(0), x.stride(1), groups, inputs, round_input, **pdl_launch()
+    (rows, groups, inputs), outputs = x.shape, len(weight.codes)
+    staged, out = x.new_empty(rows, groups, pitch(inputs)), x.new_empty(rows, outputs)
+    tiling = plan(rows, outputs)
+    options = {"RUN": tiling.run(inputs), **pdl_launch()}
+    _stage_input[(rows * groups * -(-inputs // _STAGED.value),)](
+        x, x.stride(0), x.stride(1), staged, groups, inputs, weight.input_block * round_input, **options
     )
-    if rows <= _MAX_PACKED_ROWS:
-        return gemm(gathered, codes, x.dtype, scales=scales, groups=groups)
-    matrix = x.new_empty(codes.shape)
-    _dequantize[len(codes) // 32, triton.cdiv(inputs, 128)](codes, scales, matrix, inputs, **pdl_launch())
-    return gemm(gathered, matrix, x.dtype, groups=groups)
+    _fp8_gemm[tiling.tiles(rows, outputs // groups), groups](
+        *(staged, weight.codes.contiguous(), weight.scales.contiguous(), out, rows, groups, outputs // groups, inputs),
+        **tiling._asdict() | options,
+    )
+    return out
 
 
 def linear(x: Tensor, weight: Fp8Weight) -> Tensor:
