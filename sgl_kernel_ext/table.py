@@ -9,8 +9,7 @@ from sgl_kernel_ext.hopper import experts as hopper_experts
 from sgl_kernel_ext.hopper import hyper as hopper_hyper
 from sgl_kernel_ext.hopper import indexer as hopper_indexer
 from sgl_kernel_ext.hopper import linear as hopper_linear
-from sgl_kernel_ext.hopper.expert_layout import prepare_experts
-from sgl_kernel_ext.hopper.expert_striping import store_experts
+from sgl_kernel_ext.hopper.expert_striping import prepare_experts, store_experts
 from sgl_kernel_ext.hopper.launch import Library
 from sgl_kernel_ext.ops import Kernels, Shapes
 from sgl_kernel_ext.portable import (
@@ -44,7 +43,8 @@ def _by_name(*kernels: Callable[..., Any]) -> Kernels:
 PORTABLE = _by_name(
     *(linear.linear, linear.grouped_linear, linear.dense),
     *(norm.rms_norm, norm.add_rms_norm),
-    *(hyper.hyper_mix, hyper.hyper_write, hyper.hyper_read, hyper.hyper_step, hyper.hyper_advance),
+    *(hyper.hyper_mix, hyper.hyper_write, hyper.hyper_read, hyper.hyper_step),
+    *(hyper.hyper_advance, hyper.hyper_enter),
     *(routing.route, routing.hash_route, routing.swiglu, experts.experts, routing.sum_experts),
     *(expert_cache.admit_experts, expert_cache.copy_experts, expert_cache.store_experts),
     *(routing.softmax_route, plain_moe.sort_routes, plain_moe.plain_experts, plain_moe.zero_experts),

@@ -43,13 +43,19 @@ class StripedExperts(Fp4Experts):
         return Q4I.dequantize(_move_signs(codes, _SIGN_OWNERS), scales)[:, : self.inputs] * factors
 
 
-def prepare_experts(weight: Fp4Experts) -> Fp4Experts:
+def empty_like(weight: Fp4Experts) -> StripedExperts:
     experts, outputs, blocks = weight.scales.shape
-    inputs = blocks * Q4I.block
-    steps, strips = -(-inputs // STEP), outputs // 32
-    packed = lasting_empty((experts, steps, strips, CODE_BYTES + SHIFT_BYTES), torch.uint8, weight.codes.device)
-    factors = lasting_empty((experts, strips, 8, 2, 2), torch.float32, weight.codes.device)
-    padding = steps * STEP - inputs
+    inputs, strips, device = blocks * Q4I.block, outputs // 32, weight.codes.device
+    packed = lasting_empty((experts, -(-inputs // STEP), strips, CODE_BYTES + SHIFT_BYTES), torch.uint8, device)
+    factors = lasting_empty((experts, strips, 8, 2, 2), torch.float32, device)
+    return StripedExperts(packed, factors, inputs, input_block=weight.input_block)
+
+
+def prepare_experts(weight: Fp4Experts) -> Fp4Experts:
+    """The layout's definition. A server uses `expert_striping`'s kernel."""
+    prepared = empty_like(weight)
+    packed, factors, (experts, steps, strips, _) = prepared.codes, prepared.scales, prepared.codes.shape
+    padding = steps * STEP - prepared.inputs
     for expert in range(experts):
         codes, shifts, factor = _factor_rows(
             pad(weight.codes[expert], (0, padding // 2)), pad(weight.scales[expert], (0, padding // Q4I.block))
@@ -58,7 +64,7 @@ def prepare_experts(weight: Fp4Experts) -> Fp4Experts:
         shifts = shifts.view(2, strips, 8, 2, steps, 4).permute(4, 1, 2, 5, 0, 3)
         torch.cat([codes.flatten(2), (shifts[..., 0] | shifts[..., 1] << 4).flatten(2)], -1, out=packed[expert])
         factors[expert] = factor.view(2, strips, 8, 2).permute(1, 2, 0, 3)
-    return StripedExperts(packed, factors, inputs, input_block=weight.input_block)
+    return prepared
 
 
 def _factor_rows(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""`expert_layout.prepare_experts` as one Triton kernel, which a graph can run on experts that come from the disk.
+"""`expert_layout.prepare_experts` as one Triton kernel, which waits for nothing, so that a graph can run it too.
 
 It reads each byte once, and whole rows at a time, since its source may be host memory.
 """
@@ -71,6 +71,12 @@ def _stripe(
             pair += tl.num_programs(0)
         expert += 1
         slot = tl.load(slots + expert, expert < most, other=_NOWHERE)
+
+
+def prepare_experts(weight: Fp4Experts) -> Fp4Experts:
+    pool = layout.empty_like(weight)
+    store_experts(weight, pool, torch.arange(len(pool.codes), dtype=torch.int32, device=pool.codes.device))
+    return pool
 
 
 def store_experts(stored: Fp4Experts, pool: Fp4Experts, slots: Tensor) -> None:

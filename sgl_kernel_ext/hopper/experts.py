@@ -11,6 +11,7 @@ from math import ceil
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.cuda.streams import Event
 
 from sgl_kernel_ext.hopper.device import aligned, multiprocessors
 from sgl_kernel_ext.hopper.expert_layout import STEP, StripedExperts
@@ -56,6 +57,7 @@ def experts(
     first: int,
     total: int,
     places: Tensor | None = None,
+    down_ready: Event | None = None,
 ) -> Tensor:
     (rows, hidden), top_k, routes = x.shape, chosen.shape[1], chosen.numel()
     out = x.new_empty(rows, top_k, hidden)
@@ -81,6 +83,7 @@ def experts(
         routes=chosen.new_empty(slots, _RECORD),
         inner=x.new_empty(routes, down.inputs),
         out=out,
+        down_ready=down_ready.cuda_event if down_ready else 0,
         first_expert=first,
         tiles=tiles,
         multiprocessors=multiprocessors(x.device),

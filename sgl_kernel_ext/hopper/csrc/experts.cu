@@ -8,6 +8,8 @@
 
 constexpr int INPUT_THREADS = 320;
 constexpr int INNER_THREADS = 96;
+constexpr int PLAN_THREADS = 1024;
+constexpr int MANY_ROUTES = 8192;  // beyond it, starting a block for each takes longer than a rank's own routes do
 constexpr int ROUTES_PER_PLANNER = 2560;
 constexpr int MAX_PLANNERS = 64;
 constexpr int UP_PREFETCH_STRIPS = 4, DOWN_PREFETCH_STRIPS = 3;  // in all, about what memory delivers in 2 us
@@ -84,7 +86,7 @@ __device__ __forceinline__ void quantize_row(const bf16* row, const Quantized& i
 }
 
 // The first blocks plan, and the rest prefetch.
-__global__ void __launch_bounds__(INPUT_THREADS)
+__global__ void __launch_bounds__(PLAN_THREADS)
     expert_plan(Routing routing, int planners, Plan* plan, int* slots, Prefetch up) {
   pdl_launch_dependents();
   pdl_wait();
@@ -111,17 +113,24 @@ __global__ void __launch_bounds__(INPUT_THREADS)
   });
 }
 
-// The first blocks quantise a route each, and the rest prefetch. The up GEMM has waited before releasing this
+// The first blocks quantise SPAN routes each, and the rest prefetch. The up GEMM has waited before releasing this
 // kernel, so the plan is complete. A route whose expert is elsewhere is never read or written.
+template <int SPAN>
 __global__ void __launch_bounds__(INNER_THREADS)
     expert_inner(const bf16* inner, Routing routing, const int* slots, Quantized quantized, Prefetch down) {
   pdl_launch_dependents();
-  const int64_t route = blockIdx.x;
-  if (route >= routing.routes) return down.fetch(routing, route - routing.routes);
-  const int slot = __ldcg(slots + route);
+  const int first = blockIdx.x * SPAN, own = first + threadIdx.x % SPAN;
+  if (first >= routing.routes) return down.fetch(routing, (first - routing.routes) / SPAN);
+  const int own_slot = own < routing.routes ? __ldcg(slots + own) : NO_SLOT;
   pdl_wait();
-  if (slot == NO_SLOT) return;
-  quantize_row<INNER, INNER_THREADS>(inner + route * INNER, quantized, route, 1, nullptr, [&] { return slot; });
+#pragma unroll 1
+  for (int i = 0; i < SPAN; ++i) {
+    const int slot = __shfl_sync(ALL_LANES, own_slot, i), route = first + i;
+    if (slot == NO_SLOT) continue;
+    const bf16* row = inner + int64_t(route) * INNER;
+    quantize_row<INNER, INNER_THREADS>(row, quantized, route, 1, nullptr, [&] { return slot; });
+    if (SPAN > 1) __syncthreads();
+  }
 }
 
 template <int INPUTS, int OUTPUTS, bool ACTIVATED>
@@ -148,6 +157,7 @@ struct ExpertsArgs {
   Contiguous<int, 2> routes;
   Contiguous<bf16, 2> inner;
   Contiguous<bf16, 3> out;
+  int64_t down_ready;  // an event, or 0
   int64_t first_expert;
   int64_t tiles;
   int64_t multiprocessors;
@@ -168,9 +178,11 @@ extern "C" int experts(const ExpertsArgs& a, cudaStream_t stream) {
   const Prefetch down_prefetch{down.matrices.strips, ceil_div(INNER, STEP) * (HIDDEN / 32), DOWN_PREFETCH_STRIPS};
   const int planners = std::min(ceil_div(routing.routes, ROUTES_PER_PLANNER), MAX_PLANNERS);
   const bool short_plan = routing.routes <= MAX_SHORT_ROUTES;
-  const LaunchConfig planning{dim3(planners + a.multiprocessors), INPUT_THREADS, experts * sizeof(ExpertCount)};
+  const bool many = routing.routes > MANY_ROUTES;
+  const LaunchConfig planning{dim3(planners + a.multiprocessors), dim3(many ? PLAN_THREADS : INPUT_THREADS),
+                              experts * sizeof(ExpertCount)};
   const LaunchConfig inputs{dim3(short_plan ? rows + a.multiprocessors : rows), INPUT_THREADS};
-  const LaunchConfig inner{dim3(routing.routes + a.multiprocessors), INNER_THREADS};
+  const LaunchConfig inner{dim3(ceil_div(routing.routes, many ? 8 : 1) + a.multiprocessors), INNER_THREADS};
   int status = 0;
   if (!short_plan) status = launch(expert_plan, planning, stream, routing, planners, plan, slots, up_prefetch);
   if (!status)
@@ -178,7 +190,9 @@ extern "C" int experts(const ExpertsArgs& a, cudaStream_t stream) {
                     slots, quantized, up_prefetch);
   if (!status) status = launch_gemm<HIDDEN, 2 * INNER, true>(up, a.tiles, a.multiprocessors, stream);
   if (!status)
-    status = launch(expert_inner, inner, stream, a.inner.data, routing, slots, quantized, down_prefetch);
+    status = launch(many ? expert_inner<8> : expert_inner<1>, inner, stream, a.inner.data, routing, slots, quantized,
+                    down_prefetch);
+  if (!status && a.down_ready) status = cudaStreamWaitEvent(stream, cudaEvent_t(a.down_ready));
   if (!status) status = launch_gemm<INNER, HIDDEN, false>(down, a.tiles, a.multiprocessors, stream);
   return status;
 }

@@ -26,15 +26,17 @@ struct Quantized {
 
 struct Gemm {
   Matrices matrices;
-  const Plan* plan;
+  Plan* plan;
   Quantized inputs;
   float limit;
   __nv_bfloat162* out;  // [routes][outputs], or half as wide when activated
 };
 
-// What turns an item's sums into outputs.
-struct Epilogue {
-  Tile tile;
+// One tile times WARPS strips, with what turns its sums into outputs.
+struct Item {
+  Tile tile;  // has no routes if the work is over
+  int first_strip;
+  Mbarrier announced;  // those two are set
   float4 factors[WARPS][8];
   Route routes[TILE_ROUTES];
 };
@@ -71,73 +73,89 @@ struct GemmThread {
   static constexpr int STEPS = ceil_div(INPUTS, STEP);
   static constexpr int STRIPS = OUTPUTS / 32;
   static constexpr int ITEMS_PER_TILE = ceil_div(STRIPS, WARPS);
-  // The producers run at most PIPELINE_STAGES steps ahead, so they never reach an epilogue that is still in use.
-  static constexpr int EPILOGUES = 1 + ceil_div(PIPELINE_STAGES, STEPS);
+  static constexpr int STAGES = PIPELINE_STAGES;
+  // The producers run at most STAGES steps ahead, so they never reach an item that is still in use.
+  static constexpr int ITEMS = 1 + ceil_div(STAGES, STEPS);
 
   struct Shared {
-    alignas(1024) uint8_t inputs[PIPELINE_STAGES][TILE_ROUTES * STEP];
-    Strip strips[PIPELINE_STAGES][WARPS];
-    Epilogue epilogues[EPILOGUES];
-    Mbarrier full[PIPELINE_STAGES];
-    Mbarrier empty[PIPELINE_STAGES];
+    alignas(1024) uint8_t inputs[STAGES][TILE_ROUTES * STEP];
+    Strip strips[STAGES][WARPS];
+    Item items[ITEMS];
+    Mbarrier full[STAGES], empty[STAGES];
   };
 
   const Gemm& gemm;
   Shared& shared;
-  PipelineState<PIPELINE_STAGES> pipe = {};
+  PipelineState<STAGES> pipe = {};
 
-  // Calls visit(tile, first strip, epilogue) for this block's items.
-  template <typename Visit>
-  __device__ __forceinline__ void for_each_item(Visit visit) {
-    const int items = __ldcg(&gemm.plan->tile_count) * ITEMS_PER_TILE;
-    PipelineState<EPILOGUES> slot;
-    for (int item = blockIdx.x; item < items; item += gridDim.x, slot.advance())
-      visit(gemm.plan->tiles[item / ITEMS_PER_TILE], item % ITEMS_PER_TILE * WARPS, shared.epilogues[slot.stage]);
+  // Wide items differ in cost, so blocks claim them as they go. That also keeps those that share an operand in step.
+  __device__ __forceinline__ int item_after(int index) {
+    return gridDim.x + (WIDE ? atomicAdd(&gemm.plan->claims[ACTIVATED], 1) : index);
   }
 
+  // Also chooses the block's items, and announces them to the other warps.
   __device__ __forceinline__ void stream_weights() {
-    for_each_item([&](const Tile& tile, int first_strip, Epilogue& epilogue) {
-      const int64_t expert = __ldcg(&tile.expert);
-      const bool alone = __ldcg(&tile.alone);
+    const int count = __ldcg(&gemm.plan->tile_count) * ITEMS_PER_TILE;
+    PipelineState<ITEMS> slot;
+    for (int index = blockIdx.x;; index = item_after(index), slot.advance()) {
+      // The first load does not wait for the count: the plan has room for every block's first item.
+      int4 fields = {};
+      if (index == blockIdx.x || index < count)
+        fields = __ldcg(reinterpret_cast<const int4*>(gemm.plan->tiles + index / ITEMS_PER_TILE));
+      const Tile tile = {fields.x, index < count ? fields.y : 0, fields.z, fields.w};
+      const int first_strip = index % ITEMS_PER_TILE * WARPS;
+      Item& item = shared.items[slot.stage];
+      shared.empty[pipe.stage].wait(pipe.parity ^ 1);
+      item.tile = tile, item.first_strip = first_strip;
+      item.announced.arrive();
+      if (tile.count == 0) return;
       const int strips = min(WARPS, STRIPS - first_strip);
-      const int bytes = strips * sizeof(Strip), factor_bytes = strips * sizeof(epilogue.factors[0]);
+      const int bytes = strips * sizeof(Strip), factor_bytes = strips * sizeof(item.factors[0]);
+      const int64_t expert = tile.expert;
       const Strip* from = gemm.matrices.strips + expert * STEPS * STRIPS + first_strip;
 #pragma unroll 1
       for (int step = 0; step < STEPS; ++step, from += STRIPS, pipe.advance()) {
         Mbarrier& full = shared.full[pipe.stage];
         shared.empty[pipe.stage].wait(pipe.parity ^ 1);
-        full.arrive_expect_tx(step == 0 ? bytes + factor_bytes + sizeof(Tile) : bytes);
-        if (alone)
+        full.arrive_expect_tx(step == 0 ? bytes + factor_bytes : bytes);
+        if (tile.alone)
           tma_load_evict_first(shared.strips[pipe.stage], from, bytes, full);
         else
           tma_load(shared.strips[pipe.stage], from, bytes, full);
-        if (step == 0) {
-          tma_load(&epilogue.tile, &tile, sizeof(Tile), full);
-          tma_load(epilogue.factors, gemm.matrices.factors + (expert * STRIPS + first_strip) * 8, factor_bytes, full);
-        }
+        if (step == 0)
+          tma_load(item.factors, gemm.matrices.factors + (expert * STRIPS + first_strip) * 8, factor_bytes, full);
       }
-    });
+    }
+  }
+
+  // Calls visit(item) for each one that is announced.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_item(Visit visit) {
+    for (PipelineState<ITEMS> slot;; slot.advance()) {
+      Item& item = shared.items[slot.stage];
+      item.announced.wait(slot.parity);
+      if (!visit(item)) return;
+    }
   }
 
   __device__ __forceinline__ void stream_inputs() {
-    for_each_item([&](const Tile& tile, int, Epilogue& epilogue) {
-      const int count = __ldcg(&tile.count), bytes = count * STEP, route_bytes = count * sizeof(Route);
-      const int64_t slot = __ldcg(&tile.first_slot);
+    pdl_wait();
+    for_each_item([&](Item& item) {
+      const int count = item.tile.count, bytes = count * STEP, route_bytes = count * sizeof(Route);
+      if (count == 0) return false;
+      const int64_t slot = item.tile.first_slot;
       const uint8_t* from = gemm.inputs.codes + slot * STEP;
-      pdl_wait();
 #pragma unroll 1
       for (int step = 0; step < STEPS; ++step, from += gemm.inputs.slots * STEP, pipe.advance()) {
         Mbarrier& full = shared.full[pipe.stage];
         shared.empty[pipe.stage].wait(pipe.parity ^ 1);
         full.arrive_expect_tx(step == 0 ? bytes + route_bytes : bytes);
         tma_load(shared.inputs[pipe.stage], from, bytes, full);  // later rows keep old bytes, whose sums go unused
-        if (step == 0) tma_load(epilogue.routes, gemm.inputs.routes + slot, route_bytes, full);
+        if (step == 0) tma_load(item.routes, gemm.inputs.routes + slot, route_bytes, full);
       }
+      return true;
     });
-    pdl_wait();  // also without items, or the next kernel could overtake them
   }
-
-  __device__ __forceinline__ void await_stage() { shared.full[pipe.stage].wait(pipe.parity); }
 
   // Starts the registers' life here, at no cost.
   template <int COUNT>
@@ -153,8 +171,9 @@ struct GemmThread {
     for (int i = 0; i < COUNT; ++i) sums[i] += partial[i];
   }
 
-  // The tensor cores truncate FP8 sums to about 14 bits, so each step's are promoted to float32. A wide tile has
-  // registers for the partial sums of one half at a time; while one warpgroup promotes, the other multiplies.
+  // The tensor cores truncate FP8 sums to about 14 bits, so each step's are promoted to float32. With two steps to
+  // a sum, terms that agree in sign would lose over 2^-9. A wide tile has registers for the partial sums of one half
+  // at a time; while one warpgroup promotes, the other multiplies.
   //
   // Each group of MMAs runs while the next group's weights are dequantised. None runs across the loop's end: the
   // compiler would reserve its registers throughout the kernel, for each N, and then run the MMAs one by one.
@@ -162,45 +181,56 @@ struct GemmThread {
   __device__ __forceinline__ void accumulate(float (&sums)[2][N / 2], int warp, int lane) {
     constexpr int GROUP = N <= 32 ? 4 : 2;  // as many as the registers allow
     constexpr bool BY_HALVES = N > 80;
-    Dequantizer<GROUP> dequantizer;
-    dequantizer.advance(0, shared.strips[pipe.stage][warp], lane);
+    const int zero = BY_HALVES ? gridDim.y - 1 : 0;  // if ptxas knew it, it would give each half an array of its own
+    float by_turns[N / 2] = {};
+    Dequantizer<GROUP> weights;
+    shared.full[pipe.stage].wait(pipe.parity);
+    weights.take(Blocks(shared.strips[pipe.stage][warp], 0, lane));
+    Blocks ahead(shared.strips[pipe.stage][warp], 1, lane);  // wide tiles load a half earlier than they need it
+    weights.make_operands(0);
 #pragma unroll 1
     for (int step = 0; step < STEPS; ++step) {
       const int stage = pipe.stage;
-      float partials[2][N / 2];  // ptxas does not finish if the halves take turns with one array
       const uint64_t inputs = smem_descriptor(shared.inputs[stage]);
+      float partials[2][N / 2];
       pipe.advance();
 #pragma unroll
       for (int first = 0; first < 8; first += GROUP) {
-        if (first % 4 == 0) leave_undefined(partials[first / 4]);
+        const int half = first / 4, next = (first + GROUP) % 4;
+        float (&partial)[N / 2] = BY_HALVES ? by_turns : partials[half];
+        if (!BY_HALVES && first % 4 == 0) leave_undefined(partial);
         wgmma_fence();
 #pragma unroll
-        for (int i = first; i < first + GROUP; ++i)
-          wgmma_from_registers(partials[i / 4], dequantizer.operands[i - first], inputs + i % 4 * 2, i % 4);
+        for (int i = first % 4; i < first % 4 + GROUP; ++i)
+          wgmma_from_registers(partial, weights.operands[i % GROUP], inputs + i * 2, i > 0 ? 1 : zero);
         wgmma_commit();
+        if (next == 0) {  // after the last step, nothing uses what this loads
+          if (half == !WIDE && step + 1 < STEPS) shared.full[pipe.stage].wait(pipe.parity);
+          const Blocks loaded(shared.strips[WIDE || half ? pipe.stage : stage][warp], WIDE ? half : !half, lane);
+          weights.take(WIDE ? ahead : loaded);
+          ahead = loaded;
+        }
         if (first > 0) wgmma_wait<1>();
-        if (first + GROUP < 8) dequantizer.advance(first + GROUP, shared.strips[stage][warp], lane);
-        if (BY_HALVES && first + GROUP == 4) promote(sums[0], partials[0]);
+        weights.make_operands(next);
+        if (BY_HALVES && first + GROUP == 4) promote(sums[0], by_turns);
       }
-      if (step + 1 < STEPS) await_stage();
-      dequantizer.advance(0, shared.strips[pipe.stage][warp], lane);  // after the last step, nothing uses the result
       wgmma_wait<0>();
       if (lane == 0) shared.empty[stage].arrive();
       if (!BY_HALVES) promote(sums[0], partials[0]);
-      promote(sums[1], partials[1]);
+      promote(sums[1], BY_HALVES ? by_turns : partials[1]);
     }
   }
 
   template <int N>
-  __device__ __forceinline__ void store(const float (&sums)[2][N / 2], const Epilogue& epilogue, int count, int strip) {
+  __device__ __forceinline__ void store(const float (&sums)[2][N / 2], const Item& item, int count, int warp) {
     const unsigned lane = fresh_lane();
-    const float4 four = epilogue.factors[unsigned(strip) % WARPS][lane / 4];
+    const float4 four = item.factors[warp][lane / 4];
     const __nv_bfloat162 factors[2] = {__floats2bfloat162_rn(four.x, four.y), __floats2bfloat162_rn(four.z, four.w)};
-    __nv_bfloat162* columns = gemm.out + strip * 8 + lane / 4;
+    __nv_bfloat162* columns = gemm.out + (item.first_strip + warp) * 8 + lane / 4;
 #pragma unroll
     for (int i = 0; i < N / 4; ++i) {
       const int row = i / 2 * 8 + lane % 4 * 2 + i % 2, at = i / 2 * 4 + i % 2;
-      const Route route = epilogue.routes[row];
+      const Route route = item.routes[row];
       __nv_bfloat162 pairs[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half)  // factors and scales are powers of two, so they may follow the rounding
@@ -220,18 +250,20 @@ struct GemmThread {
 
   // Runs the narrowest MMA that holds `count` routes.
   template <int N = TILE_ROUTES>
-  __device__ __forceinline__ void multiply_item(const Epilogue& epilogue, int count, int strip, int warp) {
+  __device__ __forceinline__ void multiply_item(const Item& item, int count, int warp) {
     if constexpr (N > GRANULE)
-      if (count <= N - GRANULE) return multiply_item<N - GRANULE>(epilogue, count, strip, warp);
+      if (count <= N - GRANULE) return multiply_item<N - GRANULE>(item, count, warp);
     float sums[2][N / 2] = {};
     accumulate<N>(sums, warp, fresh_lane());
-    if (STRIPS % WARPS == 0 || strip < STRIPS) store<N>(sums, epilogue, count, strip);
+    if (STRIPS % WARPS == 0 || item.first_strip + warp < STRIPS) store<N>(sums, item, count, warp);
   }
 
   __device__ __forceinline__ void multiply(int warp) {
-    for_each_item([&](const Tile&, int first_strip, const Epilogue& epilogue) {
-      await_stage();
-      multiply_item(epilogue, __shfl_sync(ALL_LANES, epilogue.tile.count, 0), first_strip + warp, warp);
+    for_each_item([&](const Item& item) {
+      const int count = __shfl_sync(ALL_LANES, item.tile.count, 0);
+      if (count == 0) return false;
+      multiply_item(item, count, warp);
+      return true;
     });
   }
 };
@@ -244,7 +276,8 @@ __global__ void __launch_bounds__(GEMM_THREADS, 1) expert_gemm(const __grid_cons
   extern __shared__ __align__(1024) uint8_t memory[];
   Thread thread{gemm, *reinterpret_cast<typename Thread::Shared*>(memory)};
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
-  if (threadIdx.x < PIPELINE_STAGES) {
+  if (threadIdx.x < Thread::ITEMS) thread.shared.items[threadIdx.x].announced.init(1);
+  if (threadIdx.x < Thread::STAGES) {
     thread.shared.full[threadIdx.x].init(2);
     thread.shared.empty[threadIdx.x].init(WARPS);
     fence_barrier_init();
@@ -255,10 +288,10 @@ __global__ void __launch_bounds__(GEMM_THREADS, 1) expert_gemm(const __grid_cons
   else
     pdl_launch_dependents();
   if (warp < WARPS) {
-    if constexpr (WIDE) setmaxnreg_inc<232>();
+    if constexpr (WIDE) setmaxnreg_inc<240>();
     thread.multiply(warp);
   } else {
-    if constexpr (WIDE) setmaxnreg_dec<40>();
+    if constexpr (WIDE) setmaxnreg_dec<24>();
     if (threadIdx.x == 32 * (WARPS + 1)) {
       thread.stream_inputs();
     } else if (threadIdx.x == 32 * WARPS) {

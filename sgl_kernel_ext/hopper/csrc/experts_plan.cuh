@@ -21,7 +21,10 @@ struct alignas(16) Tile {
 
 struct Plan {
   int tile_count;
+  int claims[2];  // of items, by the blocks of each GEMM
   Tile tiles[];
+
+  __device__ __forceinline__ void start(int count) { tile_count = count, claims[0] = claims[1] = 0; }
 };
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -60,7 +63,7 @@ struct ExpertCount {
   int first_slot;
 };
 
-// One warp gives each expert its tiles. They are of even size, which keeps the blocks that share weights in step.
+// One warp gives each expert its tiles. They are of even size, since a small one is bound by dequantising.
 __device__ __forceinline__ void lay_out_tiles(const Routing& routing, ExpertCount* counts, Plan* plan, bool write) {
   const int experts = routing.experts;
   int tile_count = 0, slot_count = 0;
@@ -72,12 +75,15 @@ __device__ __forceinline__ void lay_out_tiles(const Routing& routing, ExpertCoun
     const int first_slot = end_slot - slots;
     slot_count = __shfl_sync(ALL_LANES, end_slot, 31);
     if (count == 0) continue;
-    const int size = tiles == 1 ? TILE_ROUTES : ceil_div(count, tiles * GRANULE) * GRANULE;
     counts[expert].first_slot = first_slot;
-    for (int i = 0; write && i < tiles; ++i)
-      plan->tiles[first + i] = {routing.place_of(expert), min(size, count - i * size), tiles == 1, first_slot + i * size};
+    const int granules = ceil_div(count, GRANULE), place = write ? routing.place_of(expert) : 0;
+    for (int i = 0, from = 0; write && i < tiles; ++i) {
+      const int to = min(granules * (i + 1) / tiles * GRANULE, count);
+      plan->tiles[first + i] = {place, to - from, tiles == 1, first_slot + from};
+      from = to;
+    }
   }
-  if (write) plan->tile_count = tile_count;
+  if (write && threadIdx.x == 0) plan->start(tile_count);
 }
 
 // With no more routes than lanes, one warp finds those that share an expert without counting for each expert.
@@ -90,7 +96,7 @@ __device__ __forceinline__ int make_short_plan(const Routing& routing, Plan* pla
   const int slots = local && place == 0 ? round_up(count, 8) : 0;
   const int slot = __shfl_sync(ALL_LANES, warp_inclusive_sum(slots) - slots, __ffs(peers) - 1) + place;
   const uint32_t openers = __ballot_sync(ALL_LANES, opens);
-  if (plan && route == 0) plan->tile_count = __popc(openers);
+  if (plan && route == 0) plan->start(__popc(openers));
   if (plan && opens)
     plan->tiles[__popc(openers & earlier)] = {routing.place_of(expert), min(count - place, TILE_ROUTES),
                                               count <= TILE_ROUTES, slot};

@@ -8,7 +8,7 @@ constexpr int STEP = 128;  // inputs of a strip
 // 16 outputs from each half of a matrix, for STEP inputs.
 struct Strip {
   uint4 codes[2][2][32];  // [half][output % 2][lane]: a block of 32 weights
-  uint16_t shifts[32];    // [lane]: a nibble for each of its four blocks
+  uint8_t shifts[32][2];  // [lane][half]: a nibble for each of its two blocks
 };
 
 struct Matrices {
@@ -29,26 +29,36 @@ __device__ __forceinline__ uint2 dequantize(uint32_t word, uint2 table) {
           permute(table.x, table.y, last) | (word << 4 & 0x80808080)};
 }
 
-// Turns a lane's part of a strip into its eight A operands (four for each half), COUNT at a time and in order.
+// A lane's part of half a strip.
+struct Blocks {
+  uint4 codes[2];
+  uint32_t shifts;
+
+  __device__ __forceinline__ Blocks(const Strip& strip, int half, int lane)
+      : codes{strip.codes[half][0][lane], strip.codes[half][1][lane]}, shifts(strip.shifts[lane][half]) {}
+};
+
+// Turns that into its four A operands, COUNT at a time and in order.
 template <int COUNT>
 struct Dequantizer {
   uint4 operands[COUNT];
   uint32_t words[2][4];
   uint2 tables[2];
-  uint32_t shifts;
 
-  __device__ __forceinline__ void advance(int first, const Strip& strip, int lane) {
-    if (first == 0) shifts = strip.shifts[lane];
+  __device__ __forceinline__ void take(const Blocks& blocks) {
 #pragma unroll
-    for (int parity = 0; parity < 2 && first % 4 == 0; ++parity) {
-      const uint4 block = strip.codes[first / 4][parity][lane];
+    for (int parity = 0; parity < 2; ++parity) {
+      const uint4 block = blocks.codes[parity];
       words[parity][0] = block.x, words[parity][1] = block.y, words[parity][2] = block.z, words[parity][3] = block.w;
-      tables[parity] = magnitude_table(shifts >> (2 * first + 4 * parity) & 15);
+      tables[parity] = magnitude_table(blocks.shifts >> 4 * parity & 15);
     }
+  }
+
+  __device__ __forceinline__ void make_operands(int first) {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
-      const uint2 even = dequantize(words[0][first % 4 + i], tables[0]);
-      const uint2 odd = dequantize(words[1][first % 4 + i], tables[1]);
+      const uint2 even = dequantize(words[0][first + i], tables[0]);
+      const uint2 odd = dequantize(words[1][first + i], tables[1]);
       uint4& a = operands[i] = {even.x, odd.x, even.y, odd.y};
       asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w));  // keeps the work ahead of the next wait
     }
@@ -76,17 +86,24 @@ struct Dequantizer {
 #define TERMS_112 TERMS_96, WGMMA_VALUES_8(d, 48)
 #define TERMS_128 TERMS_112, WGMMA_VALUES_8(d, 56)
 
-#define WGMMA_FROM_REGISTERS(N, ADD)                                                             \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" TERM_NAMES_##N "}, " \
-               "{%0, %1, %2, %3}, %4, " #ADD ", 1, 1;"                                           \
-               : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w), "+l"(b), TERMS_##N)
-
 // d [64, N] = a [64, 32] in registers times the transpose of b [N, 32] in shared memory, plus d if `add`.
-#define DEFINE_WGMMA_FROM_REGISTERS(N)                                                                     \
-  __device__ __forceinline__ void wgmma_from_registers(float (&d)[N / 2], uint4 a, uint64_t b, bool add) { \
-    if (add) WGMMA_FROM_REGISTERS(N, 1);                                                                   \
-    else WGMMA_FROM_REGISTERS(N, 0);                                                                       \
+#define DEFINE_WGMMA_FROM_REGISTERS(N)                                                                    \
+  __device__ __forceinline__ void wgmma_from_registers(float (&d)[N / 2], uint4 a, uint64_t b, int add) { \
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %" ADD_NAME_##N ", 0;\n"                               \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" TERM_NAMES_##N "}, "        \
+                 "{%0, %1, %2, %3}, %4, p, 1, 1;\n}"                                                      \
+                 : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w), "+l"(b), TERMS_##N : "r"(add));            \
   }
+#define ADD_NAME_8 "9"
+#define ADD_NAME_16 "13"
+#define ADD_NAME_24 "17"
+#define ADD_NAME_32 "21"
+#define ADD_NAME_48 "29"
+#define ADD_NAME_64 "37"
+#define ADD_NAME_80 "45"
+#define ADD_NAME_96 "53"
+#define ADD_NAME_112 "61"
+#define ADD_NAME_128 "69"
 DEFINE_WGMMA_FROM_REGISTERS(8)
 DEFINE_WGMMA_FROM_REGISTERS(16)
 DEFINE_WGMMA_FROM_REGISTERS(24)

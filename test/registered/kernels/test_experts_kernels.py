@@ -1,6 +1,8 @@
 """The routed experts' kernels and Hopper's weight layout, against the reference."""
 
 import unittest
+from dataclasses import replace
+from unittest import mock
 
 from testkit.kernels import DEVICE
 
@@ -10,6 +12,7 @@ from sgl_kernel_ext.formats import Q4I, decode_e8m0
 from sgl_kernel_ext.hopper import expert_layout
 from sgl_kernel_ext.hopper import experts as hopper
 from sgl_kernel_ext.ops import Ops
+from sgl_kernel_ext.portable import experts as portable
 from sgl_kernel_ext.reference.moe import NO_EXPERT
 from sgl_kernel_ext.shadow import Comparison
 from sgl_kernel_ext.table import PORTABLE
@@ -22,6 +25,7 @@ from testkit.op_cases import (
     hard_rows,
     randn,
     replayed,
+    sizes_around_changes,
     strided,
 )
 from testkit.registry import register_cpu_ci, register_cuda_ci
@@ -87,7 +91,7 @@ class ExpertCases:
 
     def test_absent_experts_change_no_other_route(self):
         layer = Layer(self.ops, *self.odd, 3)
-        for rows, share in [(5, 0.5), (5, 1), *[(30, 0.5)] * ON_GPU]:
+        for rows, share in [(5, 0.5), (5, 1), *[(30, 0.5), (4203, 0.8)] * ON_GPU]:
             x, chosen, weights = make_routes(rows, self.odd[0], 3, 2)
             absent = torch.rand(chosen.shape, device=DEVICE) < share
             expected = layer(x, chosen, weights)[~absent]
@@ -130,7 +134,8 @@ class ExpertCases:
     def test_a_row_has_the_same_bits_at_every_row_count(self):
         layer = Layer(self.ops, *self.odd, 8)
         # Tilings change by 86 rows, and the width of an expert's last tile with every few rows.
-        assert_batch_invariant(layer.eager, make_routes(900, self.odd[0], 8, 3), [*range(1, 100), *range(100, 900, 23)])
+        sizes = [*range(1, 100), *range(100, 900, 23), 2730, 2731]
+        assert_batch_invariant(layer.eager, make_routes(2800, self.odd[0], 8, 3), sizes)
 
     def test_bad_rows_harm_no_other(self):
         layer = Layer(self.ops, *self.odd, 2)
@@ -150,6 +155,11 @@ class TestPortable(ExpertCases, unittest.TestCase):
         *[(128, 128, 12, 3, (1, 700)), (5120, 2304, 8, 6, (1, 67, 1031))] * ON_GPU,
     ]
 
+    @unittest.skipUnless(ON_GPU, "needs a GPU")
+    def test_every_tiling_gives_the_same_bits_at_the_published_widths(self):
+        sizes = sizes_around_changes(lambda rows: portable.plan(rows * 6 / 8), 1100)
+        assert_batch_invariant(Layer(self.ops, 5120, 2304, 8).eager, make_routes(1100, 5120, 8, 6), sizes)
+
 
 @unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
 class TestHopper(ExpertCases, unittest.TestCase):
@@ -161,6 +171,23 @@ class TestHopper(ExpertCases, unittest.TestCase):
         (*odd, 2, 2, (13, 16, 17)),  # the most routes that one warp plans, in several tiles and in one
         (5120, 2304, 12, 6, (1, 8, 33, 200, 1031)),
     ]
+
+    def test_every_tiling_gives_the_same_bits(self):
+        """On so few rows, this is also quick under racecheck."""
+        layer, routes = Layer(self.ops, *self.odd, 6), make_routes(170, self.odd[0], 6, 3)
+        expected = layer.eager(*routes)
+        for tiling in (hopper._SPREAD, hopper._NARROW, hopper._WIDE):
+            with mock.patch.multiple(hopper, _tiling=lambda *_, tiling=tiling: tiling, multiprocessors=lambda _: 5):
+                for rows in (4, 170):
+                    self.assertTrue(torch.equal(layer.eager(*(each[:rows] for each in routes)), expected[:rows]))
+
+    def test_inputs_rounded_in_blocks_of_128(self):
+        for hidden, inner in [(4096, 2048), (7168, 384)]:
+            stored = make_matrices(8, 2 * inner, hidden), make_matrices(8, hidden, inner)
+            layer = Layer(self.ops, hidden, inner, 8, [replace(each, input_block=128) for each in stored])
+            for rows in (1, 20, 300):
+                with self.subTest(hidden=hidden, rows=rows):
+                    self.assert_close(*layer.results(*make_routes(rows, hidden, 8, 6)))
 
     def assert_close(self, actual, reference, exact):
         """The shadow run's rule, which allows for the short sums of FP8 tensor cores, and no route far off."""
