@@ -15,7 +15,7 @@ from sgl_kernel_ext.weights import Fp4Experts
 _NOWHERE, _KEPT = tl.constexpr(reference.NOWHERE), tl.constexpr(reference.KEPT)
 _RECENT_SHIFT, _LASTING_SHIFT = tl.constexpr(reference.RECENT_SHIFT), tl.constexpr(reference.LASTING_SHIFT)
 _RECENT_GAIN, _LASTING_GAIN = tl.constexpr(reference.RECENT_GAIN), tl.constexpr(reference.LASTING_GAIN)
-_WRITE_BACKS, _FETCHES, _READS = (tl.constexpr(index) for index in range(3))
+_HITS, _SAVES, _FETCHES, _READS = (tl.constexpr(index) for index in range(4))  # among the counts
 _PLANNER_WARPS = 16
 _COPIERS, _COPIER_WARPS, _COPIED_WORDS = 32, 8, 4096  # 512 KB in flight, which is 10 us of PCIe 5.0
 
@@ -36,19 +36,8 @@ def _count_uses(
 
 
 @triton.jit
-def _list_moves(
-    moves: tl.tensor,
-    most: tl.tensor,
-    counts: tl.tensor,
-    KIND: tl.constexpr,
-    sources: tl.tensor,
-    targets: tl.tensor,
-    made: tl.tensor,
-) -> None:
-    places = moves + 2 * KIND * most + tl.cumsum(made.to(tl.int32)) - 1
-    tl.store(places, sources, made)
-    tl.store(places + most, targets, made)
-    tl.atomic_add(counts + 1 + KIND, tl.sum(made.to(tl.int64)), sem="relaxed")
+def _count(total: tl.tensor, mask: tl.tensor) -> None:
+    tl.atomic_add(total, tl.sum(mask.to(tl.int32)).to(tl.int64), sem="relaxed")
 
 
 @triton.jit
@@ -136,7 +125,7 @@ def _admit(
     pdl_wait(PDL)
     slots = tl.load(slot_of + experts, real, other=_NOWHERE)
     recent, lasting = tl.load(scores + experts, real), tl.load(scores + EXPERTS + experts, real)
-    for row in tl.static_range(6):
+    for row in tl.static_range(5):  # the copies, and then the reads
         tl.store(moves + row * most + lanes, _NOWHERE, lanes < most)
     used, real_routes = _count_uses(chosen, routes, first, count, uses + base, BLOCK)
     rows = tl.cdiv(real_routes, top_k)
@@ -147,7 +136,7 @@ def _admit(
         tl.store(scores + EXPERTS + experts, lasting, real)
     worth, hit, missing = recent + lasting, (used > 0) & (slots >= 0), (used > 0) & (slots < 0)
     tally = tl.sum(hit.to(tl.int32) + (missing.to(tl.int32) << 16))
-    tl.atomic_add(counts, (tally & 0xFFFF).to(tl.int64), sem="relaxed")
+    tl.atomic_add(counts + _HITS, (tally & 0xFFFF).to(tl.int64), sem="relaxed")
     tl.store(slot_worth + slots, tl.where(hit & (tally > 0xFFFF), _KEPT, worth), slots >= 0)
     if tally > 0xFFFF:
         records = tl.load(record_of + experts, missing)
@@ -159,8 +148,15 @@ def _admit(
         tl.store(slot_of + experts, taken, missing)
         tl.store(slot_owners + taken, experts, missing)
         tl.store(slot_worth + tl.where(missing, taken, slots), worth, used > 0)
-        _list_moves(moves, most, counts, _FETCHES, records, taken, missing & (records >= 0))
-        _list_moves(moves, most, counts, _READS, experts, taken, missing & (records < 0))
+        unrecorded = missing & (records < 0)
+        copy = moves + tl.cumsum(missing.to(tl.int32)) - 1
+        tl.store(copy, taken, missing)
+        tl.store(copy + 2 * most, records, missing)
+        _count(counts + _FETCHES, missing & (records >= 0))
+        read = moves + 3 * most + tl.cumsum(unrecorded.to(tl.int32)) - 1
+        tl.store(read, taken, unrecorded)
+        tl.store(read + most, experts, unrecorded)
+        _count(counts + _READS, unrecorded)
         if RECORDS > 0:
             unsaved = tl.load(record_of + evicted, evicted >= 0, other=0) < 0
             tl.debug_barrier()
@@ -171,12 +167,13 @@ def _admit(
                 tl.store(record_of + dropped, _NOWHERE, given >= 0)
                 tl.store(record_of + evicted, given, given >= 0)
                 tl.store(record_owners + given, evicted, given >= 0)
-                _list_moves(moves, most, counts, _WRITE_BACKS, taken, given, given >= 0)
+                tl.store(copy + most, given, missing)
+                _count(counts + _SAVES, given >= 0)
 
 
 def admit_experts(chosen: Tensor, own: range, base: int, directory: Directory, counts: Tensor, scored: bool) -> Moves:
     most = min(chosen.numel(), len(own))
-    moves = chosen.new_empty(3, 2, most)
+    moves = chosen.new_empty(5, most)
     routing = (chosen.contiguous(), chosen.numel(), chosen.shape[1], own.start, len(own), base, int(scored))
     sizes = map(len, (directory.slot_of, directory.slot_owners, directory.record_owners))
     block = max(triton.next_power_of_2(len(own)), 32 * _PLANNER_WARPS)
@@ -184,56 +181,64 @@ def admit_experts(chosen: Tensor, own: range, base: int, directory: Directory, c
         *routing, moves, most, counts, *vars(directory).values(), *sizes, block,
         num_warps=_PLANNER_WARPS, **pdl_launch(),
     )  # fmt: skip
-    return Moves(*moves)
+    return Moves(moves[:3], moves[3:])
 
 
-@triton.jit(do_not_specialize=["most"], do_not_specialize_on_alignment=["origins", "destinations"])
+@triton.jit(do_not_specialize=["most"], do_not_specialize_on_alignment=["slots", "saves", "fetches"])
 def _copy(
-    sources: tl.tensor,
-    targets: tl.tensor,
-    origins: tl.tensor | None,
-    destinations: tl.tensor,
+    in_slots: tl.tensor,
+    in_records: tl.tensor,
+    slots: tl.tensor,
+    saves: tl.tensor | None,
+    fetches: tl.tensor | None,
     most: tl.tensor,
-    SOURCE_STRIDES: tl.constexpr,
-    TARGET_STRIDES: tl.constexpr,
+    SLOT_STRIDES: tl.constexpr,
+    RECORD_STRIDES: tl.constexpr,
     SIZES: tl.constexpr,
     WORDS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The next kernel is not let in early: it would hold SMs that the shared expert can use meanwhile."""
-    if PDL:
-        tl.extra.cuda.gdc_wait()
-    move, target = 0, tl.load(destinations)
-    while target != _NOWHERE:
-        source = move if origins is None else tl.load(origins + move)
+    """A thread saves the words that it replaces, so the link carries both experts at once, one in each direction."""
+    pdl_wait(PDL)
+    move, slot = 0, tl.load(slots)
+    while slot != _NOWHERE:
+        saved = tl.full([], _NOWHERE, tl.int32) if saves is None else tl.load(saves + move)
+        fetched = move if fetches is None else tl.load(fetches + move)
         for part in tl.static_range(len(SIZES)):
-            read = sources[part] + source * tl.full([], SOURCE_STRIDES[part], tl.int64)
-            written = targets[part] + target * tl.full([], TARGET_STRIDES[part], tl.int64)
-            chunk = tl.program_id(0)
+            held = in_slots[part] + slot * tl.full([], SLOT_STRIDES[part], tl.int64)
+            stride, chunk = tl.full([], RECORD_STRIDES[part], tl.int64), tl.program_id(0)
             while chunk * WORDS < SIZES[part]:
                 words = chunk * WORDS + tl.arange(0, WORDS)
-                values = tl.load(read + words, words < SIZES[part], volatile=True)  # the host may have written
-                tl.store(written + words, values, words < SIZES[part])
+                leaves, comes = (words < SIZES[part]) & (saved >= 0), (words < SIZES[part]) & (fetched >= 0)
+                old = tl.load(held + words, leaves)
+                new = tl.load(in_records[part] + fetched * stride + words, comes, volatile=True)  # the host may write
+                tl.store(in_records[part] + saved * stride + words, old, leaves)
+                tl.store(held + words, new, comes)
                 chunk += tl.num_programs(0)
         move += 1
-        target = tl.load(destinations + move, move < most, other=_NOWHERE)
+        slot = tl.load(slots + move, move < most, other=_NOWHERE)
 
 
 def _launch_copy(
-    sources: Sequence[Tensor], targets: Sequence[Tensor], origins: Tensor | None, destinations: Tensor
+    in_slots: Sequence[Tensor],
+    in_records: Sequence[Tensor],
+    slots: Tensor,
+    saves: Tensor | None = None,
+    fetches: Tensor | None = None,
 ) -> None:
-    read, written = (tuple(each.flatten(1).view(torch.int32) for each in side) for side in (sources, targets))
-    strides = (tuple(each.stride(0) for each in side) for side in (read, written))
-    sizes = tuple(each.shape[1] for each in read)
+    """Without `fetches`, the records are taken in order."""
+    sides = [tuple(each.flatten(1).view(torch.int32) for each in side) for side in (in_slots, in_records)]
+    strides = (tuple(each.stride(0) for each in side) for side in sides)
+    sizes = tuple(each.shape[1] for each in sides[0])
     _copy[(min(_COPIERS, triton.cdiv(max(sizes), _COPIED_WORDS)),)](
-        read, written, origins, destinations, len(destinations), *strides, sizes, _COPIED_WORDS,
+        *sides, slots, saves, fetches, len(slots), *strides, sizes, _COPIED_WORDS,
         num_warps=_COPIER_WARPS, **pdl_launch(),
     )  # fmt: skip
 
 
-def copy_experts(sources: Sequence[Tensor], targets: Sequence[Tensor], pairs: Tensor) -> None:
-    _launch_copy(sources, targets, *pairs)
+def copy_experts(slots: Sequence[Tensor], records: Sequence[Tensor], copies: Tensor) -> None:
+    _launch_copy(slots, records, *copies)
 
 
 def store_experts(stored: Fp4Experts, pool: Fp4Experts, slots: Tensor) -> None:
-    _launch_copy((stored.codes, stored.scales), (pool.codes, pool.scales), None, slots)
+    _launch_copy((pool.codes, pool.scales), (stored.codes, stored.scales), slots)

@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sgl_kernel_ext.weights import Fp4Experts
 
@@ -45,19 +46,18 @@ class Directory:
 
 
 class Moves(NamedTuple):
-    """Each is int32 [2, most]: sources above targets, and after the last of them `NOWHERE`."""
+    """Each is int32, with a column for each move, and after the last of them `NOWHERE`."""
 
-    write_backs: Tensor  # slots to records; these must come first
-    fetches: Tensor  # records to slots
-    reads: Tensor  # experts on disk to slots
+    copies: Tensor  # [3, most], for every miss: its slot, the record that saves what was there, and its own record
+    reads: Tensor  # [2, most], for those without a record: the slot and the expert. They must follow the copies
 
 
 def admit_experts(chosen: Tensor, own: range, base: int, directory: Directory, counts: Tensor, scored: bool) -> Moves:
     """Give a slot to each of the `own` experts that `chosen` [rows, top_k] names. The first is `base` in `directory`.
 
     Those that lack one take the unlocked slots of least worth, of which there must be enough. An evicted expert without
-    a record takes the one of least worth, if it is worth more itself. `counts`, int64 [4], gains the hits and the
-    three kinds of moves. Unless `scored`, no score changes.
+    a record takes the one of least worth, if it is worth more itself. `counts`, int64 [4], gains the hits, and how
+    many experts are saved, fetched and read. Unless `scored`, no score changes.
     """
     d, layer = directory, slice(base, base + len(own))
     local = chosen.flatten() - own.start
@@ -76,39 +76,38 @@ def admit_experts(chosen: Tensor, own: range, base: int, directory: Directory, c
     d.slot_of[evicted[evicted >= 0]] = NOWHERE
     d.slot_of[missing], d.slot_owners[taken], d.slot_worth[taken] = taken, missing, worth[missing]
 
-    records, unsaved = d.record_of[missing], (evicted >= 0) & (d.record_of[evicted] < 0)
-    lists = (
-        _give_records(evicted[unsaved], taken[unsaved], worth, layer, d),
-        torch.stack([records, taken])[:, records >= 0],
-        torch.stack([missing, taken])[:, records < 0],
-    )
-    counts += counts.new_tensor([len(hits), *(pairs.shape[1] for pairs in lists)])
-    moves = chosen.new_full((3, 2, min(chosen.numel(), len(own))), NOWHERE)
-    for padded, pairs in zip(moves, lists, strict=True):
-        padded[:, : pairs.shape[1]] = pairs
-    return Moves(*moves)
+    fetched, saved = d.record_of[missing], _give_records(evicted, worth, layer, d)
+    copies, reads = torch.stack([taken, saved, fetched]), torch.stack([taken, missing])[:, fetched < 0]
+    counts += counts.new_tensor([len(hits), int((saved >= 0).sum()), int((fetched >= 0).sum()), reads.shape[1]])
+    most = min(chosen.numel(), len(own))
+    return Moves(*(pad(each, (0, most - each.shape[1]), value=NOWHERE) for each in (copies, reads)))
 
 
-def _give_records(evicted: Tensor, slots: Tensor, worth: Tensor, layer: slice, d: Directory) -> Tensor:
+def _give_records(evicted: Tensor, worth: Tensor, layer: slice, d: Directory) -> Tensor:
     """A record whose owner has a slot too is worth least, and the less the longer that owner is likely to stay."""
-    owners, pairs = d.record_owners, list[tuple[int, int]]()
-    if len(evicted) and len(owners):
+    owners, given = d.record_owners, torch.full_like(evicted, NOWHERE)
+    unsaved = ((evicted >= 0) & (d.record_of[evicted] < 0)).nonzero()[:, 0].tolist()
+    if unsaved and len(owners):
         offered = worth[owners].where(d.slot_of[owners] < 0, -1 - worth[owners])
         offered[(owners >= layer.start) & (owners < layer.stop)] = KEPT  # they may be about to be fetched
-        for expert, slot in zip(evicted.tolist(), slots.tolist(), strict=True):
-            if offered[record := int(offered.argmin())] < worth[expert]:
+        for index in unsaved:
+            if offered[record := int(offered.argmin())] < worth[expert := int(evicted[index])]:
                 d.record_of[owners[record]], d.record_of[expert] = NOWHERE, record
-                owners[record], offered[record] = expert, KEPT
-                pairs.append((slot, record))
-    return slots.new_tensor(pairs).view(-1, 2).T
+                owners[record], offered[record], given[index] = expert, KEPT, record
+    return given
 
 
-def copy_experts(sources: Sequence[Tensor], targets: Sequence[Tensor], pairs: Tensor) -> None:
-    """Make one list of `Moves`. Each tensor is [experts, ...] and contiguous within an expert, maybe in host memory."""
-    for source, target in pairs.T.tolist():
-        if target != NOWHERE:
-            for read, written in zip(sources, targets, strict=True):
-                written[target] = read[source]
+def copy_experts(slots: Sequence[Tensor], records: Sequence[Tensor], copies: Tensor) -> None:
+    """Make the `copies` of `Moves`, in which either record may be `NOWHERE`.
+
+    Each tensor is [experts, ...] and contiguous within an expert. The records may be in host memory.
+    """
+    for slot, saved, fetched in copies.T.tolist():
+        for in_slots, in_records in zip(slots, records, strict=True):
+            if saved != NOWHERE:
+                in_records[saved] = in_slots[slot]
+            if fetched != NOWHERE:
+                in_slots[slot] = in_records[fetched]
 
 
 def store_experts(stored: Fp4Experts, pool: Fp4Experts, slots: Tensor) -> None:
@@ -116,5 +115,5 @@ def store_experts(stored: Fp4Experts, pool: Fp4Experts, slots: Tensor) -> None:
 
     `pool` has the layout that `prepare_experts` makes, and gets the bytes that it would make.
     """
-    order = torch.arange(len(slots), dtype=slots.dtype, device=slots.device)
-    copy_experts((stored.codes, stored.scales), (pool.codes, pool.scales), torch.stack([order, slots]))
+    for expert, slot in enumerate(slots[slots != NOWHERE].tolist()):
+        pool.codes[slot], pool.scales[slot] = stored.codes[expert], stored.scales[expert]

@@ -74,14 +74,14 @@ class CachedExperts:
         self._may_idle = weights.parallel.layout.dp_size > 1
 
     def needed(self, chosen: Tensor, step: Step) -> Tensor:
-        """Padding rows fetch nothing. Only an idle DP group pads a step of one row."""
-        if len(chosen) == 1 and not self._may_idle:
+        """Padding rows fetch nothing. Only an idle DP group pads a decode step of one row."""
+        if step.decoding and len(chosen) == 1 and not self._may_idle:
             return chosen
         return chosen.where(step.rows.slots[:, None] != step.pools.padding_slot, NO_EXPERT)
 
     def __call__(self, rows: RoutedRows, shared: Callable[[], Tensor]) -> Tensor:
-        ops, spec, (up, down, places) = self._ops, self._spec, self._fetch(rows.chosen)
-        outputs = ops.experts(*rows, up, down, spec.swiglu_limit, spec.own.start, spec.total, places)
+        ops, spec, (up, down, places, down_ready) = self._ops, self._spec, self._fetch(rows.chosen)
+        outputs = ops.experts(*rows, up, down, spec.swiglu_limit, spec.own.start, spec.total, places, down_ready)
         return ops.sum_experts(outputs, rows.chosen, spec.own, shared())
 
 

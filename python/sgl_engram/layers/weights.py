@@ -121,8 +121,16 @@ class PackedWeight(NamedTuple):
     prepare: Callable[[Any], Any]  # from the stored layout to its kernel's
 
 
-# Given rows' choices, it has those experts brought. It returns the up and down matrices, and the experts' places there.
-Fetch = Callable[[Tensor], tuple[Fp4Experts, Fp4Experts, Tensor]]
+class Fetched(NamedTuple):
+    """A layer's experts in a cache, as the `experts` op takes them."""
+
+    up: Fp4Experts
+    down: Fp4Experts
+    places: Tensor
+    down_ready: torch.cuda.Event | None  # the current stream must wait for it before the next fetch
+
+
+Fetch = Callable[[Tensor], Fetched]  # has the experts brought that rows have chosen
 
 
 class ExpertStore(Protocol):

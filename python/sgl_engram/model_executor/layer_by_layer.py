@@ -67,7 +67,8 @@ class LayerByLayer:
                 if stage + 1 == len(batch.stages):
                     tail.record()
                 entering = functools.partial(_kept, carry, rows) if stage else functools.partial(_tokens, batch, embed)
-                carry = self._run_stage(stage, chunks[stage], entering, lookups.get(stage), buffers)
+                with self._cache.by_copy_engine():
+                    carry = self._run_stage(stage, chunks[stage], entering, lookups.get(stage), buffers)
                 if 0 < stage <= staged:
                     self._cache.release(stage - 1)
             yield carry if isinstance(carry, Features) else None
@@ -130,7 +131,7 @@ class LayerByLayer:
         ids, stages = torch.zeros_like(self._padding.slots), self._model.stages
         batch = ForwardBatch.decode(DecodeInputs(self._padding, ids), len(stages), longest=1)
         chunks = [self._chunks(rows) for rows in batch.stages]
-        lookups, fields = self._start_lookups(batch, chunks), {}
+        lookups, fields = self._start_lookups(batch, chunks), dict[str, Tensor]()
         carry: Carry = Tokens(ids, batch.in_image, self._model.embed(ids))
         for stage, rows in enumerate(batch.stages):
             carry = self._run_stage(stage, chunks[stage], functools.partial(_kept, carry, rows), lookups.get(stage), {})

@@ -1,67 +1,110 @@
-"""The exact tier holds with a cache of experts, whatever its size and wherever the others are."""
+"""The exact tier holds with a cache of experts, whatever its size, wherever the others are and whatever else is on."""
 
-import json
+import tempfile
 import unittest
 
-from testkit.fixtures import text_goldens
+from testkit import fleet
+from testkit.cached_experts import counts_of, from_disk, from_host
+from testkit.chat_goldens import chat_goldens
+from testkit.fixtures import TINY_CHECKPOINT, text_goldens
 from testkit.in_process import InProcess
-from testkit.registry import register_cpu_ci
+from testkit.registry import nightly_on_cpu, register_cpu_ci, register_cuda_ci
 from testkit.replies import (
     DEVICE,
     PROMPT_LOGPROBS,
     ROUTING,
     assert_close,
+    assert_exact,
     check_alone,
     check_together,
+    request_for,
     serve,
     shortened,
 )
+from testkit.tiny_v4 import V4_GOLDENS, v4_checkpoint
+from testkit.trainer import read_tensors, retrained, write_checkpoint
 
-register_cpu_ci(est_time=60, suite="base-b-test-cpu")
+register_cpu_ci(est_time=150, suite="base-b-test-cpu")
+register_cuda_ci(est_time=200, stage="base-b", runner_config="1-gpu-small")
 
 GOLDENS = [shortened(text_goldens()[name], 6) for name in ("len2", "len33")]
 QUARTER, SMALLEST = 36, 12  # of 12 layers of 12 experts
 DRAFTS = {"speculative_algorithm": "dspark", "speculative_verify": "static"}
+DRAFT_FLAGS = ("--speculative-algorithm", "DSPARK", "--speculative-verify", "static")
 
 
-def from_host(slots):
-    return json.dumps({"placement": "cpu", "gpu_experts": slots})
-
-
-def from_disk(slots, records):
-    return json.dumps({"placement": "disk", "gpu_experts": slots, "host_experts": records})
-
-
+@nightly_on_cpu("test_the_other_sizes_and_sources", "test_deepseek_v4_with_drafts_from_the_host")
 class TestOneRank(unittest.TestCase):
-    def test_every_size_and_source(self):
-        configs = [from_host(QUARTER), from_host(SMALLEST), from_disk(QUARTER, 40), from_disk(SMALLEST, 0)]
-        for config, flags in [(config, flags) for config in configs for flags in ({}, DRAFTS)]:
-            with self.subTest(config, **flags):
-                engine = InProcess(device=DEVICE, dtype="float32", expert_config=config, **flags)
-                replies = [engine.submit(golden.input_ids, 6) for golden in GOLDENS]
-                engine.drain()
-                for reply, golden in zip(replies, GOLDENS, strict=True):
-                    self.assertEqual(reply.tokens, golden.greedy_ids)
-                    assert_close(reply.logprobs, golden.greedy_logprobs, golden.name)
+    def check(self, config, goldens=GOLDENS, **flags):
+        with self.subTest(config, **flags):
+            engine = InProcess(device=DEVICE, dtype="float32", expert_config=config, **flags)
+            replies = [engine.submit(golden.input_ids, len(golden.greedy_ids)) for golden in goldens]
+            engine.drain()
+            for reply, golden in zip(replies, goldens, strict=True):
+                self.assertEqual(reply.tokens, golden.greedy_ids)
+                assert_close(reply.logprobs, golden.greedy_logprobs, golden.name)
+            self.assertGreater(counts_of(engine).misses, QUARTER)
+
+    def check_v4(self, config, **flags):
+        goldens = sorted(V4_GOLDENS.values(), key=lambda golden: len(golden.input_ids))[:3]
+        self.check(config, [shortened(golden, 6) for golden in goldens], model=v4_checkpoint(), **flags)
+
+    def test_a_quarter_from_the_host(self):
+        self.check(from_host(QUARTER))
+
+    def test_the_smallest_from_disk_with_drafts(self):
+        self.check(from_disk(SMALLEST, 0), **DRAFTS)
+
+    def test_the_other_sizes_and_sources(self):
+        for config in (from_host(SMALLEST), from_disk(QUARTER, 40), from_disk(SMALLEST, 0)):
+            self.check(config)
+        for config in (from_host(SMALLEST), from_disk(QUARTER, 40), from_host(QUARTER)):
+            self.check(config, **DRAFTS)
+
+    def test_deepseek_v4_from_disk(self):
+        self.check_v4(from_disk(7, 10))
+
+    def test_deepseek_v4_with_drafts_from_the_host(self):
+        self.check_v4(from_host(6), **DRAFTS)
 
 
+@nightly_on_cpu()
 class TestTwoRanks(unittest.TestCase):
-    DRAFTS = ("--speculative-algorithm", "DSPARK", "--speculative-verify", "static")
-
-    def test_halves_of_experts_from_the_host(self):
-        with serve("--tp-size", 2, "--expert-config", from_host(QUARTER), "--page-size", 16) as server:
-            check_together(server, GOLDENS, **PROMPT_LOGPROBS)
-            self.assertEqual(check_alone(server, GOLDENS[1])["cached_tokens"], 32)
-
-    def test_halves_of_experts_from_disk_with_drafts(self):
-        with serve("--tp-size", 2, "--expert-config", from_disk(SMALLEST, 30), *self.DRAFTS) as server:
-            check_together(server, GOLDENS, **PROMPT_LOGPROBS)
+    def test_halves_of_experts_of_every_size_and_source(self):
+        sources = [(from_host(QUARTER), ()), (from_host(SMALLEST), DRAFT_FLAGS)]
+        sources += [(from_disk(QUARTER, 0), ()), (from_disk(SMALLEST, 30), DRAFT_FLAGS)]
+        for config, flags in sources:
+            with self.subTest(config), serve("--tp-size", 2, "--expert-config", config, *flags) as server:
+                check_together(server, GOLDENS, **PROMPT_LOGPROBS)
 
     def test_whole_experts_from_disk_with_an_idle_group(self):
         layout = ("--tp-size", 2, "--ep-size", 2, "--attn-dp-size", 2, "--enable-return-routed-experts")
         with serve(*layout, "--expert-config", from_disk(SMALLEST // 2, 20)) as server:
             check_alone(server, GOLDENS[1], routed_dp_rank=1, **ROUTING)
             check_together(server, GOLDENS, **PROMPT_LOGPROBS)
+
+    def test_a_pair_whose_halves_keep_their_experts_differently(self):
+        """The halves refuse each other unless the weights' checksums agree, which include the experts on disk."""
+        prefill = fleet.half("prefill", "--tp-size", 2, "--ep-size", 2, "--expert-config", from_disk(SMALLEST, 20))
+        decode = fleet.half("decode", "--expert-config", from_host(QUARTER), *DRAFT_FLAGS)
+        pair = fleet.Pair(*fleet.start_together(self.enterContext, prefill, decode))
+        check_together(pair, GOLDENS, **ROUTING)
+        fleet.wait_until_idle(pair.prefill, pair.decode)
+
+
+class TestAllAtOnce(unittest.TestCase):
+    def test_two_ranks_with_an_update_from_disk_images_routing_and_prefix_hits(self):
+        folder = self.enterContext(tempfile.TemporaryDirectory())
+        other = write_checkpoint(folder, TINY_CHECKPOINT, retrained(read_tensors(TINY_CHECKPOINT)))
+        golden, with_image, _ = chat_goldens("exact")["image1"]
+        request = request_for(golden := shortened(golden, 3), **ROUTING) | with_image
+        flags = ("--tp-size", 2, "--page-size", 8, "--enable-return-routed-experts")
+        with serve(*flags, "--expert-config", from_disk(QUARTER, 40), model=other) as server:
+            self.assertNotEqual(server.post("/generate", request)["output_ids"], golden.greedy_ids)
+            server.post("/update_weights_from_disk", {"model_path": str(TINY_CHECKPOINT)})
+            for cached in (0, 40):
+                assert_exact(reply := server.post("/generate", request), request, golden)
+                self.assertEqual(reply["meta_info"]["cached_tokens"], cached)
 
 
 if __name__ == "__main__":

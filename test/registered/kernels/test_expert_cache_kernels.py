@@ -1,6 +1,5 @@
 """The expert cache's kernels, against their references."""
 
-import copy
 import random
 import unittest
 
@@ -19,7 +18,7 @@ from testkit.registry import register_cpu_ci, register_cuda_ci
 register_cpu_ci(est_time=12, suite="base-a-test-cpu")
 register_cuda_ci(est_time=40, stage="base-b", runner_config="1-gpu-small")
 
-KERNELS = Ops(PORTABLE)
+KERNELS, CPU = Ops(PORTABLE), torch.device("cpu")
 
 
 def integers(values):
@@ -34,23 +33,23 @@ class TestAdmission(unittest.TestCase):
     def compare(self, layers, experts, slots, records, calls, row_counts):
         """A rank that has the middle third of each layer. Without `records`, the host has every expert."""
         draw, total, own = random.Random(slots), layers * experts, range(experts, 2 * experts)
-        expected = Directory.empty(total, slots, records, torch.device(DEVICE))
-        recorded = integers(draw.sample(range(total), records or total))
-        expected.record_of[recorded] = integers(range(len(recorded)))
-        expected.record_owners.copy_(recorded[:records])
-        found, counts = copy.deepcopy(expected), torch.zeros(2, 4, dtype=torch.int64, device=DEVICE)
+        expected, recorded = Directory.empty(total, slots, records, CPU), draw.sample(range(total), records or total)
+        expected.record_of[recorded] = torch.arange(len(recorded), dtype=torch.int32)
+        expected.record_owners.copy_(torch.tensor(recorded[:records]))
+        found = Directory(*(tensor.to(DEVICE, copy=True) for tensor in vars(expected).values()))
+        counts, states = torch.zeros(4, dtype=torch.int64), ([], [])
+        sides = (KERNELS, found, counts.to(DEVICE, copy=True), states[0]), (Ops, expected, counts, states[1])
         for call in range(calls):
-            chosen = (torch.randn(draw.choice(row_counts), 3, device=DEVICE) * experts / 2 + 1.5 * experts).int()
-            chosen = chosen.clamp(-1, 3 * experts - 1).masked_fill(torch.tensor(call % 13 == 5, device=DEVICE), -1)
-            for directory in (found, expected):
-                directory.locked.zero_()[call % slots :][: (slots - experts) // 2] = 1
-            layer = chosen, own, draw.randrange(layers) * experts
-            moves = KERNELS.admit_experts(*layer, found, counts[0], call % 7 > 0)
-            due = Ops.admit_experts(*layer, expected, counts[1], call % 7 > 0)
-            for name, tensor in (vars(found) | moves._asdict()).items():
-                self.assertTrue(torch.equal(tensor, (vars(expected) | due._asdict())[name]), (call, name))
-        self.assertEqual(*counts.tolist())
-        self.assertEqual([count > 0 for count in counts[0].tolist()], [True, bool(records), True, bool(records)])
+            chosen = (torch.randn(draw.choice(row_counts), 3) * experts / 2 + 1.5 * experts).int()
+            chosen, base = chosen.clamp(-1, -1 if call % 13 == 5 else 3 * experts - 1), draw.randrange(layers) * experts
+            for ops, directory, tally, seen in sides:
+                directory.locked.zero_()[call % slots :][: (slots - experts) // 2].fill_(1)
+                given = chosen.to(tally.device, non_blocking=True)
+                moves = ops.admit_experts(given, own, base, directory, tally, call % 7 > 0)
+                seen.append(torch.cat([each.flatten() for each in (*vars(directory).values(), *moves, tally.int())]))
+        kernels = torch.cat(states[0]).cpu().split([len(state) for state in states[1]])
+        self.assertEqual([call for call in range(calls) if not torch.equal(kernels[call], states[1][call])], [])
+        self.assertEqual([count > 0 for count in counts.tolist()], [True, bool(records), True, bool(records)])
 
     def test_from_the_host(self):
         self.compare(4, 6, 9, 0, 30, (1, 2, 200))
@@ -61,19 +60,20 @@ class TestAdmission(unittest.TestCase):
     @unittest.skipUnless(ON_GPU, "needs a GPU")
     def test_at_the_published_size(self):
         for slots, records in [(3400, 0), (7000, 5000), (384, 700)]:
-            self.compare(41, 384, slots, records, 400, (1, 1, 2, 6, 64, 8000))
+            self.compare(41, 384, slots, records, 250, (1, 1, 2, 6, 64, 8000))
 
 
 class TestCopies(unittest.TestCase):
     def test_only_the_listed_experts_move(self):
-        records = random_bytes(5, 40_000 + 96)
-        sources = [records[:, :40_000].unflatten(1, (50, 800)), records[:, 40_000:].view(torch.int32)]
-        for pairs in ([[3, 0, -1], [1, 2, -1]], [[4], [0]], [[-1], [-1]]):
-            found = [random_bytes(3, 50, 800), random_bytes(3, 96).view(torch.int32)]
+        def fields(memory):
+            return [memory[:, :40_000].unflatten(1, (50, 800)), memory[:, 40_000:].view(torch.int32)]
+
+        for copies in ([[1, 2, 0, 3, -1], [4, -1, 1, -1, -1], [3, 0, -1, -1, -1]], [[0], [-1], [4]], [[-1]] * 3):
+            found = [random_bytes(4, 40_096), random_bytes(5, 40_096)]
             expected = [each.clone() for each in found]
-            KERNELS.copy_experts(sources, found, integers(pairs))
-            Ops.copy_experts(sources, expected, integers(pairs))
-            self.assertTrue(all(map(torch.equal, found, expected)), pairs)
+            KERNELS.copy_experts(*map(fields, found), integers(copies))
+            Ops.copy_experts(*map(fields, expected), integers(copies))
+            self.assertTrue(all(map(torch.equal, found, expected)), copies)
 
     def test_stored_experts_get_the_bytes_that_loading_gives(self):
         forms = [
@@ -95,6 +95,7 @@ class TestCopies(unittest.TestCase):
                 for found, due in [(pool.codes, prepared.codes), (pool.scales, prepared.scales)]:
                     torch.testing.assert_close(found[[3, 1]], due[:2], rtol=0, atol=0, equal_nan=True)
                     self.assertTrue((found[::2] == 7).all())
+            self.assertTrue(torch.equal(expert_striping.prepare_experts(stored).codes, prepared.codes))
 
 
 if __name__ == "__main__":

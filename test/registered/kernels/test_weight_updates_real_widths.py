@@ -10,36 +10,19 @@ from unittest import mock
 import torch
 from safetensors.torch import save_file
 
-from sgl_engram.configs.ranks import RankLayout
-from sgl_engram.layers.weights import Part
-from sgl_engram.model_loader.loader import ModelLoader
-from sgl_engram.model_loader.random_weights import RandomWeights
 from sgl_kernel_ext.hopper.expert_layout import StripedExperts
 from sgl_kernel_ext.hopper.linear import TiledWeight
-from testkit.real_widths import real_widths, write_real_widths
+from testkit.real_widths import dummy_tensors, real_widths, write_real_widths
 from testkit.registry import register_cuda_ci
 from testkit.trainer import retrained, trainer_of
 
 register_cuda_ci(est_time=50, stage="base-b", runner_config="1-gpu-small")
 
 FLAGS = {"disable_radix_cache": True, "max_running_requests": 1, "chunked_prefill_size": 64}
-STORED = {"fp8 codes": torch.float8_e4m3fn, "table codes": torch.float8_e4m3fn, "fp4 codes": torch.int8}
 
 
 def reply(server):
     return server.generate(range(1000, 1300), 16)
-
-
-def dummy_tensors(config):
-    """The weights that `--load-format dummy` makes, as a checkpoint would hold them."""
-    tensors, source = {}, RandomWeights(torch.device("cuda"))
-    for part in ModelLoader(config, True, RankLayout()).parts:
-        packed = part.destination.dtype == torch.uint8
-        dtype = torch.uint8 if packed else torch.float32 if part.precise else torch.bfloat16
-        tensor = torch.empty(part.shape, dtype=dtype, device="cuda")
-        source.fill([Part(part.name, part.role, tensor, part.shape, part.origin, part.precise)])
-        tensors[part.name] = tensor.cpu().view(STORED.get(part.role, torch.float8_e8m0fnu) if packed else dtype)
-    return tensors
 
 
 @unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from sgl_engram.configs.expert_placement import ExpertPlacement
 from sgl_engram.layers.expert_cache.tiers import Layer, Tiers
-from sgl_engram.layers.weights import Fetch, PackedSpec, Weights, WeightSource
+from sgl_engram.layers.weights import Fetch, Fetched, PackedSpec, Weights, WeightSource
 from sgl_kernel_ext.reference.expert_cache import Moves
 from sgl_kernel_ext.transfer import download
-from sgl_kernel_ext.weights import Fp4Experts
+
+_STILL_AHEAD = 1 << 30  # more than any expert is worth
 
 
 class ExpertCounts(NamedTuple):
@@ -40,6 +41,7 @@ class ExpertCache:
         self._staged: dict[int, Callable[[], None]] = {}  # each has the current stream wait for the layer's experts
         self._waiting: list[int] = []  # to be staged once there is room
         self._lent = 0  # slots
+        self._may_wait = False
         self._copier = _Copier(self.tiers, device) if device.type == "cuda" else None
         self.load(weights.source)
 
@@ -54,8 +56,8 @@ class ExpertCache:
         counts, sizes = download(self._counts), self.placement.sizes
 
         def read() -> ExpertCounts:
-            hits, write_backs, fetches, reads = counts.tolist()
-            host_bytes = (write_backs + fetches) * sizes.slot_bytes
+            hits, saves, fetches, reads = counts.tolist()
+            host_bytes = (saves + fetches) * sizes.slot_bytes
             return ExpertCounts(hits, fetches + reads, host_bytes, reads * sizes.stored_bytes)
 
         return read
@@ -63,8 +65,8 @@ class ExpertCache:
     def stage(self, layer: int) -> None:
         """Start to bring all of a layer's experts, beside the work that is queued later, and keep them until `release`.
 
-        They take the slots of least worth and gain none by it, so the next layer takes the same ones. If there is no
-        room, this starts with the `release` that makes some. No graph may be replayed while a layer is staged.
+        They take the slots of least worth, but those of later layers last, which would have to be copied again. If
+        there is no room, this starts with the `release` that makes some. No graph may be replayed meanwhile.
         """
         assert layer not in self._staged and layer not in self._waiting
         self._waiting.append(layer)
@@ -80,6 +82,15 @@ class ExpertCache:
         self._stage_waiting()
 
     @contextlib.contextmanager
+    def by_copy_engine(self) -> Iterator[None]:
+        """For a long step outside graphs: the host waits to learn each layer's misses, which then come faster."""
+        self._may_wait = True
+        try:
+            yield
+        finally:
+            self._may_wait = False
+
+    @contextlib.contextmanager
     def lend(self, nbytes: int) -> Iterator[Tensor]:
         """uint8 [nbytes] of the pool's memory, for work on the current stream. This waits for the device."""
         assert not (self._staged or self._lent) and nbytes <= self.placement.lendable_bytes(1)
@@ -93,8 +104,8 @@ class ExpertCache:
         finally:
             self._lent, locked[lent] = 0, 0
 
-    def _fetch(self, layer: int, own: range, chosen: Tensor) -> tuple[Fp4Experts, Fp4Experts, Tensor]:
-        tiers, experts = self.tiers, self._layers[layer]
+    def _fetch(self, layer: int, own: range, chosen: Tensor) -> Fetched:
+        tiers, experts, down_ready = self.tiers, self._layers[layer], None
         if layer in self._staged:
             self._ops.admit_experts(chosen, own, experts.start, tiers.directory, self._uncounted, True)
             self._staged[layer]()
@@ -102,21 +113,34 @@ class ExpertCache:
             assert self._has_room(layer), "the staged layers leave no room for another"
             for wait in self._staged.values():  # their moves may use the same records, and use the same reader
                 wait()
-            tiers.move(self._ops.admit_experts(chosen, own, experts.start, tiers.directory, self._counts, True))
-        return tiers.pool.up, tiers.pool.down, tiers.directory.slot_of[experts]
+            moves = self._ops.admit_experts(chosen, own, experts.start, tiers.directory, self._counts, True)
+            if self._may_wait:
+                self._start_copies(moves)()
+            else:
+                down_ready = tiers.move(moves)
+        return Fetched(tiers.pool.up, tiers.pool.down, tiers.directory.slot_of[experts], down_ready)
 
     def _stage_waiting(self) -> None:
         while self._waiting and self._has_room(self._waiting[0]):
             layer = self._waiting.pop(0)
-            base, count, directory = self._layers[layer].start, self._size(layer), self.tiers.directory
-            everyone = torch.arange(count, dtype=torch.int32, device=self._device)[:, None]
-            moves = self._ops.admit_experts(everyone, range(count), base, directory, self._counts, False)
+            moves = self._admit_all(layer)
             self._lock(layer, True)
-            if self._copier:
-                self._staged[layer] = self._copier.start(moves)
-            else:
-                self.tiers.move_by_copy_engine(moves, moves)
-                self._staged[layer] = lambda: None
+            self._staged[layer] = self._start_copies(moves)
+
+    def _start_copies(self, moves: Moves) -> Callable[[], None]:
+        self.tiers.copy_scales(moves)
+        if self._copier:
+            return self._copier.start(moves)
+        self.tiers.move_by_copy_engine(moves, moves)
+        return lambda: None
+
+    def _admit_all(self, layer: int) -> Moves:
+        experts, count, directory = self._layers[layer], self._size(layer), self.tiers.directory
+        everyone = torch.arange(count, dtype=torch.int32, device=self._device)[:, None]
+        directory.slot_worth.add_(directory.slot_owners >= experts.stop, alpha=_STILL_AHEAD)
+        moves = self._ops.admit_experts(everyone, range(count), experts.start, directory, self._counts, False)
+        directory.slot_worth.add_(directory.slot_owners >= experts.stop, alpha=-_STILL_AHEAD)
+        return moves
 
     def _lock(self, layer: int, locked: bool) -> None:
         directory = self.tiers.directory
@@ -143,7 +167,8 @@ class _Copier:
         def copy() -> torch.cuda.Event:
             planned.synchronize()
             self._tiers.move_by_copy_engine(moves, on_host)
-            return self._stream.record_event()
+            copied: torch.cuda.Event = self._stream.record_event()
+            return copied
 
         return functools.partial(_wait, self._thread.submit(copy), moves)
 

@@ -25,7 +25,7 @@ class DiskReader:
         first = [tensor[:1] for tensor in records.for_copy_engine]
         parts = [*specs[0].parts([0], *first[:2]), *specs[1].parts([0], *first[2:])]
         rectangles = [
-            Rectangle(*part.destination.shape, part.shape[1], part.destination.data_ptr() - first[0].data_ptr())
+            Rectangle(len(own := part.destination), own.shape[1], part.shape[1], own.data_ptr() - first[0].data_ptr())
             for part in parts
         ]
         self._skipped = [part.origin[0] * part.shape[1] + part.origin[1] for part in parts]
@@ -43,8 +43,8 @@ class DiskReader:
         self._reader.repoint([File(file.descriptor, *file.stamp) for file in self._files], origins)
 
     def start(self, reads: Tensor) -> Callable[[], None]:
-        """Start one list of `Moves`. No slot is written until the function returned is called, which it must be."""
-        experts, slots = reads
+        """Start the `reads` of `Moves`. No slot is written until the function returned is called, which it must be."""
+        slots, experts = reads
         rounds = self._reader.start(experts)
 
         def finish() -> None:

@@ -2,10 +2,11 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sgl_engram.configs.expert_placement import ExpertPlacement
 from sgl_engram.layers.expert_cache.disk import DiskReader
@@ -16,6 +17,7 @@ from sgl_kernel_ext.reference.expert_cache import NOWHERE, Directory, Moves
 
 Layer = tuple[PackedSpec, PackedSpec]  # up and down
 
+_UP, _DOWN, _CODES, _SCALES = slice(2), slice(2, 4), slice(0, 4, 2), slice(1, 4, 2)  # among an expert's tensors
 _BATCH_BYTES = 128 << 20  # of experts that are on their way through the device as they are loaded
 
 
@@ -28,8 +30,12 @@ class Tiers:
         self._experts = [(layer, stack) for layer in layers for stack in range(len(layer[0].stacks))]
         self.pool = SlotPool(placement.gpu_experts, layers[0], ops, device)
         self._host = HostRecords(records, self.pool.tensors, device) if records else None
+        self._slot_codes = list(zip(*self.pool.tensors[_CODES], strict=True))
+        self._record_codes = list(zip(*self._host.for_copy_engine[_CODES], strict=True)) if self._host else []
         buffers = placement.read_buffers
         self.disk = DiskReader(self.pool, layers[0], buffers, sizes.per_layer) if buffers else None
+        self._side = torch.cuda.Stream(device) if device.type == "cuda" and not self.disk else None
+        self._in_use: Tensor | None = None  # by the side stream, so its memory must not be reused yet
         self.directory = Directory.empty(sizes.count, placement.gpu_experts, records if self.disk else 0, device)
         if self.disk:
             assert weights.files is not None
@@ -37,27 +43,38 @@ class Tiers:
             self.disk.repoint(*map(weights.files.map, names))
             weights.follow_files(names, self.disk.repoint, self.disk.check)
 
-    def move(self, moves: Moves) -> None:
-        """By kernels, so that a graph can do it."""
+    def move(self, moves: Moves) -> torch.cuda.Event | None:
+        """By kernels, so that a graph can do it. Down matrices may be on their way until the event returned."""
+        if self._side:
+            return self._copy_down_aside(moves.copies, self._side)
         finish = self.disk.start(moves.reads) if self.disk else None
-        if self._host and self.disk:
-            self._ops.copy_experts(self.pool.tensors, self._host.for_kernels, moves.write_backs)
-        if self._host:
-            self._ops.copy_experts(self._host.for_kernels, self.pool.tensors, moves.fetches)
+        self._copy_by_kernel(moves.copies)
         if finish:
             finish()
+        return None
+
+    def _copy_down_aside(self, copies: Tensor, side: torch.cuda.Stream) -> torch.cuda.Event:
+        """So that the up GEMM runs while the link is still busy."""
+        self._copy_by_kernel(copies, _UP)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            self._copy_by_kernel(copies, _DOWN)
+            # The down GEMM reads weights before its PDL wait, so an ordinary launch must come between it and the copy.
+            self._in_use = copies.fill_(NOWHERE)
+        copied: torch.cuda.Event = side.record_event()
+        return copied
+
+    def copy_scales(self, moves: Moves) -> None:
+        """They are too small for the copy engine, which takes 4 us to start on each."""
+        self._copy_by_kernel(moves.copies, _SCALES)
 
     def move_by_copy_engine(self, moves: Moves, on_host: Moves) -> None:
-        """The same, given a host copy too. A kernel would take SMs from the GEMMs that run beside it."""
-        write_backs, fetches, reads = (pairs[:, pairs[1] != NOWHERE].T.tolist() for pairs in on_host)
+        """The rest, given a host copy of `moves` too. A kernel is slower, and takes SMs from the GEMMs beside it."""
+        listed, reads = (each[:, each[0] != NOWHERE].T.tolist() for each in on_host)
         finish = self.disk.start(moves.reads[:, : len(reads)]) if self.disk and reads else None
-        if self._host:
-            slots, records = self._views
-            copies = [(records[to], slots[at]) for at, to in write_backs]
-            copies += [(slots[to], records[at]) for at, to in fetches]
-            if copies:  # in one call, or the GIL would change hands for each
-                targets, sources = (list(itertools.chain(*side)) for side in zip(*copies, strict=True))
-                torch._foreach_copy_(targets, sources, non_blocking=True)
+        slots, records = self._slot_codes, self._record_codes
+        saves = [(records[saved], slots[slot]) for slot, saved, _ in listed if saved != NOWHERE]
+        _copy_views(saves + [(slots[slot], records[fetched]) for slot, _, fetched in listed if fetched != NOWHERE])
         if finish:
             finish()
 
@@ -79,9 +96,8 @@ class Tiers:
         if self._host:
             for batch in self._batches(range(len(recorded)), slots):  # the first slots serve to convert them
                 self._read(source, [recorded[record] for record in batch], range(len(batch)))
-                self._ops.copy_experts(self.pool.tensors, self._host.for_kernels, self._pairs(enumerate(batch)))
-            if fetches := [(record, slot) for slot, record in enumerate(records) if record != NOWHERE]:
-                self._ops.copy_experts(self._host.for_kernels, self.pool.tensors, self._pairs(fetches))
+                self._copy_listed([(slot, record, NOWHERE) for slot, record in enumerate(batch)])
+            self._copy_listed([(slot, NOWHERE, record) for slot, record in enumerate(records)])
         for batch in self._batches([slot for slot, record in enumerate(records) if record == NOWHERE], slots):
             self._read(source, [cached[slot] for slot in batch], batch)
 
@@ -100,19 +116,13 @@ class Tiers:
         last = torch.arange(len(unsaved), device=self._device) >= len(unsaved) - count
         dropped = torch.zeros_like(last).index_fill(0, (d.slot_worth + (unsaved.long() << 32)).argsort()[:count], True)
         sources, targets = (last & ~dropped).nonzero()[:, 0], (dropped & ~last).nonzero()[:, 0]
-        if len(sources):
-            self._ops.copy_experts(self.pool.tensors, self.pool.tensors, torch.stack([sources, targets]).int())
+        copies = torch.stack([targets, torch.full_like(targets, NOWHERE), sources]).int()
+        self._ops.copy_experts(self.pool.tensors, self.pool.tensors, pad(copies, (0, 1), value=NOWHERE))
         for by_slot in (d.slot_owners, d.slot_worth):
             by_slot[targets] = by_slot[sources]
             by_slot[last] = -1
         owned = (d.slot_owners >= 0).nonzero()[:, 0]
         d.slot_of.fill_(NOWHERE)[d.slot_owners[owned]] = owned.int()
-
-    @functools.cached_property
-    def _views(self) -> list[list[tuple[Tensor, ...]]]:
-        """Each slot's tensors, and each record's."""
-        assert self._host
-        return [list(zip(*tensors, strict=True)) for tensors in (self.pool.tensors, self._host.for_copy_engine)]
 
     def _read(self, source: WeightSource, experts: Sequence[int], slots: Sequence[int]) -> None:
         stored = [spec.empty(len(experts), self._device) for spec in self._experts[0][0]]
@@ -130,5 +140,16 @@ class Tiers:
     def _tensor(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self._device)
 
-    def _pairs(self, pairs: Iterable[tuple[int, int]]) -> Tensor:
-        return torch.tensor(list(zip(*pairs, strict=True)), dtype=torch.int32, device=self._device)
+    def _copy_listed(self, copies: Sequence[tuple[int, int, int]]) -> None:
+        self._copy_by_kernel(torch.stack([self._tensor(row) for row in zip(*copies, strict=True)]))
+
+    def _copy_by_kernel(self, copies: Tensor, tensors: slice = slice(None)) -> None:
+        if self._host:
+            self._ops.copy_experts(self.pool.tensors[tensors], self._host.for_kernels[tensors], copies)
+
+
+def _copy_views(copies: Sequence[tuple[Sequence[Tensor], Sequence[Tensor]]]) -> None:
+    """Pairs of a target and its source, in one call, or the GIL would change hands for each."""
+    if copies:
+        targets, sources = (list(itertools.chain(*side)) for side in zip(*copies, strict=True))
+        torch._foreach_copy_(targets, sources, non_blocking=True)
