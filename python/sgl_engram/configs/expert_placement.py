@@ -87,8 +87,18 @@ class ExpertPlacement:
     @property
     def host_seconds(self) -> float:
         """To copy one expert from host memory into a slot, and the one that it evicts back if the host lacks that."""
-        crossings = 2 if 0 < self.host_experts < self.sizes.count else 1
-        return crossings * self.sizes.slot_bytes / self.link_rate
+        return (1 + self._write_back_share) * self.sizes.slot_bytes / self.link_rate
+
+    @property
+    def _write_back_share(self) -> float:
+        """Of evictions. Spare records go to the experts that are soon evicted again, so a few save most of them.
+
+        The curve is fitted to the routes of benchmark/expert_routes.py.
+        """
+        if not 0 < self.host_experts < self.sizes.count:
+            return 0
+        spare = max(self.gpu_experts + self.host_experts - self.sizes.count, 0)
+        return 1 / (1 + 20 * spare / self.gpu_experts)
 
     @property
     def disk_seconds(self) -> float:

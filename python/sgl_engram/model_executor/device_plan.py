@@ -37,6 +37,8 @@ _CPU_CACHE_SHARE = 0.5  # of what is left, since other programs share a host
 # With less than this share of the experts on the device, steps are bound by the link. Each further row then brings its
 # own misses, so that a larger batch gains nothing, and nor does a graph for a long step.
 _LINK_BOUND_SHARE, _LINK_BOUND_SLOTS = 0.75, 32
+# With less than this share, the scratch of a whole default chunk would take the place of too many slots.
+_CRAMPED_SHARE, _CRAMPED_CHUNK = 0.15, 4096
 # Beside cached experts, the KV pool holds one whole context or this much for each request, within a share of the room.
 _TOKENS_PER_SLOT, _MAX_KV_SHARE = 1 << 14, 0.15
 
@@ -85,10 +87,11 @@ def plan_device(inputs: PlanInputs, tables: Placement | None, cached: bool, free
         "weights": weights + FAMILIES[type(config.family)].rope_bytes(config.family, longest),
         "tables": -(-inputs.weights.tables // args.tp_size) if tables == "gpu" else 0,
     }
-    asked, gpu_experts, link_bound = None, 0, False
+    asked, gpu_experts, link_bound, cramped = None, 0, False, False
     if cached:
         asked = asked_gpu_experts(args, experts, config.num_layers)
-        link_bound = (asked or (free - sum(uses.values())) // experts.slot_bytes) < _LINK_BOUND_SHARE * experts.count
+        share = (asked or (free - sum(uses.values())) // experts.slot_bytes) / experts.count
+        link_bound, cramped = share < _LINK_BOUND_SHARE, share < _CRAMPED_SHARE and not asked
         gpu_experts = asked or experts.min_slots
         uses["expert cache"] = inputs.experts(gpu_experts, 0).gpu_bytes
 
@@ -98,7 +101,7 @@ def plan_device(inputs: PlanInputs, tables: Placement | None, cached: bool, free
     uses["image encodings"] = (
         bool(config.vision) * CACHED_IMAGE_ROWS * config.family.hidden_size * inputs.dtype.itemsize
     )
-    chunk, rows, scratch = _plan_steps(inputs, slots, longest, cached)
+    chunk, rows, scratch = _plan_steps(inputs, slots, longest, cached, cramped)
     wanted, most = -(-(args.max_total_tokens or 0) // page_size), slots * -(-context // page_size)
     spare = 0 if link_bound else free - scratch - sum(uses.values()) - wanted * page_bytes
     buckets, graph_bytes = _plan_stage_graphs(inputs, rows, spare)
@@ -126,7 +129,7 @@ def plan_device(inputs: PlanInputs, tables: Placement | None, cached: bool, free
     return DevicePlan(PoolSizes(page_size, pages, slots, windows, context), chunk, rows, uses, buckets, gpu_experts)
 
 
-def _plan_steps(inputs: PlanInputs, slots: int, longest: int, cached: bool) -> tuple[int, int, int]:
+def _plan_steps(inputs: PlanInputs, slots: int, longest: int, cached: bool, cramped: bool) -> tuple[int, int, int]:
     """The most prompt rows in a step, the most rows of any kind, and the bytes of their scratch.
 
     A sum over ranks needs nothing more: its three copies of the rows come after a sublayer has freed its own.
@@ -134,6 +137,8 @@ def _plan_steps(inputs: PlanInputs, slots: int, longest: int, cached: bool) -> t
     args, config = inputs.args, inputs.config
     chunk = min(args.chunked_prefill_size if args.chunked_prefill_size > 0 else longest, slots * longest)
     chunk = min(chunk, args.max_prefill_tokens or chunk)
+    if cramped and args.chunked_prefill_size == ServerArgs.chunked_prefill_size:
+        chunk = min(chunk, _CRAMPED_CHUNK)
     chunk = max(chunk // args.attn_dp_size, 1)  # the experts see every group's rows at once
     drawn = slots + min(slots, MAX_SPECULATING) * config.drafts  # prompts can end beside the verify blocks
     mixed = chunk if cached else max_mixed_rows(chunk, args.mixed_prefill_size or MIXED_PREFILL_SIZE)

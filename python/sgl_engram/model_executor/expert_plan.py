@@ -57,7 +57,8 @@ def why_not_from_disk(args: ServerArgs) -> str | None:
 
 
 def useful_host_experts(sizes: ExpertSizes, gpu_experts: int, fitting: int) -> int:
-    """A host that cannot keep them all keeps those that have no slot, so it has no use for many more than these."""
+    """A host that cannot keep them all keeps those that have no slot, and has a use for about half of the others."""
     if fitting >= sizes.count:
         return sizes.count
-    return max(min(fitting, sizes.count - gpu_experts + _STAGED_LAYERS * sizes.per_layer), 0)
+    spare = max(gpu_experts // 2, _STAGED_LAYERS * sizes.per_layer)
+    return max(min(fitting, sizes.count - gpu_experts + spare), 0)
