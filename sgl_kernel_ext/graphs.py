@@ -58,6 +58,15 @@ class BreakableGraph(Generic[Live]):
             self._segments[-1].capture_end()
 
 
+def unowned(tensor: torch.Tensor) -> torch.Tensor:
+    """A view that lets the memory be reused. That of a graph's pool stays valid while the graph lives."""
+    if tensor.is_meta:
+        return tensor
+    held = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(held.data_ptr(), tensor.device, held.nbytes())
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
 def decode_buckets(largest: int) -> list[int]:
     sizes = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, *range(64, largest, 32)]
     return [size for size in sizes if size < largest] + [largest]

@@ -13,7 +13,8 @@ class Rerun:
         self.live = example
 
     def capture(self, work):
-        self.work = work
+        self.work, self.results = work, work()
+        return self.results
 
     def eager(self, call):
         return call(self.live)
@@ -22,7 +23,9 @@ class Rerun:
         self.live = live
         # A graph's rows change between replays, so the references may keep nothing that they derive from them.
         with mock.patch.object(Rows, "once", lambda rows, function, *args: function(rows, *args)):
-            self.work()
+            for place, result in zip(self.results, self.work(), strict=True):
+                if place is not None:
+                    place.copy_(result)
 
 
 @torch.inference_mode()

@@ -1,14 +1,15 @@
 """Breakable CUDA graphs for steps with prefill chunks: one for each stage and row bucket.
 
-Under a row plan every stage has its own row count, so each picks its own bucket. Stages meet in fixed buffers that
-all buckets share, and rows are dropped between them. Whatever depends on the live batch is an eager break.
+Under a row plan every stage has its own row count, so each picks its own bucket. A graph reads its activations
+where the graph before it in the same bucket leaves them, so they are copied only when rows are dropped. The rest of the
+carry stays in fixed buffers that all buckets share. Whatever depends on the live batch is an eager break.
 """
 
 import bisect
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,8 +20,8 @@ from sgl_engram.distributed.row_division import RowDivision
 from sgl_engram.layers.step import Results, Step, bounded_by
 from sgl_engram.mem_cache.state_pools import StatePools
 from sgl_engram.model_executor.moving_rows import put_rows
-from sgl_engram.models.base import Carry, Model, Stage, Tokens, map_carry
-from sgl_kernel_ext.graphs import BreakableGraph, bucket_for
+from sgl_engram.models.base import Carry, Features, Model, Stage, Tokens, map_carry
+from sgl_kernel_ext.graphs import BreakableGraph, bucket_for, unowned
 from sgl_kernel_ext.rows import Rows
 from sgl_kernel_ext.streams import Streams
 
@@ -39,6 +40,12 @@ def stage_buckets(rows: int, attention_ranks: int = 1) -> list[int]:
     return list(_BUCKETS[: bisect.bisect_left(_BUCKETS, rows) + 1])
 
 
+class _Captured(NamedTuple):
+    graph: BreakableGraph[Step]
+    inputs: Carry
+    results: Carry
+
+
 class StageGraphs:
     def __init__(
         self, model: Model, pools: StatePools, buckets: Sequence[int], pool: tuple[int, int], dividing: Group
@@ -48,7 +55,7 @@ class StageGraphs:
         self._rows = {size: Rows(self._padding.table[:, :size].clone()) for size in buckets}
         self._loaded: dict[int, Rows] = {}  # which rows each bucket was last given
         self._buffers: dict[Hashable, Tensor] = {}
-        self._graphs: dict[tuple[int, int], tuple[BreakableGraph[Step], Carry]] = {}
+        self._graphs: dict[tuple[int, int], _Captured] = {}
         for size in reversed(buckets):
             self._capture(model, size, pool)
 
@@ -64,14 +71,14 @@ class StageGraphs:
         if step.rows is not self._loaded.get(size):  # another group's trimming can move the same rows to a new bucket
             torch.cat([step.rows.table, self._padding.table[:, count:size]], 1, out=self._rows[size].table)
             self._loaded[size] = step.rows
-        map_carry(carry, self._move)
-        graph, result = self._graphs[stage, size]
+        graph, inputs, results = self._graphs[stage, size]
+        _put_carry(inputs, carry)
         graph.replay(step)
-        return map_carry(result, lambda _, tensor: tensor[:count])
+        return map_carry(results, lambda _, tensor: tensor[:count])
 
     def _capture(self, model: Model, size: int, pool: tuple[int, int]) -> None:
         ids = torch.zeros(size, dtype=torch.int32, device=self._pools.device)
-        carry = map_carry(Tokens(ids, ids.bool(), model.embed(ids)), self._move)
+        carry = captured = map_carry(Tokens(ids, ids.bool(), model.embed(ids)), self._move)
         example = Step(self._rows[size], size, False, self._pools, Streams(), bounded_by(1))
         for index, stage in enumerate(model.stages):
             if model.engram_hasher and (table := model.engram_tables.get(index)):
@@ -79,10 +86,10 @@ class StageGraphs:
                 values = self._move("prefetched", table.fetch(table_rows, example)())  # the graph keeps `example`
                 example = replace(example, prefetched=values.clone)
             # Running it compiles its kernels, and makes the buffers that it needs outside the graphs' memory.
-            following = self._run_in_buffers(stage, carry, size, functools.partial(_call_with, example))
-            graph = BreakableGraph(pool, example)
-            graph.capture(functools.partial(self._run_in_buffers, stage, carry, size, graph.eager))
-            self._graphs[index, size], carry = (graph, following), following
+            carry = self._run_in_buffers(stage, carry, size, functools.partial(_call_with, example))
+            graph, inputs = BreakableGraph(pool, example), _places(captured)
+            captured = graph.capture(functools.partial(self._run_in_buffers, stage, captured, size, graph.eager))
+            self._graphs[index, size] = _Captured(graph, inputs, _places(captured))
 
     def _run_in_buffers(self, stage: Stage, carry: Carry, size: int, eager: Break) -> Carry:
         """A break's inputs and results use the buffers too. Tensors of their own would add up over the buckets."""
@@ -103,13 +110,30 @@ class StageGraphs:
 
         division = RowDivision.of(self._dividing, size, size)
         step = Step(self._rows[size], size, False, self._pools, Streams(), with_longest, prefetched, division)
-        return map_carry(stage(carry, step), self._move)
+        result = stage(carry, step)
+        # Padding rows take what memory last held, and only floats may be anything. Features outlive other replays.
+        lasting = isinstance(result, Features)
+        return map_carry(
+            result, lambda name, each: each if each.is_floating_point() and not lasting else self._move(name, each)
+        )
 
     def _move(self, name: Hashable, tensor: Tensor) -> Tensor:
         """Put [rows, ...] at the start of its fixed buffer."""
         if name not in self._buffers:
             self._buffers[name] = tensor.new_zeros(self._buckets[-1], *tensor.shape[1:])
         return put_rows(self._buffers[name], tensor)
+
+
+def _places(carry: Carry) -> Carry:
+    """Later stages and other buckets reuse their memory."""
+    return map_carry(carry, lambda _, tensor: unowned(tensor))
+
+
+def _put_carry(places: Carry, carry: Carry) -> None:
+    """All that must move is read first, since another bucket's tensors may lie across any of the places."""
+    pairs = [(place, rows) for place, rows in zip(places, carry, strict=True) if place is not None]
+    for place, rows in [(place, rows.clone()) for place, rows in pairs if place.data_ptr() != rows.data_ptr()]:
+        place[: len(rows)] = rows
 
 
 def _call_with(step: Step, call: Callable[[Step], Any]) -> Any:
