@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
+from torch.cuda.streams import Event, Stream
 
 T = TypeVar("T")
 
@@ -13,9 +15,9 @@ class Streams:
     """Runs forked work at once, on the current stream."""
 
     def fork(self, work: Callable[[], T]) -> Callable[[], T]:
-        """Start `work`. The caller must call the returned function, which waits for it and gives its result.
+        """Start `work`. The returned function waits for it and gives its result. Other forked work may call that too.
 
-        Other forked work may call it instead, if the caller then waits for that.
+        The caller must wait for it, or for something that it forks later.
         """
         result = work()
         return lambda: result
@@ -26,12 +28,23 @@ class Streams:
         return self
 
 
-class SideStreams(Streams):
-    """Runs forked work on other streams, which pays when each op is too small to fill the GPU."""
+@dataclass(eq=False)
+class _Fork:
+    work: object  # which keeps its inputs' memory from being reused
+    side: int
+    origin: Stream
+    done: Event
 
-    def __init__(self, count: int = 4) -> None:
+
+class SideStreams(Streams):
+    """Runs forked work on other streams, which pays when each op is too small to fill the GPU.
+
+    In a graph, the kernel after a join loses its early launch. So one join takes in all earlier forks too.
+    """
+
+    def __init__(self, count: int = 6) -> None:
         self._streams = [torch.cuda.Stream() for _ in range(count)]
-        self._busy: set[int] = set()
+        self._out: list[_Fork] = []
 
     @functools.cached_property
     def background(self) -> Streams:
@@ -39,17 +52,24 @@ class SideStreams(Streams):
 
     def fork(self, work: Callable[[], T]) -> Callable[[], T]:
         # The allocator keeps each stream's memory apart, so the same work should come back to the same stream.
-        index = min(set(range(len(self._streams))) - self._busy, default=0)
-        self._busy.add(index)
-        side = self._streams[index]
-        side.wait_stream(torch.cuda.current_stream())
+        index = min(set(range(len(self._streams))) - {each.side for each in self._out}, default=0)
+        side, origin = self._streams[index], torch.cuda.current_stream()
+        side.wait_stream(origin)
         with torch.cuda.stream(side):
             result = work()
-        done = side.record_event()
+        self._out.append(fork := _Fork(work, index, origin, side.record_event()))
 
-        def join(_inputs: object = work) -> T:  # holding `work` keeps its inputs' memory from being reused
-            torch.cuda.current_stream().wait_event(done)
-            self._busy.discard(index)
+        def join() -> T:
+            self._join(fork)
             return result
 
         return join
+
+    def _join(self, fork: _Fork) -> None:
+        if (current := torch.cuda.current_stream()) != fork.origin:
+            current.wait_event(fork.done)
+        elif fork in self._out:
+            ending = [each for each in self._out[: self._out.index(fork) + 1] if each.origin == current]
+            self._out = [each for each in self._out if each not in ending]
+            for last in {each.side: each for each in ending}.values():
+                current.wait_event(last.done)

@@ -3,13 +3,12 @@
 import dataclasses
 import random
 import unittest
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
 
 from sgl_engram.configs.ranks import RankLayout
-from sgl_engram.distributed.groups import Parallel
+from sgl_engram.distributed.groups import Group, Parallel
 from sgl_engram.model_executor import startup
 from sgl_kernel_ext import pdl
 from sgl_kernel_ext.ops import CHAIN_NAMES, OP_NAMES, Ops
@@ -23,6 +22,7 @@ register_cpu_ci(est_time=7, suite="base-a-test-cpu")
 register_cuda_ci(est_time=120, stage="base-b", runner_config="1-gpu-small")
 
 SPECULATE = {"speculative_algorithm": "dspark", "speculative_verify": "static"}  # so that the draft's ops run too
+NO_HOST_CACHE = {"enable_hierarchical_cache": False}  # a lone rank has nobody to share it with
 OTHER_FAMILIES = {"add_rms_norm", "softmax_route", "sort_routes", "plain_experts", "zero_experts"}
 OTHER_FAMILIES |= {"rotate_and_store", "paged_attend"}
 RUN_OPS = {op for op in OP_NAMES if not op.startswith(("prepare_", "ngram_"))} - OTHER_FAMILIES - {"mask_tokens"}
@@ -35,11 +35,13 @@ FAITHFUL = {name: getattr(Ops, name) for name in OP_NAMES}
 
 def one_rank(tp_size, ep_size):
     """Without peers its sums are partial and it gathers copies of itself, but its ops have their true shapes."""
-    alone = SimpleNamespace(size=1, mailboxes=None, mailboxes_for=lambda _: None, all_reduce=lambda own: own)
-    alone.all_gather = lambda own: torch.stack([own] * tp_size)
-    return mock.patch.object(
-        startup, "init_distributed", return_value=(Parallel(RankLayout(1, tp_size, ep_size), attention=alone), 1)
-    )
+
+    class Alone(Group):
+        def all_gather(self, tensor):
+            return torch.stack([tensor] * tp_size)
+
+    parallel = Parallel(RankLayout(1, tp_size, ep_size), attention=Alone())
+    return mock.patch.object(startup, "init_distributed", return_value=(parallel, 1))
 
 
 @unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
@@ -83,7 +85,7 @@ class TestKernelsInAForward(unittest.TestCase):
 
     def run_one_rank(self, tp_size, ep_size):
         with one_rank(tp_size, ep_size):
-            self.run_real_widths(experts=384, tp_size=tp_size, ep_size=ep_size)
+            self.run_real_widths(experts=384, tp_size=tp_size, ep_size=ep_size, **NO_HOST_CACHE)
 
     def test_one_of_four_ranks_that_hold_whole_experts(self):
         self.run_one_rank(4, 4)
@@ -125,7 +127,7 @@ class TestKernelsInAV4Forward(unittest.TestCase):
 
     def test_one_of_eight_ranks_of_pro(self):
         with one_rank(8, 8):
-            self.run_slice(V4_PRO_LAYERS | {"n_routed_experts": 64}, tp_size=8, ep_size=8)
+            self.run_slice(V4_PRO_LAYERS | {"n_routed_experts": 64}, tp_size=8, ep_size=8, **NO_HOST_CACHE)
 
     def test_all_43_layers(self):
         if torch.cuda.get_device_properties(0).total_memory < 128 << 30:

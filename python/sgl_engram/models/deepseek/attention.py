@@ -1,6 +1,7 @@
 """Attention over a layer's own window and the compressed entries of its KV source."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 from torch import Tensor
 
@@ -13,7 +14,13 @@ from sgl_engram.models.deepseek.variant import Variant
 from sgl_kernel_ext.reference.attention import HeadProjection, Picked
 from sgl_kernel_ext.rows import Recent
 
-Compressor = Callable[[Tensor, Step], None]  # stores the entries and index keys of the groups that x completes
+
+class Compressor(Protocol):
+    def project(self, x: Tensor, step: Step) -> Tensor:
+        """This rank's rows of x -> what `store` needs of every row."""
+
+    def store(self, projected: Tensor, step: Step) -> None:
+        """Store a compressed entry, and any index key, for each group that the rows complete."""
 
 
 class Attention:
@@ -43,34 +50,38 @@ class Attention:
 
     def enter(self, x: Tensor, step: Step) -> None:
         """A prompt's rows may go no further. All others do, and are compressed beside the queries' GEMMs."""
-        if self._compressor and not step.decoding:
-            self._compressor(x, step)
+        if not step.decoding:
+            self._start_compressing(x, step)()
 
     def __call__(self, x: Tensor, inherited: Selection, step: Step) -> tuple[PartialSum, Selection]:
         """This rank's rows of x -> those of the output, and the selection that the next layer inherits."""
-        ops, config, indexer, eps = self._ops, self._config, self._indexer, self._config.rms_norm_eps
-        compressed = self._start_compressing(x, step)
+        ops, config, indexer = self._ops, self._config, self._indexer
+        compressed = self._start_compressing(x, step) if step.decoding else lambda: None
         projected = step.division.gather(ops.linear(x, self._wq_a_wkv))
         low_rank_q, kv = projected.split([config.q_lora_rank, config.head_dim], 1)
-        non_finite = step.pools.non_finite if self._layer < config.num_hidden_layers else None  # a draft only guesses
-        form = self._variant.window_format
-        fresh = ops.window_records(kv, self._kv_norm, eps, self._rope, step.rows, non_finite=non_finite, form=form)
-        low_rank_q = ops.rms_norm(low_rank_q, self._q_norm, eps)
-        picking = indexer and step.streams.fork(lambda: indexer(x, low_rank_q, inherited.blocks, compressed, step))
+        fresh = step.streams.fork(lambda: self._window_records(kv, step))
+        low_rank_q = ops.rms_norm(low_rank_q, self._q_norm, config.rms_norm_eps)
+        picking = indexer(x, low_rank_q, inherited.blocks, compressed, step) if indexer else lambda: inherited
         q = ops.linear(low_rank_q, self._wq_b).unflatten(1, (-1, config.head_dim))
-        if picking:
-            selection = picking()
-        else:
-            compressed()
-            selection = inherited
-        output = PartialSum(self._attend(q, fresh, selection.picks, step), self._group)
+        selection = picking()
+        output = PartialSum(self._attend(q, fresh(), selection.picks, step), self._group)
         if step.division.share:
             output = PartialSum(step.division.reduce_scatter(*output))
         return output, selection if self._variant.shares_picks else inherited
 
     def _start_compressing(self, x: Tensor, step: Step) -> Callable[[], None]:
-        compressor = self._compressor
-        return step.streams.fork(lambda: compressor(x, step)) if compressor and step.decoding else lambda: None
+        """GEMMs of few rows only slow each other, so they go in turn. What follows one runs beside the next."""
+        if (compressor := self._compressor) is None:
+            return lambda: None
+        projected = compressor.project(x, step)
+        return step.streams.fork(lambda: compressor.store(projected, step))
+
+    def _window_records(self, kv: Tensor, step: Step) -> Tensor:
+        config, form = self._config, self._variant.window_format
+        non_finite = step.pools.non_finite if self._layer < config.num_hidden_layers else None  # a draft only guesses
+        return self._ops.window_records(
+            kv, self._kv_norm, config.rms_norm_eps, self._rope, step.rows, non_finite=non_finite, form=form
+        )
 
     def _attend(self, q: Tensor, fresh: Tensor, picks: Tensor | None, step: Step) -> Tensor:
         config, variant, picked = self._config, self._variant, None
@@ -81,7 +92,7 @@ class Attention:
         output = self._ops.attend_and_project(
             q, self._sink, self._rope, *seen, self._wo, variant.window_format, self._q_eps
         )
-        self._ops.store_recent(recent, step.rows)
+        step.streams.fork(lambda: self._ops.store_recent(recent, step.rows))  # joined with the experts' forks
         return output
 
 

@@ -49,15 +49,19 @@ class Indexer:
 
     def __call__(
         self, x: Tensor, low_rank_q: Tensor, blocks: Tensor | None, await_keys: Callable[[], None], step: Step
-    ) -> Selection:
-        """Pick for this rank's rows of x, within an earlier layer's candidate `blocks` if there are any."""
-        ops, rows = self._ops, step.own_rows()
+    ) -> Callable[[], Selection]:
+        """Start to pick for this rank's rows of x, within an earlier layer's candidate `blocks` if there are any."""
+        ops, weights = self._ops, step.streams.fork(lambda: self._ops.dense(x, self._weights_proj))
         q = ops.linear(step.division.own(low_rank_q), self._wq_b).unflatten(1, (self._config.index_n_heads, -1))
-        queries, weights = ops.index_queries(q, self._rope, rows, self._hadamard), ops.dense(x, self._weights_proj)
-        await_keys()
-        picks, blocks = step.with_longest(functools.partial(self._select, step, blocks), queries, weights)
-        assert picks is not None
-        return Selection(step.division.gather(picks), blocks)
+
+        def pick() -> Selection:
+            queries = ops.index_queries(q, self._rope, step.own_rows(), self._hadamard)
+            await_keys()
+            picks, candidates = step.with_longest(functools.partial(self._select, step, blocks), queries, weights())
+            assert picks is not None
+            return Selection(step.division.gather(picks), candidates)
+
+        return step.streams.fork(pick)
 
     def _select(self, step: Step, blocks: Tensor | None, longest: int, queries: Tensor, weights: Tensor) -> Selection:
         rows, keys = step.own_rows(), step.pools.paged[self._pool]

@@ -26,11 +26,12 @@ class Compressor:
         self._norms = {name: weights.norm(f"{name}.norm", dim) for name, dim in dims.items()}
         self._biases = {name: weights.float32(f"{name}.ape", "offset", self._ratio, channels[name]) for name in dims}
 
-    def __call__(self, x: Tensor, step: Step) -> None:
-        """Store a compressed entry, and any index key, for each group that the rows complete. x has this rank's."""
+    def project(self, x: Tensor, step: Step) -> Tensor:
+        return step.division.gather(self._ops.dense(x, self._projection, out_dtype=torch.float32))
+
+    def store(self, projected: Tensor, step: Step) -> None:
         ops, rows, pools, variant = self._ops, step.rows, step.pools, self._variant
-        ring = pools.rings[group_ring(self._ratio)][self._ring]
-        recent = Recent(step.division.gather(ops.dense(x, self._projection, out_dtype=torch.float32)), ring)
+        recent = Recent(projected, pools.rings[group_ring(self._ratio)][self._ring])
         latent, entries = self._pool(_OWN, recent, step), pools.paged[kv_pool(self._layer)]
         ops.store_compressed(latent, self._rope, rows, entries, non_finite=pools.non_finite, form=variant.entry_format)
         if self._fine:

@@ -22,21 +22,23 @@ class Compressor:
         self._wk = indexer.matrix(["wk"], config.index_head_dim, dim)
         self._k_norm = indexer.norm("k_norm", config.index_head_dim)
 
-    def __call__(self, x: Tensor, step: Step) -> None:
-        """Store a compressed entry and an index key for each group that the rows complete. x has this rank's."""
+    def project(self, x: Tensor, step: Step) -> Tensor:
+        dtype = None if self._ring is None else torch.float32
+        return step.division.gather(self._ops.dense(x, self._projection, out_dtype=dtype))
+
+    def store(self, projected: Tensor, step: Step) -> None:
         ops, rows, paged, non_finite = self._ops, step.rows, step.pools.paged, step.pools.non_finite
-        latent = self._latent(x, step)
+        latent = self._latent(projected, step)
         ops.store_compressed(latent, self._rope, rows, paged[kv_pool(self._layer)], non_finite=non_finite)
         keys = ops.dense(latent, self._wk)
         ops.store_index_keys(
             keys, self._k_norm, self._eps, self._rope, rows, paged[index_pool(self._layer)], non_finite=non_finite
         )
 
-    def _latent(self, x: Tensor, step: Step) -> Tensor:
-        ops, gather = self._ops, step.division.gather
+    def _latent(self, projected: Tensor, step: Step) -> Tensor:
+        ops = self._ops
         if self._ring is None:
-            return gather(ops.rms_norm(ops.dense(x, self._projection), self._norm, self._eps))
-        projected = gather(ops.dense(x, self._projection, out_dtype=torch.float32))
+            return ops.rms_norm(projected, self._norm, self._eps)
         recent = Recent(projected, step.pools.rings[GROUPS][self._ring])
         latent = ops.pool_groups(recent, step.rows, self._ratio, self._norm, self._eps)
         ops.store_recent(recent, step.rows)
