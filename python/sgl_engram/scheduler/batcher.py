@@ -81,15 +81,16 @@ class Batcher:
 
     def next_decodes(self, rows: int) -> list[Span]:
         """Up to `rows` for each request. One sits out if its next page is still locked by a copy to the host."""
-        spans, kv_cache = [], self._kv_cache
+        spans, kv_cache, page_size = [], self._kv_cache, self._kv_cache.page_size
         for req in self.decodable():
-            run = self.running[req]
-            if run.launched + rows > len(run.allocation.pages) * kv_cache.page_size:
+            start = (run := self.running[req]).launched
+            if start + rows > len(run.allocation.pages) * page_size:
                 if (lacking := self._pages_lacking(req, rows)) > kv_cache.available_pages:
                     continue
                 for _ in range(lacking):
                     kv_cache.add_page(run.allocation)
-            spans.append(self._launch(req, min(rows, req.max_len - 1 - run.launched)))
+            run.launched = start + 1 if rows == 1 else min(start + rows, req.max_len - 1)
+            spans.append(Span(req, run, start, run.launched))
         return spans
 
     def confirm(self, span: Span) -> None:
