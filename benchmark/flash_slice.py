@@ -1,6 +1,6 @@
 """Time the real model runner, sampling included, on flash-slice.
 
-python benchmark/flash_slice.py [--family v4] [--sweep] [--profile] [--output FILE]
+python benchmark/flash_slice.py [--family v4] [--kernels portable] [--sweep] [--profile] [--output FILE]
 """
 
 import functools
@@ -30,6 +30,8 @@ DECODES = {
     "decode_1_4k_ms": (1, 4096),
     "decode_8_4k_ms": (8, 4096),
     "decode_64_4k_ms": (64, 4096),
+    "decode_256_4k_ms": (256, 4096),
+    "decode_512_4k_ms": (512, 4096),
     "decode_64_64k_ms": (64, 65536),
 }
 PREFILLS: dict[str, steps.Replay] = {
@@ -37,8 +39,8 @@ PREFILLS: dict[str, steps.Replay] = {
     "prefill_8k_exact_ms": "exact",
     "prefill_8k_bounded_ms": "bounded",
 }
-# V4 has no decoder replay, and its entries for 64 long contexts would take another 15 GB.
-NOT_FOR_V4 = ("decode_64_64k_ms", "prefill_8k_exact_ms", "prefill_8k_bounded_ms")
+V4_MAX_BATCH = 64  # its entries for more or longer contexts would not fit. It has no decoder replay either
+MID_SIZES = (512, 520, 1024, 2048)
 LONGEST_SWEPT = 8192
 DECODE_STEPS, PREFILL_STEPS = 40, 7  # long enough for the median to see the sustained clock, not the burst
 
@@ -76,20 +78,18 @@ class RoutingWatch:
 def workloads(
     runner: ModelRunner, config: ModelConfig, family: str
 ) -> Iterator[tuple[str, Iterator[ScheduleBatch], int]]:
-    left_out = NOT_FOR_V4 if family == "v4" else ()
     for key, (size, context) in DECODES.items():
-        if key not in left_out:
+        if family != "v4" or size * context <= V4_MAX_BATCH * 4096:
             yield key, steps.decodes(runner, config.vocab_size, size, context), DECODE_STEPS
     for key, replay in PREFILLS.items():
-        if key not in left_out:
+        if family != "v4" or replay == "off":
             yield key, steps.prefills(runner, config.vocab_size, 8192, replay), PREFILL_STEPS
 
 
 def floors_ms(config: ModelConfig) -> dict[str, float]:
     assert isinstance(config.family, DeepseekConfig)
-    shapes = {key: (size, 1, context) for key, (size, context) in DECODES.items()} | {
-        "prefill_8k_all_ms": (1, 8192, 8192)
-    }
+    shapes = {key: (size, 1, context) for key, (size, context) in DECODES.items()}
+    shapes |= {f"prefill_{rows}_all_ms": (1, rows, rows) for rows in MID_SIZES} | {"prefill_8k_all_ms": (1, 8192, 8192)}
     return {key: round(floors.step_ms(config.family, *shape), 2) for key, shape in shapes.items()}
 
 
@@ -103,16 +103,25 @@ def sweep(runner: ModelRunner, vocab_size: int) -> dict[str, float]:
     }
     print(*(f"{edge} rows: {times[edge]:.1f} ms, then {times[edge + 8]:.1f}" for edge in edges), sep="\n")
     worst = max(edges, key=lambda edge: times[edge + 8] / times[edge])
-    figures = {f"prefill_{rows}_all_ms": times[rows] for rows in (512, 520, 1024, 2048)}
+    figures = {f"prefill_{rows}_all_ms": times[rows] for rows in MID_SIZES}
     return figures | {"eight_more_rows_worst_ratio": times[worst + 8] / times[worst], "eight_more_rows_worst_at": worst}
 
 
-def start(family: str = "v41") -> tuple[ModelRunner, ModelConfig, dict[str, float]]:
+def sweep_decodes(runner: ModelRunner, vocab_size: int, largest: int) -> dict[str, float]:
+    """One row more than a graph's bucket takes the next one's time, so the worst cliff is the largest ratio of two."""
+    sizes = [size for size in decode_buckets(largest) if size >= 16]
+    times = [steps.median_ms(runner, steps.decodes(runner, vocab_size, size, 4096), 5) for size in sizes]
+    print(*(f"decode of {size}: {time:.1f} ms" for size, time in zip(sizes, times, strict=True)), sep="\n")
+    ratio, size = max((later / time, size) for size, time, later in zip(sizes, times, times[1:], strict=False))
+    return {"one_more_stream_worst_ratio": ratio, "one_more_stream_worst_at": size}
+
+
+def start(family: str = "v41", kernels: str = "auto") -> tuple[ModelRunner, ModelConfig, dict[str, float]]:
     """A runner with its graphs and full caches, and the experts that each workload touches."""
     # Graphs are captured once the routing has been seen.
-    tokens = 64 * ((4096 if family == "v4" else 65536) + 512)
+    slots, tokens = (V4_MAX_BATCH, V4_MAX_BATCH * (4096 + 512)) if family == "v4" else (512, 64 * (65536 + 512))
     args, config = slice_settings(
-        None, family, max_running_requests=64, max_total_tokens=tokens, disable_cuda_graph=True
+        None, family, kernels=kernels, max_running_requests=slots, max_total_tokens=tokens, disable_cuda_graph=True
     )
     watch = RoutingWatch(config)
     runner, plan = start_runner(args, config, watch.wrap)
@@ -125,16 +134,16 @@ def start(family: str = "v41") -> tuple[ModelRunner, ModelConfig, dict[str, floa
 def main() -> None:
     command = parser(__doc__)
     command.add_argument("--family", choices=WRITERS, default="v41", help="v4 is V4-Flash with 64 experts")
+    command.add_argument("--kernels", choices=("auto", "portable"), default="auto")
     command.add_argument("--profile", action="store_true", help="also show where one step of each kind spends its time")
-    command.add_argument("--sweep", action="store_true", help="also look for cliffs between 64 and 8,192 rows")
+    command.add_argument("--sweep", action="store_true", help="also look for cliffs between those sizes")
     options = command.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
-    runner, config, touched = start(options.family)
+    runner, config, touched = start(options.family, options.kernels)
+    prefix = "v4_" * (options.family == "v4") + "portable_" * (options.kernels == "portable")
 
     def keep(figures: dict[str, Any]) -> None:
-        record(
-            options.output, {("v4_" if options.family == "v4" else "") + key: value for key, value in figures.items()}
-        )
+        record(options.output, {prefix + key: value for key, value in figures.items()})
 
     setting = {
         "gpu": torch.cuda.get_device_name(),
@@ -146,7 +155,7 @@ def main() -> None:
         keep({key: steps.median_ms(runner, batches, count)})
     keep({"experts_touched": touched, "floors": floors_ms(config)})
     if options.sweep:
-        keep(sweep(runner, config.vocab_size))
+        keep(sweep(runner, config.vocab_size) | sweep_decodes(runner, config.vocab_size, runner.pools.sizes.slots))
     if options.profile:  # last, since the profiler slows later launches
         for key, batches, _ in workloads(runner, config, options.family):
             launches = profiling.trace(functools.partial(steps.launch, runner, next(batches)))
