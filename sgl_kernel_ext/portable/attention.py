@@ -5,7 +5,6 @@ whether one kernel streams its tiles or two share the work.
 """
 
 import math
-from typing import Any
 
 import torch
 import triton
@@ -136,7 +135,7 @@ def _attend(
     PDL: tl.constexpr,
     POOL_STAGES: tl.constexpr = 1,
     pool: tl.tensor | None = None,
-    entry_form: Any = None,  # its `Records`
+    entry_form: Records = None,  # type: ignore[assignment]  # comes with `pool`
     page_table: tl.tensor | None = None,
     page_table_stride: int = 0,
     PER_PAGE: tl.constexpr = 1,
