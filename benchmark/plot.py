@@ -10,14 +10,13 @@ from benchmark.record import RESULTS
 
 PLOT = Path(__file__).parents[1] / "docs" / "performance.svg"
 
-# Key -> its label, the floor, and the sum of the fastest third-party kernels, in ms. The page says how both are found.
+# Key -> its label, and the sum of the fastest third-party kernels in ms. benchmark/README.md says how that is found.
 STEPS = {
-    "decode_1_4k_ms": ("Decode, batch 1, 4k", 4.1, 9.0),
-    "decode_8_4k_ms": ("Decode, batch 8, 4k", 10.2, 15.9),
-    "decode_64_4k_ms": ("Decode, batch 64, 4k", 14.4, 22.8),
-    "decode_64_64k_ms": ("Decode, batch 64, 64k", 14.7, 25.2),
-    "prefill_8k_all_ms": ("Prefill 8k, every row", 217, 387),
-    "prefill_8k_bounded_ms": ("Prefill 8k, bounded", 122, 219),
+    "decode_1_4k_ms": ("Decode, batch 1, 4k", 9.0),
+    "decode_8_4k_ms": ("Decode, batch 8, 4k", 15.9),
+    "decode_64_4k_ms": ("Decode, batch 64, 4k", 22.8),
+    "decode_64_64k_ms": ("Decode, batch 64, 64k", 25.2),
+    "prefill_8k_all_ms": ("Prefill 8k, every row", 387),
 }
 LEFT, TOP, PITCH, BAR, PER_FLOOR = 165, 44, 46, 17, 220
 
@@ -35,8 +34,8 @@ def _bar(y: float, ms: float, floor: float, colour: str, name: str) -> str:
 def main() -> None:
     results, height = json.loads((RESULTS / "flash-slice-h100.json").read_text()), TOP + PITCH * len(STEPS)
     shapes = ['<rect width="100%" height="100%" fill="white"/>']
-    for index, (key, (label, floor, peers)) in enumerate(STEPS.items()):
-        y = TOP + PITCH * index
+    for index, (key, (label, peers)) in enumerate(STEPS.items()):
+        y, floor = TOP + PITCH * index, results["floors"][key]
         shapes.append(_text(LEFT - 8, y + BAR + 4, label, "end"))
         shapes += [_bar(y, results[key], floor, "#1f6feb", "ours"), _bar(y + BAR, peers, floor, "#c4c9d0", "peer sum")]
     x = LEFT + PER_FLOOR
