@@ -1,11 +1,13 @@
 """The checksums of a file's tensors, remembered on disk for as long as the file stays unchanged."""
 
 import contextlib
+import fcntl
 import hashlib
 import logging
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -18,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _SETTLED_NS = 2 * 10**9  # a file system's clock moves in ticks, so a younger file could change and keep its times
 _KEPT_ENTRIES = 512  # the newest, of about 50 bytes for each tensor of a file
+_F_GET_SEALS = 1034  # which not every build of Python names
 
 
 class _Entry(msgspec.Struct):
@@ -37,10 +40,10 @@ class ChecksumCache:
             entry = msgspec.msgpack.decode(self._path.read_bytes(), type=_Entry)
             self.known = entry.checksums if entry.version == _version(self._status) else {}
 
-    def add(self, checksums: dict[str, int]) -> None:
-        """Of what has been read since this object was made."""
-        self.known |= checksums
-        if not self._times_tell or _version(self._stat()) != _version(self._status):
+    def add(self, read: Callable[[], dict[str, int]]) -> None:
+        lasting = self._times_tell and self._expose_mapped_writes()
+        self.known |= read()
+        if not lasting or _version(self._stat()) != _version(self._status):
             return
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -57,6 +60,13 @@ class ChecksumCache:
         changed_ns = self._status.st_ctime_ns
         return self._opened_ns - changed_ns >= _SETTLED_NS and changed_ns % 10**9 != 0
 
+    def _expose_mapped_writes(self) -> bool:
+        """Whether the next write through a mapping will move the times. Only one to a page that is on disk does."""
+        with contextlib.suppress(OSError), self._file.open("rb", buffering=0) as stream:
+            os.fdatasync(stream)
+            return not _is_in_memory(stream.fileno())
+        return False
+
     def _stat(self) -> os.stat_result:
         try:
             status = self._file.stat()
@@ -65,6 +75,14 @@ class ChecksumCache:
         if FileStamp.of(status) != self._stamp:
             raise StartupError(f"{self._file} was changed while it was read")
         return status
+
+
+def _is_in_memory(descriptor: int) -> bool:
+    """As in /dev/shm. Only such files have seals."""
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(descriptor, _F_GET_SEALS)
+        return True
+    return False
 
 
 def _drop_oldest(folder: Path) -> None:

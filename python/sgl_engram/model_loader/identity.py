@@ -1,5 +1,6 @@
 """The identity of a model's weights: the sum of every tensor's checksum, kept up to date as tensors are written."""
 
+import functools
 import itertools
 import logging
 import math
@@ -83,8 +84,8 @@ class WeightIdentity:
             cache = ChecksumCache(file, checkpoint.tensors[by_file[file][0]].stamp, (definition(), dtype))
             if unknown := [name for name in by_file[file] if name not in cache.known]:
                 size = sum(checkpoint.tensors[name].nbytes for name in unknown)
-                logger.info("Reading %s of %s once, for the weights' checksum.", show_bytes(size), file)
-                cache.add(_read_checksums(checkpoint, unknown, dtype))
+                logger.info("Reading %s of %s for the weights' checksum.", show_bytes(size), file)
+                cache.add(functools.partial(_read_checksums, checkpoint, unknown, dtype))
             self._unsent |= {name: {_WHOLE: cache.known[name]} for name in by_file[file]}
 
     def exchange(self, ranks: HostGroup) -> None:

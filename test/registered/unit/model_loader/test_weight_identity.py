@@ -1,11 +1,13 @@
 """Servers have the same identity if and only if they have the same weights, however they hold them or came by them."""
 
 import contextlib
+import mmap
 import os
 import random
 import re
 import tempfile
 import threading
+import time
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +18,7 @@ import torch
 from sgl_engram.configs.model_config import ModelConfig
 from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.distributed.groups import Parallel
+from sgl_engram.layers.mapped_files import FileStamp
 from sgl_engram.layers.weights import Part
 from sgl_engram.model_loader import checksum_cache, checksums, identity
 from sgl_engram.model_loader.loader import ModelLoader
@@ -87,6 +90,7 @@ class TestWeightIdentity(unittest.TestCase):
     def setUp(self):
         self.cache = Path(tempfile.mkdtemp(dir=self.root))
         self.enterContext(mock.patch.dict(os.environ, XDG_CACHE_HOME=str(self.cache)))
+        self.enterContext(mock.patch.object(checksum_cache, "_is_in_memory", lambda _: False))  # /tmp may be a tmpfs
 
     def checkpoint(self, tensors):
         return write_checkpoint(tempfile.mkdtemp(dir=self.root), TINY_CHECKPOINT, tensors)
@@ -202,6 +206,27 @@ class TestWeightIdentity(unittest.TestCase):
             load(engram_config=CONFIGS["file"])
         names = {block.name for call in summed.call_args_list for block in call.args[0]}
         self.assertEqual(["head.weight" in names, f"{TABLE}.weight" in names], [True, False])
+
+
+class TestChecksumCache(unittest.TestCase):
+    def test_a_file_that_is_written_through_a_mapping_is_read_again(self):
+        self.enterContext(mock.patch.dict(os.environ, XDG_CACHE_HOME=self.enterContext(tempfile.TemporaryDirectory())))
+        self.enterContext(mock.patch.object(checksum_cache, "_SETTLED_NS", 0))
+
+        def checksum(file):
+            cache = checksum_cache.ChecksumCache(file, FileStamp.of(file.stat()), ())
+            if not cache.known:
+                cache.add(lambda: {"table": file.read_bytes()[0]})
+            return cache.known["table"]
+
+        for folder in (None, "/dev/shm"):
+            with self.subTest(folder), tempfile.NamedTemporaryFile(dir=folder) as stream:
+                stream.truncate(1)
+                with mmap.mmap(stream.fileno(), 0) as mapping:
+                    for value in (1, 2, 3):
+                        time.sleep(0.03)  # a tick of the file system's clock
+                        mapping[0] = value
+                        self.assertEqual(checksum(Path(stream.name)), value)
 
 
 class TestChecksums(unittest.TestCase):
