@@ -7,9 +7,10 @@ size, so a row's sum would depend on its batch.
 import contextlib
 import math
 import re
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,13 @@ from sgl_kernel_ext.rank_sum import sum_in_order
 
 # Up to this size a collective's latency dominates, so one that moves more bytes beats two.
 ONE_SHOT_BYTES = 256 << 10
+_CAUSE_SECONDS = 1.0
+
+
+def raise_lost_rank(cause: str) -> NoReturn:
+    """The front reports the first failure that it hears of, so this leaves it time to see how that rank has ended."""
+    time.sleep(_CAUSE_SECONDS)
+    raise StartupError(f"Another rank has stopped or cannot be reached ({cause}).") from None
 
 
 @contextlib.contextmanager
@@ -32,7 +40,7 @@ def _reporting_lost_rank() -> Iterator[None]:
         yield
     except RuntimeError as error:  # gloo has no class of its own
         cause = re.sub(r"^\[.*?\] ", "", str(error)).partition(". ")[0]  # without its source file and its advice
-        raise StartupError(f"Another rank has stopped or cannot be reached ({cause}).") from None
+        raise_lost_rank(cause)
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ import struct
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
+from typing import NoReturn
 
 import msgspec
 
-from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.ranks import Share
-from sgl_engram.distributed.groups import HostGroup, Parallel
+from sgl_engram.distributed.groups import HostGroup, Parallel, raise_lost_rank
 from sgl_engram.distributed.local_sockets import connect_machine
 from sgl_engram.distributed.semaphores import SEMAPHORE_BYTES, Semaphore
 from sgl_engram.distributed.shared_memory import open_shared_memory
@@ -59,7 +59,7 @@ class SocketExchange:
             for peer in self._peers:
                 peer.send_bytes(packed)
         except (EOFError, OSError) as error:
-            raise _lost(self.timeout if isinstance(error, BlockingIOError) else None) from None
+            _raise_lost(self.timeout if isinstance(error, BlockingIOError) else None)
         return gathered
 
     def any_closed(self) -> bool:
@@ -108,15 +108,14 @@ class MemoryExchange:
         deadline, spin = time.monotonic() + self._sockets.timeout, _SPIN_SECONDS
         while not semaphore.take(spin, _CHECK_SECONDS):
             if self._sockets.any_closed():
-                raise _lost(None)
+                _raise_lost(None)
             if time.monotonic() > deadline:
-                raise _lost(self._sockets.timeout)
+                _raise_lost(self._sockets.timeout)
             spin = 0
 
 
-def _lost(timeout: float | None) -> StartupError:
-    cause = "its socket closed" if timeout is None else f"no answer in {timeout:g} s"
-    return StartupError(f"Another rank has stopped or cannot be reached ({cause}).")
+def _raise_lost(timeout: float | None) -> NoReturn:
+    raise_lost_rank("its socket closed" if timeout is None else f"no answer in {timeout:g} s")
 
 
 class GlooExchange:

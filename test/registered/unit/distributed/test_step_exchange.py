@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.ranks import Share
 from sgl_engram.distributed.step_exchange import MemoryExchange, SocketExchange
+from sgl_engram.entrypoints.rank_processes import WATCH_SECONDS
 from testkit.registry import register_cpu_ci
 
-register_cpu_ci(est_time=2, suite="base-a-test-cpu")
+register_cpu_ci(est_time=4, suite="base-a-test-cpu")
 
 RANKS = 3
 
@@ -47,7 +48,9 @@ class TestMemoryExchange(unittest.TestCase):
         exchanges[1]._sockets.timeout = 0.2
         self.assertRaisesRegex(StartupError, "no answer in 0.2 s", exchanges[1], b"")
         exchanges[2]._sockets._peers[0].close()
+        began = time.monotonic()
         self.assertRaisesRegex(StartupError, "its socket closed", exchanges[0], b"")
+        self.assertGreater(time.monotonic() - began, 3 * WATCH_SECONDS)  # the front needs two to see the rank's signal
 
 
 if __name__ == "__main__":
