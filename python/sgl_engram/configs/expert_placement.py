@@ -105,11 +105,6 @@ class ExpertPlacement:
         """To read one from the checkpoint, and copy it."""
         return self.sizes.stored_bytes / self.disk_rate + self.host_seconds
 
-    @property
-    def miss_seconds(self) -> float:
-        """The mean over all experts that have no slot."""
-        return self.sweep_seconds / max(self.sizes.count - self.gpu_experts, 1)
-
     def step_seconds(self, routes: int) -> float:
         """The longest that a step waits for its misses, given its rows' picks in all layers."""
         return min(routes * (self.disk_seconds if self.on_disk else self.host_seconds), self.sweep_seconds)

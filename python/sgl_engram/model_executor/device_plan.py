@@ -82,6 +82,7 @@ def plan_device(inputs: PlanInputs, tables: Placement | None, cached: bool, free
     args, config, spec, experts = inputs.args, inputs.config, inputs.spec, inputs.weights.experts
     page_size, page_bytes, context = config.page_size, inputs.page_bytes, config.context_len
     longest = min(context, args.max_total_tokens or context)
+    wanted = -(-(args.max_total_tokens or 0) // page_size)
     weights = inputs.weights.resident - cached * experts.count * experts.slot_bytes
     uses = {
         "weights": weights + FAMILIES[type(config.family)].rope_bytes(config.family, longest),
@@ -90,8 +91,11 @@ def plan_device(inputs: PlanInputs, tables: Placement | None, cached: bool, free
     asked, gpu_experts, link_bound, cramped = None, 0, False, False
     if cached:
         asked = asked_gpu_experts(args, experts, config.num_layers)
-        share = (asked or (free - sum(uses.values())) // experts.slot_bytes) / experts.count
-        link_bound, cramped = share < _LINK_BOUND_SHARE, share < _CRAMPED_SHARE and not asked
+        taken = sum(uses.values()) + wanted * page_bytes
+        allowed = min(free, int((args.mem_fraction_static or 1) * inputs.available.total))
+        link_bound = (asked or (allowed - taken) // experts.slot_bytes) < _LINK_BOUND_SHARE * experts.count
+        # Scratch lies outside --mem-fraction-static, so less of it would add no slot under that limit.
+        cramped = not asked and (free - taken) // experts.slot_bytes < _CRAMPED_SHARE * experts.count
         gpu_experts = asked or experts.min_slots
         uses["expert cache"] = inputs.experts(gpu_experts, 0).gpu_bytes
 
@@ -102,7 +106,7 @@ def plan_device(inputs: PlanInputs, tables: Placement | None, cached: bool, free
         bool(config.vision) * CACHED_IMAGE_ROWS * config.family.hidden_size * inputs.dtype.itemsize
     )
     chunk, rows, scratch = _plan_steps(inputs, slots, longest, cached, cramped)
-    wanted, most = -(-(args.max_total_tokens or 0) // page_size), slots * -(-context // page_size)
+    most = slots * -(-context // page_size)
     spare = 0 if link_bound else free - scratch - sum(uses.values()) - wanted * page_bytes
     buckets, graph_bytes = _plan_stage_graphs(inputs, rows, spare)
     scratch += graph_bytes
@@ -193,7 +197,7 @@ def _refusal(inputs: PlanInputs, uses: dict[str, int], free: int) -> StartupErro
     owner, remedies = ("GPU", ["Raise --tp-size"]) if inputs.device == "cuda" else ("host", ["Free some memory"])
     if inputs.dtype == torch.float32:
         remedies.append("use --dtype bfloat16")
-    if uses["tables"]:
+    if uses["tables"] and (inputs.device == "cuda" or args.load_format != "dummy"):
         elsewhere = "cpu" if inputs.device == "cuda" else "disk"
         remedies.append(f"""move the tables with --engram-config '{{"placement": "{elsewhere}"}}'""")
     if args.experts.gpu_experts or args.paged_experts_num_resident:

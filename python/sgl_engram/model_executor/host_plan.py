@@ -82,14 +82,14 @@ def _check(inputs: PlanInputs, uses: dict[str, int]) -> None:
     if free is None or sum(uses.values()) <= free:
         return
     remedies = ["Free some memory or raise the container's limit"]
-    if uses["tables"]:
+    if uses["tables"] and args.load_format != "dummy":
         remedies.append("""leave the tables in the checkpoint with --engram-config '{"placement": "disk"}'""")
     if uses.get("prefix cache"):
         remedies.append("lower --hicache-size or --hicache-ratio")
     elif uses.get("routing"):
         remedies.append("lower --max-total-tokens")
     cause = uses.get("experts") and why_not_from_disk(args)
-    if uses.get("experts") and not cause:
+    if not cause and (args.experts.host_experts or args.paged_experts_host_memory_gb):
         remedies.append("leave the number of experts in host memory to the plan")
     raise StartupError(
         f"The model needs {show_bytes(sum(uses.values()))} of host memory ({show_uses(uses)}), but the machine has "

@@ -136,6 +136,14 @@ class TestChoice(unittest.TestCase):
         self.assertLess(made.experts.gpu_experts, usual.experts.gpu_experts - 300)
         self.assertLess(made.experts.host_experts, usual.experts.host_experts - 2000)
 
+    def test_the_defaults_follow_the_cache_that_other_flags_leave(self):
+        self.assertEqual(plan(H200, 512 * GB, tp_size=2).sizes.slots, 256)
+        for flags in ({"mem_fraction_static": 0.5}, {"max_total_tokens": 60_000_000}):
+            with self.subTest(flags):
+                made = plan(H200, 512 * GB, tp_size=2, **flags)
+                self.assertLess(made.experts.gpu_experts, 0.75 * EXPERTS)
+                self.assertEqual((made.sizes.slots, made.stage_buckets[-1]), (32, 512))
+
     def test_the_command_prints_the_choice(self):
         flags = ["--gpu-memory=96GB", "--host-memory=128GB", "--link-rate=25GB/s", "--disk-rate=7GB"]
         with contextlib.redirect_stdout(io.StringIO()) as printed:
@@ -176,6 +184,16 @@ class TestOverrides(unittest.TestCase):
                 plan(H100, 256 * GB, **flags)
         with self.assertRaisesRegex(StartupError, "Only FP4 experts"):
             plan(H100, 256 * GB, WeightBytes(GB, 0, ExpertSizes()), enable_paged_experts=True)
+
+    def test_a_refusal_advises_only_what_would_help(self):
+        for host, flags, useless in [
+            (GB, {}, "to the plan"),
+            (GB, {"expert_config": {"placement": "disk"}}, "to the plan"),
+            (300 * GB, {"load_format": "dummy"}, "--engram-config"),
+        ]:
+            with self.subTest(flags), self.assertRaisesRegex(StartupError, "of host memory") as refusal:
+                plan(H100, host, **flags)
+            self.assertNotIn(useless, str(refusal.exception))
 
     def test_flags_that_are_wrong_or_disagree_stop_the_launch(self):
         for words, message in [
