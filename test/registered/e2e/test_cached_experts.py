@@ -1,8 +1,11 @@
 """The exact tier holds with a cache of experts, whatever its size, wherever the others are and whatever else is on."""
 
+import os
+import sys
 import tempfile
 import unittest
 
+from sgl_engram.entrypoints.scheduler_main import SUBSTITUTE_VARIABLE
 from testkit import fleet
 from testkit.cached_experts import counts_of, from_disk, from_host
 from testkit.chat_goldens import chat_goldens
@@ -21,6 +24,7 @@ from testkit.replies import (
     serve,
     shortened,
 )
+from testkit.slow_link_scheduler import LONG_STEP
 from testkit.tiny_v4 import V4_GOLDENS, v4_checkpoint
 from testkit.trainer import read_tensors, retrained, write_checkpoint
 
@@ -90,6 +94,41 @@ class TestTwoRanks(unittest.TestCase):
         pair = fleet.Pair(*fleet.start_together(self.enterContext, prefill, decode))
         check_together(pair, GOLDENS, **ROUTING)
         fleet.wait_until_idle(pair.prefill, pair.decode)
+
+
+@nightly_on_cpu()
+class TestLongPromptsOnTwoRanks(unittest.TestCase):
+    def options(self, config):
+        flags = "--device=cpu", "--tp-size=2", "--chunked-prefill-size=24", "--expert-config", config, *DRAFT_FLAGS
+        env = {SUBSTITUTE_VARIABLE: "testkit.slow_link_scheduler", "PYTHONPATH": os.pathsep.join(sys.path)}
+        return flags, {"env": env, "slots": 2}
+
+    def check(self, server, prefill, *cases):
+        before = prefill.log().count(LONG_STEP)
+        requests = [request_for(golden) | fields for golden, fields in cases]
+        for reply, request, (golden, _) in zip(server.post_together("/generate", requests), requests, cases):
+            assert_exact(reply, request, golden)
+        self.assertGreater(prefill.log().count(LONG_STEP), before)
+
+    def test_groups_with_unequal_rows_or_none(self):
+        (flags, options), short = self.options(from_disk(60, 8)), GOLDENS[1]
+        long, other = (shortened(text_goldens()[name], 3) for name in ("len300", "len301"))
+        with serve(*flags, "--ep-size=2", "--attn-dp-size=2", "--enable-return-routed-experts", **options) as server:
+            self.check(server, server, (long, {"routed_dp_rank": 1, **ROUTING}))
+            self.check(
+                server,
+                server,
+                (other, {"routed_dp_rank": 0, **PROMPT_LOGPROBS}),
+                (short, {"routed_dp_rank": 1, **ROUTING}),
+            )
+
+    def test_a_prefill_server_with_an_image(self):
+        flags, options = self.options(from_disk(120, 10))
+        halves = fleet.half("prefill", *flags, **options), fleet.half("decode", "--device=cpu", *DRAFT_FLAGS)
+        pair = fleet.Pair(*fleet.start_together(self.enterContext, *halves))
+        golden, with_image, _ = chat_goldens("exact")["image2"]
+        self.check(pair, pair.prefill, (shortened(text_goldens()["len300"], 3), ROUTING))
+        self.check(pair, pair.prefill, (shortened(golden, 3), ROUTING | with_image))
 
 
 class TestAllAtOnce(unittest.TestCase):
