@@ -42,10 +42,10 @@ def setUpModule():
 
 
 @functools.cache
-def weight_bytes(tp_size, speculative_algorithm):
+def weight_bytes(tp_size, speculative_algorithm, hopper=True):
     args = from_keywords({"model_path": MODEL, "tp_size": tp_size, "speculative_algorithm": speculative_algorithm})
     loader = ModelLoader(ModelConfig.load(args, config_only=True), True, args.layout(0))
-    return loader.weight_bytes(torch.bfloat16, Layout(True, True))
+    return loader.weight_bytes(torch.bfloat16, Layout(hopper, hopper))
 
 
 def plan(gpu, host, weights=None, **flags):
@@ -88,7 +88,8 @@ class TestChoice(unittest.TestCase):
         for count, card, host, flags, held, others, tables, speed, source in rows:
             with self.subTest(card, count=count, host=host):
                 args = from_command_line([MODEL, *shlex.split(flags.strip("` "))])
-                made = plan_with(args, CARDS[card], int(host) * GB)
+                weights = weight_bytes(args.tp_size, args.speculative_algorithm, hopper="RTX" not in card)
+                made = plan_with(args, CARDS[card], int(host) * GB, weights)
                 experts = made.experts
                 self.assertEqual((args.tp_size, made.sizes.longest_sequence), (int(count), 2**20))
                 self.assertEqual(made.tables, {"GPU": "gpu", "host": "shared", "disk": "file"}[tables])
