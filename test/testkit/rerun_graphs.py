@@ -1,11 +1,17 @@
-"""Stage graphs without a GPU: they keep their fixed buffers, and a replay simply runs their work again."""
+"""Graphs without a GPU: they keep their fixed buffers, and a replay simply runs their work again."""
 
 from unittest import mock
 
 import torch
 
-from sgl_engram.model_executor import stage_graphs
+from sgl_engram.model_executor import decode_graphs, stage_graphs
 from sgl_kernel_ext.rows import Rows
+from sgl_kernel_ext.streams import Streams
+
+
+def _deriving_afresh():
+    """A graph's rows change between replays, so the references may keep nothing that they derive from them."""
+    return mock.patch.object(Rows, "once", lambda rows, function, *args: function(rows, *args))
 
 
 class Rerun:
@@ -21,8 +27,7 @@ class Rerun:
 
     def replay(self, live):
         self.live = live
-        # A graph's rows change between replays, so the references may keep nothing that they derive from them.
-        with mock.patch.object(Rows, "once", lambda rows, function, *args: function(rows, *args)):
+        with _deriving_afresh():
             for place, result in zip(self.results, self.work(), strict=True):
                 if place is not None:
                     place.copy_(result)
@@ -34,3 +39,10 @@ def use_rerun_graphs(runner, buckets):
         graphs = stage_graphs.StageGraphs(runner.model, runner.pools, buckets, (0, 0), runner.dividing)
     runner.stage_graphs = graphs
     return graphs
+
+
+@torch.inference_mode()
+def use_rerun_decode_graphs(runner, buckets):
+    with mock.patch.object(decode_graphs, "Buckets", lambda work, *_: _deriving_afresh()(work)):
+        graphs = decode_graphs.DecodeGraphs(runner.model, runner.pools, buckets, (0, 0), Streams(), runner._tail)
+    runner.decode_graphs = graphs

@@ -1,63 +1,25 @@
 """Graphs are captured on padding rows at position 0, and must then serve any batch as an eager forward would."""
 
+import functools
 import gc
 import random
 import unittest
-from dataclasses import replace
 from unittest import mock
 
 import torch
 
-from sgl_engram.layers.step import bounded_by
-from sgl_engram.model_executor.decode_graphs import DecodeGraphs
-from sgl_engram.model_executor.stage_graphs import StageGraphs
 from sgl_engram.models.deepseek.indexer import SCORES_AT_ONCE
 from sgl_kernel_ext.graphs import BreakableGraph, capturing
-from sgl_kernel_ext.ops import Ops
 from testkit.fixtures import text_goldens
 from testkit.in_process import InProcess
 from testkit.real_widths import real_widths
 from testkit.registry import register_cuda_ci
+from testkit.second_turn import check_that_shortcuts_show, second_turn
+from testkit.tiny_v4 import V4_GOLDENS, v4_checkpoint
 
 register_cuda_ci(est_time=90, stage="base-b", runner_config="1-gpu-small")
 
-# Padding can change which kernel serves a product, and with it the rounding. These sizes are whole buckets.
-SUFFIX, BATCH = 64, 4
-
-
-class Picks:
-    """Wraps ops so that, in a graph too, each attention copies its picks to where the test can read them."""
-
-    def __init__(self):
-        self.by_layer = {}
-
-    def __call__(self, ops):
-        def attend(q, sink, rope, rows, recent, window, picked, *rest):
-            if picked is not None:
-                if sink.data_ptr() not in self.by_layer:
-                    self.by_layer[sink.data_ptr()] = picked.picks.new_zeros(SUFFIX, picked.picks.shape[1])
-                self.by_layer[sink.data_ptr()][: len(q)] = picked.picks[:SUFFIX]
-            return ops.attend_and_project(q, sink, rope, rows, recent, window, picked, *rest)
-
-        return Ops(vars(ops) | {"attend_and_project": attend})
-
-    def latest(self, rows):
-        return [picks[:rows].tolist() for picks in self.by_layer.values()]
-
-
-def second_turn(start, prompt, **flags):
-    """A graph's worth of new tokens on a long cached prefix, then decoding: the picks of each, and the reply."""
-    picks = Picks()
-    server = start(wrap_ops=picks, decoder_replay="off", chunked_prefill_size=1024, **flags)
-    server.poison_free_memory()
-    with mock.patch.object(server.runner, "stage_graphs", None):  # the same prefix, bit for bit
-        server.generate(prompt[: -SUFFIX + 1], 1)
-    reply = server.submit(prompt, 12)
-    server.step()
-    prefill = picks.latest(SUFFIX)
-    server.drain()
-    assert reply.cached_tokens == len(prompt) - SUFFIX
-    return prefill, picks.latest(1), reply
+BATCH = 4  # a whole bucket
 
 
 @unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
@@ -91,21 +53,12 @@ class TestCudaGraphs(unittest.TestCase):
         self.assertEqual(*replies)
 
     def test_a_captured_shortcut_would_be_noticed(self):
-        eager_prefill, eager_decode, _ = second_turn(InProcess, self.prompt, disable_cuda_graph=True)
-        run = StageGraphs.run
+        check_that_shortcuts_show(InProcess, self.prompt)
 
-        def as_captured(graphs, stage, carry, step):
-            return run(graphs, stage, carry, replace(step, with_longest=bounded_by(1)))
-
-        with mock.patch.object(StageGraphs, "run", as_captured):
-            self.assertNotEqual(second_turn(InProcess, self.prompt)[0], eager_prefill)
-        decode = DecodeGraphs._forward
-        with mock.patch.object(
-            DecodeGraphs, "_forward", lambda self, size, longest, streams: decode(self, size, 1, streams)
-        ):
-            prefill, decoded, _ = second_turn(InProcess, self.prompt)
-        self.assertEqual(prefill, eager_prefill)
-        self.assertNotEqual(decoded, eager_decode)
+    def test_v4_on_a_long_cached_prefix_equals_eager_unless_a_shortcut_is_captured(self):
+        start, prompt = functools.partial(InProcess, v4_checkpoint()), V4_GOLDENS["len600"].input_ids[:572]
+        self.assertEqual(second_turn(start, prompt, 60), second_turn(start, prompt, 60, disable_cuda_graph=True))
+        check_that_shortcuts_show(start, prompt, 60)  # with the 4 rows that a hit runs again, they fill a bucket
 
     def test_decoding_across_the_point_where_entries_are_first_discarded(self):
         replies = [

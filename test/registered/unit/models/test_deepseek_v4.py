@@ -22,8 +22,9 @@ from testkit.make_v4_fixture import Shape
 from testkit.plain_v4 import PlainV4
 from testkit.registry import register_cpu_ci, register_cuda_ci
 from testkit.replies import assert_close, continued, shortened
-from testkit.rerun_graphs import use_rerun_graphs
+from testkit.rerun_graphs import use_rerun_decode_graphs, use_rerun_graphs
 from testkit.scripted_drafts import REAL_DRAFT, right_for, scripted
+from testkit.second_turn import check_that_shortcuts_show, second_turn
 from testkit.tiny_v4 import V4_GOLDENS, v4_checkpoint, write_v4_config
 from testkit.trainer import read_tensors, retrained, trainer_of, write_checkpoint
 from testkit.transformers_oracle import assert_follows, check_batch, golden_along
@@ -110,6 +111,28 @@ class TestState(unittest.TestCase):
         server.drain()
         for reply, golden in zip(replies, goldens, strict=True):
             assert_follows(reply, golden)
+
+
+class TestGraphsOnALongCachedPrefix(unittest.TestCase):
+    """These graphs run their work again, knowing of a batch only what real ones do. `test_cuda_graphs.py` has those."""
+
+    PROMPT, SUFFIX = LONG.input_ids[:572], 60
+
+    def start(self, disable_cuda_graph=False, **flags):
+        server = start(device="cpu", **flags)
+        if not disable_cuda_graph:
+            use_rerun_graphs(server.runner, [64])
+            use_rerun_decode_graphs(server.runner, [1])
+        return server
+
+    def test_both_kinds_pick_what_eager_does(self):
+        *picks, reply = second_turn(self.start, self.PROMPT, self.SUFFIX)
+        *eager_picks, eager_reply = second_turn(self.start, self.PROMPT, self.SUFFIX, disable_cuda_graph=True)
+        self.assertEqual([len(layers) for layers in picks], [2, 2])
+        self.assertEqual((picks, reply.tokens), (eager_picks, eager_reply.tokens))
+
+    def test_a_captured_shortcut_would_be_noticed(self):
+        check_that_shortcuts_show(self.start, self.PROMPT, self.SUFFIX)
 
 
 class TestDrafts(unittest.TestCase):
