@@ -125,6 +125,9 @@ class DeepseekConfig(FamilyConfig, frozen=True, kw_only=True):
         require(bool(self.draft_stages and self.dspark_markov_rank), "the model has no DSpark stages")
         require(self.drafts <= block, f"--speculative-dspark-block-size exceeds dspark_block_size, {block}")
         require(bool(targets) and max(targets) < self.num_hidden_layers, "dspark_target_layer_ids are not layers")
+        require(len(set(targets)) == len(targets), "dspark_target_layer_ids names a layer twice")
+        stage_ratios = self.compress_ratios[self.num_hidden_layers :][: self.draft_stages]
+        require(not any(stage_ratios), "compress_ratios must be 0 for each DSpark stage")
         require(self.dspark_noise_token_id < self.vocab_size, "dspark_noise_token_id is outside the vocabulary")
         require(0 < per_token <= experts, "the draft has too few experts")
 

@@ -196,6 +196,18 @@ class TestAnotherShape(unittest.TestCase):
             assert_follows(reply, golden)
             self.assertEqual(follow(server, golden).cached_tokens, length // 128 * 128)
 
+    def test_a_window_as_long_as_a_page_equals_transformers(self):
+        """As published. With the overlap, a stored window then reaches into the page before, or before the start."""
+        folder = v4_checkpoint(Shape(window=128, ratios=(128, 4, 4), experts=4, index_heads=8), seed=3)
+        model, ids = load_model(folder), random.Random(1).choices(range(3, 900), k=260)
+        server = start(folder, **DRAFTS)
+        for length in (129, 260):
+            golden = golden_along(model, ids[:length], server.generate(ids[:length], 4).tokens)
+            before = replayed(server)
+            self.assertEqual(
+                (follow(server, golden).cached_tokens, replayed(server) - before), (length // 128 * 128, 4)
+            )
+
 
 class TestWeights(unittest.TestCase):
     def setUp(self):
@@ -253,6 +265,8 @@ class TestConfig(unittest.TestCase):
             "compress_ratios": {"compress_ratios": [0, 2, 128, 4, 128]},
             "q_lora_rank must be a multiple of 128": {"q_lora_rank": 96},
             "index_head_dim must be a power of two": {"index_head_dim": 96},
+            "names a layer twice": {"dspark_target_layer_ids": [3, 3, 4], "flags": DRAFTS},
+            "must be 0 for each DSpark stage": {"compress_ratios": [0, 4, 128, 4, 128, 0, 4, 0], "flags": DRAFTS},
         }
         for cause, case in cases.items():
             with self.subTest(cause), self.assertRaisesRegex(StartupError, cause):
