@@ -78,18 +78,28 @@ class TestDrafts(TestUnlimitedChunks):
 
 @nightly_on_cpu()
 class TestScriptedDrafts(unittest.TestCase):
-    def test_every_accept_count(self):
+    def verify_counts(self, *flags):
+        """Checks every reply. Returns how many verifies each took, by accept count and prompt."""
         env = {SUBSTITUTE_VARIABLE: "testkit.scripted_v4_scheduler", "PYTHONPATH": os.pathsep.join(sys.path)}
-        server = self.enterContext(serve(*DRAFTS, model=v4_checkpoint(), tokens=8192, env=env))
+        server, counts = self.enterContext(serve(*DRAFTS, *flags, model=v4_checkpoint(), tokens=8192, env=env)), {}
         for accepted in range(6):
             requests = [request_for(golden) for golden in GOLDENS]
             for request in requests:
                 request["sampling_params"]["sampling_seed"] = accepted
             for reply, request, golden in zip(server.post_together("/generate", requests), requests, GOLDENS):
                 assert_exact(reply, request, golden)
-                # The prefill gives the first token. The last needs no draft, so it may come from a plain step.
-                blocks = {math.ceil((len(golden.greedy_ids) - plain) / (1 + accepted)) for plain in (1, 2)}
-                self.assertIn(reply["meta_info"]["spec_verify_ct"], blocks, (golden.name, accepted))
+                counts[accepted, golden.name] = reply["meta_info"]["spec_verify_ct"]
+        return counts
+
+    def test_every_accept_count(self):
+        for (accepted, name), count in self.verify_counts("--disable-overlap-schedule").items():
+            # The prefill gives the first token. The last needs no draft, so it may come from a plain step.
+            blocks = {math.ceil((len(V4_GOLDENS[name].greedy_ids) - plain) / (1 + accepted)) for plain in (1, 2)}
+            self.assertIn(count, blocks, (name, accepted))
+
+    def test_every_accept_count_with_a_step_in_flight(self):
+        """Its rows count against the length limit, so the last blocks shrink, and how many verify depends on timing."""
+        self.verify_counts()
 
 
 @nightly_on_cpu()
