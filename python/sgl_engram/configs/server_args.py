@@ -247,7 +247,7 @@ class ServerArgs:
     def _check_experts(self) -> None:
         asked, per_layer, host_size = self.experts, self.paged_experts_num_resident, self.paged_experts_host_memory_gb
         cached = self.asks_for_expert_cache
-        if self.enable_paged_experts is False and cached:
+        if self.enable_paged_experts is False and (cached or self.paged_experts_enable_disk):
             raise StartupError("--no-enable-paged-experts contradicts the flags that ask for a cache of experts.")
         if asked.placement == "gpu" and (cached or self.enable_paged_experts or self.paged_experts_enable_disk):
             raise StartupError(

@@ -205,6 +205,7 @@ class TestOverrides(unittest.TestCase):
             (["--expert-config", '{"placement": "gpu", "gpu_experts": 4}'], "every expert on the GPU"),
             (["--expert-config", '{"placement": "gpu"}', "--enable-paged-experts"], "every expert on the GPU"),
             (["--expert-config", '{"placement": "cpu"}', "--no-enable-paged-experts"], "contradicts"),
+            (["--paged-experts-enable-disk", "--no-enable-paged-experts"], "^--no-enable-paged-experts contradicts"),
             (["--expert-config", '{"gpu_experts": 4}', "--paged-experts-num-resident", "4"], "either"),
             (["--cpu-offload-gb", "10"], "--expert-config caches"),
         ]:
