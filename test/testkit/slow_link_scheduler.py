@@ -9,14 +9,16 @@ from testkit.in_process import with_slow_link
 LONG_STEP = "A step runs layer by layer."
 
 
+def reported(method, message):
+    def logged(*args):
+        logging.getLogger("sgl_engram").warning(message)
+        return method(*args)
+
+    return logged
+
+
 def serve(args, channel, rendezvous):
-    run = layer_by_layer.LayerByLayer.run
-
-    def reported(*args):
-        logging.getLogger("sgl_engram").warning(LONG_STEP)
-        return run(*args)
-
-    layer_by_layer.LayerByLayer.run = reported
+    layer_by_layer.LayerByLayer.run = reported(layer_by_layer.LayerByLayer.run, LONG_STEP)
     layer_by_layer._BUFFER_ALIGNMENT = 16  # a rank's share of the tiny model cannot lend 256 rows
     with with_slow_link():
         process.serve(args, channel, rendezvous)

@@ -5,10 +5,11 @@ import sys
 import unittest
 
 from sgl_engram.entrypoints.scheduler_main import SUBSTITUTE_VARIABLE
-from testkit.dividing_scheduler import MOVED
+from testkit.dividing_scheduler import MOVED, SUMMED
 from testkit.fixtures import text_goldens
 from testkit.registry import nightly_on_cpu, register_cpu_ci
-from testkit.replies import PROMPT_LOGPROBS, ROUTING, assert_exact, check_alone, request_for, serve, shortened
+from testkit.replies import PROMPT_LOGPROBS, ROUTING, assert_exact, check_alone, greedy, request_for, serve, shortened
+from testkit.slow_link_scheduler import LONG_STEP
 from testkit.tiny_v4 import V4_GOLDENS, v4_checkpoint
 
 register_cpu_ci(est_time=30, suite="base-b-test-cpu")
@@ -19,9 +20,12 @@ DRAFTS = ("--speculative-algorithm", "DSPARK", "--speculative-verify", "static")
 
 @nightly_on_cpu("test_two_groups_of_two_ranks", "test_beside_long_prompts_that_run_layer_by_layer", "test_v4")
 class TestDividedRows(unittest.TestCase):
-    def check(self, cases, *flags, **options):
+    def serve(self, *flags, **options):
         env = {SUBSTITUTE_VARIABLE: "testkit.dividing_scheduler", "PYTHONPATH": os.pathsep.join(sys.path)}
-        with serve("--device", "cpu", "--enable-return-routed-experts", *DRAFTS, *flags, env=env, **options) as server:
+        return serve("--device", "cpu", "--enable-return-routed-experts", *DRAFTS, *flags, env=env, **options)
+
+    def check(self, cases, *flags, **options):
+        with self.serve(*flags, **options) as server:
             requests = [request_for(golden, **asks) for golden, asks in cases]
             replies = server.post_together("/generate", requests)
             for (golden, _), request, reply in zip(cases, requests, replies, strict=True):
@@ -41,8 +45,14 @@ class TestDividedRows(unittest.TestCase):
         self.check(cases, "--tp-size", 4, "--attn-dp-size", 2, "--ep-size", 2, "--chunked-prefill-size", 666)
 
     def test_beside_long_prompts_that_run_layer_by_layer(self):
-        cases = [(GOLDENS["len700"], {}), (GOLDENS["len33"], PROMPT_LOGPROBS), (GOLDENS["len301"], ROUTING)]
-        self.check(cases, "--tp-size", 2, "--expert-config", '{"gpu_experts": 90}', "--chunked-prefill-size", 100)
+        """Such a step is not divided. The shorter turn that follows it is."""
+        flags = "--tp-size", 2, "--expert-config", '{"gpu_experts": 120}', "--chunked-prefill-size", 64
+        golden = GOLDENS["len700"]
+        with self.serve(*flags, slots=2) as server:
+            server.post("/generate", greedy(golden.input_ids[:-50], 1))
+            self.assertIn(LONG_STEP, server.log())
+            self.assertGreater(check_alone(server, golden)["cached_tokens"], 0)
+            self.assertIn(SUMMED, server.log().rpartition(LONG_STEP)[2])
 
     def test_v4(self):
         *others, longest = sorted(V4_GOLDENS.values(), key=lambda golden: len(golden.input_ids))
