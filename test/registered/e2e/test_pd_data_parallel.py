@@ -45,6 +45,10 @@ class TestTwoGroupsOnBothHalves(split_cases.SplitCase):
 class TestGroupsOfTwoTowardsOneRank(split_cases.SplitCase):
     PREFILL = ("--tp-size", 4, "--attn-dp-size", 2)
 
+    def assert_hit(self, info, tokens):
+        """Groups are chosen by blocks of 64 tokens, so a shorter prompt may go to the one without its prefix."""
+        self.assertIn(info["cached_tokens"], [tokens] if tokens >= 64 else [0, tokens])
+
 
 @nightly_on_cpu()
 class TestOneGroupTowardsGroupsOfTwo(split_cases.SplitCase):
