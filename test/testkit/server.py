@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from sgl_engram.entrypoints.scheduler_main import SUBSTITUTE_VARIABLE
 from testkit.fixtures import TINY_CHECKPOINT
 
 HOST = "127.0.0.1"
@@ -113,6 +114,11 @@ def launch_command(command, env=None):
             yield _wait_until_healthy(process, log_path)
         finally:
             _end(process)
+
+
+def scheduler_env(module):
+    """The environment in which a server runs that module of `testkit` as its scheduler."""
+    return {SUBSTITUTE_VARIABLE: f"testkit.{module}", "PYTHONPATH": os.pathsep.join(sys.path)}
 
 
 def two_machines():

@@ -1,11 +1,8 @@
 """The exact tier holds with a cache of experts, whatever its size, wherever the others are and whatever else is on."""
 
-import os
-import sys
 import tempfile
 import unittest
 
-from sgl_engram.entrypoints.scheduler_main import SUBSTITUTE_VARIABLE
 from testkit import fleet
 from testkit.cached_experts import counts_of, from_disk, from_host
 from testkit.chat_goldens import chat_goldens
@@ -24,6 +21,7 @@ from testkit.replies import (
     serve,
     shortened,
 )
+from testkit.server import scheduler_env
 from testkit.slow_link_scheduler import LONG_STEP
 from testkit.tiny_v4 import V4_GOLDENS, v4_checkpoint
 from testkit.trainer import read_tensors, retrained, write_checkpoint
@@ -100,7 +98,7 @@ class TestTwoRanks(unittest.TestCase):
 class TestLongPromptsOnTwoRanks(unittest.TestCase):
     def options(self, config):
         flags = "--device=cpu", "--tp-size=2", "--chunked-prefill-size=24", "--expert-config", config, *DRAFT_FLAGS
-        env = {SUBSTITUTE_VARIABLE: "testkit.slow_link_scheduler", "PYTHONPATH": os.pathsep.join(sys.path)}
+        env = scheduler_env("slow_link_scheduler")
         return flags, {"env": env, "slots": 2}
 
     def check(self, server, prefill, *cases):

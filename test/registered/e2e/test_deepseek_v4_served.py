@@ -1,11 +1,8 @@
 """In float32 over HTTP, every golden prompt of DeepSeek-V4 gets transformers' answer in each way of serving it."""
 
 import math
-import os
-import sys
 import unittest
 
-from sgl_engram.entrypoints.scheduler_main import SUBSTITUTE_VARIABLE
 from testkit import fleet
 from testkit.registry import nightly_on_cpu, register_cpu_ci, register_cuda_ci
 from testkit.replies import (
@@ -18,6 +15,7 @@ from testkit.replies import (
     serve,
     shortened,
 )
+from testkit.server import scheduler_env
 from testkit.tiny_v4 import V4_GOLDENS, v4_checkpoint
 
 register_cpu_ci(est_time=80, suite="base-b-test-cpu")
@@ -80,7 +78,7 @@ class TestDrafts(TestUnlimitedChunks):
 class TestScriptedDrafts(unittest.TestCase):
     def verify_counts(self, *flags):
         """Checks every reply. Returns how many verifies each took, by accept count and prompt."""
-        env = {SUBSTITUTE_VARIABLE: "testkit.scripted_v4_scheduler", "PYTHONPATH": os.pathsep.join(sys.path)}
+        env = scheduler_env("scripted_v4_scheduler")
         server, counts = self.enterContext(serve(*DRAFTS, *flags, model=v4_checkpoint(), tokens=8192, env=env)), {}
         for accepted in range(6):
             requests = [request_for(golden) for golden in GOLDENS]

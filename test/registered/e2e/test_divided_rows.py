@@ -1,14 +1,12 @@
 """The exact tier when ranks divide a stage's rows, eagerly and in stage graphs, while row plans drop some."""
 
-import os
-import sys
 import unittest
 
-from sgl_engram.entrypoints.scheduler_main import SUBSTITUTE_VARIABLE
 from testkit.dividing_scheduler import MOVED, SUMMED
 from testkit.fixtures import text_goldens
 from testkit.registry import nightly_on_cpu, register_cpu_ci
 from testkit.replies import PROMPT_LOGPROBS, ROUTING, assert_exact, check_alone, greedy, request_for, serve, shortened
+from testkit.server import scheduler_env
 from testkit.slow_link_scheduler import LONG_STEP
 from testkit.tiny_v4 import V4_GOLDENS, v4_checkpoint
 
@@ -21,7 +19,7 @@ DRAFTS = ("--speculative-algorithm", "DSPARK", "--speculative-verify", "static")
 @nightly_on_cpu("test_two_groups_of_two_ranks", "test_beside_long_prompts_that_run_layer_by_layer", "test_v4")
 class TestDividedRows(unittest.TestCase):
     def serve(self, *flags, **options):
-        env = {SUBSTITUTE_VARIABLE: "testkit.dividing_scheduler", "PYTHONPATH": os.pathsep.join(sys.path)}
+        env = scheduler_env("dividing_scheduler")
         return serve("--device", "cpu", "--enable-return-routed-experts", *DRAFTS, *flags, env=env, **options)
 
     def check(self, cases, *flags, **options):

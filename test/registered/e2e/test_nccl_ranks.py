@@ -1,17 +1,14 @@
 """Two ranks with NCCL's collectives inside their graphs. Each is a "machine" of its own, so one GPU is enough."""
 
-import os
-import sys
 import tempfile
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 
-from sgl_engram.entrypoints.scheduler_main import SUBSTITUTE_VARIABLE
 from testkit.fixtures import TINY_CHECKPOINT, text_goldens
 from testkit.real_widths import write_real_widths
 from testkit.registry import register_cuda_ci
 from testkit.replies import DEVICE, assert_greedy_paths, greedy, request_for, shortened
-from testkit.server import launch_second_machine, launch_server, two_machines
+from testkit.server import launch_second_machine, launch_server, scheduler_env, two_machines
 from testkit.trainer import read_tensors, retrained, write_checkpoint
 
 register_cuda_ci(est_time=90, stage="base-b", runner_config="1-gpu-small")
@@ -61,7 +58,7 @@ class TestNcclRanks(unittest.TestCase):
 class TestPeerMemory(unittest.TestCase):
     def replies(self, model, *flags):
         """At the published widths. The long prompt's first chunk is divided among the ranks, and its rest is not."""
-        env = {SUBSTITUTE_VARIABLE: "testkit.peer_memory_scheduler", "PYTHONPATH": os.pathsep.join(sys.path)}
+        env = scheduler_env("peer_memory_scheduler")
         flags += ("--tp-size", 2, "--load-format", "dummy", "--language-only", "--no-enable-hierarchical-cache")
         with launch_server(*flags, *SIZES[:4], model=model, env=env) as server:
             replies = server.post_together("/generate", [greedy(list(range(5, end)), 6) for end in (20, 1300)])

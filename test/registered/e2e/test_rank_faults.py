@@ -5,17 +5,15 @@ import itertools
 import os
 import signal
 import socket
-import sys
 import tempfile
 import unittest
 from pathlib import Path
 
-from sgl_engram.entrypoints.scheduler_main import SUBSTITUTE_VARIABLE
 from testkit.diverging_scheduler import TRIGGER
 from testkit.processes import children, is_running, wait_until
 from testkit.registry import register_cpu_ci
 from testkit.replies import greedy, serve
-from testkit.server import HOST, launch_server
+from testkit.server import HOST, launch_server, scheduler_env
 
 register_cpu_ci(est_time=35, suite="base-b-test-cpu")
 
@@ -93,7 +91,7 @@ class TestRankFaults(unittest.TestCase):
 
 class TestDivergence(unittest.TestCase):
     def test_a_rank_that_draws_another_token_stops_the_server_and_is_named(self):
-        env = {SUBSTITUTE_VARIABLE: "testkit.diverging_scheduler", "PYTHONPATH": os.pathsep.join(sys.path)}
+        env = scheduler_env("diverging_scheduler")
         with serve("--tp-size", 2, env=env) as server:
             request = greedy([5, 6], 3)
             request["sampling_params"]["logit_bias"] = {TRIGGER: -100}

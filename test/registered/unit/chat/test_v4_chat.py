@@ -13,13 +13,12 @@ from sgl_engram.configs.errors import StartupError
 from sgl_engram.entrypoints.dialects.anthropic_request import read_messages
 from sgl_engram.entrypoints.dialects.chat_completions_request import read_chat_completion
 from sgl_engram.entrypoints.dialects.responses_request import read_response
-from sgl_engram.entrypoints.scheduler_main import SUBSTITUTE_VARIABLE
 from sgl_engram.grammar.compiler import GrammarCompiler
 from testkit import random_chats
 from testkit.chat import CAMERA, COLOURS, D, calls, invoke, tool, user
 from testkit.front_case import FrontCase
 from testkit.registry import register_cpu_ci
-from testkit.server import launch_server
+from testkit.server import launch_server, scheduler_env
 from testkit.tiny_v4 import v4_checkpoint
 
 register_cpu_ci(est_time=12, suite="base-a-test-cpu")
@@ -143,7 +142,7 @@ class V4RoutesTest(unittest.TestCase):
         script = {"cache_salt": "say " + " ".join(map(str, reply_ids(f"Hm.</think>Look.{CALL}")))}
         script |= {"reasoning_effort": "low", "max_tokens": 200}
         inner = {"type": "function", "name": "camera", "parameters": CAMERA}
-        with launch_server(model=v4_checkpoint(), env={SUBSTITUTE_VARIABLE: "testkit.parrot_scheduler"}) as server:
+        with launch_server(model=v4_checkpoint(), env=scheduler_env("parrot_scheduler")) as server:
             chat = server.post("/v1/chat/completions", {"messages": [HI], "tools": [tool()]} | script)
             responses = server.post("/v1/responses", {"input": "Hi", "tools": [inner]} | script)
             tools = [{"name": "camera", "input_schema": CAMERA, "defer_loading": True}, {"name": "search"}]

@@ -2,10 +2,9 @@
 
 import unittest
 
-from sgl_engram.entrypoints.scheduler_main import SUBSTITUTE_VARIABLE
 from testkit.chat import say, tool
 from testkit.registry import register_cpu_ci
-from testkit.server import launch_server
+from testkit.server import launch_server, scheduler_env
 
 register_cpu_ci(est_time=3, suite="base-a-test-cpu")
 
@@ -44,7 +43,7 @@ FIELDS = {
 class TestFieldsOfOtherRoutes(unittest.TestCase):
     @classmethod
     def setUpClass(cls):
-        cls.server = cls.enterClassContext(launch_server(env={SUBSTITUTE_VARIABLE: "testkit.parrot_scheduler"}))
+        cls.server = cls.enterClassContext(launch_server(env=scheduler_env("parrot_scheduler")))
 
     def test_each_is_honoured_or_refused_by_name(self):
         for name, (asking, idle, routes) in FIELDS.items():
