@@ -103,25 +103,44 @@ struct MixedSlice {
   __device__ __forceinline__ void fetch(const Params& p, const RowEntries& entries, int tiles, unsigned panel) {
     const unsigned lane = threadIdx.x % 8, place = threadIdx.x % 128 / 8;
     const unsigned first = place / 8 * 8 + place % 4 * 2 + place / 4 % 2, scaled = first + lane % 4 * 16;
-    uint32_t scales[kMaxTiles];
+    // Every address is read first: a read of shared memory would queue behind the copies before it.
+    const int window_tiles = entries.window_tiles(p);
+    const uint8_t* recent[kWindowTiles][4];
+    uint4 picked[kPickTiles];
 #pragma unroll
-    for (int tile = 0; tile < kMaxTiles && tile < tiles; ++tile) {
-      scales[tile] = __ldca(entries.record(p, tile, scaled) + kMixedScales + panel);
-    }
-#pragma unroll 2
-    for (int tile = 0; tile < tiles; ++tile) {
+    for (int i = 0; i < 4 * kWindowTiles; ++i) recent[i / 4][i % 4] = entries.recent[i / 4][first][i % 4];
+#pragma unroll
+    for (int i = 0; i < kPickTiles; ++i) picked[i] = read<uint4>(entries.picked[i][first]);
+    // Starts a tile's copies, and returns the scale of the entry `scaled`.
+    const auto copy = [&](int tile, auto record) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const uint8_t* from = entries.record(p, tile, first + 16 * i) + 64 * panel + 8 * lane;
-        const auto to = [&](int plane) { return planes[plane + lane / 4][tile * kTile + 16 * i + place] + lane % 4 * 8; };
+        const uint8_t* from = record(i) + (64 * panel + 8 * lane);
+        const auto to = [&](int plane) {
+          return planes[plane + lane / 4][tile * kTile + 16 * i + place] + lane % 4 * 8;
+        };
         cp_async<8>(to(0), from);
         if (panel == kPanels - 1) cp_async<8>(to(2), from + 64);
       }
+      const uint8_t* own = lane & 2 ? (lane & 1 ? record(3) : record(2)) : (lane & 1 ? record(1) : record(0));
+      return panel == kPanels - 1 ? 0 : __ldca(own + kMixedScales + panel);
+    };
+    const auto store_factor = [&](int tile, uint32_t scale) {
+      if (lane < 4) factors[tile][scaled / 2 % 4][scaled / 8][scaled % 2] = q8_factors(scale);
+    };
+    uint32_t recent_scales[kWindowTiles], picked_scales[kPickTiles];
+#pragma unroll
+    for (int i = 0; i < kWindowTiles && i < window_tiles; ++i) {
+      recent_scales[i] = copy(i, [&](int j) { return recent[i][j]; });
     }
 #pragma unroll
-    for (int tile = 0; tile < kMaxTiles && tile < tiles; ++tile) {
-      if (lane < 4) factors[tile][scaled / 2 % 4][scaled / 8][scaled % 2] = q8_factors(scales[tile]);
+    for (int i = 0; i < kPickTiles && window_tiles + i < tiles; ++i) {
+      picked_scales[i] = copy(window_tiles + i, [&](int j) { return p.record(word(picked[i], j)); });
     }
+#pragma unroll
+    for (int i = 0; i < kWindowTiles && i < window_tiles; ++i) store_factor(i, recent_scales[i]);
+#pragma unroll
+    for (int i = 0; i < kPickTiles && window_tiles + i < tiles; ++i) store_factor(window_tiles + i, picked_scales[i]);
   }
 
   template <bool KEPT>

@@ -51,8 +51,14 @@ struct Block {
   Shared& s;
   const unsigned rank = blockIdx.y, first_head = blockIdx.z * HEADS;
   const unsigned warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
-  const int tile = rank + BLOCKS * warpgroup;
+  const int tile = tile_of(warpgroup);
   int tiles = 0, segment = 0;
+
+  // The blocks with the least to load are the first to get a further tile: Q8 tiles are large and come first, while
+  // of mixed records the last block has the largest slice.
+  __device__ __forceinline__ int tile_of(int scorer) const {
+    return BLOCKS * scorer + (scorer && !kMixed ? BLOCKS - 1 - rank : rank);
+  }
 
   __device__ __forceinline__ bool scores() const { return warpgroup < kOwnTiles && tile < tiles; }
   __device__ __forceinline__ uint8_t* keys() const { return s.qk.keys + keys_offset(warpgroup); }
@@ -189,9 +195,10 @@ struct Block {
   __device__ __forceinline__ void make_weights(Queries<HEADS, kQKThreads / 32>& queries) const {
     const unsigned from_end = kQKThreads - 1 - threadIdx.x;  // the last warpgroup seldom has a tile
     if (from_end == 0) {
-      const int own_tiles = (tiles + BLOCKS - 1 - rank) / BLOCKS;
+      int other_tiles = tiles;
+      for (int scorer = 0; scorer < kOwnTiles; ++scorer) other_tiles -= tile_of(scorer) < tiles;
       s.maxima_in.arrive_expect_tx(tiles * sizeof(s.maxima[0]));
-      s.weights_in.arrive_expect_tx(tiles * sizeof(s.sums[0]) + (tiles - own_tiles) * sizeof(Panel<HEADS>));
+      s.weights_in.arrive_expect_tx(tiles * sizeof(s.sums[0]) + other_tiles * sizeof(Panel<HEADS>));
     }
     queries.store(s.qk.queries, s.entries, s.norms);
     if (uses_wgmma(HEADS)) fence_async_proxy();
