@@ -336,6 +336,12 @@ class TestHopper(AttentionCase):
             self.check_padding(self.real, sequences)
             self.check_replay(self.real, sequences)
 
+    def test_blocks_that_stream_many_short_rows(self):
+        """A block locates and fetches rows ahead of its sums, in buffers that it reuses every third row."""
+        count = 5 * multiprocessors(torch.device(DEVICE)) // 2
+        for changes in ({"window": 20, "top_k": 0}, {"window": 64, "heads": 22}, {"top_k": 0}):
+            self.check(replace(self.real, **changes), [(0, count, 0), *decoding(9), (0, count, 0)])
+
     def test_few_heads_of_many_rows(self):
         for heads in (16, 8):
             layer, sequences = replace(self.real, heads=heads), [*MIXED, (2000, 200, 0)]
