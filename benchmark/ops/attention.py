@@ -16,6 +16,7 @@ from sgl_kernel_ext.rows import Paged, Recent, Rows
 
 HEADS, WIDTH, ROPE, WINDOW, RING, TOP_K, PAGE = 64, 512, 64, 128, 204, 512, 64
 GROUPS, LOW_RANK, DRAFT_BLOCK = 8, 1024, 5
+LARGE_STEPS = (256, 512)  # of decode rows
 CONTEXT = 16384  # the rows are at its end
 SLOTS, PAGES = 1280, 8192  # 138 MB of rings and 151 MB of pages, of which each decoding call reads another part
 
@@ -25,11 +26,15 @@ def _records(block_format: BlockFormat, *shape: int) -> Tensor:
     return samples[torch.randint(len(samples), shape, device="cuda")]
 
 
+def _decodes(count: int) -> bool:
+    """Whether so many rows are a sequence each, and not one chunk of a prompt."""
+    return count <= max(LARGE_STEPS)
+
+
 def _rows(count: int, first_slot: int) -> Rows:
-    """Up to 64 rows decode a sequence each; more are one chunk of a prompt."""
     index = torch.arange(count, dtype=torch.int32, device="cuda")
     zero = torch.zeros_like(index)
-    if count <= 64:
+    if _decodes(count):
         return Rows.build(positions=zero + CONTEXT - 1, slots=(first_slot + index) % SLOTS)
     return Rows.build(positions=CONTEXT - count + index, slots=zero + first_slot, before=index, after=index.flip(0))
 
@@ -64,10 +69,10 @@ class Caches:
     def time(self, ops: Ops, name: str, count: int, heads: int, top_k: int) -> Timing:
         calls = 2 if count > 1024 else 20 if count > 16 else 800 // count
         q, sink, recent = self._inputs(count, heads)
-        rows = [_rows(count, i * min(count, 64)) for i in range(calls)]
+        rows = [_rows(count, i * (count if _decodes(count) else 64)) for i in range(calls)]
         picks = [_picks(part) for part in rows if top_k]
         picked = [Picked(self.paged, each) for each in picks]
-        if count <= 64:
+        if _decodes(count):
             peer = flash_mla.decode(q, sink, WINDOW, top_k, calls)
         else:
             peer = flash_mla.prefill(q, sink, rows[0], WINDOW, picks)
@@ -102,7 +107,7 @@ class Caches:
 
 
 def _floor_us(count: int, heads: int, top_k: int) -> float:
-    records = WINDOW * Q8.record_bytes(WIDTH) + top_k * Q4C.record_bytes(WIDTH) if count <= 64 else 0
+    records = WINDOW * Q8.record_bytes(WIDTH) + top_k * Q4C.record_bytes(WIDTH) if _decodes(count) else 0
     traffic = count * (4 * heads * WIDTH + records)
     return max(traffic / READ_BYTES_PER_US, count * 4 * heads * WIDTH * (WINDOW + top_k) / BF16_FLOP_PER_US)
 
@@ -117,6 +122,8 @@ def measure(ops: Ops) -> Iterator[Timing]:
     ):
         for count in ROW_COUNTS:
             yield caches.time(ops, name, count, heads, top_k)
+    for count in LARGE_STEPS:
+        yield caches.time(ops, "attend", count, HEADS, TOP_K)
     yield caches.time_with_projection(ops, ROW_COUNTS[-1])
     for sequences in ROW_COUNTS[:-1]:
         yield caches.time_draft(ops, sequences)
