@@ -23,7 +23,7 @@ from sgl_engram.grammar.schema import (
     Json,
     SchemaDocument,
     keyword,
-    matched_schemas,
+    member_schemas,
     required_names,
     type_of,
 )
@@ -64,7 +64,7 @@ def beyond_rules(branch: Branch) -> str | None:
     if fewest > max(len(required_names(branch)), 1):  # a repeated key would count twice
         return "minProperties"
     if most < MAX_LENGTH and (names := _listed_names(branch)):
-        is_closed = not patterns and False in matched_schemas(branch, None, set())
+        is_closed = not patterns and False in member_schemas(branch, None, set())
         return None if is_closed and len(names) <= most else "maxProperties"
     return None
 
@@ -100,7 +100,7 @@ class JsonValues:
         rules = {}
         for name in names:
             matching = {pattern for pattern, is_match in tests.items() if is_match(name)}
-            if rule := member(keys.listed(name), matched_schemas(branch, name, matching)):
+            if rule := member(keys.listed(name), member_schemas(branch, name, matching)):
                 rules[name] = rule
         if not needed.keys() <= rules.keys():
             return None
@@ -125,7 +125,7 @@ class JsonValues:
                 for pattern, fit in zip(patterns, fits, strict=True)
             ]
             matching = set(itertools.compress(patterns, fits))
-            yield f"({' & '.join(other + conditions)})", matched_schemas(branch, None, matching)
+            yield f"({' & '.join(other + conditions)})", member_schemas(branch, None, matching)
 
     def _branch(self, branch: Branch, kinds: Set[str]) -> str | None:
         branch = [part for part in branch if not part.keys() <= _INERT]

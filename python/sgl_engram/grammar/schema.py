@@ -214,23 +214,18 @@ def required_names(branch: Branch) -> dict[str, None]:
     return dict.fromkeys(str(name) for part in parts for name in keyword(part, "required", list, []))
 
 
-def member_schemas(branch: Branch, name: str | None) -> list[Any]:
-    """Those that an object's member must match. None stands for any name that the branch does not list."""
-    return [
-        keyword(part, "properties", dict, {}).get(
-            name, "patternProperties" in part or part.get("additionalProperties", True)
-        )
-        for part in branch
-    ]
+def member_schemas(branch: Branch, name: str | None, matching: Set[str] | None = None) -> list[Any]:
+    """Those that an object's member must match. None stands for any name that the branch does not list.
 
-
-def matched_schemas(branch: Branch, name: str | None, matching: Set[str]) -> list[Any]:
-    """As `member_schemas`, where it is known which of the `patternProperties` are `matching` the name."""
+    `matching` are the `patternProperties` that match the name. If they are not known, only what is certain is returned.
+    """
     schemas = []
     for part in branch:
-        own = [each for pattern, each in keyword(part, "patternProperties", dict, {}).items() if pattern in matching]
+        patterns = keyword(part, "patternProperties", dict, {})
+        own = [each for pattern, each in patterns.items() if pattern in (matching or ())]
         own += [listed[name]] if name in (listed := keyword(part, "properties", dict, {})) else []
-        schemas += own or [part.get("additionalProperties", True)]
+        may_match = matching is None and bool(patterns)
+        schemas += own or [may_match or part.get("additionalProperties", True)]
     return schemas
 
 
