@@ -1,5 +1,6 @@
 """Tensors that are served from the checkpoint's own files, which must not change meanwhile."""
 
+import contextlib
 import mmap
 import os
 import weakref
@@ -28,6 +29,9 @@ class ServedFile:
         self.path, self.stamp = path, stamp
         self.descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor)
+        # A write through a mapping moves the file's times only if its page is clean, so leave none dirty.
+        with contextlib.suppress(OSError):  # some read-only file systems cannot sync
+            os.fdatasync(self.descriptor)
         self._status = os.fstat(self.descriptor)
         self._metadata = self._read_metadata(self._status)
         self.check()

@@ -1,12 +1,14 @@
 """Under `placement: disk`, no token comes from a file that has changed, and the error names the file."""
 
 import ctypes
+import mmap
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 import unittest
 from pathlib import Path
 from unittest import mock
@@ -74,6 +76,17 @@ class TestServedFiles(unittest.TestCase):
             with self.subTest(change.__name__), self.assertRaisesRegex(StartupError, f"{self.table.file} was changed"):
                 server.drain()
             self.assertEqual(reply.tokens, sent)
+
+    def test_a_write_through_a_mapping_that_was_open_and_written_before(self):
+        if subprocess.check_output(["stat", "-f", "-c", "%T", self.root]).strip() == b"tmpfs":
+            self.skipTest("a tmpfs never cleans its pages")
+        with self.table.file.open("r+b") as stream, mmap.mmap(stream.fileno(), 0) as mapping:
+            mapping[self.table.offset] ^= 1
+            served = Checkpoint(self.folder, False).map(TABLE).file
+            time.sleep(0.02)  # a file system's clock moves in ticks
+            served.check()
+            mapping[self.table.offset] ^= 1
+            self.assertRaisesRegex(StartupError, "was changed", served.check)
 
     def test_what_leaves_the_contents_alone_does_no_harm(self):
         server, file = self.start(), self.table.file
