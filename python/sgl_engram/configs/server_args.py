@@ -171,6 +171,7 @@ class ServerArgs:
     enable_metrics: bool = _flag(False, "Serve Prometheus metrics at /metrics.")
     weight_version: str = _flag("default", "A label for the weights, repeated in replies.")
     weight_update_timeout: Positive = _flag(300, "Seconds that a weight update waits for the trainer.")
+    allow_unchecked_weight_updates: bool = _flag(False, "Take a trainer's tensors without `checksums` in any group.")
     log_level: LogLevel = _flag("info", "The least level logged.")
     log_level_http: LogLevel | None = _flag(None, "info logs every request, and warning those that are refused.")
     log_requests: bool = _flag(False, "Log requests' bodies, prompts included, and how they end.")

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import datetime
-import logging
 import os
 import queue
 import socket
@@ -19,8 +18,6 @@ from sgl_engram.configs.errors import StartupError
 from sgl_engram.configs.ranks import Rendezvous
 from sgl_engram.distributed.initialize import choose_interface
 from sgl_engram.distributed.receive_buffers import MarkedBuffer, ReceiveBuffer, UntouchedBuffer, checksums
-
-logger = logging.getLogger(__name__)
 
 _NCCL_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 # Broadcasts that are queued at once. Gloo would start the next one's timeout while it waits for the one before.
@@ -53,7 +50,8 @@ class TrainerGroup:
             raise StartupError("The nccl backend needs a server on a GPU. Use gloo.")
         self.device = device if backend == "nccl" else torch.device("cpu")  # where tensors arrive
         self._backend, self._timeout = backend, datetime.timedelta(seconds=timeout)
-        self._only_server, self._warned = size == 1 + own_ranks, False
+        self._only_server = size == 1 + own_ranks
+        self.blind_spot = _blind_spot(backend, self._only_server)
         joined = []
         self._in_time(
             lambda _: joined.append(self._connect(name, rendezvous, size, backend)),
@@ -101,9 +99,6 @@ class TrainerGroup:
 
     def _compare_checksums(self, expected: Sequence[Broadcast], received: Sequence[Tensor]) -> None:
         if expected[0].checksum is None:
-            if self._backend == "nccl" and not self._warned:
-                logger.warning("The trainer lists no `checksums`. Without them NCCL can hide a broadcast's wrong size.")
-            self._warned = True
             return
         for broadcast, checksum in zip(expected, checksums(received), strict=True):
             if checksum != broadcast.checksum:
@@ -167,6 +162,15 @@ class TrainerGroup:
         if event != "done":
             cause = str(event).partition("\n")[0]
             raise StartupError(f"Contact with the trainer failed while {doing}: {cause}")
+
+
+def _blind_spot(backend: str, only_server: bool) -> str | None:
+    """Why a short broadcast could go unnoticed without checksums, if it could."""
+    if backend == "nccl":
+        return "NCCL fills up a broadcast that is too short with stale bytes"
+    if only_server:  # one of its ranks gets each broadcast straight from the trainer and passes nothing on
+        return None
+    return "another server in the group may fill up a broadcast that is too short and pass it on"
 
 
 def _is_this_machine(host: str) -> bool:

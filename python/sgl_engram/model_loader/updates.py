@@ -37,6 +37,11 @@ logger = logging.getLogger(__name__)
 
 _MAX_GROUPS = 16
 _MAX_GROUP_RANKS = 65536
+_ABOUT_CHECKSUMS = (
+    "For each tensor that it broadcasts, the trainer must list the sum of its bytes plus their number: "
+    "`int(t.flatten().view(torch.uint8).sum()) + t.nbytes`. To accept trainers that list none, such as those written "
+    "for SGLang, and the risk of serving wrong weights, start the server with --allow-unchecked-weight-updates."
+)
 
 
 class UpdateRefused(Exception):
@@ -169,6 +174,11 @@ class WeightUpdater:
             if group_name in self._groups:  # another rank has failed
                 self.leave_group(group_name)
             raise
+        if group.blind_spot and self._layout.rank == 0:
+            allowed = self._args.allow_unchecked_weight_updates
+            outcome = "can serve wrong weights" if allowed else "will be refused"
+            notice = f"In the group {group_name!r}, updates without `checksums` {outcome}, since {group.blind_spot}."
+            logger.warning("%s", notice if allowed else f"{notice} {_ABOUT_CHECKSUMS}")
 
     def leave_group(self, group_name: str) -> None:
         """Also of a closed group."""
@@ -198,6 +208,8 @@ class WeightUpdater:
                     f"The group {group_name!r} was closed when an update failed. Make it again with "
                     "init_weights_update_group."
                 )
+            if checksums is None and group.blind_spot and not self._args.allow_unchecked_weight_updates:
+                raise UpdateRefused(f"This update needs `checksums`, since {group.blind_spot}. {_ABOUT_CHECKSUMS}")
             with self._on_all_ranks():
                 entries = parse_manifest(names, dtypes, shapes, checksums, self._inventory, self._only_from_disk)
                 arriving = peak_bytes(entries, self._waiting)

@@ -35,13 +35,19 @@ def reply(server):
 
 
 def nccl_trainer(server, mistakes):
-    """Makes each mistake, sends the true weights, and then nothing. `server` is a pipe to whatever plays the routes."""
+    """Lists no checksums, makes each mistake, sends the true weights, and then nothing.
+
+    `server` is a pipe to whatever plays the routes.
+    """
 
     def call(method):
         return lambda **fields: server.send((method, fields))
 
     tensors = read_tensors(TINY_CHECKPOINT)
     torch.zeros(1, device="cuda")  # starting CUDA on a crowded GPU is slow, and must not count against the timeout
+    with contextlib.closing(Trainer(call("join_group"), call("from_group"), backend="nccl")):
+        call("from_group")(**listed(tensors))  # a broadcast would wait for ever for a server that has left
+        server.recv()
     for name, listed_bytes, sent_bytes in mistakes:
         with contextlib.closing(Trainer(call("join_group"), call("from_group"), backend="nccl")) as trainer:
             whole = tensors.get(name, torch.ones(listed_bytes, dtype=torch.uint8))
@@ -103,6 +109,12 @@ class TestUpdatesInGraphs(unittest.TestCase):
             getattr(updater, method)(**fields)
 
         before = reply(server)
+        with self.assertLogs("sgl_engram.model_loader.updates", "WARNING") as logs:
+            play_route()
+        self.assertIn("--allow-unchecked-weight-updates", logs.output[0])
+        self.assertRaisesRegex(UpdateRefused, "needs `checksums`, since NCCL", play_route)
+        self.assertTrue(updater._groups[GROUP].closed)
+        ours.send("refused")
         for case in SHORT:
             play_route()
             updater._groups[GROUP]._timeout = datetime.timedelta(seconds=5)
@@ -116,7 +128,7 @@ class TestUpdatesInGraphs(unittest.TestCase):
 
         trainer.kill()
         with self.assertRaisesRegex(UpdateRefused, "Contact with the trainer failed"):
-            updater.from_group(**listed({"norm.weight": torch.zeros(128)}))
+            updater.from_group(**listed({"norm.weight": torch.zeros(128)}), checksums=[512])
         self.assertEqual(reply(server), fresh)
 
 

@@ -8,12 +8,13 @@ import shutil
 import socket
 import tempfile
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
 import torch
 
-from sgl_engram.distributed import receive_buffers
+from sgl_engram.distributed import receive_buffers, trainer_group
 from sgl_engram.model_loader import manifest
 from sgl_engram.model_loader.checkpoint import Checkpoint
 from sgl_engram.model_loader.updates import UpdateBroken, UpdateRefused
@@ -24,7 +25,7 @@ from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci
 from testkit.replies import shortened
 from testkit.tables import CONFIGS
-from testkit.trainer import GROUP, checksums, listed, read_tensors, retrained, trainer_of, write_checkpoint
+from testkit.trainer import GROUP, Trainer, checksums, listed, read_tensors, retrained, trainer_of, write_checkpoint
 from testkit.transformers_oracle import assert_follows
 
 register_cpu_ci(est_time=55, suite="base-a-test-cpu")
@@ -333,6 +334,77 @@ class TestFromATrainer(UpdateCase):
             for pattern, fields in cases.items():
                 with self.subTest(pattern), self.assertRaisesRegex(UpdateRefused, pattern):
                     updater.join_group(GROUP, *fields)
+
+
+class TestRequiredChecksums(UpdateCase):
+    LOG, HEAD = "sgl_engram.model_loader.updates", pick(OTHER, "head.")
+
+    def trainer_as_over_nccl(self, server):
+        """Gloo carries the tensors, under NCCL's rule. Returns the trainer, and what the server logs as it joins."""
+        rule = trainer_group._blind_spot("nccl", only_server=True)
+        with mock.patch.object(trainer_group, "_blind_spot", return_value=rule), self.assertLogs(self.LOG) as logs:
+            trainer = self.trainer(server)
+        (line,) = logs.output
+        return trainer, line
+
+    def test_over_nccl_an_update_without_them_is_refused(self):
+        server = self.start()
+        updater, (trainer, logged) = server.runner.updater, self.trainer_as_over_nccl(server)
+        self.assertRegex(logged, "WARNING.* will be refused, since NCCL .* --allow-unchecked-weight-updates")
+        for fields in ({}, {"checksums": None}):
+            trainer.broadcast_unannounced(self.HEAD["head.weight"])
+            with self.assertRaisesRegex(UpdateRefused, "needs `checksums`.* --allow-unchecked") as refused:
+                updater.from_group(**listed(self.HEAD), **fields)
+            with self.assertRaisesRegex(UpdateRefused, "was closed"):
+                updater.from_group(**listed(self.HEAD), checksums=checksums(self.HEAD))
+            trainer.close()
+            trainer, _ = self.trainer_as_over_nccl(server)
+        assert_follows(reply(server), GOLDEN)
+
+        formula = str(refused.exception).split("`")[3]
+        trainer.send(self.HEAD, checksums=[eval(formula, {"torch": torch, "t": t}) for t in self.HEAD.values()])
+        self.assertNotEqual(reply(server).tokens, GOLDEN.greedy_ids)
+
+    def test_the_flag_accepts_it_and_still_compares_those_that_are_listed(self):
+        server = self.start(allow_unchecked_weight_updates=True)
+        trainer, logged = self.trainer_as_over_nccl(server)
+        self.assertIn("can serve wrong weights", logged)
+        trainer.send(self.HEAD)
+        self.assertNotEqual(reply(server).tokens, GOLDEN.greedy_ids)
+        self.assertRaisesRegex(UpdateRefused, "has the checksum", trainer.send, self.HEAD, checksums=[0])
+
+    def test_a_gloo_group_of_one_server_needs_none(self):
+        server = self.start()
+        with self.assertNoLogs(self.LOG, "WARNING"):
+            self.trainer(server).send(self.HEAD)
+
+    def test_no_server_of_a_shared_gloo_group_takes_codes_that_lack_a_byte(self):
+        """Gloo's rank 1 passes its whole buffer on to rank 3, so only rank 2 could see that a byte is missing."""
+        updaters = [self.start().runner.updater for _ in range(3)]
+        pool, identity = self.enterContext(ThreadPoolExecutor(3)), updaters[0].identity
+        whole, codes = pick(OTHER, f"{EXPERT}."), f"{EXPERT}.weight"
+        whole[codes] = whole.pop(codes)  # last, so that no server leaves the group before the others have it all
+        short = whole | {codes: whole[codes].flatten()[:-1]}
+
+        def join(rank_offset, **place):
+            list(pool.map(lambda at: updaters[at].join_group(rank_offset=rank_offset + at, **place), range(3)))
+
+        def update(**fields):
+            calls = [pool.submit(updater.from_group, **fields) for updater in updaters]
+            return [str(call.exception()) for call in calls]
+
+        with contextlib.closing(Trainer(join, update, ranks=3)) as trainer:
+            for tensor in short.values():
+                trainer.broadcast_unannounced(tensor.view(torch.uint8))
+            for outcome in update(**listed(whole)):
+                self.assertIn("needs `checksums`, since another server", outcome)
+        with contextlib.closing(Trainer(join, update, ranks=3)) as trainer:
+            for outcome in trainer.send(short, announced=whole, checksums=checksums(short)):
+                self.assertRegex(outcome, "has the checksum|fewer bytes")
+        self.assertEqual({updater.identity for updater in updaters}, {identity})
+        with contextlib.closing(Trainer(join, update, ranks=3)) as trainer:
+            self.assertEqual(trainer.send(whole, checksums=checksums(whole)), ["None"] * 3)
+        self.assertNotIn(identity, {updater.identity for updater in updaters})
 
 
 if __name__ == "__main__":
