@@ -24,6 +24,7 @@ from sgl_engram.protocol.messages import Failed, Heartbeat, Ready, Starting, ToF
 
 SIGNAL_SECONDS = 0.2  # for a rank to act on one
 WATCH_SECONDS = 0.1
+_EXIT_SECONDS = 1.0  # from when a dying rank's sockets close until its exit shows
 
 NCCL_DEFAULTS = {
     "NCCL_NVLS_ENABLE": "0",  # NVLink SHARP breaks start-up on some NVSwitch hosts
@@ -56,6 +57,7 @@ class SchedulerProcess:
         self.silence = -math.inf  # seconds for which its heartbeat is overdue
         self.on_heartbeat: Callable[[Heartbeat], None] = lambda _: None
         self._grace = math.inf  # while it starts
+        self._has_neighbours = args.tp_size > args.nnodes
         arguments = [
             self.channel.address,
             str(os.getpid()),
@@ -78,7 +80,7 @@ class SchedulerProcess:
     async def receive(self) -> list[ToFront]:
         """The next messages other than heartbeats. An exit without a message becomes a `Failed`."""
         while True:
-            exited = _exit_reason(self._child.pid)  # before receiving, so that a final message is not missed
+            exited = _exit_reason(self.pid, self.rank)  # before receiving, so that a final message is not missed
             received = await self.channel.receive(WATCH_SECONDS)
             # Counted in waits, not by the clock, so that a stall of the front does not trip the watchdog.
             self.silence += WATCH_SECONDS
@@ -91,6 +93,8 @@ class SchedulerProcess:
                     messages.append(message)
             if received:
                 self.silence = -self._grace
+            if self._has_neighbours and any(isinstance(message, Failed) for message in messages):
+                await asyncio.sleep(_EXIT_SECONDS)  # it may only have lost a rank that died, which is then named first
             if messages:
                 return messages
             if exited and not received:
@@ -148,16 +152,16 @@ async def all_ready(processes: list[SchedulerProcess], on_phase: Callable[[str],
             task.cancel()
 
 
-def _exit_reason(pid: int) -> str | None:
+def _exit_reason(pid: int, rank: int) -> str | None:
     """None while the child lives. It is not reaped, so that its group's id cannot pass to a stranger."""
     try:
         exited = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:  # the program that embeds an engine reaps all children
-        return "The scheduler has ended."
+        return f"The scheduler of rank {rank} has ended."
     if exited is None:
         return None
     status = exited.si_status
     if exited.si_code == os.CLD_EXITED:
-        return f"The scheduler exited with status {status}."
+        return f"The scheduler of rank {rank} exited with status {status}."
     hint = ", perhaps for lack of memory" if status == signal.SIGKILL else ""
-    return f"The scheduler was ended by signal {status} ({signal.strsignal(status)}){hint}."
+    return f"The scheduler of rank {rank} was ended by signal {status} ({signal.strsignal(status)}){hint}."

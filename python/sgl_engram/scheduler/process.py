@@ -42,7 +42,9 @@ def serve(args: ServerArgs, channel: SchedulerChannel, rendezvous: Rendezvous) -
         maintenance = Maintenance(runner, Profiler(runner.parallel, pools.device), channel.send, assembly.copy_seconds)
         loop.run(GrammarQueue(assembly.guides, assembly.completions), maintenance)
     except Exception as error:
-        if not isinstance(error, StartupError):
-            logger.exception("The scheduler failed.")
-        channel.send(Failed(str(error) if isinstance(error, StartupError) else f"{type(error).__name__}: {error}"))
+        if isinstance(error, StartupError):
+            channel.send(Failed(str(error)))
+        else:
+            logger.exception("The scheduler of rank %d failed.", rendezvous.rank)
+            channel.send(Failed(f"The scheduler of rank {rendezvous.rank} failed: {type(error).__name__}: {error}"))
         raise SystemExit(1) from None

@@ -85,7 +85,9 @@ class TestRankFaults(unittest.TestCase):
             stream = server.stream("/generate", greedy([5, 6], 1000))
             next(stream)
             os.kill(ranks[1], signal.SIGKILL)
-            self.assertEqual(list(stream)[-1]["error"]["code"], 503)
+            error = list(stream)[-1]["error"]
+            self.assertEqual(error["code"], 503)
+            self.assertIn("rank 1 was ended by signal 9", error["message"])
             self.assertEqual(server.process.wait(120), 1)
 
 

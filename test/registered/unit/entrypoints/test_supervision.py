@@ -84,7 +84,7 @@ class EndTest(unittest.TestCase):
         next(stream)
         wait_until(lambda: self.server.load()["num_running_reqs"] == 2)
         os.kill(self.child, signal.SIGKILL)
-        self.assertIn("signal 9", list(stream)[-1]["error"]["message"])
+        self.assertIn("rank 0 was ended by signal 9", list(stream)[-1]["error"]["message"])
         self.assertEqual(whole.result().status, 503)
         self.assert_exits(1)
 
