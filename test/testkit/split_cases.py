@@ -5,6 +5,7 @@ import unittest
 from concurrent.futures import ThreadPoolExecutor
 
 from testkit.chat_goldens import chat_as_generate, chat_goldens
+from testkit.drafts import DRAFT_FLAGS
 from testkit.fixtures import text_goldens
 from testkit.fleet import MODEL, Pair, half, launch_router, pd_workers, start_together, wait_until_idle
 from testkit.replies import (
@@ -29,7 +30,7 @@ def needs(package):
 class SplitCase(unittest.TestCase):
     BACKEND = "tcp"
     PREFILL = ("--tp-size", 2)
-    DECODE = ("--speculative-algorithm", "DSPARK", "--speculative-verify", "static")
+    DECODE = DRAFT_FLAGS
     ROUTER = ()
     HITS_ARE_CERTAIN = True
 
@@ -62,7 +63,7 @@ class SplitCase(unittest.TestCase):
     def test_every_text_prompt_with_all_its_results_and_then_as_a_hit(self):
         salt = fresh_salt()
         replies = check_together(self.router, list(GOLDENS.values()), **PROMPT_LOGPROBS, **ROUTING, **salt)
-        self.assertEqual(any("spec_verify_ct" in reply for reply in replies), "DSPARK" in self.DECODE)
+        self.assertEqual(any("spec_verify_ct" in reply for reply in replies), "--speculative-algorithm" in self.DECODE)
         self.decode.post("/flush_cache")  # so that the cached pages have to travel
         for name, hit in (("len33", 32), ("len300", 296), ("len301", 296)):
             self.assert_hit(check_alone(self.router, GOLDENS[name], **ROUTING, **salt), hit)

@@ -6,6 +6,7 @@ import unittest
 from testkit import fleet
 from testkit.cached_experts import counts_of, from_disk, from_host
 from testkit.chat_goldens import chat_goldens
+from testkit.drafts import DRAFT_FLAGS, DRAFTS
 from testkit.fixtures import TINY_CHECKPOINT, text_goldens
 from testkit.in_process import InProcess
 from testkit.registry import nightly_on_cpu, register_cpu_ci, register_cuda_ci
@@ -31,8 +32,6 @@ register_cuda_ci(est_time=200, stage="base-b", runner_config="1-gpu-small")
 
 GOLDENS = [shortened(text_goldens()[name], 6) for name in ("len2", "len33")]
 QUARTER, SMALLEST = 36, 12  # of 12 layers of 12 experts
-DRAFTS = {"speculative_algorithm": "dspark", "speculative_verify": "static"}
-DRAFT_FLAGS = ("--speculative-algorithm", "DSPARK", "--speculative-verify", "static")
 
 
 @nightly_on_cpu("test_the_other_sizes_and_sources", "test_deepseek_v4_with_drafts_from_the_host")

@@ -4,6 +4,7 @@ import math
 import unittest
 
 from testkit import fleet
+from testkit.drafts import DRAFT_FLAGS
 from testkit.registry import nightly_on_cpu, register_cpu_ci, register_cuda_ci
 from testkit.replies import (
     PROMPT_LOGPROBS,
@@ -22,7 +23,6 @@ register_cpu_ci(est_time=80, suite="base-b-test-cpu")
 register_cuda_ci(est_time=150, stage="base-b", runner_config="1-gpu-small")
 
 GOLDENS = list(V4_GOLDENS.values())
-DRAFTS = ("--speculative-algorithm", "DSPARK", "--speculative-verify", "static")
 
 
 @nightly_on_cpu("test_each_prompt_alone")
@@ -67,7 +67,7 @@ class TestChunksOf75(TestUnlimitedChunks):
 
 @nightly_on_cpu()
 class TestDrafts(TestUnlimitedChunks):
-    FLAGS = DRAFTS
+    FLAGS = DRAFT_FLAGS
 
     def test_some_drafts_are_accepted_and_some_are_not(self):
         lengths = [info["spec_accept_length"] for info in check_together(self.server, GOLDENS)]
@@ -79,7 +79,7 @@ class TestScriptedDrafts(unittest.TestCase):
     def verify_counts(self, *flags):
         """Checks every reply. Returns how many verifies each took, by accept count and prompt."""
         env = scheduler_env("scripted_v4_scheduler")
-        server, counts = self.enterContext(serve(*DRAFTS, *flags, model=v4_checkpoint(), tokens=8192, env=env)), {}
+        server, counts = self.enterContext(serve(*DRAFT_FLAGS, *flags, model=v4_checkpoint(), tokens=8192, env=env)), {}
         for accepted in range(6):
             requests = [request_for(golden) for golden in GOLDENS]
             for request in requests:
@@ -103,12 +103,12 @@ class TestScriptedDrafts(unittest.TestCase):
 @nightly_on_cpu()
 class TestCachedExpertsAndTheHostCache(TestUnlimitedChunks):
     EXPERTS = '{"placement": "disk", "gpu_experts": 12, "host_experts": 10}'
-    FLAGS = ("--expert-config", EXPERTS, "--enable-hierarchical-cache", "--chunked-prefill-size", 75, *DRAFTS)
+    FLAGS = ("--expert-config", EXPERTS, "--enable-hierarchical-cache", "--chunked-prefill-size", 75, *DRAFT_FLAGS)
 
 
 @nightly_on_cpu("test_each_prompt_alone", "test_all_prompts_at_once")
 class TestTwoRanksWithDraftsAndChunksOf75(TestUnlimitedChunks):
-    FLAGS = ("--tp-size", 2, "--chunked-prefill-size", 75, *DRAFTS)
+    FLAGS = ("--tp-size", 2, "--chunked-prefill-size", 75, *DRAFT_FLAGS)
 
 
 @nightly_on_cpu()
@@ -118,16 +118,16 @@ class TestTwoRanksWithWholeExperts(TestUnlimitedChunks):
 
 @nightly_on_cpu()
 class TestTwoRanksWithWholeExpertsAndTheirOwnRequests(TestUnlimitedChunks):
-    FLAGS = ("--tp-size", 2, "--ep-size", 2, "--attn-dp-size", 2, *DRAFTS)
+    FLAGS = ("--tp-size", 2, "--ep-size", 2, "--attn-dp-size", 2, *DRAFT_FLAGS)
 
 
 @nightly_on_cpu()
 class TestMoreRanksThanTheSharedExpertHasBlocks(TestUnlimitedChunks):
-    FLAGS = ("--tp-size", 4, "--ep-size", 2, "--attn-dp-size", 2, *DRAFTS)
+    FLAGS = ("--tp-size", 4, "--ep-size", 2, "--attn-dp-size", 2, *DRAFT_FLAGS)
 
 
 class TestPair(unittest.TestCase):
-    PREFILL, DECODE = ("--chunked-prefill-size", 75), ("--page-size", 256, *DRAFTS)
+    PREFILL, DECODE = ("--chunked-prefill-size", 75), ("--page-size", 256, *DRAFT_FLAGS)
 
     def test_cold_and_after_hits(self):
         flags = {"prefill": self.PREFILL, "decode": self.DECODE}

@@ -3,6 +3,7 @@
 import unittest
 
 from testkit.dividing_scheduler import MOVED, SUMMED
+from testkit.drafts import DRAFT_FLAGS
 from testkit.fixtures import text_goldens
 from testkit.registry import nightly_on_cpu, register_cpu_ci
 from testkit.replies import PROMPT_LOGPROBS, ROUTING, assert_exact, check_alone, greedy, request_for, serve, shortened
@@ -13,14 +14,13 @@ from testkit.tiny_v4 import V4_GOLDENS, v4_checkpoint
 register_cpu_ci(est_time=30, suite="base-b-test-cpu")
 
 GOLDENS = {name: shortened(golden, 6) for name, golden in text_goldens().items()}
-DRAFTS = ("--speculative-algorithm", "DSPARK", "--speculative-verify", "static")
 
 
 @nightly_on_cpu("test_two_groups_of_two_ranks", "test_beside_long_prompts_that_run_layer_by_layer", "test_v4")
 class TestDividedRows(unittest.TestCase):
     def serve(self, *flags, **options):
         env = scheduler_env("dividing_scheduler")
-        return serve("--device", "cpu", "--enable-return-routed-experts", *DRAFTS, *flags, env=env, **options)
+        return serve("--device", "cpu", "--enable-return-routed-experts", *DRAFT_FLAGS, *flags, env=env, **options)
 
     def check(self, cases, *flags, **options):
         with self.serve(*flags, **options) as server:

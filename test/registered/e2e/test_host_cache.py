@@ -7,6 +7,7 @@ from pathlib import Path
 
 from testkit import fleet
 from testkit.chat_goldens import chat_goldens
+from testkit.drafts import DRAFT_FLAGS
 from testkit.fixtures import text_goldens
 from testkit.processes import children
 from testkit.registry import nightly_on_cpu, register_cpu_ci, register_cuda_ci
@@ -57,9 +58,8 @@ class HostCacheCase(unittest.TestCase):
 
 class TestExactTier(HostCacheCase):
     def test_two_ranks_that_share_one_copy_with_drafts_routing_and_images(self):
-        drafts = ("--speculative-algorithm", "DSPARK", "--speculative-verify", "static")
         server = self.enterContext(
-            serve(*FLAGS, *drafts, "--tp-size", 2, "--enable-return-routed-experts", tokens=POOL)
+            serve(*FLAGS, *DRAFT_FLAGS, "--tp-size", 2, "--enable-return-routed-experts", tokens=POOL)
         )
         image, native, _ = chat_goldens("exact")["image2"]
         request = request_for(image := shortened(image, 4), **ROUTING) | native

@@ -4,6 +4,7 @@ import tempfile
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 
+from testkit.drafts import DRAFT_FLAGS
 from testkit.fixtures import TINY_CHECKPOINT, text_goldens
 from testkit.real_widths import write_real_widths
 from testkit.registry import register_cuda_ci
@@ -50,8 +51,7 @@ class TestNcclRanks(unittest.TestCase):
                 assert_greedy_paths(self, GOLDENS, replies)
                 self.assertTrue(all(reply["meta_info"]["spec_verify_ct"] for reply in replies))
 
-        drafts = "--speculative-algorithm", "DSPARK", "--speculative-verify", "static"
-        self.check("--ep-size", 2, "--attn-dp-size", 2, *drafts, then=with_either_group_idle)
+        self.check("--ep-size", 2, "--attn-dp-size", 2, *DRAFT_FLAGS, then=with_either_group_idle)
 
 
 @unittest.skipUnless(DEVICE == "cuda", "needs a GPU")

@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 
 from sgl_engram.protocol.messages import Cancel
+from testkit.drafts import DRAFTS
 from testkit.fixtures import text_goldens
 from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci, register_cuda_ci
@@ -110,7 +111,7 @@ class TestPacked(Cases, unittest.TestCase):
 
 
 class TestSpeculative(Cases, unittest.TestCase):
-    flags = {"speculative_algorithm": "dspark", "speculative_verify": "static"}
+    flags = DRAFTS
 
     def test_a_rejected_draft_does_no_harm(self):
         speculator = self.server.runner.speculator

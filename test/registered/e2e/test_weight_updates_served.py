@@ -6,6 +6,7 @@ import tempfile
 import unittest
 from unittest import mock
 
+from testkit.drafts import DRAFT_FLAGS
 from testkit.fixtures import REPOSITORY, TINY_CHECKPOINT, text_goldens
 from testkit.registry import nightly_on_cpu, register_cpu_ci
 from testkit.replies import check_alone, request_for, serve, shortened
@@ -76,14 +77,7 @@ class Updates:
 
 
 class TestTensorParallelWithSpeculation(Updates, unittest.TestCase):
-    FLAGS = (
-        "--speculative-algorithm",
-        "DSPARK",
-        "--speculative-verify",
-        "static",
-        "--engram-config",
-        CONFIGS["shared"],
-    )
+    FLAGS = (*DRAFT_FLAGS, "--engram-config", CONFIGS["shared"])
 
     def test_a_call_that_never_reaches_the_ranks_closes_the_group_too(self):
         path, fields = "/update_weights_from_distributed", listed({"norm.weight": TRUE["norm.weight"]})

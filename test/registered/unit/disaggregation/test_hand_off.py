@@ -32,6 +32,7 @@ from sgl_engram.protocol.messages import (
     ReleaseHandoffs,
     SetWeightVersion,
 )
+from testkit.drafts import DRAFTS
 from testkit.fixtures import TINY_CHECKPOINT, golden_tensors, text_goldens
 from testkit.pair import Half, hand_off, request_for, turn_until
 from testkit.registry import register_cpu_ci, register_cuda_ci
@@ -240,8 +241,7 @@ class TestAnswers(PairTest):
             )
             return torch.zeros_like(guesses), confidence
 
-        drafting = {"speculative_algorithm": "dspark", "speculative_verify": "static"}
-        decode = Half("decode", disable_overlap_schedule=True, **drafting, **self.FLAGS)
+        decode = Half("decode", disable_overlap_schedule=True, **DRAFTS, **self.FLAGS)
         decode.poison_free_memory()
         with mock.patch.object(DSpark, "__call__", rejected):
             self.assert_golden(hand_off(self.prefill, decode, self.request(name))[0], name)

@@ -9,6 +9,7 @@ import torch
 
 from sgl_engram.batch.schedule_batch import StepShape
 from sgl_engram.layers.engram.tables.readers import DirectTable
+from testkit.drafts import DRAFTS
 from testkit.fixtures import EXACT_TOLERANCE, text_goldens
 from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci
@@ -39,8 +40,7 @@ class TestStageGraphs(unittest.TestCase):
         np.testing.assert_allclose(reply.logprobs, expected.logprobs, atol=EXACT_TOLERANCE, rtol=0)
 
     def test_drafts_and_chunks_of_two_prompts_share_steps(self):
-        drafts = {"speculative_algorithm": "dspark", "speculative_verify": "static"}
-        server = InProcess(dtype="float32", device="cpu", page_size=8, mixed_prefill_size=56, **drafts)
+        server = InProcess(dtype="float32", device="cpu", page_size=8, mixed_prefill_size=56, **DRAFTS)
         use_rerun_graphs(server.runner, [SMALL, LARGE])  # so the early stages run eagerly, and the late ones do not
         server.poison_free_memory()
         forward = self.enterContext(mock.patch.object(server.runner, "forward", wraps=server.runner.forward))

@@ -20,6 +20,7 @@ from sgl_engram.model_loader.checkpoint import Checkpoint
 from sgl_engram.model_loader.updates import UpdateBroken, UpdateRefused
 from sgl_kernel_ext.hopper import expert_layout, linear
 from sgl_kernel_ext.ops import Ops
+from testkit.drafts import DRAFTS
 from testkit.fixtures import TINY_CHECKPOINT, text_goldens
 from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci
@@ -76,8 +77,7 @@ class TestFromDisk(UpdateCase):
                 self.assertNotIn(str(first), Path("/proc/self/maps").read_text())
 
     def test_the_draft_and_the_vision_tower_from_random_weights(self):
-        flags = {"speculative_algorithm": "dspark", "speculative_verify": "static"}
-        servers = self.start(load_format="dummy", **flags), self.start(**flags)
+        servers = self.start(load_format="dummy", **DRAFTS), self.start(**DRAFTS)
         servers[0].runner.updater.from_disk(str(TINY_CHECKPOINT))
         updated, fresh = (server.generate(GOLDEN.input_ids, 12) for server in servers)
         self.assertEqual(updated, fresh)

@@ -17,6 +17,7 @@ from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.model_loader.updates import UpdateBroken
 from sgl_engram.models.deepseek.dspark import DSpark
 from sgl_engram.protocol.messages import Continue, Control, FlushCache, Pause
+from testkit.drafts import DRAFTS
 from testkit.in_process import InProcess
 from testkit.make_v4_fixture import Shape
 from testkit.plain_v4 import PlainV4
@@ -33,7 +34,6 @@ from testkit.transformers_v4 import load_model
 register_cpu_ci(est_time=45, suite="base-a-test-cpu")
 register_cuda_ci(est_time=90, stage="base-b", runner_config="1-gpu-small")
 
-DRAFTS = {"speculative_algorithm": "dspark", "speculative_verify": "static"}
 LONG, FORK = V4_GOLDENS["len600"], V4_GOLDENS["fork300"]
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from sgl_engram.protocol.messages import Continue, Control, FlushCache, Outputs, Pause
 from sgl_engram.scheduler import cached_routing
 from sgl_engram.scheduler.prefill_budget import MAX_SCORES
+from testkit.drafts import DRAFTS
 from testkit.fixtures import text_goldens
 from testkit.hash_model import LAYERS, plain_reply, routed
 from testkit.hash_server import HashServer, prompt
@@ -47,7 +48,7 @@ class TestRealModel(unittest.TestCase):
         self.check(self.submit())
 
     def test_drafts_with_overlap(self):
-        self.start(speculative_algorithm="dspark", speculative_verify="static")
+        self.start(**DRAFTS)
         self.check(self.submit())
         self.assertGreater(self.server.scheduler.load().num_verifies, 0)
 

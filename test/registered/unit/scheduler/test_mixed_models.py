@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from sgl_engram.batch.schedule_batch import StepShape
 from sgl_engram.multimodal.canvas import prepare_image
 from sgl_engram.protocol.messages import Continue, Control, Guidance, Pause
+from testkit.drafts import DRAFTS
 from testkit.fixtures import EXACT_TOLERANCE, TINY_CHECKPOINT, TINY_GOLDEN
 from testkit.in_process import InProcess, with_slow_link
 from testkit.make_v4_fixture import Shape
@@ -100,7 +101,7 @@ class TestMixedModels(unittest.TestCase):
             np.testing.assert_allclose(getattr(reply, close), getattr(expected, close), atol=EXACT_TOLERANCE, rtol=0)
 
     def check_families(self, seeds):
-        self.check(TINY_CHECKPOINT, seeds, speculative_algorithm="dspark", speculative_verify="static")
+        self.check(TINY_CHECKPOINT, seeds, **DRAFTS)
         for write, routed in [(write_llama, False), (write_longcat, True)]:
             with tempfile.TemporaryDirectory() as folder, self.subTest(write.__name__):
                 write(folder)
@@ -115,7 +116,7 @@ class TestMixedModels(unittest.TestCase):
             self.check(model, seeds, **flags)
 
     def test_a_few_schedules_layer_by_layer(self):
-        self.check_layer_by_layer(TINY_CHECKPOINT, [0], speculative_algorithm="dspark", speculative_verify="static")
+        self.check_layer_by_layer(TINY_CHECKPOINT, [0], **DRAFTS)
 
     def test_more_schedules(self):
         self.check_layer_by_layer(TINY_CHECKPOINT, range(1, 7))

@@ -9,6 +9,7 @@ from sgl_engram.configs.server_args import ServerArgs
 from sgl_engram.frontend.metrics import Metrics
 from sgl_engram.frontend.status_log import status_line
 from sgl_engram.protocol.messages import Load, Ready
+from testkit.drafts import DRAFTS
 from testkit.fixtures import text_goldens
 from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci
@@ -28,7 +29,7 @@ class TestWorkCounts(unittest.TestCase):
             gather, ops.engram_gather = ops.engram_gather, engram_gather
             return ops
 
-        flags = {"speculative_algorithm": "dspark", "speculative_verify": "static", "max_stored_windows": 0}
+        flags = DRAFTS | {"max_stored_windows": 0}
         server = InProcess(wrap_ops=watch, device="cpu", dtype="float32", chunked_prefill_size=128, **flags)
         model, layers = server.runner.model, server.config.num_layers
 

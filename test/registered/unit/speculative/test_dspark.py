@@ -10,6 +10,7 @@ import torch
 from sgl_engram.grammar.compiler import GrammarCompiler
 from sgl_engram.models.deepseek.dspark import DSpark
 from sgl_engram.protocol.messages import Continue, Control, FlushCache, Guidance, Pause
+from testkit.drafts import DRAFTS
 from testkit.fixtures import TINY_CHECKPOINT, golden_tensors, text_goldens
 from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci, register_cuda_ci
@@ -23,8 +24,7 @@ GOLDENS, TENSORS = text_goldens(), golden_tensors()
 
 
 def start(**flags):
-    speculation = {"speculative_algorithm": "dspark", "speculative_verify": "static"}
-    return InProcess(**speculation | {"dtype": "float32", "page_size": 8, "enable_return_routed_experts": True} | flags)
+    return InProcess(**DRAFTS | {"dtype": "float32", "page_size": 8, "enable_return_routed_experts": True} | flags)
 
 
 class TestDraft(unittest.TestCase):
