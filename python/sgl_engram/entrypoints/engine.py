@@ -109,13 +109,18 @@ class Engine:
         **fields: Any,
     ) -> Outcome:
         """A dtype may be torch's own, or its name."""
-        refuse_unknown("update_weights_from_distributed", fields, GroupUpdate.__struct_fields__)
-        tensors = {
-            "names": list(names),
-            "dtypes": [str(dtype).removeprefix("torch.") for dtype in dtypes],
-            "shapes": list(map(list, shapes)),
-        }
-        return self._attempt(ServerAdmin.update_from_group, tensors | {"group_name": group_name} | fields)
+        try:
+            refuse_unknown("update_weights_from_distributed", fields, GroupUpdate.__struct_fields__)
+            tensors = {
+                "names": list(names),
+                "dtypes": [str(dtype).removeprefix("torch.") for dtype in dtypes],
+                "shapes": list(map(list, shapes)),
+            }
+            body = as_json(tensors | {"group_name": group_name} | fields)
+        except Exception:
+            self._wait(lambda manager: manager.admin.close_groups())
+            raise
+        return self._attempt(ServerAdmin.update_from_group, body)
 
     def begin_weight_update(self, abort_all_requests: bool = False) -> Outcome:
         return self._attempt(ServerAdmin.begin_update, {"abort_all_requests": abort_all_requests})

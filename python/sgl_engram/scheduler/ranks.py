@@ -1,8 +1,8 @@
 """The ranks' one exchange in each step. It runs on the hosts, while the devices compute the step before.
 
 It carries the front's messages from rank 0, the groups' outputs back, the shape of each group's batch, which
-grammars and host cache copies are done, and digests that show a rank that has diverged, before any token that it has
-affected leaves.
+grammars and host cache copies are done, and digests that show a rank that has diverged, before any token that is
+computed from its differing one leaves.
 """
 
 import itertools

@@ -1,15 +1,19 @@
 """`Engine` with the real scheduler and model behind it."""
 
 import asyncio
+import contextlib
 import os
 import shutil
 import tempfile
 import unittest
 from unittest import mock
 
+import torch
+
 from sgl_engram import Engine
 from testkit.fixtures import TINY_CHECKPOINT, text_goldens
 from testkit.registry import register_cpu_ci
+from testkit.trainer import Trainer, listed
 
 register_cpu_ci(est_time=15, suite="base-b-test-cpu")
 
@@ -47,6 +51,20 @@ class EngineTest(unittest.TestCase):
             return await asyncio.gather(*map(tokens, GOLDENS))
 
         self.assertEqual(asyncio.run(all_tokens()), self.expected)
+
+    def test_a_trainers_call_that_raises_closes_its_group(self):
+        engine, zeros = self.engine, torch.zeros(128, dtype=torch.bfloat16)
+        update, fields = engine.update_weights_from_distributed, listed({"norm.weight": zeros})
+        for mistake in ({"version": "1"}, {"shapes": [128]}, {"weight_version": object()}):
+            with (
+                self.subTest(mistake),
+                contextlib.closing(Trainer(engine.init_weights_update_group, update)) as trainer,
+            ):
+                trainer.broadcast_unannounced(zeros)
+                self.assertRaises(TypeError, update, **fields | mistake)
+                outcome = update(**fields)
+                engine.destroy_weights_update_group()
+                self.assertIn("was closed", outcome[1])
 
 
 class DummyWeightsTest(unittest.TestCase):

@@ -2,14 +2,17 @@
 
 import contextlib
 import re
+import socket
 import tempfile
 import unittest
 from unittest import mock
 
 from testkit.drafts import DRAFT_FLAGS
 from testkit.fixtures import REPOSITORY, TINY_CHECKPOINT, text_goldens
+from testkit.processes import wait_until
 from testkit.registry import nightly_on_cpu, register_cpu_ci
 from testkit.replies import check_alone, request_for, serve, shortened
+from testkit.server import HOST
 from testkit.tables import CONFIGS
 from testkit.trainer import Trainer, listed, read_tensors, retrained, write_checkpoint
 
@@ -87,6 +90,13 @@ class TestTensorParallelWithSpeculation(Updates, unittest.TestCase):
                 self.assertEqual(self.server.request("POST", url, body).status, 400)
                 self.assertIn(b"was closed", self.server.request("POST", path, fields).body)
                 self.assertEqual(self.route("/destroy_weights_update_group")().status, 200)
+
+    def test_a_call_that_is_cut_off_closes_the_group_too(self):
+        path, trainer = "/update_weights_from_distributed", self.trainer()
+        trainer.broadcast_unannounced(OTHER["norm.weight"])
+        with socket.create_connection((HOST, self.server.port)) as connection:
+            connection.sendall(f"POST {path} HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: 99\r\n\r\n{{".encode())
+        wait_until(lambda: b"was closed" in self.route(path)(**listed({})).body, 10)  # an empty list closes nothing
 
     def test_the_example_in_the_docs(self):
         example = {}

@@ -116,7 +116,7 @@ class Endpoint:
             async with self.bodies.receive(request) as body:
                 fields = await read_fields(body)
             del body  # its request may run for long
-        except ApiError:
+        except (ApiError, ClientDisconnect):
             await admin.on_unreadable_body(self.handler, self.manager)
             raise
         exchange = Exchange(fields, request.query_params, request.path_params, send)
