@@ -48,7 +48,7 @@ class TestUpdatesAtRealWidths(unittest.TestCase):
         updater.from_disk(str(folder))
         self.assertEqual(reply(server), fresh)
 
-        with mock.patch.object(updater, "_claim"):  # it takes the bound itself
+        with mock.patch.object(updater, "_check_free_memory"):  # it takes the bound itself
             torch.cuda.reset_peak_memory_stats()
             for pair in pairs:  # each leaves the rest of its stack as it was
                 trainer.send(retrained(pair))
@@ -57,7 +57,7 @@ class TestUpdatesAtRealWidths(unittest.TestCase):
                 trainer.send(pair)
             self.assertEqual(reply(server), fresh)
             updater.from_disk(str(folder))
-        self.assertLess(torch.cuda.max_memory_allocated() - held, updater._rewriter.scratch_bytes)
+        self.assertLess(torch.cuda.max_memory_allocated() - held, updater._writer.scratch_bytes)
         self.assertLess(torch.cuda.memory_allocated() - held, 1 << 20)
 
 
