@@ -3,7 +3,7 @@
 python -m benchmark.against_freetoken [--routes FILE] [--cpu-threads N] [--output FILE]
 
 Flash-slice with 128 experts a layer, of which 21% are cached. Decode routes are forced and synthetic, prompts keep
-their random routers, and in both engines experts share host buffers. freetoken_engine.py says how to install it.
+their random routers, and in both engines experts share host buffers. freetoken_setup.py says how to install it.
 """
 
 import json
