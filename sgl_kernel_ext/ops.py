@@ -155,18 +155,22 @@ class Ops:
     ) -> Tensor:
         return self.project_heads(self.attend(q, sink, rope, rows, recent, window, picked, form, q_eps), projection)
 
+    def summed(self, output: Tensor | moe.ExpertOutputs) -> Tensor:
+        return output if isinstance(output, Tensor) else self.sum_experts(*output)
+
     def sum_and_step(
         self,
         streams: Tensor,
-        partial: Tensor,
-        mailboxes: Mailboxes,
+        output: Tensor | moe.ExpertOutputs,
+        mailboxes: Mailboxes | None,
         mix: Tensor,
         norm: Tensor,
         eps: float,
         reader: hyper.HyperWeights | None,
     ) -> tuple[Tensor, Tensor]:
-        """`hyper_step`, or with a `reader` `hyper_enter`, of the sum of the ranks' `partial` outputs."""
-        step = (streams, mailboxes.all_reduce(partial), mix, norm, eps)
+        """`hyper_step`, or with a `reader` `hyper_enter`, of an output's sum over its experts and then over ranks."""
+        own = self.summed(output)
+        step = (streams, mailboxes.all_reduce(own) if mailboxes else own, mix, norm, eps)
         return self.hyper_enter(*step, reader) if reader else self.hyper_step(*step)
 
 

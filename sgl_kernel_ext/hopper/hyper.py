@@ -9,12 +9,15 @@ from sgl_kernel_ext.hopper.device import multiprocessors
 from sgl_kernel_ext.hopper.launch import Argument, Library
 from sgl_kernel_ext.mailboxes import Mailboxes
 from sgl_kernel_ext.ops import Shapes
+from sgl_kernel_ext.portable.routing import sum_experts
 from sgl_kernel_ext.reference.hyper import HyperWeights
+from sgl_kernel_ext.reference.moe import ExpertOutputs
 
 _SPLITS = 8
 _MIX_PARTIALS = 64  # of a row, in hyper_mix.cu
 _PARTIAL_PITCH = 32
-_FUSED_BLOCK_ROWS = 64
+_MAX_TOP_K = 8  # as in hyper_output.cuh
+_MIN_FUSED_ROWS = 540  # hyper_advance.cu takes nearly as long for fewer, and the other two less
 _MAX_FUSED_WIDTH = 6144  # for which what is read fits in shared memory
 
 
@@ -25,6 +28,17 @@ def _library(name: str, width: int) -> Library:
 def _mixing(weights: HyperWeights) -> dict[str, Argument]:
     epsilons = {"mix_eps": weights.eps, "norm_eps": weights.norm_eps}
     return {"fn": weights.fn, "base": weights.base, "scale": weights.scale, **epsilons}
+
+
+def _terms(output: Tensor | ExpertOutputs) -> dict[str, Argument]:
+    """The fields of hyper_output.cuh."""
+    if isinstance(output, Tensor):
+        return {"output": output.contiguous(), "routed": None, "chosen": None, "first_expert": 0, "experts": 0}
+    routed, chosen, own, shared = output
+    if chosen.shape[1] > _MAX_TOP_K:
+        return _terms(sum_experts(*output))
+    routes = {"routed": routed.contiguous(), "chosen": chosen.contiguous().flatten()}
+    return {"output": shared.contiguous(), **routes, "first_expert": own.start, "experts": len(own)}
 
 
 def _launch_mix(name: str, streams: Tensor, weights: HyperWeights, partials: int, /, **more: Argument) -> Tensor:
@@ -50,24 +64,23 @@ def hyper_mix(streams: Tensor, weights: HyperWeights) -> Tensor:
 
 def sum_and_step(
     streams: Tensor,
-    output: Tensor,
+    output: Tensor | ExpertOutputs,
     mailboxes: Mailboxes | None,
     mix: Tensor,
     norm: Tensor,
     eps: float,
     reader: HyperWeights | None,
 ) -> tuple[Tensor, Tensor]:
-    """Without mailboxes, `output` is taken as it is."""
+    written, read = streams.new_empty(streams.shape), streams.new_empty(streams[:, 0].shape)
     if mailboxes:
-        mailboxes.check_fits(output)
-    written, read = streams.new_empty(streams.shape), output.new_empty(output.shape)
+        mailboxes.check_fits(read)
     name, reading = "hyper_step", dict[str, Argument]()
     if reader:
         name, reading = "hyper_enter", _mixing(reader)
     _library(name, streams.shape[2]).launch(
         name,
         streams=streams.contiguous(),
-        output=output.contiguous(),
+        **_terms(output),
         mailboxes=mailboxes.state if mailboxes else None,
         mix=mix.contiguous(),
         norm=norm,
@@ -89,16 +102,10 @@ def hyper_enter(
     return sum_and_step(streams, output, None, mix, norm, eps, reader)
 
 
-def _worth_fusing(rows: int, device: torch.device) -> bool:
-    """hyper_advance.cu takes as long for part of a wave of clusters as the other two for three quarters of one."""
-    wave = max(multiprocessors(device) // _SPLITS - 1, 1) * _FUSED_BLOCK_ROWS
-    return 4 * rows >= 3 * wave * ceil(rows / wave)
-
-
 def hyper_advance(
     streams: Tensor, output: Tensor, mix: Tensor, norm: Tensor, eps: float, following: HyperWeights
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if streams.shape[2] > _MAX_FUSED_WIDTH or not _worth_fusing(len(streams), streams.device):
+    if streams.shape[2] > _MAX_FUSED_WIDTH or len(streams) < _MIN_FUSED_ROWS:
         written, read = hyper_step(streams, output, mix, norm, eps)
         return written, read, hyper_mix(written, following)
     written, read = streams.new_empty(streams.shape), output.new_empty(output.shape)

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +29,15 @@ class HashRouter:
     gate: Tensor  # [experts, width]
     table: Tensor  # int32 [vocabulary, top_k]: each token's experts, in any order
     scale: float
+
+
+class ExpertOutputs(NamedTuple):
+    """The arguments of `sum_experts`."""
+
+    routed: Tensor
+    chosen: Tensor
+    own: range
+    shared: Tensor
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -114,16 +114,6 @@ class Group:
 
 
 LONE = Group()
-
-
-class PartialSum(NamedTuple):
-    """A rank's part of a sum over a group. It is left unsummed, since the kernel that reads it may be able to."""
-
-    part: Tensor
-    group: Group = LONE
-
-    def total(self) -> Tensor:
-        return self.group.all_reduce(self.part)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 from sgl_engram.distributed.groups import Parallel
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import ExpertStore, PackedSpec, Weights
-from sgl_kernel_ext.reference.moe import NO_EXPERT
+from sgl_kernel_ext.reference.moe import NO_EXPERT, ExpertOutputs
 
 
 class RoutedRows(NamedTuple):
@@ -59,11 +59,11 @@ class ResidentExperts:
         """The choices to dispatch. Here a padding row's cost less than the kernel that would drop them."""
         return chosen
 
-    def __call__(self, rows: RoutedRows, shared: Callable[[], Tensor]) -> Tensor:
-        """This rank's partial sums, [rows, hidden]. `shared` waits for the shared expert's output."""
+    def __call__(self, rows: RoutedRows, shared: Callable[[], Tensor]) -> ExpertOutputs:
+        """`shared` waits for the shared expert's output."""
         ops, spec = self._ops, self._spec
         outputs = ops.experts(*rows, self._up, self._down, spec.swiglu_limit, spec.own.start, spec.total)
-        return ops.sum_experts(outputs, rows.chosen, spec.own, shared())
+        return ExpertOutputs(outputs, rows.chosen, spec.own, shared())
 
 
 class CachedExperts:
@@ -79,10 +79,10 @@ class CachedExperts:
             return chosen
         return chosen.where(step.rows.slots[:, None] != step.pools.padding_slot, NO_EXPERT)
 
-    def __call__(self, rows: RoutedRows, shared: Callable[[], Tensor]) -> Tensor:
+    def __call__(self, rows: RoutedRows, shared: Callable[[], Tensor]) -> ExpertOutputs:
         ops, spec, (up, down, places, down_ready) = self._ops, self._spec, self._fetch(rows.chosen)
         outputs = ops.experts(*rows, up, down, spec.swiglu_limit, spec.own.start, spec.total, places, down_ready)
-        return ops.sum_experts(outputs, rows.chosen, spec.own, shared())
+        return ExpertOutputs(outputs, rows.chosen, spec.own, shared())
 
 
 def load_experts(spec: ExpertsSpec, weights: Weights) -> ResidentExperts | CachedExperts:

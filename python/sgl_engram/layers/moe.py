@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sgl_engram.distributed.groups import PartialSum
 from sgl_engram.distributed.row_division import RowDivision
 from sgl_engram.layers.experts import Dispatch, ExpertsSpec, load_experts
+from sgl_engram.layers.partial_sum import PartialSum
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
 from sgl_kernel_ext.reference.moe import HashRouter, Router
@@ -45,12 +45,12 @@ class MixtureOfExperts:
         dispatch = Dispatch(division.gather(x), self._parallel, step.common_rows)
         shared = step.streams.fork(lambda: self._shared(dispatch.x))
         chosen, weights = map(division.gather, self._route(x, in_image, ids, division))
-        partial = self._experts(dispatch.routed(self._experts.needed(chosen, step), weights), shared)
+        outputs = self._experts(dispatch.routed(self._experts.needed(chosen, step), weights), shared)
         if division.share:
-            return PartialSum(division.reduce_scatter(partial, world)), chosen
+            return PartialSum(division.reduce_scatter(self._ops.sum_experts(*outputs), world)), chosen
         if self._parallel.layout.dp_size > 1:
-            return PartialSum(dispatch.combine(partial)), chosen
-        return PartialSum(partial, world), chosen
+            return PartialSum(dispatch.combine(self._ops.sum_experts(*outputs))), chosen
+        return PartialSum(outputs, world), chosen
 
     def _route(self, x: Tensor, in_image: Tensor, ids: Tensor | None, division: RowDivision) -> tuple[Tensor, Tensor]:
         if isinstance(self._router, Router):

@@ -5,6 +5,7 @@
 // weights in registers. There is one plan for every row count, and so one order of summation.
 #include <algorithm>
 
+#include "hyper_output.cuh"
 #include "mailboxes.cuh"
 
 constexpr int THREADS = PACKET_THREADS;
@@ -48,7 +49,8 @@ struct ClusterSum {
 };
 
 struct Operands {
-  const uint4 *streams, *output;
+  const uint4* streams;
+  Output output;
   Mailboxes* mailboxes;
   const float* mix;
   const uint4* norm;
@@ -60,6 +62,7 @@ struct Operands {
 };
 
 // What a thread reads of a row.
+template <bool SUMS_EXPERTS>
 struct Inputs {
   Vector streams[COPIES], output;
   float share;  // of the mix, which the lanes pass round
@@ -67,8 +70,8 @@ struct Inputs {
   __device__ __forceinline__ void load(const Operands& p, int64_t row, int column) {
 #pragma unroll
     for (int i = 0; i < COPIES; ++i) streams[i] = Vector::load(p.streams + (row * COPIES + i) * VECTORS + column);
-    output = Vector::load(p.output + row * VECTORS + column);
     share = p.mix[row * MIX + min(threadIdx.x % 32, MIX - 1)];
+    output = p.output.load<SUMS_EXPERTS>(row, column);
   }
 };
 
@@ -109,7 +112,7 @@ struct Reader {
 };
 
 // The grid is (BLOCKS, any number up to that of the rows).
-template <bool SUMS_RANKS>
+template <bool SUMS_EXPERTS, bool SUMS_RANKS>
 __global__ void __launch_bounds__(THREADS, 2) enter(const __grid_constant__ Operands p) {
   __shared__ ClusterSum<COPIES + 1> sum_products;
   __shared__ ClusterSum<1> sum_squares;
@@ -122,12 +125,12 @@ __global__ void __launch_bounds__(THREADS, 2) enter(const __grid_constant__ Oper
   cluster_wait();
   pdl_wait();
 
-  Inputs next;
+  Inputs<SUMS_EXPERTS> next;
   next.load(p, blockIdx.y, column);
   int parity = 0;
 #pragma unroll 1
   for (int64_t row = blockIdx.y; row < p.rows; row += gridDim.y, parity ^= 1) {
-    Inputs own = next;
+    auto own = next;
     if constexpr (SUMS_RANKS) own.output = p.mailboxes->all_reduce(row * BLOCKS + blockIdx.x, own.output);
     const bool again = row + gridDim.y < p.rows;
     if (again) next.load(p, row + gridDim.y, column);
@@ -149,7 +152,11 @@ __global__ void __launch_bounds__(THREADS, 2) enter(const __grid_constant__ Oper
 
 struct HyperEnterArgs {
   Contiguous<const bf16, 3> streams;
-  Contiguous<const bf16, 2> output;
+  Contiguous<const bf16, 2> output;  // this and the next four are an `Output`
+  Optional<Contiguous<const bf16, 3>> routed;
+  Optional<Unaligned<const int, 1>> chosen;
+  int64_t first_expert;
+  int64_t experts;
   Optional<Contiguous<int64_t, 1>> mailboxes;
   Contiguous<const float, 2> mix;
   Contiguous<const bf16, 1> norm;
@@ -164,10 +171,12 @@ struct HyperEnterArgs {
 };
 
 extern "C" int hyper_enter(const HyperEnterArgs& a, cudaStream_t stream) {
-  const Operands p{a.streams.as<const uint4>(), a.output.as<const uint4>(), a.mailboxes.as<Mailboxes>(), a.mix.data,
+  const Operands p{a.streams.as<const uint4>(), Output::of(a), a.mailboxes.as<Mailboxes>(), a.mix.data,
                    a.norm.as<const uint4>(), a.fn.as<const float4>(), a.base.data, a.scale.data, a.written.as<uint4>(),
                    a.read.as<uint4>(), a.streams.size[0], a.eps, a.mix_eps, a.norm_eps};
-  static const int64_t wave = resident_clusters(enter<true>, {BLOCKS, THREADS, 0, BLOCKS});
+  static const int64_t wave = resident_clusters(enter<true, true>, {BLOCKS, THREADS, 0, BLOCKS});
   const LaunchConfig config{dim3(BLOCKS, std::min(p.rows, wave)), THREADS, 0, BLOCKS};
-  return launch(p.mailboxes ? enter<true> : enter<false>, config, stream, p);
+  const auto kernel = a.routed.data ? p.mailboxes ? enter<true, true> : enter<true, false>
+                                    : p.mailboxes ? enter<false, true> : enter<false, false>;
+  return launch(kernel, config, stream, p);
 }

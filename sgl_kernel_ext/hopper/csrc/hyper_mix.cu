@@ -39,6 +39,14 @@ __global__ void __launch_bounds__(THREADS, STEPS <= 10 ? 2 : 1)
   }
 }
 
+// A warp takes a row.
+__global__ void __launch_bounds__(32, 1) finish(const float4* partials, const __grid_constant__ Mixing mixing) {
+  pdl_launch_dependents();
+  MixFinisher finisher(mixing);
+  pdl_wait();
+  finisher.finish<STEP_WARPS, 4>(partials, blockIdx.x, gridDim.x);
+}
+
 struct HyperMixArgs {
   Contiguous<const bf16, 3> streams;
   Contiguous<const float, 2> fn;
@@ -55,5 +63,6 @@ struct HyperMixArgs {
 extern "C" int hyper_mix(const HyperMixArgs& a, cudaStream_t stream) {
   const int status = launch(partial_gemm, {dim3(PARTIALS, a.row_blocks), THREADS}, stream, a.streams.as<const uint4>(),
                             a.fn.as<const float4>(), a.partials.as<float2>(), a.streams.size[0]);
-  return status ? status : launch_finish<STEP_WARPS>(a, stream);
+  const LaunchConfig finishing{dim3(a.streams.size[0]), 32};
+  return status ? status : launch(finish, finishing, stream, a.partials.as<const float4>(), Mixing::of(a));
 }

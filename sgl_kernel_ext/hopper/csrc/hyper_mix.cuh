@@ -156,65 +156,74 @@ __device__ __forceinline__ float4 sum_splits(const float4* parts) {
   }
 }
 
+// What turns a row's partial sums into its mix.
+struct Mixing {
+  const float *base, *scale;
+  float4* mix;
+  int iterations;
+  float eps, norm_eps;
+
+  template <typename Args>
+  static Mixing of(const Args& a) {
+    return {a.base.data, a.scale.data, a.next_mix.template as<float4>(), int(a.iterations), a.mix_eps, a.norm_eps};
+  }
+};
+
 // Eight lanes share a row, four values each: read weights, write weights, the matrix's rows, the sums of squares.
-// GROUPS such eights share the summing.
-template <int SHARES, int GROUPS, int THREADS>
-__global__ void __launch_bounds__(THREADS, 1)
-    finish(const float4* partials, const float* base, const float* scale, float4* mix, int64_t rows, int iterations,
-           float eps, float norm_eps) {
-  constexpr int OWN_PARTS = SPLITS / GROUPS * SHARES;
-  const int quad = threadIdx.x % 8, group = threadIdx.x / 8 % GROUPS;
-  const int64_t row = (int64_t(blockIdx.x) * THREADS + threadIdx.x) / (8 * GROUPS);
-  pdl_launch_dependents();
-  const float own_scale = scale[min(quad, 2)];
-  float own[COPIES];
-#pragma unroll
-  for (int j = 0; j < COPIES; ++j) own[j] = base[min(quad, 1 + COPIES) * COPIES + j];
-  pdl_wait();
+struct MixFinisher {
+  const Mixing& mixing;
+  int quad = threadIdx.x % 8;
+  float scale, own[COPIES];
 
-  float4 parts[OWN_PARTS];
+  __device__ __forceinline__ explicit MixFinisher(const Mixing& mixing) : mixing(mixing) {
+    scale = mixing.scale[min(quad, 2)];
 #pragma unroll
-  for (int i = 0; i < OWN_PARTS; ++i)
-    parts[i] = partials[((min(row, rows - 1) * GROUPS + group) * OWN_PARTS + i) * (PITCH / 4) + quad];
-  const float4 sum = sum_splits<SPLITS / GROUPS, SHARES>(parts);
-  float raw[COPIES] = {sum.x, sum.y, sum.z, sum.w};
-#pragma unroll
-  for (int distance = 8; distance < 8 * GROUPS; distance *= 2) {
-#pragma unroll
-    for (float& value : raw) value += __shfl_xor_sync(ALL_LANES, value, distance);
+    for (int j = 0; j < COPIES; ++j) own[j] = mixing.base[min(quad, 1 + COPIES) * COPIES + j];
   }
-  const float squares = __shfl_sync(ALL_LANES, (raw[0] + raw[1]) + (raw[2] + raw[3]), OUTPUTS / 4, 8);
-  const float factor = own_scale * rsqrtf(fmaf(squares, 1.0f / INPUTS, norm_eps));
-  float gates[COPIES], peak = -INFINITY, mass = 0.0f;
-#pragma unroll
-  for (int j = 0; j < COPIES; ++j) {
-    own[j] = fmaf(raw[j], factor, own[j]);
-    gates[j] = sigmoid(own[j]);
-    peak = fmaxf(peak, own[j]);
-  }
-#pragma unroll
-  for (float& value : own) mass += value = __expf(value - peak);
-  float matrix[COPIES][COPIES];
-#pragma unroll
-  for (int j = 0; j < COPIES; ++j) {
-    own[j] = fmaf(own[j], reciprocal(mass), eps);
-#pragma unroll
-    for (int i = 0; i < COPIES; ++i) matrix[i][j] = __shfl_sync(ALL_LANES, own[j], 2 + i, 8);
-  }
-  sinkhorn(matrix, iterations, eps, quad - 2, own);
-#pragma unroll
-  for (int j = 0; j < COPIES; ++j) own[j] = quad == 0 ? gates[j] + eps : quad == 1 ? 2.0f * gates[j] : own[j];
-  if (row < rows && group == 0 && quad < OUTPUTS / 4) {
-    mix[row * (OUTPUTS / 4) + quad] = {own[0], own[1], own[2], own[3]};
-  }
-}
 
-// The partial sums are float32 [rows, SPLITS * SHARES, PITCH].
-template <int SHARES, typename Args>
-int launch_finish(const Args& a, cudaStream_t stream) {
-  constexpr int GROUPS = SHARES > 1 ? 4 : 1, THREADS = 128 / GROUPS;
-  const int64_t rows = a.partials.size[0];
-  return launch(finish<SHARES, GROUPS, THREADS>, {dim3((rows * 8 * GROUPS + THREADS - 1) / THREADS), THREADS}, stream,
-                a.partials.template as<const float4>(), a.base.data, a.scale.data, a.next_mix.template as<float4>(),
-                rows, a.iterations, a.mix_eps, a.norm_eps);
-}
+  // For a whole warp. The partial sums are [rows, SPLITS * SHARES, PITCH], and GROUPS eights share their summing.
+  template <int SHARES, int GROUPS>
+  __device__ __forceinline__ void finish(const float4* partials, int64_t row, int64_t rows) {
+    constexpr int OWN_PARTS = SPLITS / GROUPS * SHARES;
+    const int group = threadIdx.x / 8 % GROUPS;
+    float4 parts[OWN_PARTS];
+#pragma unroll
+    for (int i = 0; i < OWN_PARTS; ++i)
+      parts[i] = __ldcg(partials + ((min(row, rows - 1) * GROUPS + group) * OWN_PARTS + i) * (PITCH / 4) + quad);
+    const float4 sum = sum_splits<SPLITS / GROUPS, SHARES>(parts);
+    float raw[COPIES] = {sum.x, sum.y, sum.z, sum.w};
+#pragma unroll
+    for (int distance = 8; distance < 8 * GROUPS; distance *= 2) {
+#pragma unroll
+      for (float& value : raw) value += __shfl_xor_sync(ALL_LANES, value, distance);
+    }
+    activate(raw);
+    if (row < rows && group == 0 && quad < OUTPUTS / 4)
+      mixing.mix[row * (OUTPUTS / 4) + quad] = {own[0], own[1], own[2], own[3]};
+  }
+
+ private:
+  __device__ __forceinline__ void activate(const float (&raw)[COPIES]) {
+    const float squares = __shfl_sync(ALL_LANES, (raw[0] + raw[1]) + (raw[2] + raw[3]), OUTPUTS / 4, 8);
+    const float factor = scale * rsqrtf(fmaf(squares, 1.0f / INPUTS, mixing.norm_eps)), eps = mixing.eps;
+    float gates[COPIES], peak = -INFINITY, mass = 0.0f;
+#pragma unroll
+    for (int j = 0; j < COPIES; ++j) {
+      own[j] = fmaf(raw[j], factor, own[j]);
+      gates[j] = sigmoid(own[j]);
+      peak = fmaxf(peak, own[j]);
+    }
+#pragma unroll
+    for (float& value : own) mass += value = __expf(value - peak);
+    float matrix[COPIES][COPIES];
+#pragma unroll
+    for (int j = 0; j < COPIES; ++j) {
+      own[j] = fmaf(own[j], reciprocal(mass), eps);
+#pragma unroll
+      for (int i = 0; i < COPIES; ++i) matrix[i][j] = __shfl_sync(ALL_LANES, own[j], 2 + i, 8);
+    }
+    sinkhorn(matrix, mixing.iterations, eps, quad - 2, own);
+#pragma unroll
+    for (int j = 0; j < COPIES; ++j) own[j] = quad == 0 ? gates[j] + eps : quad == 1 ? 2.0f * gates[j] : own[j];
+  }
+};

@@ -2,15 +2,16 @@
 // mailboxes, the sublayer's output is first summed over the ranks.
 //
 // A thread holds eight columns. One SM moves a row too slowly, so a cluster of BLOCKS shares it.
+#include "hyper_output.cuh"
 #include "mailboxes.cuh"
 
 constexpr int THREADS = PACKET_THREADS;
 constexpr int BLOCKS = VECTORS / THREADS;
 static_assert(THREADS * BLOCKS * 8 == WIDTH && BLOCKS >= 2 && BLOCKS <= 8);
 
-template <bool SUMS_RANKS>
-__global__ void __launch_bounds__(THREADS, SUMS_RANKS ? 4 : 8)
-    step(const uint4* streams, const uint4* output, Mailboxes* mailboxes, const float* mix, const uint4* norm,
+template <bool SUMS_EXPERTS, bool SUMS_RANKS>
+__global__ void __launch_bounds__(THREADS, SUMS_RANKS ? 4 : SUMS_EXPERTS ? 6 : 8)
+    step(const uint4* streams, Output output, Mailboxes* mailboxes, const float* mix, const uint4* norm,
          uint4* written, uint4* read, float eps) {
   __shared__ RowSquares<1, STEPS> squares;
   const int64_t row = blockIdx.x / BLOCKS;
@@ -23,8 +24,8 @@ __global__ void __launch_bounds__(THREADS, SUMS_RANKS ? 4 : 8)
   Vector old[COPIES];
 #pragma unroll
   for (int i = 0; i < COPIES; ++i) old[i] = Vector::load(streams + (row * COPIES + i) * VECTORS + column);
-  Vector result = Vector::load(output + row * VECTORS + column);
   const float own_share = mix[row * MIX + min(threadIdx.x % 32, MIX - 1)];  // the lanes pass them round
+  Vector result = output.load<SUMS_EXPERTS>(row, column);
   if constexpr (SUMS_RANKS) result = mailboxes->all_reduce(blockIdx.x, result);
 
   const Vector mixed = write_and_read(
@@ -39,7 +40,11 @@ __global__ void __launch_bounds__(THREADS, SUMS_RANKS ? 4 : 8)
 
 struct HyperStepArgs {
   Contiguous<const bf16, 3> streams;
-  Contiguous<const bf16, 2> output;
+  Contiguous<const bf16, 2> output;  // this and the next four are an `Output`
+  Optional<Contiguous<const bf16, 3>> routed;
+  Optional<Unaligned<const int, 1>> chosen;
+  int64_t first_expert;
+  int64_t experts;
   Optional<Contiguous<int64_t, 1>> mailboxes;
   Contiguous<const float, 2> mix;
   Contiguous<const bf16, 1> norm;
@@ -50,7 +55,8 @@ struct HyperStepArgs {
 
 extern "C" int hyper_step(const HyperStepArgs& a, cudaStream_t stream) {
   const LaunchConfig config{dim3(a.streams.size[0] * BLOCKS), THREADS, 0, BLOCKS};
-  return launch(a.mailboxes.data ? step<true> : step<false>, config, stream, a.streams.as<const uint4>(),
-                a.output.as<const uint4>(), a.mailboxes.as<Mailboxes>(), a.mix.data, a.norm.as<const uint4>(),
-                a.written.as<uint4>(), a.read.as<uint4>(), a.eps);
+  const auto kernel = a.routed.data ? a.mailboxes.data ? step<true, true> : step<true, false>
+                                    : a.mailboxes.data ? step<false, true> : step<false, false>;
+  return launch(kernel, config, stream, a.streams.as<const uint4>(), Output::of(a), a.mailboxes.as<Mailboxes>(),
+                a.mix.data, a.norm.as<const uint4>(), a.written.as<uint4>(), a.read.as<uint4>(), a.eps);
 }

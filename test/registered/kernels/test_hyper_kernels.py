@@ -12,6 +12,7 @@ from sgl_kernel_ext.hopper import hyper as hopper
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.portable.norm import rms_norm
 from sgl_kernel_ext.reference.hyper import HyperWeights
+from sgl_kernel_ext.reference.moe import ExpertOutputs
 from sgl_kernel_ext.table import PORTABLE
 from testkit.op_cases import (
     EPS,
@@ -115,8 +116,7 @@ class TestPortable(unittest.TestCase):
 
     @unittest.skipUnless(ON_GPU, "needs a GPU")
     def test_a_row_has_the_same_bits_at_every_row_count_fused_or_not(self):
-        plan = functools.partial(hopper._worth_fusing, device=torch.device("cuda", 0))
-        sizes = [16, 17, 64, 65, *sizes_around_changes(plan, 1700)]
+        sizes = [16, 17, 64, 65, *sizes_around_changes(lambda rows: rows < hopper._MIN_FUSED_ROWS, 1700), 577, 1025]
         for width in {width for _, width in self.shapes}:
             weights, norm, streams = make_weights(width), randn(width), make_streams(1700, width)
             inputs = streams, hard_rows(1700, width), Ops.hyper_mix(streams, make_weights(width))
@@ -151,6 +151,18 @@ class TestPortable(unittest.TestCase):
 class TestHopper(TestPortable):
     ops = Ops({**PORTABLE, **{name: getattr(hopper, name) for name in PORTED}})
     shapes = [(3, 2048), (1600, 2048), (5, 8192), (1, 4096), (300, 4096), (3, 7168), (300, 7168), *REAL]
+
+    def test_a_step_that_sums_the_experts_has_the_bits_of_the_two_ops(self):
+        for rows, width, top_k in [(1, 5120, 6), (70, 4096, 1), (300, 7168, 8), (3, 2048, 9)]:
+            streams, weights, norm = make_streams(rows, width), make_weights(width), randn(width)
+            chosen = torch.randint(-1, 8, (rows, top_k), dtype=torch.int32, device=streams.device)
+            routed = hard_rows(rows * top_k, width).view(rows, top_k, width)
+            routed[(chosen < 2) | (chosen >= 7)] = torch.nan
+            outputs = ExpertOutputs(routed, chosen, range(2, 7), randn(rows, width))
+            for reader in (None, weights):
+                step = streams, outputs, None, Ops.hyper_mix(streams, weights), norm, EPS, reader
+                with self.subTest(rows=rows, top_k=top_k, own_reads=bool(reader)):
+                    self.assertTrue(all(map(torch.equal, hopper.sum_and_step(*step), self.ops.sum_and_step(*step))))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from torch import Tensor
 
 from sgl_engram.configs.deepseek import DeepseekConfig
-from sgl_engram.distributed.groups import PartialSum
+from sgl_engram.layers.partial_sum import PartialSum
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
 from sgl_engram.models.deepseek.variant import Variant
@@ -48,11 +48,10 @@ class Reader:
 
     def step(self, streams: Tensor, output: PartialSum, mix: Tensor) -> tuple[Tensor, Tensor]:
         """Write the `output` of the sublayer before, which has that `mix`. Returns the streams and this input."""
-        if mailboxes := output.group.mailboxes_for(output.part):
-            return self.ops.sum_and_step(streams, output.part, mailboxes, mix, self.norm, self.eps, self.own)
-        if self.own:
-            return self.ops.hyper_enter(streams, output.total(), mix, self.norm, self.eps, self.own)
-        return self.ops.hyper_step(streams, output.total(), mix, self.norm, self.eps)
+        mailboxes = output.mailboxes
+        needs_collective = output.group.size > 1 and not mailboxes
+        terms = output.total(self.ops) if needs_collective else output.part
+        return self.ops.sum_and_step(streams, terms, mailboxes, mix, self.norm, self.eps, self.own)
 
     def before_norm(self, streams: Tensor, mix: Tensor) -> Tensor:
         """What `step` has read from the `streams` that it returned."""
@@ -81,7 +80,7 @@ class HyperConnection(Reader):
     def after(self, residual: Residual, output: PartialSum, mix: Tensor, step: Step) -> Residual:
         """Write the `output` of the sublayer before, which has that `mix`, and read this one's input."""
         if self.own is None and not step.decoding:  # many rows are bound by passes over the streams, and this saves one
-            total = output.total()
+            total = output.total(self.ops)
             streams, x, own = self.ops.hyper_advance(residual.streams, total, mix, self.norm, self.eps, self.weights)
             return residual._replace(streams=streams, x=x, mix=own)
         streams, x = self.step(residual.streams, output, mix)

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from sgl_engram.configs.deepseek import DeepseekConfig
-from sgl_engram.distributed.groups import PartialSum
 from sgl_engram.layers.engram.engram import Engram
 from sgl_engram.layers.moe import MixtureOfExperts, MoeSizes
+from sgl_engram.layers.partial_sum import PartialSum
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
 from sgl_engram.models.deepseek.attention import Attention

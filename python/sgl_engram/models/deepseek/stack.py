@@ -97,7 +97,8 @@ class Stack:
         residual, output, mix = layer.feed_forward(layer.attend(entering, step), step)
         if following.engram is None:
             return self._enter(index + 1, following.attn_hc.after(residual, output, mix, step), step)
-        written = ops.hyper_write(residual.streams, output.total(), mix)
+        written = ops.hyper_write(residual.streams, output.total(ops), mix)
+        del output  # the experts' outputs would add to Engram's peak of memory
         streams = _add_engram(following.engram, written, residual.in_image, step)
         x = ops.hyper_read(streams, mix, following.attn_hc.norm, self._config.rms_norm_eps)
         return self._enter(index + 1, residual._replace(streams=streams, x=x, mix=None), step)

@@ -1,0 +1,43 @@
+// A sublayer's output: one tensor, or the terms that `sum_experts` would add, in its order and with its rounding.
+#pragma once
+#include "hyper.cuh"
+
+constexpr int MAX_TOP_K = 8;
+
+struct Output {
+  const uint4* last;    // [rows][VECTORS]: the output itself, or the shared expert's
+  const uint4* routed;  // [rows][top_k][VECTORS], or null
+  const int* chosen;    // [rows][top_k]
+  int top_k, first_expert, experts;
+
+  template <typename Args>
+  static Output of(const Args& a) {
+    return {a.output.template as<const uint4>(), a.routed.template as<const uint4>(), a.chosen.data,
+            int(a.routed.size[1]), int(a.first_expert), int(a.experts)};
+  }
+
+  template <bool SUMS_EXPERTS>
+  __device__ __forceinline__ Vector load(int64_t row, int column) const {
+    const Vector own = Vector::load(last + row * VECTORS + column);
+    if constexpr (SUMS_EXPERTS) {
+      // Every term is loaded, so that none waits for the choices. Those of experts that are elsewhere hold anything.
+      Vector terms[MAX_TOP_K];
+      unsigned places[MAX_TOP_K];
+#pragma unroll
+      for (int rank = 0; rank < MAX_TOP_K; ++rank) {
+        const int64_t route = row * top_k + min(rank, top_k - 1);
+        terms[rank] = Vector::load(routed + route * VECTORS + column);
+        places[rank] = __ldcg(chosen + route) - first_expert;
+      }
+      float sums[8] = {};
+#pragma unroll
+      for (int rank = 0; rank < MAX_TOP_K; ++rank) {
+#pragma unroll
+        for (int k = 0; k < 8; ++k) sums[k] += rank < top_k && places[rank] < experts ? terms[rank][k] : 0.0f;
+      }
+      add_weighted(sums, 1.0f, own);
+      return Vector::nearest(sums);
+    }
+    return own;
+  }
+};
