@@ -42,7 +42,7 @@ class SideStreams(Streams):
     In a graph, the kernel after a join loses its early launch. So one join takes in all earlier forks too.
     """
 
-    def __init__(self, count: int = 6) -> None:
+    def __init__(self, count: int = 8) -> None:
         self._streams = [torch.cuda.Stream() for _ in range(count)]
         self._out: list[_Fork] = []
 

@@ -1,12 +1,13 @@
 """Attention over a layer's own window and the compressed entries of its KV source."""
 
+import functools
 from collections.abc import Callable
 from typing import Protocol
 
 from torch import Tensor
 
 from sgl_engram.configs.deepseek import DRAFT_CONTEXT, WINDOWS, DeepseekConfig, kv_pool
-from sgl_engram.distributed.groups import PartialSum
+from sgl_engram.layers.partial_sum import PartialSum
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
 from sgl_engram.models.deepseek.indexer import Indexer, Selection
@@ -19,8 +20,8 @@ class Compressor(Protocol):
     def project(self, x: Tensor, step: Step) -> Tensor:
         """This rank's rows of x -> what `store` needs of every row."""
 
-    def store(self, projected: Tensor, step: Step) -> None:
-        """Store a compressed entry, and any index key, for each group that the rows complete."""
+    def store(self, projected: Tensor, step: Step) -> Callable[[], None]:
+        """Fork the storing of an entry for each group that the rows complete. The result waits for any index keys."""
 
 
 class Attention:
@@ -56,25 +57,23 @@ class Attention:
     def __call__(self, x: Tensor, inherited: Selection, step: Step) -> tuple[PartialSum, Selection]:
         """This rank's rows of x -> those of the output, and the selection that the next layer inherits."""
         ops, config, indexer = self._ops, self._config, self._indexer
+        pick = functools.partial(indexer, indexer.weigh_heads(x, step), inherited.blocks) if indexer else None
         compressed = self._start_compressing(x, step) if step.decoding else lambda: None
         projected = step.division.gather(ops.linear(x, self._wq_a_wkv))
         low_rank_q, kv = projected.split([config.q_lora_rank, config.head_dim], 1)
         fresh = step.streams.fork(lambda: self._window_records(kv, step))
         low_rank_q = ops.rms_norm(low_rank_q, self._q_norm, config.rms_norm_eps)
-        picking = indexer(x, low_rank_q, inherited.blocks, compressed, step) if indexer else lambda: inherited
+        picking = pick(low_rank_q, compressed, step) if pick else lambda: inherited
         q = ops.linear(low_rank_q, self._wq_b).unflatten(1, (-1, config.head_dim))
         selection = picking()
-        output = PartialSum(self._attend(q, fresh(), selection.picks, step), self._group)
-        if step.division.share:
-            output = PartialSum(step.division.reduce_scatter(*output))
+        part, group, division = self._attend(q, fresh(), selection.picks, step), self._group, step.division
+        output = PartialSum(division.reduce_scatter(part, group)) if division.share else PartialSum(part, group)
         return output, selection if self._variant.shares_picks else inherited
 
     def _start_compressing(self, x: Tensor, step: Step) -> Callable[[], None]:
         """GEMMs of few rows only slow each other, so they go in turn. What follows one runs beside the next."""
-        if (compressor := self._compressor) is None:
-            return lambda: None
-        projected = compressor.project(x, step)
-        return step.streams.fork(lambda: compressor.store(projected, step))
+        compressor = self._compressor
+        return compressor.store(compressor.project(x, step), step) if compressor else lambda: None
 
     def _window_records(self, kv: Tensor, step: Step) -> Tensor:
         config, form = self._config, self._variant.window_format

@@ -47,15 +47,25 @@ class Indexer:
         self._wq_b = weights.fp8({"wq_b": config.index_n_heads * config.index_head_dim}, config.q_lora_rank)
         self._weights_proj = weights.matrix(["weights_proj"], config.index_n_heads, config.hidden_size)
 
+    def weigh_heads(self, x: Tensor, step: Step) -> Callable[[], Tensor]:
+        """It needs only this rank's rows of x, so it can start long before the queries."""
+        return step.streams.fork(lambda: self._ops.dense(x, self._weights_proj))
+
     def __call__(
-        self, x: Tensor, low_rank_q: Tensor, blocks: Tensor | None, await_keys: Callable[[], None], step: Step
+        self,
+        weights: Callable[[], Tensor],
+        blocks: Tensor | None,
+        low_rank_q: Tensor,
+        await_keys: Callable[[], None],
+        step: Step,
     ) -> Callable[[], Selection]:
-        """Start to pick for this rank's rows of x, within an earlier layer's candidate `blocks` if there are any."""
-        ops, weights = self._ops, step.streams.fork(lambda: self._ops.dense(x, self._weights_proj))
+        """Start to pick for this rank's rows, within an earlier layer's candidate `blocks` if there are any."""
+        ops = self._ops
         q = ops.linear(step.division.own(low_rank_q), self._wq_b).unflatten(1, (self._config.index_n_heads, -1))
+        # Beside the next GEMM, each of this kernel's dependent loads would queue behind that one's weights.
+        queries = ops.index_queries(q, self._rope, step.own_rows(), self._hadamard)
 
         def pick() -> Selection:
-            queries = ops.index_queries(q, self._rope, step.own_rows(), self._hadamard)
             await_keys()
             picks, candidates = step.with_longest(functools.partial(self._select, step, blocks), queries, weights())
             assert picks is not None

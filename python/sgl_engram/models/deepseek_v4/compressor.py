@@ -1,5 +1,7 @@
 """A layer's compressor and, in a fine layer, its indexer's. They share one GEMM and one ring."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -29,17 +31,29 @@ class Compressor:
     def project(self, x: Tensor, step: Step) -> Tensor:
         return step.division.gather(self._ops.dense(x, self._projection, out_dtype=torch.float32))
 
-    def store(self, projected: Tensor, step: Step) -> None:
-        ops, rows, pools, variant = self._ops, step.rows, step.pools, self._variant
-        recent = Recent(projected, pools.rings[group_ring(self._ratio)][self._ring])
-        latent, entries = self._pool(_OWN, recent, step), pools.paged[kv_pool(self._layer)]
-        ops.store_compressed(latent, self._rope, rows, entries, non_finite=pools.non_finite, form=variant.entry_format)
-        if self._fine:
-            latent, keys = self._pool(_INDEXERS, recent, step), pools.paged[index_pool(self._layer)]
-            ops.store_index_keys(
-                latent, None, self._eps, self._rope, rows, keys, non_finite=pools.non_finite, hadamard=variant.hadamard
-            )
-        ops.store_recent(recent, rows)
+    def store(self, projected: Tensor, step: Step) -> Callable[[], None]:
+        recent = Recent(projected, step.pools.rings[group_ring(self._ratio)][self._ring])
+        keys = step.streams.fork(lambda: self._store_keys(recent, step)) if self._fine else lambda: None
+
+        def store_rest() -> None:
+            self._store_entries(recent, step)
+            keys()  # which read the ring too
+            self._ops.store_recent(recent, step.rows)
+
+        step.streams.fork(store_rest)
+        return keys
+
+    def _store_entries(self, recent: Recent, step: Step) -> None:
+        latent, pools, form = self._pool(_OWN, recent, step), step.pools, self._variant.entry_format
+        entries = pools.paged[kv_pool(self._layer)]
+        self._ops.store_compressed(latent, self._rope, step.rows, entries, non_finite=pools.non_finite, form=form)
+
+    def _store_keys(self, recent: Recent, step: Step) -> None:
+        latent, pools, hadamard = self._pool(_INDEXERS, recent, step), step.pools, self._variant.hadamard
+        keys = pools.paged[index_pool(self._layer)]
+        self._ops.store_index_keys(
+            latent, None, self._eps, self._rope, step.rows, keys, non_finite=pools.non_finite, hadamard=hadamard
+        )
 
     def _pool(self, name: str, both: Recent, step: Step) -> Tensor:
         recent = Recent(both.fresh[:, self._columns[name]], both.ring[..., self._columns[name]])

@@ -1,5 +1,7 @@
 """A KV source's compressor, which writes the global KV that later layers share."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -26,7 +28,10 @@ class Compressor:
         dtype = None if self._ring is None else torch.float32
         return step.division.gather(self._ops.dense(x, self._projection, out_dtype=dtype))
 
-    def store(self, projected: Tensor, step: Step) -> None:
+    def store(self, projected: Tensor, step: Step) -> Callable[[], None]:
+        return step.streams.fork(lambda: self._store(projected, step))
+
+    def _store(self, projected: Tensor, step: Step) -> None:
         ops, rows, paged, non_finite = self._ops, step.rows, step.pools.paged, step.pools.non_finite
         latent = self._latent(projected, step)
         ops.store_compressed(latent, self._rope, rows, paged[kv_pool(self._layer)], non_finite=non_finite)
