@@ -11,6 +11,7 @@ import torch
 from benchmark.slice_config import SERVED, write_config
 from sgl_kernel_ext.shadow import Shadow
 from testkit.cached_experts import counts_of, from_disk, from_host
+from testkit.drafts import DRAFTS
 from testkit.in_process import InProcess
 from testkit.real_widths import write_real_files
 from testkit.registry import register_cuda_ci
@@ -18,7 +19,6 @@ from testkit.registry import register_cuda_ci
 register_cuda_ci(est_time=120, stage="base-b", runner_config="1-gpu-small")
 
 EXPERTS = 12
-DRAFTS = {"speculative_algorithm": "dspark", "speculative_verify": "static"}
 FLAGS = {"language_only": True, "chunked_prefill_size": 256, "context_length": 4096}
 
 

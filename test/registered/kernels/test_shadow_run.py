@@ -13,6 +13,7 @@ from sgl_engram.model_executor import startup
 from sgl_kernel_ext import pdl
 from sgl_kernel_ext.ops import CHAIN_NAMES, OP_NAMES, Ops
 from sgl_kernel_ext.shadow import Shadow
+from testkit.drafts import DRAFTS
 from testkit.fixtures import text_goldens
 from testkit.in_process import InProcess
 from testkit.real_widths import V4_LAYERS, V4_PRO_LAYERS, real_widths, v4_slice, with_hard_values
@@ -21,7 +22,6 @@ from testkit.registry import register_cpu_ci, register_cuda_ci
 register_cpu_ci(est_time=7, suite="base-a-test-cpu")
 register_cuda_ci(est_time=120, stage="base-b", runner_config="1-gpu-small")
 
-SPECULATE = {"speculative_algorithm": "dspark", "speculative_verify": "static"}  # so that the draft's ops run too
 NO_HOST_CACHE = {"enable_hierarchical_cache": False}  # a lone rank has nobody to share it with
 OTHER_FAMILIES = {"add_rms_norm", "softmax_route", "sort_routes", "plain_experts", "zero_experts"}
 OTHER_FAMILIES |= {"rotate_and_store", "paged_attend"}
@@ -52,7 +52,7 @@ class TestKernelsInAForward(unittest.TestCase):
 
     def test_tiny(self):
         shadow = Shadow()
-        server = InProcess(wrap_ops=shadow, disable_cuda_graph=True, chunked_prefill_size=257, page_size=8, **SPECULATE)
+        server = InProcess(wrap_ops=shadow, disable_cuda_graph=True, chunked_prefill_size=257, page_size=8, **DRAFTS)
         server.poison_free_memory()
         goldens = text_goldens()
         for name in ("len1", "len33", "len300", "len700"):
@@ -62,7 +62,7 @@ class TestKernelsInAForward(unittest.TestCase):
 
     def run_real_widths(self, harden=lambda ops: ops, **flags):
         shadow = Shadow()
-        flags |= {"disable_cuda_graph": True, "chunked_prefill_size": 3000, **SPECULATE}
+        flags |= {"disable_cuda_graph": True, "chunked_prefill_size": 3000, **DRAFTS}
         server = real_widths(lambda ops: harden(shadow(ops)), **flags)
         server.poison_free_memory()
         draw = random.Random(0)
@@ -114,10 +114,10 @@ class TestKernelsInAV4Forward(unittest.TestCase):
         self.assertLessEqual(V4_OPS, {op for op, _ in shadow.comparisons})
 
     def test_flash(self):
-        self.run_slice(V4_LAYERS, **SPECULATE)
+        self.run_slice(V4_LAYERS, **DRAFTS)
 
     def test_flash_on_the_portable_kernels(self):
-        self.run_slice(V4_LAYERS, kernels="portable", **SPECULATE)
+        self.run_slice(V4_LAYERS, kernels="portable", **DRAFTS)
 
     def test_values_like_the_real_models(self):
         self.run_slice(V4_LAYERS, with_hard_values)
@@ -165,9 +165,7 @@ class TestShadowCatchesBugs(unittest.TestCase):
     def test_one_rank_can_be_shadowed_alone(self):
         shadow = Shadow()
         with one_rank(4, 4):
-            server = InProcess(
-                wrap_ops=lambda _: shadow(Ops(FAITHFUL)), device="cpu", tp_size=4, ep_size=4, **SPECULATE
-            )
+            server = InProcess(wrap_ops=lambda _: shadow(Ops(FAITHFUL)), device="cpu", tp_size=4, ep_size=4, **DRAFTS)
         server.generate(text_goldens()["len300"].input_ids[:60], 4, temperature=1.0, top_k=50)
         self.assertEqual((shadow.failures(), {op for op, _ in shadow.comparisons}), ([], RUN_OPS))
 

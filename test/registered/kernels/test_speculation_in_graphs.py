@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 
 from sgl_engram.models.deepseek.dspark import DSpark
+from testkit.drafts import DRAFTS
 from testkit.fixtures import golden_tensors, text_goldens, tolerances
 from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci, register_cuda_ci
@@ -14,13 +15,12 @@ register_cpu_ci(est_time=10, suite="base-a-test-cpu")
 register_cuda_ci(est_time=40, stage="base-b", runner_config="1-gpu-small")
 
 GOLDENS, TENSORS = text_goldens("released"), golden_tensors("released")
-SPECULATE = {"speculative_algorithm": "dspark", "speculative_verify": "static"}
 
 
 class TestDraftInLowPrecision(unittest.TestCase):
     def test_the_released_tier(self):
         """The golden's tokens are fed in, and a bias makes the golden's next one the anchor."""
-        server, draft, errors = InProcess(**SPECULATE, disable_cuda_graph=True), DSpark.__call__, []
+        server, draft, errors = InProcess(**DRAFTS, disable_cuda_graph=True), DSpark.__call__, []
         for name in (name for name in GOLDENS if f"{name}.draft.logits" in TENSORS):
             golden = GOLDENS[name]
             for step, expected in zip(TENSORS[f"{name}.draft.logits_at"], TENSORS[f"{name}.draft.logits"], strict=True):
@@ -42,14 +42,14 @@ class TestSpeculationInGraphs(unittest.TestCase):
         """One request verifies six rows, which is a whole bucket, so both run the same kernels."""
         replies = []
         for eager in (False, True):
-            server = InProcess(**SPECULATE, disable_prefill_cuda_graph=True, disable_cuda_graph=eager)
+            server = InProcess(**DRAFTS, disable_prefill_cuda_graph=True, disable_cuda_graph=eager)
             server.poison_free_memory()
             replies.append(server.generate(GOLDENS["len300"].input_ids, 60, temperature=0.5, presence_penalty=0.5))
         self.assertEqual(*replies)
         self.assertGreater(max(replies[0].steps), 3)
 
     def test_ragged_padded_batches_follow_the_goldens_without_waiting_for_the_gpu(self):
-        server = InProcess(**SPECULATE, max_running_requests=16, enable_return_routed_experts=True)
+        server = InProcess(**DRAFTS, max_running_requests=16, enable_return_routed_experts=True)
         server.poison_free_memory()
         self.enterContext(mock.patch.object(server.scheduler._verify_policy, "drafts", lambda reqs: 2 * len(reqs)))
         replies = {name: server.submit(golden.input_ids, 32, routing_start=0) for name, golden in GOLDENS.items()}

@@ -13,6 +13,7 @@ import torch
 
 from sgl_engram.entrypoints.rank_processes import NCCL_DEFAULTS
 from sgl_engram.model_loader.updates import UpdateRefused
+from testkit.drafts import DRAFTS
 from testkit.fixtures import TINY_CHECKPOINT, text_goldens
 from testkit.in_process import InProcess
 from testkit.registry import register_cuda_ci
@@ -26,7 +27,6 @@ FLAGS = {"disable_radix_cache": True, "max_running_requests": 1, "chunked_prefil
 # Sizes for each of NCCL's protocols. It waits for the rest of the second, and fills up the others with stale bytes.
 SHORT = [("layers.0.hc_attn_scale", 12, 11), ("layers.0.hc_attn_scale", 12, 6), ("norm.weight", 256, 255)]
 SHORT += [("mtp.large", 6 << 20, sent) for sent in ((6 << 20) - 1, (6 << 20) - 4096, 3 << 20)]
-SPECULATE = {"speculative_algorithm": "dspark", "speculative_verify": "static"}
 
 
 def reply(server):
@@ -68,10 +68,10 @@ class TestUpdatesInGraphs(unittest.TestCase):
         return write_checkpoint(self.folder, TINY_CHECKPOINT, retrained(read_tensors(TINY_CHECKPOINT)))
 
     def test_from_disk_with_every_placement_and_speculation(self):
-        other, fresh = self.other(), reply(InProcess(**FLAGS, **SPECULATE))
+        other, fresh = self.other(), reply(InProcess(**FLAGS, **DRAFTS))
         for placement, config in CONFIGS.items():
             with self.subTest(placement):
-                server = InProcess(other, engram_config=config, **FLAGS, **SPECULATE)
+                server = InProcess(other, engram_config=config, **FLAGS, **DRAFTS)
                 self.assertNotEqual(reply(server).tokens, fresh.tokens)
                 server.runner.updater.from_disk(str(TINY_CHECKPOINT))
                 self.assertEqual(reply(server), fresh)
@@ -80,7 +80,7 @@ class TestUpdatesInGraphs(unittest.TestCase):
         tensors, name = read_tensors(TINY_CHECKPOINT), "layers.2.attn.wkv.scale"
         tensors[name] = tensors[name].clone()
         tensors[name].view(torch.uint8)[0, 0] -= 30
-        uneven, server = write_checkpoint(self.folder, TINY_CHECKPOINT, tensors), InProcess(**FLAGS, **SPECULATE)
+        uneven, server = write_checkpoint(self.folder, TINY_CHECKPOINT, tensors), InProcess(**FLAGS, **DRAFTS)
         before, part_way = reply(server), server.submit(PROMPT, 16)
         while not part_way.tokens[1:]:
             server.step()
@@ -90,7 +90,7 @@ class TestUpdatesInGraphs(unittest.TestCase):
         server.drain()
         self.assertEqual(part_way.tokens, before.tokens)
         server.runner.updater.from_disk(str(uneven))
-        self.assertEqual(reply(server), reply(InProcess(uneven, **FLAGS, **SPECULATE)))
+        self.assertEqual(reply(server), reply(InProcess(uneven, **FLAGS, **DRAFTS)))
 
     def test_from_a_trainer_through_nccl(self):
         """NCCL lets two processes share a GPU only if it takes them for different machines."""
