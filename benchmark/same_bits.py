@@ -25,7 +25,6 @@ from testkit.server import Server, launch_server
 Reply = list[Any]  # the logprob and id of each token, and then the top logprobs
 
 LENGTHS = (5, 40, 130, 300, 520, 700, 1100, 1500, 2100, 3000, 4200, 9000, 16370, 20000)
-NEW_TOKENS = 48
 ON_HOST = ("--engram-config", '{"placement": "cpu"}')
 DRAFTS = ("--speculative-algorithm", "DSPARK", "--speculative-verify", "static")
 HALF = ("--disable-cuda-graph", "--page-size", "256", "--disaggregation-bootstrap-port", "0", "--disaggregation-mode")
@@ -44,11 +43,11 @@ V4_MODES: Modes = MODES | {
 
 
 class Client:
-    def __init__(self, servers: Sequence[Server], prompts: Sequence[list[int]]) -> None:
-        self._server, self._prompts = Pair(*servers) if len(servers) > 1 else servers[0], prompts
+    def __init__(self, servers: Sequence[Server], prompts: Sequence[list[int]], tokens: int) -> None:
+        self._server, self._prompts, self._tokens = Pair(*servers) if len(servers) > 1 else servers[0], prompts, tokens
 
     def in_batches(self, size: int, salt: str = "") -> list[Reply]:
-        bodies = [_body(prompt, salt) for prompt in self._prompts]
+        bodies = [_body(prompt, self._tokens, salt) for prompt in self._prompts]
         batches = [bodies[start : start + size] for start in range(0, len(bodies), size)]
         return [_reply(answer) for batch in batches for answer in self._server.post_together("/generate", batch)]
 
@@ -57,7 +56,7 @@ class Client:
         begun, longest = threading.Event(), max(self._prompts, key=len)
 
         def stream(prompt: list[int]) -> Any:
-            events = self._server.stream("/generate", _body(prompt))
+            events = self._server.stream("/generate", _body(prompt, self._tokens))
             try:
                 first = next(events)
             finally:
@@ -79,14 +78,14 @@ class Client:
     def scored(self, replies: Sequence[Reply]) -> list[float]:
         """The logprobs that a prefill gives the tokens of these replies."""
         bodies = [
-            _body(prompt + [token for _, token, _ in reply], new_tokens=1) | {"logprob_start_len": len(prompt) - 1}
+            _body(prompt + [token for _, token, _ in reply], 1) | {"logprob_start_len": len(prompt) - 1}
             for prompt, reply in zip(self._prompts, replies, strict=True)
         ]
         answers = self._server.post_together("/generate", bodies)
         return [entry[0] for answer in answers for entry in answer["meta_info"]["input_token_logprobs"][1:]]
 
 
-def _body(prompt: list[int], salt: str = "", new_tokens: int = NEW_TOKENS) -> dict[str, Any]:
+def _body(prompt: list[int], new_tokens: int, salt: str = "") -> dict[str, Any]:
     sampling = {"sampling_seed": len(prompt), "max_new_tokens": new_tokens, "ignore_eos": True}
     fields = {"return_logprob": True, "top_logprobs_num": 2, "cache_salt": salt or uuid.uuid4().hex}
     return {"input_ids": prompt, "sampling_params": sampling} | fields
@@ -100,12 +99,12 @@ def _reply(answer: dict[str, Any]) -> Reply:
 
 
 def run_mode(
-    mode: str, servers: Sequence[Sequence[str]], model: Path, prompts: Sequence[list[int]]
+    mode: str, servers: Sequence[Sequence[str]], model: Path, prompts: Sequence[list[int]], tokens: int
 ) -> dict[str, list[Any]]:
     """The replies under each condition, and their scores."""
     with contextlib.ExitStack() as stack:
         launches = [launch_server(*flags, model=model) for flags in servers]
-        client, found = Client(start_together(stack.enter_context, *launches), prompts), dict[str, list[Any]]()
+        client, found = Client(start_together(stack.enter_context, *launches), prompts, tokens), dict[str, list[Any]]()
         if mode in ("default", "tp2"):
             found["expected"] = client.in_batches(1 if mode == "default" else len(prompts) // 3 + 1)
         found["batched"] = client.in_batches(len(prompts), "kept")
@@ -134,6 +133,7 @@ def main() -> None:
     parser.add_argument("--kernels", default="auto")
     parser.add_argument("--model", type=Path, help="a config to take in place of flash-slice's; weights are random")
     parser.add_argument("--lengths", type=int, nargs="+", default=LENGTHS, metavar="N", help="of the prompts")
+    parser.add_argument("--tokens", type=int, default=48, help="of each reply; two ranks on one GPU are slow")
     options = parser.parse_args()
     if unknown := set(options.mode) - set(MODES):
         parser.error(f"there is no mode {min(unknown)}; choose from {', '.join(MODES)}")
@@ -149,7 +149,8 @@ def main() -> None:
         servers = {mode: [(*common, *flags) for flags in (V4_MODES if v4 else MODES)[mode]] for mode in modes}
         prompts = [draw.choices(range(3, vocabulary * 3 // 4), k=length) for length in options.lengths]
         expected, passed = dict[str, list[Reply]](), True
-        for mode, found in zip(modes, pool.map(lambda mode: run_mode(mode, servers[mode], model, prompts), modes)):
+        runs = pool.map(lambda mode: run_mode(mode, servers[mode], model, prompts, options.tokens), modes)
+        for mode, found in zip(modes, runs):
             expected[mode] = found.pop("expected", []) or expected["default"]
             passed &= report(mode, found, expected[mode])
     if not passed:
