@@ -1,11 +1,14 @@
 """Making and storing cache records."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from sgl_kernel_ext.formats import Q4C, Q4I, Q8, MixedFormat, RecordFormat
+from sgl_kernel_ext.formats import Q4C, Q4I, Q8, RecordFormat
+from sgl_kernel_ext.portable.entries import records_of
 from sgl_kernel_ext.portable.formats import (
     hadamard,
     pack_nibbles,
@@ -25,9 +28,11 @@ _RECENT_COLUMNS = 1024
 _POOLED_AT_ONCE = 16  # positions
 
 
+@functools.cache
 def _format_constants(form: RecordFormat, width: int) -> dict[str, int]:
-    coded, kept = (form.coded, form.kept) if isinstance(form, MixedFormat) else (form, 0)
-    return {"BITS": coded.bits, "PER_SCALE": coded.block, "KEPT": kept, "BYTES": form.record_bytes(width)}
+    records = records_of(form, width)
+    constants = {"BITS": records.bits, "PER_SCALE": records.block, "KEPT": records.kept, "BYTES": records.size}
+    return {name: constant.value for name, constant in constants.items()}
 
 
 @triton.jit
