@@ -16,10 +16,10 @@ from sgl_kernel_ext.weights import Fp4Experts
 _SCAN = tl.constexpr(1024)  # routes or inputs that `_prepare` handles at once
 _ACTIVATIONS = tl.constexpr(1024)  # of a program
 _TILINGS = {  # by the most routes to an expert, on average
-    5: Tiling(64, 8, 256, 4, 4),
-    10: Tiling(128, 16, 256, 4, 3),
+    6: Tiling(64, 8, 256, 4, 4),
+    16: Tiling(128, 16, 256, 4, 3),
     96: Tiling(128, 64, 128, 4, 4),
-    200: Tiling(128, 128, 128, 8, 4),
+    176: Tiling(128, 128, 128, 8, 4),
     math.inf: Tiling(128, 256, 128, 8, 3),
 }
 
@@ -70,6 +70,7 @@ def _prepare(
 @triton.jit
 def _multiply_tile(
     staged: tl.tensor,
+    staged_size: tl.tensor,
     listed: tl.tensor,
     count: tl.tensor,
     codes: tl.tensor,
@@ -88,13 +89,16 @@ def _multiply_tile(
     columns = tl.program_id(0) % triton.cdiv(WIDTH, OUTPUTS) * OUTPUTS + tl.arange(0, OUTPUTS)
     outputs = tl.minimum(columns, WIDTH - 1)
     codes, scales = codes + outputs * (INPUTS // 2), scales + outputs * (INPUTS // 32)
-    sums = multiply(codes, scales, staged, routes // ROUTES_PER_ROW, real, 4, INPUTS, DEPTH, RUN)
-    tl.store(out + routes.to(tl.int64) * WIDTH + columns[:, None], to_bf16(sums), real & (columns[:, None] < WIDTH))
+    # Offsets of 32 bits keep the loop short, and Triton gives the size 64 only if it needs them.
+    starts = (routes // ROUTES_PER_ROW).to(staged_size.dtype) * pitch(INPUTS)
+    sums = multiply(codes, scales, (staged, starts, real), 4, INPUTS, ROWS, DEPTH, RUN, staged)
+    tl.store(out + routes.to(tl.int64) * WIDTH + columns[:, None], sums, real & (columns[:, None] < WIDTH))
 
 
-@triton.jit(do_not_specialize=["routes"], do_not_specialize_on_alignment=["places"])
+@triton.jit(do_not_specialize=["staged_size", "routes"], do_not_specialize_on_alignment=["places"])
 def _grouped_gemm(
     staged: tl.tensor,
+    staged_size: int,
     counts: tl.tensor,
     lists: tl.tensor,
     places: tl.tensor | None,
@@ -124,6 +128,7 @@ def _grouped_gemm(
         place = expert if places is None else tl.load(places + expert).to(tl.int64)
         tensors = (
             staged,
+            staged_size,
             listed,
             count,
             codes + place * (WIDTH * INPUTS // 2),
@@ -131,6 +136,8 @@ def _grouped_gemm(
         )
         if ROWS >= 128 and count <= ROWS // 4:
             _multiply_tile(*tensors, out, ROUTES_PER_ROW, WIDTH, INPUTS, RUN, OUTPUTS, ROWS // 4, DEPTH)
+        elif ROWS >= 64 and count <= ROWS // 2:
+            _multiply_tile(*tensors, out, ROUTES_PER_ROW, WIDTH, INPUTS, RUN, OUTPUTS, ROWS // 2, DEPTH)
         else:
             _multiply_tile(*tensors, out, ROUTES_PER_ROW, WIDTH, INPUTS, RUN, OUTPUTS, ROWS, DEPTH)
 
@@ -188,7 +195,7 @@ def experts(
         width = weight.codes.shape[1]
         out, tiles = x.new_empty(routes, width), min(routes, count + routes // tiling.ROWS)
         _grouped_gemm[(tiles * -(-width // tiling.OUTPUTS),)](
-            *(staged, counts, lists, places, weight.codes, weight.scales, out, routes),
+            *(staged, staged.numel(), counts, lists, places, weight.codes, weight.scales, out, routes),
             *(count, routes_per_row, width, inputs),
             **tiling._asdict() | options(inputs),
         )

@@ -44,12 +44,11 @@ _MANY_UNSEGMENTED = _Tiling(128, 256, 64, warps=8, stages=3)  # one accumulator 
 
 @triton.jit
 def place_tile(row_count: int, outputs: int, OUTPUTS: tl.constexpr, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The rows and the outputs of the tile that the grid's first axis numbers. Both may run past their ends."""
+    """The first row and the first output of the tile that the grid's first axis numbers."""
     band_tiles = _BAND * tl.cdiv(outputs, OUTPUTS)
     top, in_band = tl.program_id(0) // band_tiles * _BAND, tl.program_id(0) % band_tiles
     height = tl.minimum(tl.cdiv(row_count, ROWS) - top, _BAND)
-    rows = ((top + in_band % height) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    return rows, in_band // height * OUTPUTS + tl.arange(0, OUTPUTS)
+    return (top + in_band % height) * ROWS, in_band // height * OUTPUTS
 
 
 @triton.jit
@@ -76,7 +75,8 @@ def _gemm(
     PDL: tl.constexpr,
 ) -> None:
     """The grid is (tiles, splits), and `out` is [rows, splits, outputs]."""
-    rows, own = place_tile(row_count, outputs, OUTPUTS, ROWS)
+    top, left = place_tile(row_count, outputs, OUTPUTS, ROWS)
+    rows, own = (top + tl.arange(0, ROWS)).to(tl.int64), left + tl.arange(0, OUTPUTS)
     split, rows, own = tl.program_id(1), rows[None, :], own[:, None]
     x += rows * row_stride
     weight += tl.minimum(own, outputs - 1).to(tl.int64) * inputs

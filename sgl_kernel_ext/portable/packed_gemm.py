@@ -16,6 +16,9 @@ from sgl_kernel_ext.portable.formats import dot_bf16, round_q8, to_bf16
 from sgl_kernel_ext.portable.launch import chip
 from sgl_kernel_ext.portable.unpack import SHRINK, after_wgmma, as_loaded, e8m0_factors, load_words, unpack
 
+_BARRIER_BYTES = 1024
+_MASKED_ROWS = tl.constexpr(64)  # in larger tiles, masks cost more than the loads that they save
+
 
 class Tiling(NamedTuple):
     OUTPUTS: int
@@ -31,8 +34,10 @@ class Tiling(NamedTuple):
         return self._within(bits, 0)
 
     def _within(self, bits: int, reserved: int) -> "Tiling":
-        stage_bytes = self.DEPTH * (self.OUTPUTS * bits // 8 + 2 * self.ROWS) + 16 * self.OUTPUTS
-        stages = (chip().shared_memory_per_block_optin - reserved) // stage_bytes + (chip().major not in (9, 10))
+        weights, inputs = self.OUTPUTS * (self.DEPTH * bits // 8 + max(self.DEPTH // 32, 4)), 2 * self.ROWS * self.DEPTH
+        # Operands that go through registers need one buffer fewer than there are stages.
+        spared = {9: weights, 10: 0}.get(chip().major, weights + inputs)
+        stages = (chip().shared_memory_per_block_optin - _BARRIER_BYTES - reserved + spared) // (weights + inputs)
         if stages < 3:
             half = {"ROWS": self.ROWS // 2} if self.ROWS > 16 else {"DEPTH": self.DEPTH // 2}
             return self._replace(**half)._within(bits, reserved)
@@ -64,6 +69,15 @@ def mma_order(x: tl.tensor, BITS: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def as_staged(values: tl.tensor, BLOCK: tl.constexpr, BITS: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+    """`values` [rows, n] that bfloat16 holds, as that and in `mma_order`. They are rounded to Q8 unless BLOCK is 0."""
+    if BLOCK:
+        blocks = tl.reshape(values, [values.numel // BLOCK, BLOCK]).to(tl.float32)
+        values = tl.reshape(round_q8(blocks), values.shape)
+    return mma_order(values.to(tl.bfloat16), BITS, RUN)
+
+
+@triton.jit
 def stage(
     values: tl.tensor,
     row: tl.tensor,
@@ -73,11 +87,8 @@ def stage(
     BITS: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    """Store bfloat16 `values` [1, n] in these `columns` of a staged `row`, rounded to Q8 unless BLOCK is 0."""
-    if BLOCK:
-        blocks = tl.reshape(values, [values.shape[1] // BLOCK, BLOCK]).to(tl.float32)
-        values = tl.reshape(to_bf16(round_q8(blocks)), values.shape)
-    tl.store(row + columns, mma_order(values, BITS, RUN), columns < pitch(INPUTS))
+    """Store `values` [1, n] in these `columns` of a staged `row`."""
+    tl.store(row + columns, as_staged(values, BLOCK, BITS, RUN), columns < pitch(INPUTS))
 
 
 @triton.jit
@@ -97,6 +108,7 @@ def weight_tile(
     DEPTH: tl.constexpr,
     RUN: tl.constexpr,
     ALIGNMENT: tl.constexpr = 16,
+    WAIT: tl.constexpr = False,
 ) -> tl.tensor:
     """bfloat16 [outputs, DEPTH] in `mma_order`, for the addresses [outputs] of rows of codes and of e8m0 scales."""
     OUTPUTS: tl.constexpr = codes.shape[0]
@@ -118,28 +130,47 @@ def weight_tile(
     else:
         blocks = step * (DEPTH // 32) + tl.arange(0, DEPTH // 32)
         exponents = tl.load(scales[:, None] + blocks, blocks < INPUTS // 32, other=0)
-    return mma_order(unpack(packed, e8m0_factors(exponents, BITS), BITS), BITS, RUN)
+    factors = e8m0_factors(exponents, BITS)
+    return mma_order(unpack(packed, after_wgmma(factors) if WAIT else factors, BITS), BITS, RUN)
+
+
+@triton.jit
+def _input_tile(inputs: tl.tuple, first: tl.tensor, INPUTS: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+    """[DEPTH, rows], from the input `first` on."""
+    if isinstance(inputs[0], tl.tensor_descriptor):
+        descriptor, top, left = inputs
+        values = descriptor.load([top, left + first]).T
+    else:
+        staged, starts, real = inputs
+        columns = tl.arange(0, DEPTH)[:, None]
+        places = staged + first + (starts + columns)
+        if pitch(INPUTS) % DEPTH:
+            values = tl.load(places, real & (first + columns < pitch(INPUTS)), other=0.0)
+        else:
+            values = tl.load(places, real[None, :], other=0.0) if starts.shape[0] <= _MASKED_ROWS else tl.load(places)
+    return values
 
 
 @triton.jit
 def multiply(
     codes: tl.tensor,
     scales: tl.tensor,
-    staged: tl.tensor,
-    rows: tl.tensor,
-    real: tl.tensor,
+    inputs: tl.tuple,
     BITS: tl.constexpr,
     INPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
     RUN: tl.constexpr,
+    anywhere: tl.tensor,
 ) -> tl.tensor:
-    """float32 [outputs, rows]: the weights of `weight_tile` times those `rows` of `staged` that are `real`."""
-    sums, shifts = tl.zeros([codes.shape[0], rows.shape[0]], tl.float32), staged if DEPTH == 64 else byte_shifts(staged)
-    staged += rows.to(tl.int64) * pitch(INPUTS)
+    """bfloat16 [outputs, ROWS]: the weights of `weight_tile` times staged rows.
+
+    `inputs` is a TMA descriptor, and the first row and column. Or it is an address, the rows' offsets from it, which
+    must all be valid, and which rows are real.
+    """
+    sums = tl.zeros([codes.shape[0], ROWS], tl.float32)
+    shifts = anywhere if DEPTH == 64 else byte_shifts(anywhere)
     for step in range(triton.cdiv(INPUTS, DEPTH)):
-        columns = step * DEPTH + tl.arange(0, DEPTH)[:, None]
-        mask = real[None, :] if pitch(INPUTS) % DEPTH == 0 else real[None, :] & (columns < pitch(INPUTS))
-        inputs = tl.load(staged + columns, mask, other=0.0)
-        weights = weight_tile(codes, scales, after_wgmma(step) if RUN == 2 else step, shifts, BITS, INPUTS, DEPTH, RUN)
-        sums = dot_bf16(weights, inputs, sums)
-    return sums * SHRINK
+        values = _input_tile(inputs, step * DEPTH, INPUTS, DEPTH)
+        sums = dot_bf16(weight_tile(codes, scales, step, shifts, BITS, INPUTS, DEPTH, RUN, WAIT=RUN == 2), values, sums)
+    return to_bf16(sums * SHRINK)

@@ -86,15 +86,15 @@ def opaque(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def after_wgmma(step: tl.tensor) -> tl.tensor:
-    """`step`, once Hopper's MMAs have ended. Triton 3.6 lets a loop overwrite registers that they have yet to read.
+def after_wgmma(factors: tl.tensor) -> tl.tensor:
+    """`factors`, once Hopper's MMAs have ended. Triton 3.6 lets a loop overwrite registers that they have yet to read.
 
-    A pipelined load that depends on it puts the wait at the end of the loop's body, after the loads that do not.
+    Only unpacking writes those, and all of it needs the factors. So the MMAs still cover the loop's loads and barriers.
     """
     if _HAS_PTX and cuda_capability_geq(9) and not cuda_capability_geq(10):
         wait: tl.constexpr = "wgmma.wait_group.sync.aligned 0; mov.b32 $0, $1;"
-        step = tl.inline_asm_elementwise(wait, "=r,r,~{memory}", [step], tl.int32, is_pure=True, pack=1)
-    return step
+        factors = tl.inline_asm_elementwise(wait, "=r,r,~{memory}", [factors], tl.int32, is_pure=True, pack=1)
+    return factors
 
 
 @triton.jit

@@ -130,6 +130,14 @@ class TestPortable(unittest.TestCase):
                     op = functools.partial(self.ops.grouped_linear, weight=weight, round_input=round_input)
                     assert_batch_invariant(op, [x], self.sizes(groups, outputs, inputs, most))
 
+    def test_large_tiles_whose_last_rows_are_absent(self):
+        """The first shape can be moved by TMA, and in the second a tile is wider than a group."""
+        for (groups, outputs), tiling in itertools.product([(2, 128), (2, 48)], (linear._SMALL, linear._LARGE)):
+            weight, x = fp8_weight(groups * outputs, 160), make_input(270, groups * 160).unflatten(1, (groups, -1))
+            with mock.patch.object(linear, "plan", return_value=tiling.fitted(8)):
+                actual = replayed(self.ops.grouped_linear, x, self.ops.prepare_fp8(weight), True)
+            assert_rounds_like_reference(actual, *(Ops.grouped_linear(each, weight, True) for each in (x, x.float())))
+
     def test_extreme_inputs(self):
         weight = fp8_weight(96, 256)
         for scale in (1e-8, 1e-4, 1e30):
