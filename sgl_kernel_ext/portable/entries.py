@@ -1,7 +1,7 @@
 """Finding and unpacking the records that a row attends to, a tile at a time.
 
-A tile is loaded in *pieces*: one span of features of every entry, then the next span. That gives neighbouring threads
-different entries, which they write to different banks of shared memory.
+A tile is loaded in *pieces*: one span of features of four entries, then their next span. That gives neighbouring
+threads different entries, which they write to different banks of shared memory, while a warp reads few cache lines.
 """
 
 import math
@@ -16,6 +16,7 @@ from sgl_kernel_ext.portable.formats import to_bf16
 from sgl_kernel_ext.portable.unpack import SHRINK, e4m3_factors, e8m0_factors, load_words, opaque, unpack
 
 SPAN = tl.constexpr(64)
+_ABREAST = tl.constexpr(4)  # entries whose pieces alternate
 
 
 class Records(NamedTuple):
@@ -42,7 +43,8 @@ def records_of(form: RecordFormat, width: int, *holders: Tensor) -> Records:
 @triton.jit
 def piece_owners(TILE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """[pieces]: which of a tile's entries each belongs to."""
-    return tl.arange(0, BLOCK // SPAN * TILE) % TILE
+    pieces = tl.arange(0, BLOCK // SPAN * TILE)
+    return pieces // (BLOCK // SPAN * _ABREAST) * _ABREAST + pieces % _ABREAST
 
 
 @triton.jit
@@ -55,7 +57,7 @@ def load_entries(records: tl.tensor, seen: tl.tensor, form: Records, BLOCK: tl.c
     WORDS: tl.constexpr = SPAN * form.bits // 32
     SCALES: tl.constexpr = SPAN // form.block
     CODE_BYTES: tl.constexpr = form.coded * form.bits // 8
-    seen, spans = seen[:, None], tl.arange(0, records.shape[0])[:, None] // TILE
+    seen, spans = seen[:, None], tl.arange(0, records.shape[0])[:, None] // _ABREAST % (BLOCK // SPAN)
     words, coded = spans * WORDS + tl.arange(0, WORDS), seen & (spans * SPAN < form.coded)
     codes = load_words(records, words, seen & (words < CODE_BYTES // 4), form.alignment)
     first, blocks = CODE_BYTES + 2 * form.kept + spans * SCALES, tl.arange(0, SCALES)
@@ -64,7 +66,7 @@ def load_entries(records: tl.tensor, seen: tl.tensor, form: Records, BLOCK: tl.c
     else:
         scales = tl.load(records[:, None] + first + blocks, seen & (first + blocks < form.size), other=0)
     factors = e8m0_factors(scales, form.bits) if form.power_of_two else e4m3_factors(scales, form.bits)
-    values = tl.reshape(unpack(codes, factors, form.bits), [BLOCK // SPAN, TILE, SPAN])
+    values = tl.reshape(unpack(codes, factors, form.bits), [TILE // _ABREAST, BLOCK // SPAN, _ABREAST, SPAN])
     if form.kept:
         kept = spans * SPAN - form.coded + tl.arange(0, SPAN)
         starts = tl.multiple_of((records + CODE_BYTES).to(tl.pointer_type(tl.bfloat16)), form.alignment)[:, None]
@@ -73,7 +75,7 @@ def load_entries(records: tl.tensor, seen: tl.tensor, form: Records, BLOCK: tl.c
         values = tl.where(
             tl.arange(0, BLOCK // SPAN)[:, None, None] < form.coded // SPAN, values, tl.reshape(kept, values.shape)
         )
-    return opaque(tl.reshape(tl.permute(values, 1, 0, 2), [TILE, BLOCK]))
+    return opaque(tl.reshape(tl.permute(values, 0, 2, 1, 3), [TILE, BLOCK]))
 
 
 @triton.jit
@@ -82,7 +84,9 @@ def window_entries(
 ) -> tl.tensor:
     """Those that lie `back` [pieces] positions before the newest."""
     fresh, fresh_stride, ring, position, before, count = window
-    records = tl.where(back <= before, fresh - back * fresh_stride, ring + (position - back) % RING * form.size)
+    places = (position - before) % RING + before - back  # one division for all the pieces
+    places = tl.where(places < 0, places + RING, places)
+    records = tl.where(back <= before, fresh - back * fresh_stride, ring + places * form.size)
     return load_entries(records, back < count, form, BLOCK)
 
 

@@ -21,7 +21,7 @@ from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.reference import attention as reference
 from sgl_kernel_ext.reference.norm import head_norm
 from sgl_kernel_ext.rows import Paged, Recent, Rows
-from sgl_kernel_ext.table import hopper_kernels
+from sgl_kernel_ext.table import PORTABLE, hopper_kernels
 from testkit.op_cases import ON_HOPPER, fp8_weight, replayed
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
@@ -263,6 +263,18 @@ class TestPortable(AttentionCase):
         for layer in (TINY, REAL, replace(REAL, heads=8), V4, V4_UNPICKED) * (DEVICE == "cuda"):
             self.check_rows_alone(layer, MIXED, (1, 16, 17))
         self.check_rows_alone(TINY, [(70, 3, 0)], [1])
+
+    def test_projecting_at_once_changes_no_bit(self):
+        cases = [(TINY, SHORT, 32), (ODD, SHORT, 32), (TINY_V4, SHORT, 128)]
+        cases += [(REAL, sequences, 32) for sequences in (SHORT, decoding(12), MIXED)] * (DEVICE == "cuda")
+        for (layer, sequences, block), round_input in itertools.product(cases, (True, False)):
+            with self.subTest(layer=layer, sequences=len(sequences), round_input=round_input):
+                down = replace(fp8_weight(128, layer.heads * layer.width // 2), input_block=block)
+                inputs, projection = make_inputs(layer, sequences), (2, down, fp8_weight(96, 128), round_input)
+                inputs = (*inputs[:7], reference.HeadProjection(*projection), *inputs[7:])
+                self.assertTrue(
+                    same_bits(portable.attend_and_project(*inputs), Ops(PORTABLE).attend_and_project(*inputs))
+                )
 
     @unittest.skipUnless(DEVICE == "cuda", "needs a GPU")
     def test_long_sequences(self):
