@@ -29,7 +29,7 @@ def select_ops(choice: Choice, device: torch.device, dtype: torch.dtype, shapes:
     from sgl_kernel_ext import table
 
     hopper = table.hopper_kernels(shapes) if choice != "portable" and _can_run_hopper(device, shapes) else {}
-    kernels: Kernels = {**table.portable_kernels(shapes), **hopper}
+    kernels: Kernels = {**table.portable_kernels(shapes), **(hopper or table.PORTABLE_CHAINS)}
     if choice in LIBRARIES:
         kernels = with_library(choice, kernels, shapes, device)
     elif choice == "auto" and torch.version.hip is None:

@@ -55,6 +55,8 @@ PORTABLE = _by_name(
     *(engram.engram_hash, engram.engram_advance, engram.engram_gather, engram.engram_gate, ngram.ngram_hash),
     *(masks.mask_tokens, sampling.sample, logprobs.logprobs),
 )
+# These read weights as they are stored, so they cannot serve beside Hopper's GEMMs.
+PORTABLE_CHAINS = _by_name(attention.attend_and_project)
 
 # CUDA, in front of those on Hopper. Each key lists the libraries that its kernels need for a model's shapes, or none
 # if they cannot serve those.

@@ -391,10 +391,7 @@ def attend_and_project(
     form: RecordFormat = Q8,
     q_eps: float | None = None,
 ) -> Tensor:
-    """Attention stages the first GEMM's input, which spares a pass over the widest tensor.
-
-    The weights must be in the checkpoint's layout, so this cannot serve beside Hopper's GEMMs.
-    """
+    """Attention stages the first GEMM's input, which spares a pass over the widest tensor."""
     inputs = (q, sink, rope, rows, recent, window, picked, form, q_eps, 0)
     down, shape = projection.down, (len(q), projection.groups, projection.down.codes.shape[1])
     if q.shape[2] % pitch(1):  # a staged row would be padded, or a block would lie across heads
