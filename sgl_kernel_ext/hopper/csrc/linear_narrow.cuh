@@ -12,7 +12,7 @@ constexpr int RAW_ROWS = 8, RAW_CHUNKS = 24;  // the most that a block quantises
 constexpr int RAW_ROW_CHUNKS = 64;            // and the most that its cluster does
 constexpr int MAX_SPLITS = 8;
 constexpr int CACHED_STEPS = 4;             // prefetched into L2 if there is time left after filling the pipeline
-constexpr uint32_t PREFETCH_CLOCKS = 1300;  // a step's share of the memory's time
+constexpr uint32_t PREFETCH_CLOCKS = 1000;  // with the last sleep, about a step's share of the memory's time
 
 // With RAW, a block quantises its share of the input itself and keeps all of it. Otherwise TMA brings it.
 template <int ROWS, bool RAW>
