@@ -123,7 +123,8 @@ class Shadow:
         first = _tensors(args)[0]
         comparison = self.comparisons[name, str(list(first.shape))]
         if name in _IDENTICAL:
-            copies = [_map_tensors(arg, torch.clone) if name in _IN_PLACE else arg for arg in given]
+            clone = functools.cache(torch.clone)  # a tensor that is given twice stays one
+            copies = [_map_tensors(arg, clone) if name in _IN_PLACE else arg for arg in given]
             expected, result = reference(*copies), kernel(*args)
             pairs = zip(_tensors([result, args]), _tensors([expected, copies]), strict=True)
             comparison.mismatches += sum(not torch.equal(_bits(a), _bits(b)) for a, b in pairs if a is not b)

@@ -12,6 +12,7 @@ from sgl_engram.distributed.groups import Group, Parallel
 from sgl_engram.model_executor import startup
 from sgl_kernel_ext import pdl
 from sgl_kernel_ext.ops import CHAIN_NAMES, OP_NAMES, Ops
+from sgl_kernel_ext.reference.expert_cache import NOWHERE
 from sgl_kernel_ext.shadow import Shadow
 from testkit.drafts import DRAFTS
 from testkit.fixtures import text_goldens
@@ -161,6 +162,14 @@ class TestShadowCatchesBugs(unittest.TestCase):
 
     def test_faithful_kernels_pass(self):
         self.assertEqual(self.failing_ops({}), set())
+
+    def test_a_tensor_that_is_given_twice_stays_one(self):
+        """As when the expert cache moves experts between its own slots."""
+        moves = torch.tensor([[0], [NOWHERE], [2]])
+        for kernel, passes in [(Ops.copy_experts, True), (lambda *_: None, False)]:
+            shadow, pool = Shadow(), [torch.arange(6).view(3, 2)]
+            shadow(Ops({"copy_experts": kernel})).copy_experts(pool, pool, moves)
+            self.assertEqual(shadow.failures() == [], passes)
 
     def test_one_rank_can_be_shadowed_alone(self):
         shadow = Shadow()
