@@ -34,7 +34,7 @@ from tokenizers import Tokenizer, models
 from torch import Tensor
 
 DEFAULT_CHUNK = 8192
-DISTINCT_LAYERS = 4  # of experts in host memory: with 128 a layer 9.6 GB, which is far more than the CPU's caches hold
+DISTINCT_LAYERS = 4  # of experts in host memory: 9.6 GB at 128 a layer, which is far more than the CPU's caches hold
 
 # FreeToken reads V4's shape from a second file, under these names. A field that is not here has the same name in both.
 _V4_NAMES = {
@@ -69,7 +69,7 @@ def write_model(source: Path) -> Path:
     return folder
 
 
-def dense_weights(wanted: dict[str, Tensor], *, device: torch.device, **_: Any) -> dict[str, Tensor]:
+def dense_weights(wanted: dict[str, Tensor], *, device: torch.device, wo_b_gain: float, **_: Any) -> dict[str, Tensor]:
     """Its own filler makes FP8 weights positive and hash tables zero, which sends all tokens to the same experts."""
 
     def make(name: str, like: Tensor) -> Tensor:
@@ -79,9 +79,8 @@ def dense_weights(wanted: dict[str, Tensor], *, device: torch.device, **_: Any) 
             return torch.rand(len(like), experts, device=device).topk(like.shape[1]).indices
         if like.dtype == torch.float8_e8m0fnu:
             scaled = wanted[f"{module}.wo_a" if name.endswith("wo_a_scale") else f"{module}.weight"]
-            code = 127 - round(math.log2(scaled.shape[1]) / 2)
-            if module.endswith("wo_b"):  # at full gain, attention builds up what all tokens share, which skews routing
-                code -= 2
+            gain = wo_b_gain if module.endswith("wo_b") else 1
+            code = 127 - round(math.log2(scaled.shape[1]) / 2) + round(math.log2(gain))
             return torch.full(like.shape, code, dtype=torch.uint8, device=device).view(like.dtype)
         if like.ndim == 1:
             return torch.full_like(like, float(name.endswith(("norm.weight", "_scale"))), device=device)
@@ -118,9 +117,9 @@ def random_ids(count: int) -> list[int]:
 class Peer(LLM):  # type: ignore[misc]
     """The offline engine, with a clock on its replies. It refuses to start once this process has used CUDA."""
 
-    def __init__(self, folder: Path, **settings: Any) -> None:
+    def __init__(self, folder: Path, wo_b_gain: float = 1, **settings: Any) -> None:
         share_host_banks()
-        engine._make_dummy_weight_state_dict = dense_weights
+        engine._make_dummy_weight_state_dict = functools.partial(dense_weights, wo_b_gain=wo_b_gain)
         EngineConfig.distributed_addr = f"file://{folder}/group"  # in place of a listening port
         common = {"use_dummy_weight": True, "moe_prefill_hit_d2d": True, "decode_log_interval": 10**9}
         super().__init__(str(folder), **common, **settings)

@@ -40,6 +40,7 @@ class ResidentPeer(Peer):
         text = config.get("text_config", config)
         super().__init__(
             folder,
+            wo_b_gain=0.25,  # at full gain, attention builds up what all tokens share, which skews routing
             moe_strategy="offload",
             moe_cache_size=(BUFFER_LAYERS + text["num_hidden_layers"]) * text["n_routed_experts"],
             swa_decoder_replay="exact",  # every layer on every row
