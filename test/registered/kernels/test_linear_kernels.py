@@ -9,7 +9,9 @@ from unittest import mock
 from testkit.kernels import assert_as_exact_as_reference, relative_error
 
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
+from sgl_kernel_ext.gpu import Gpu
 from sgl_kernel_ext.hopper import dense as hopper_dense
 from sgl_kernel_ext.hopper import linear as hopper
 from sgl_kernel_ext.hopper.device import multiprocessors
@@ -57,6 +59,25 @@ def hard_weight(outputs, inputs):
 
 def portable_sizes(outputs, inputs, most, **options):
     return sizes_around_changes(lambda rows: gemm.plan(rows, outputs, inputs, **options), most)
+
+
+class TestChoiceOfTma(unittest.TestCase):
+    """Results cannot show a wrong choice in the interpreter, where each group overwrites what the one before spilt."""
+
+    def uses_tma(self, major, group_outputs):
+        weight = fp8_weight(2 * group_outputs, 128)
+        with (
+            mock.patch.object(linear, "chip", return_value=Gpu(major=major)),
+            mock.patch.object(linear, "_fp8_gemm", mock.MagicMock()) as kernel,
+        ):
+            linear.multiply_staged(randn(270, 2, 128), weight, linear._LARGE)
+        return any(isinstance(each, TensorDescriptor) for each in kernel.__getitem__.return_value.call_args.args)
+
+    def test_only_if_no_tile_crosses_into_the_next_group(self):
+        self.assertEqual([outputs for outputs in (48, 128, 192, 256) if self.uses_tma(9, outputs)], [128, 256])
+
+    def test_only_on_chips_that_have_it(self):
+        self.assertEqual([major for major in (8, 9, 10, 12) if self.uses_tma(major, 128)], [9, 10, 12])
 
 
 class TestPortable(unittest.TestCase):
