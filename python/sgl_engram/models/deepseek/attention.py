@@ -21,7 +21,10 @@ class Compressor(Protocol):
         """This rank's rows of x -> what `store` needs of every row."""
 
     def store(self, projected: Tensor, step: Step) -> Callable[[], None]:
-        """Fork the storing of an entry for each group that the rows complete. The result waits for any index keys."""
+        """Fork the storing of an entry, and of any index key, for each group that the rows complete.
+
+        The result may wait for the keys alone. To read the entries, wait for a later fork.
+        """
 
 
 class Attention:
@@ -52,7 +55,7 @@ class Attention:
     def enter(self, x: Tensor, step: Step) -> None:
         """A prompt's rows may go no further. All others do, and are compressed beside the queries' GEMMs."""
         if not step.decoding:
-            self._start_compressing(x, step)()
+            self._start_compressing(x, step)()  # such a step has no side streams, so the entries are stored too
 
     def __call__(self, x: Tensor, inherited: Selection, step: Step) -> tuple[PartialSum, Selection]:
         """This rank's rows of x -> those of the output, and the selection that the next layer inherits."""
@@ -66,7 +69,8 @@ class Attention:
         picking = pick(low_rank_q, compressed, step) if pick else lambda: inherited
         q = ops.linear(low_rank_q, self._wq_b).unflatten(1, (-1, config.head_dim))
         selection = picking()
-        part, group, division = self._attend(q, fresh(), selection.picks, step), self._group, step.division
+        part = self._attend(q, fresh(), selection.picks, step)  # `fresh` also joins the compressor's forks
+        group, division = self._group, step.division
         output = PartialSum(division.reduce_scatter(part, group)) if division.share else PartialSum(part, group)
         return output, selection if self._variant.shares_picks else inherited
 
