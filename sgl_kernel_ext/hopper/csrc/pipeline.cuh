@@ -167,11 +167,6 @@ __device__ __forceinline__ void cp_async(void* to, const void* from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES));
 }
 
-// Makes one of the barrier's arrivals once this thread's started copies are in.
-__device__ __forceinline__ void cp_async_arrive(Mbarrier& done) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&done)) : "memory");
-}
-
 // Makes a group of the copies that this thread has started since the last one.
 __device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
