@@ -173,7 +173,18 @@ class Ops:
         step = (streams, mailboxes.all_reduce(own) if mailboxes else own, mix, norm, eps)
         return self.hyper_enter(*step, reader) if reader else self.hyper_step(*step)
 
+    def sum_and_advance(
+        self,
+        streams: Tensor,
+        output: Tensor | moe.ExpertOutputs,
+        mix: Tensor,
+        norm: Tensor,
+        eps: float,
+        following: hyper.HyperWeights,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return self.hyper_advance(streams, self.summed(output), mix, norm, eps, following)
+
 
 OP_NAMES = tuple(name for name, member in vars(Ops).items() if isinstance(member, staticmethod))
 # A chain is defined by other ops. A kernel may stand in for one only if it gives the same bits as their kernels.
-CHAIN_NAMES = ("attend_and_project", "sum_and_step")
+CHAIN_NAMES = ("attend_and_project", "sum_and_step", "sum_and_advance")

@@ -65,7 +65,7 @@ _HOPPER: dict[Callable[[Shapes], list[Library]], Kernels] = {
     hopper_dense.libraries: _by_name(hopper_dense.dense),
     hopper_hyper.libraries: _by_name(
         *(hopper_hyper.hyper_mix, hopper_hyper.hyper_step, hopper_hyper.hyper_advance, hopper_hyper.hyper_enter),
-        hopper_hyper.sum_and_step,
+        *(hopper_hyper.sum_and_step, hopper_hyper.sum_and_advance),
     ),
     hopper_experts.libraries: _by_name(prepare_experts, store_experts, hopper_experts.experts),
     hopper_attention.libraries: _by_name(

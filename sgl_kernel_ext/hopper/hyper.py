@@ -1,7 +1,5 @@
 """Hyper-connections of four streams. `hyper_advance` sums in the order of `hyper_step` and `hyper_mix`."""
 
-from math import ceil
-
 import torch
 from torch import Tensor
 
@@ -13,12 +11,8 @@ from sgl_kernel_ext.portable.routing import sum_experts
 from sgl_kernel_ext.reference.hyper import HyperWeights
 from sgl_kernel_ext.reference.moe import ExpertOutputs
 
-_SPLITS = 8
-_MIX_PARTIALS = 64  # of a row, in hyper_mix.cu
-_PARTIAL_PITCH = 32
+_BAND, _PARTIAL_VALUES = 256, 28  # as in hyper_mix.cuh: a row has so many sums for each band of so many columns
 _MAX_TOP_K = 8  # as in hyper_output.cuh
-_MIN_FUSED_ROWS = 540  # hyper_advance.cu takes nearly as long for fewer, and the other two less
-_MAX_FUSED_WIDTH = 6144  # for which what is read fits in shared memory
 
 
 def _library(name: str, width: int) -> Library:
@@ -41,15 +35,16 @@ def _terms(output: Tensor | ExpertOutputs) -> dict[str, Argument]:
     return {"output": shared.contiguous(), **routes, "first_expert": own.start, "experts": len(own)}
 
 
-def _launch_mix(name: str, streams: Tensor, weights: HyperWeights, partials: int, /, **more: Argument) -> Tensor:
+def _launch_mix(name: str, streams: Tensor, weights: HyperWeights, /, **more: Argument) -> Tensor:
     """`name` is that of a source and of its launcher."""
     rows, _, width = streams.shape
     mix = streams.new_empty(rows, len(weights.fn), dtype=torch.float32)
     _library(name, width).launch(
         name,
         streams=streams.contiguous(),
-        partials=mix.new_empty(rows, partials, _PARTIAL_PITCH),
+        partials=mix.new_empty(rows, width // _BAND, _PARTIAL_VALUES),
         next_mix=mix,
+        multiprocessors=multiprocessors(streams.device),
         iterations=weights.sinkhorn_iters,
         **_mixing(weights),
         **more,
@@ -58,8 +53,7 @@ def _launch_mix(name: str, streams: Tensor, weights: HyperWeights, partials: int
 
 
 def hyper_mix(streams: Tensor, weights: HyperWeights) -> Tensor:
-    row_blocks = min(ceil(len(streams) / 16), 2 * multiprocessors(streams.device) // _MIX_PARTIALS)
-    return _launch_mix("hyper_mix", streams, weights, _MIX_PARTIALS, row_blocks=row_blocks)
+    return _launch_mix("hyper_mix", streams, weights)
 
 
 def sum_and_step(
@@ -102,21 +96,23 @@ def hyper_enter(
     return sum_and_step(streams, output, None, mix, norm, eps, reader)
 
 
+def sum_and_advance(
+    streams: Tensor, output: Tensor | ExpertOutputs, mix: Tensor, norm: Tensor, eps: float, following: HyperWeights
+) -> tuple[Tensor, Tensor, Tensor]:
+    written, read = streams.new_empty(streams.shape), streams.new_empty(streams[:, 0].shape)
+    step = {**_terms(output), "mix": mix.contiguous(), "norm": norm, "written": written, "read": read}
+    return written, read, _launch_mix("hyper_advance", streams, following, **step, eps=eps)
+
+
 def hyper_advance(
     streams: Tensor, output: Tensor, mix: Tensor, norm: Tensor, eps: float, following: HyperWeights
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if streams.shape[2] > _MAX_FUSED_WIDTH or len(streams) < _MIN_FUSED_ROWS:
-        written, read = hyper_step(streams, output, mix, norm, eps)
-        return written, read, hyper_mix(written, following)
-    written, read = streams.new_empty(streams.shape), output.new_empty(output.shape)
-    step = {"output": output.contiguous(), "mix": mix.contiguous(), "norm": norm, "written": written, "read": read}
-    return written, read, _launch_mix("hyper_advance", streams, following, _SPLITS, **step, eps=eps)
+    return sum_and_advance(streams, output, mix, norm, eps, following)
 
 
 def libraries(shapes: Shapes) -> list[Library]:
     """A cluster of 2 to 8 blocks, each with 1024 columns, shares a row."""
     if shapes.streams != 4 or shapes.hidden not in range(2048, 8192 + 1, 1024):
         return []
-    shifted = ["hyper_step", *["hyper_advance"] * (shapes.hidden <= _MAX_FUSED_WIDTH)]
-    steps = ["hyper_enter"] if shapes.own_reads else shifted
+    steps = ["hyper_enter"] if shapes.own_reads else ["hyper_step", "hyper_advance"]
     return [_library(name, shapes.hidden) for name in (*steps, "hyper_mix")]

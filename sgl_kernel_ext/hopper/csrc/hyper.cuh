@@ -1,8 +1,7 @@
 // A sublayer's write to four streams of WIDTH values and the next one's read of them, eight columns at a time.
 //
-// Every kernel sums a row in one order. The row is cut into STEPS steps of SPLITS slices, and a split is the same slice
-// of every step. A split's steps are added in turn, and then the splits as a binary tree. Multiplications and additions
-// are fused by hand, so that the compiler cannot choose differently in two kernels.
+// Every kernel gives a row the same bits. Multiplications and additions are fused by hand, so that the compiler cannot
+// choose differently in two of them.
 #pragma once
 #include <cuda_bf16.h>
 
@@ -14,11 +13,7 @@ constexpr int COPIES = 4;
 constexpr int MIX = (2 + COPIES) * COPIES;
 constexpr int VECTORS = WIDTH / 8;
 constexpr int SLICE = 8;  // vectors
-constexpr int SPLITS = 8;
-constexpr int STEPS = VECTORS / (SPLITS * SLICE);
-static_assert(STEPS * SPLITS * SLICE * 8 == WIDTH);
-
-__device__ __forceinline__ int first_vector(int step, int split) { return (step * SPLITS + split) * SLICE; }
+static_assert(WIDTH % 1024 == 0);
 
 // Over eight neighbouring lanes, as a binary tree.
 __device__ __forceinline__ float sum_of_eight(float value) {
@@ -92,18 +87,6 @@ __device__ __forceinline__ float reciprocal(float x) {
 
 __device__ __forceinline__ float sigmoid(float x) { return reciprocal(1.0f + __expf(-x)); }
 
-// How many clusters the GPU runs at once, which depends on how its SMs are grouped. It is at least 1.
-template <typename Kernel>
-int resident_clusters(Kernel kernel, LaunchConfig config) {
-  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(config.shared_bytes));
-  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {config.cluster.x, config.cluster.y, config.cluster.z};
-  const cudaLaunchConfig_t full{config.grid, config.block, config.shared_bytes, nullptr, &cluster, 1};
-  int count = 0;
-  cudaOccupancyMaxActiveClusters(&count, kernel, &full);  // if this fails, so does the launch
-  return max(count, 1);
-}
-
 // Of the slice that eight neighbouring lanes hold.
 __device__ __forceinline__ float sum_of_squares(Vector vector) { return sum_of_eight(vector.squared()); }
 
@@ -114,34 +97,10 @@ __device__ __forceinline__ Vector normalized(Vector vector, Vector weight, float
   return Vector::nearest(values);
 }
 
-// The sums of squares of ROWS rows that a cluster shares. Each split has PARTS parts, which every block is sent.
-template <int ROWS, int PARTS>
-struct RowSquares {
-  Mbarrier arrived;
-  alignas(16) float parts[ROWS][PARTS][SPLITS];
-
-  __device__ __forceinline__ void prepare() {
-    if (threadIdx.x == 0) {
-      arrived.init(1);
-      arrived.arrive_expect_tx(sizeof(parts));
-      fence_barrier_init();
-    }
-    cluster_arrive_relaxed();
-  }
-
-  // Every thread calls this once, before it sends.
-  __device__ __forceinline__ void await_peers() { cluster_wait(); }
-
-  __device__ __forceinline__ void send(int row, int part, int split, float value, int block) {
-    st_async(&parts[row][part][split], value, arrived, block);
-  }
-
-  // For eight neighbouring lanes.
-  __device__ __forceinline__ float inverse_rms(int row, float eps) {
-    arrived.wait(0);
-    float total = 0.0f;
+// From a row's sums of squares, slice by slice. For a whole warp.
+__device__ __forceinline__ float inverse_rms(const float (&slices)[VECTORS / SLICE], float eps) {
+  float total = 0.0f;
 #pragma unroll
-    for (int part = 0; part < PARTS; ++part) total += parts[row][part][threadIdx.x % SPLITS];
-    return rsqrtf(fmaf(sum_of_eight(total), 1.0f / WIDTH, eps));
-  }
-};
+  for (int first = 0; first < VECTORS / SLICE; first += 8) total += slices[first + threadIdx.x % 8];
+  return rsqrtf(fmaf(sum_of_eight(total), 1.0f / WIDTH, eps));
+}

@@ -1,180 +1,140 @@
 // A step of many rows that also makes the new streams' mix, so that nothing has to read them again.
 //
-// A cluster of SPLITS blocks shares BLOCK_ROWS rows. In a step, a block takes SLICE vectors of each stream: its
-// threads update them in shared memory, and then its warps multiply them. What is read waits there for its norm. Two
-// blocks share an SM, so that one's start and end hide behind the other's steps.
-#include "hyper_mix.cuh"
-
-constexpr int THREADS = 32 * STEP_WARPS;
-constexpr int BLOCK_ROWS = THREADS / SLICE, TILES = BLOCK_ROWS / 16;
-constexpr int BUFFERS = 2;  // steps in shared memory
-constexpr int FINISHED_ROWS = BLOCK_ROWS / SPLITS;
-static_assert(SLICE == SPLITS, "each thread of a row sends its squares to one block");
-static_assert(8 * FINISHED_ROWS == 32, "one warp finishes a block's share of the mixes");
-
-// A step of one stream. Neighbouring rows are read together, so they are sent to different banks.
-struct Slice {
-  uint4 vectors[BLOCK_ROWS][SLICE];
-
-  __device__ __forceinline__ uint4& at(int row, int vector) { return vectors[row][vector ^ (row % 2 * 4)]; }
-  __device__ __forceinline__ uint4* own() { return &at(threadIdx.x / SLICE, threadIdx.x % SLICE); }
-};
-
-struct Stage {
-  Slice streams[COPIES], output;
-};
-
-struct Shared {
-  union {
-    Stage stages[BUFFERS];
-    Sums<TILES>::ByWarp<STEP_WARPS> by_warp;
-  };
-  uint4 mixed[STEPS][THREADS];
-  alignas(8) float shares[BLOCK_ROWS][COPIES][MIX / COPIES];  // the mix, by the stream that it makes
-  RowSquares<BLOCK_ROWS, 1> squares;
-};
+// The first kernel updates a band of columns in each block, and multiplies the new values while they are in
+// registers. The second does what needs a whole row: the norm of what was read, and the mix's second half.
+#include "hyper_finish.cuh"
+#include "hyper_output.cuh"
 
 struct Operands {
-  const uint4 *streams, *output;
+  const uint4* streams;
+  Output output;
   const float* mix;
-  const uint4* norm;
   const float4* fn;
   uint4 *written, *read;
-  float4* partials;
+  Partial* partials;
   int64_t rows;
-  float eps;
-  Mixing mixing;
 };
 
-// The blocks of a cluster take neighbouring slices, so that together they move long runs of memory.
-__device__ __forceinline__ int column_of(int step) { return first_vector(step, blockIdx.x) + threadIdx.x % SLICE; }
+// A tile's band of one tensor. Neighbouring rows are read together, so they are sent to different banks.
+struct Patch {
+  uint4 vectors[TILE_ROWS][BAND];
 
-// The row that a thread updates. Past the last row, it repeats that one and stores nothing.
-struct OwnRow {
-  const Operands& p;
-  Shared& shared;
-  int64_t wanted = int64_t(blockIdx.y) * BLOCK_ROWS + threadIdx.x / SLICE, index = min(wanted, p.rows - 1);
-  bool real = wanted == index;
-  float squares = 0.0f;
+  __device__ __forceinline__ uint4* at(int row, int vector) { return &vectors[row][vector ^ (row % 2 * 4)]; }
+};
 
-  __device__ __forceinline__ float& share(int i) const {
-    return shared.shares[threadIdx.x / SLICE][i % COPIES][i / COPIES];
-  }
+template <bool SUMS_EXPERTS>
+struct Stage {
+  Patch streams[COPIES], outputs[1 + SUMS_EXPERTS * MAX_TOP_K];  // `Output::last`, and then the routed experts'
+  float shares[TILE_ROWS][MIX + 4];                              // the rows' mixes, padded for the banks
+  int chosen[TILE_ROWS][MAX_TOP_K];
 
-  __device__ __forceinline__ void load_shares() const {
+  // A warp fetches a row. Past the last row, it repeats that one.
+  __device__ __forceinline__ void fetch(const Operands& p, int64_t top) {
+    const int own = threadIdx.x / 32, lane = threadIdx.x % 32, column = blockIdx.x * BAND + lane;
+    const int64_t row = min(top + own, p.rows - 1);
 #pragma unroll
-    for (int first = 0; first < MIX; first += SLICE) {
-      const int i = first + threadIdx.x % SLICE;
-      share(i) = __ldcg(p.mix + index * MIX + i);
+    for (int i = 0; i < COPIES; ++i)
+      cp_async<16>(streams[i].at(own, lane), p.streams + (row * COPIES + i) * VECTORS + column);
+    cp_async<16>(outputs[0].at(own, lane), p.output.last + row * VECTORS + column);
+    if (lane < MIX / 4) cp_async<16>(shares[own] + 4 * lane, p.mix + row * MIX + 4 * lane);
+    if constexpr (SUMS_EXPERTS) {
+      const int64_t route = row * p.output.top_k;
+#pragma unroll
+      for (int rank = 0; rank < MAX_TOP_K; ++rank)
+        if (rank < p.output.top_k)
+          cp_async<16>(outputs[1 + rank].at(own, lane), p.output.routed + (route + rank) * VECTORS + column);
+      if (lane < p.output.top_k) cp_async<4>(chosen[own] + lane, p.output.chosen + route + lane);
     }
-    __syncwarp();
   }
 
-  __device__ __forceinline__ void fetch(int step) const {
-    if (step < STEPS) {
-      Stage& stage = shared.stages[step % BUFFERS];
-#pragma unroll
-      for (int i = 0; i < COPIES; ++i)
-        cp_async<16>(stage.streams[i].own(), p.streams + (index * COPIES + i) * VECTORS + column_of(step));
-      cp_async<16>(stage.output.own(), p.output + index * VECTORS + column_of(step));
-    }
-    cp_async_commit();
-  }
-
-  __device__ __forceinline__ void update(int step) {
-    Stage& stage = shared.stages[step % BUFFERS];
-    cp_async_wait<BUFFERS - 1>();  // a thread updates only what it fetched itself
-    Vector old[COPIES];
-#pragma unroll
-    for (int i = 0; i < COPIES; ++i) old[i] = Vector::load(stage.streams[i].own());
+  __device__ __forceinline__ void update(const Operands& p, const Multiplier<OCTETS>& multiplier, int64_t top,
+                                         TilePartials& partials) {
+    const Fragment& f = multiplier.fragment;
+    const auto own = [&](Patch& patch) { return Vector::load(patch.at(f.row, f.vector)); };
+    const int64_t row = top + f.row;
+    const Vector old[COPIES] = {own(streams[0]), own(streams[1]), own(streams[2]), own(streams[3])};
+    Vector result = own(outputs[0]);
+    if constexpr (SUMS_EXPERTS)
+      result = p.output.sum(result, [&](int rank) { return own(outputs[1 + rank]); }, chosen[f.row]);
+    Multiplier<OCTETS>::Sums sums;
     const auto put = [&](int j, Vector stream) {
-      stream.store(stage.streams[j].own());
-      if (real) stream.store(p.written + (index * COPIES + j) * VECTORS + column_of(step));
+      if (row < p.rows) stream.store(p.written + (row * COPIES + j) * VECTORS + multiplier.column());
+      multiplier.add(sums, j, stream);
     };
-    const Vector mixed = write_and_read(old, Vector::load(stage.output.own()), [&](int i) { return share(i); }, put);
-    squares += sum_of_squares(mixed);
-    mixed.store(&shared.mixed[step][threadIdx.x]);
-  }
-
-  __device__ __forceinline__ void send_squares() const {
-    shared.squares.await_peers();
-    shared.squares.send(threadIdx.x / SLICE, 0, blockIdx.x, squares, threadIdx.x % SLICE);
-  }
-
-  __device__ __forceinline__ void store_read() const {
-    Vector weights[STEPS];
-#pragma unroll
-    for (int step = 0; step < STEPS; ++step) weights[step] = Vector::load(p.norm + column_of(step));
-    const float inverse_rms = shared.squares.inverse_rms(threadIdx.x / SLICE, p.eps);
-#pragma unroll
-    for (int step = 0; step < STEPS && real; ++step) {
-      const Vector mixed = Vector::load(&shared.mixed[step][threadIdx.x]);
-      normalized(mixed, weights[step], inverse_rms).store(p.read + index * VECTORS + column_of(step));
-    }
+    const Vector mixed = write_and_read(old, result, [&](int i) { return shares[f.row][i]; }, put);
+    if (row < p.rows) mixed.store(p.read + row * VECTORS + multiplier.column());
+    multiplier.share(sums, partials);
   }
 };
 
-// A lane's part of the GEMM. No other lane uses its weights, so they go straight to its registers.
-struct Multiplier {
-  Fragment fragment;
-  float4 fn[COLUMN_TILES][2];
-  Sums<TILES> sums;
+constexpr int STAGES = 3;
 
-  __device__ __forceinline__ void load_weights(const Operands& p, int step) {
-    const int vector = fragment.octet / SLICE * VECTORS + first_vector(step, blockIdx.x) + fragment.octet % SLICE;
-#pragma unroll
-    for (int i = 0; i < 2 * COLUMN_TILES; ++i)
-      fn[i / 2][i % 2] = __ldg(p.fn + (i / 2 * 8 + fragment.first) * (INPUTS / 4) + 2 * vector + i % 2);
-  }
-
-  __device__ __forceinline__ void add(Stage& stage) {
-    Weights weights[COLUMN_TILES];
-#pragma unroll
-    for (int i = 0; i < COLUMN_TILES; ++i) weights[i] = Weights(fn[i][0], fn[i][1]);
-    uint4 values[2 * TILES];
-#pragma unroll
-    for (int i = 0; i < 2 * TILES; ++i)
-      values[i] = stage.streams[fragment.octet / SLICE].at(fragment.first + 8 * i, fragment.octet % SLICE);
-    sums.add(values, weights);
-  }
+template <bool SUMS_EXPERTS>
+struct Shared {
+  Stage<SUMS_EXPERTS> stages[STAGES];
+  TilePartials partials[2];
 };
 
-__global__ void __launch_bounds__(THREADS, 2) advance(const __grid_constant__ Operands p) {
+// The grid is (BANDS, any number up to that of the tiles).
+template <bool SUMS_EXPERTS>
+__global__ void __launch_bounds__(THREADS, 1) advance(const __grid_constant__ Operands p) {
   extern __shared__ __align__(128) uint8_t memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  auto& shared = *reinterpret_cast<Shared<SUMS_EXPERTS>*>(memory);
+  const auto top = [](int turn) { return (int64_t(turn) * gridDim.y + blockIdx.y) * TILE_ROWS; };
+  const auto fetch = [&](int turn) {
+    if (top(turn) < p.rows) shared.stages[turn % STAGES].fetch(p, top(turn));
+    cp_async_commit();
+  };
+  const Multiplier<OCTETS> multiplier(p.fn, blockIdx.x, 0);
+  pdl_wait();
   pdl_launch_dependents();
-  shared.squares.prepare();
-  OwnRow own{p, shared};
-  Multiplier multiplier;
-  multiplier.load_weights(p, 0);
+  for (int turn = 0; turn < STAGES - 1; ++turn) fetch(turn);
+#pragma unroll 1
+  for (int turn = 0;; ++turn) {
+    cp_async_wait<STAGES - 2>();
+    __syncthreads();  // this turn's tile is in, and every warp is done with the last one
+    fetch(turn + STAGES - 1);
+    if (turn > 0) multiplier.store(shared.partials[(turn - 1) % 2], p.partials, top(turn - 1), p.rows);
+    if (top(turn) >= p.rows) return;
+    shared.stages[turn % STAGES].update(p, multiplier, top(turn), shared.partials[turn % 2]);
+  }
+}
+
+constexpr int NORM_THREADS = 128, NORM_PASSES = VECTORS / NORM_THREADS;
+
+// A block takes a row. Its last warp makes the mix, and the others normalise `read` where it is.
+__global__ void __launch_bounds__(NORM_THREADS + 32, NORM_PASSES <= 5 ? 5 : 3)
+    finish_rows(uint4* read, const uint4* norm, float eps, const Partial* partials,
+                const __grid_constant__ Mixing mixing) {
+  __shared__ float slices[VECTORS / SLICE];
+  pdl_launch_dependents();
+  if (threadIdx.x >= NORM_THREADS) {
+    MixFinisher finisher(mixing);
+    pdl_wait();
+    return finisher.finish(partials, blockIdx.x);
+  }
+  uint4* row = read + int64_t(blockIdx.x) * VECTORS;
+  const auto column = [](int pass) { return pass * NORM_THREADS + threadIdx.x; };
+  uint4 mixed[NORM_PASSES];
   pdl_wait();
 #pragma unroll
-  for (int step = 0; step < BUFFERS; ++step) own.fetch(step);
-  own.load_shares();
-#pragma unroll 1
-  for (int step = 0; step < STEPS; ++step) {
-    own.update(step);
-    __syncthreads();
-    multiplier.add(shared.stages[step % BUFFERS]);
-    multiplier.load_weights(p, min(step + 1, STEPS - 1));
-    __syncthreads();
-    own.fetch(step + BUFFERS);
-  }
-  own.send_squares();
-  const int64_t first_row = int64_t(blockIdx.y) * BLOCK_ROWS, finished = first_row + blockIdx.x * FINISHED_ROWS;
-  float2* partials = reinterpret_cast<float2*>(p.partials) + (first_row * SPLITS + blockIdx.x) * (PITCH / 2);
-  multiplier.sums.store<SPLITS>(multiplier.fragment, shared.by_warp, partials,
-                                min(p.rows - first_row, int64_t(BLOCK_ROWS)));
-  cluster_arrive();
-  own.store_read();
-  MixFinisher finisher(p.mixing);
-  cluster_wait();
-  if (threadIdx.x < 32 && finished < p.rows) finisher.finish<1, 1>(p.partials, finished + threadIdx.x / 8, p.rows);
+  for (int i = 0; i < NORM_PASSES; ++i) mixed[i] = __ldcg(row + column(i));
+#pragma unroll
+  for (int i = 0; i < NORM_PASSES; ++i) slices[column(i) / SLICE] = sum_of_squares(Vector::load(mixed + i));
+  named_barrier_sync(1, NORM_THREADS);
+  const float factor = inverse_rms(slices, eps);
+#pragma unroll
+  for (int i = 0; i < NORM_PASSES; ++i)
+    normalized(Vector::load(mixed + i), Vector::load(norm + column(i)), factor).store(row + column(i));
 }
 
 struct HyperAdvanceArgs {
   Contiguous<const bf16, 3> streams;
-  Contiguous<const bf16, 2> output;
+  Contiguous<const bf16, 2> output;  // this and the next four are an `Output`
+  Optional<Contiguous<const bf16, 3>> routed;
+  Optional<Unaligned<const int, 1>> chosen;
+  int64_t first_expert;
+  int64_t experts;
   Contiguous<const float, 2> mix;
   Contiguous<const bf16, 1> norm;
   Contiguous<bf16, 3> written;
@@ -182,8 +142,9 @@ struct HyperAdvanceArgs {
   Contiguous<const float, 2> fn;
   Unaligned<const float, 1> base;
   Unaligned<const float, 1> scale;
-  Contiguous<float, 3> partials;  // scratch [rows, SPLITS, PITCH]
+  Contiguous<float, 3> partials;  // scratch: a `Partial` for each band of each row
   Contiguous<float, 2> next_mix;
+  int64_t multiprocessors;
   int64_t iterations;
   float eps;
   float mix_eps;
@@ -191,9 +152,12 @@ struct HyperAdvanceArgs {
 };
 
 extern "C" int hyper_advance(const HyperAdvanceArgs& a, cudaStream_t stream) {
-  const Operands p{a.streams.as<const uint4>(), a.output.as<const uint4>(), a.mix.data, a.norm.as<const uint4>(),
-                   a.fn.as<const float4>(), a.written.as<uint4>(), a.read.as<uint4>(), a.partials.as<float4>(),
-                   a.streams.size[0], a.eps, Mixing::of(a)};
-  const LaunchConfig config{dim3(SPLITS, (p.rows + BLOCK_ROWS - 1) / BLOCK_ROWS), THREADS, sizeof(Shared), SPLITS};
-  return launch(advance, config, stream, p);
+  const Operands p{a.streams.as<const uint4>(), Output::of(a), a.mix.data, a.fn.as<const float4>(),
+                   a.written.as<uint4>(), a.read.as<uint4>(), a.partials.as<Partial>(), a.streams.size[0]};
+  const dim3 grid(BANDS, row_groups(p.rows, a.multiprocessors));
+  const int status = a.routed.data ? launch(advance<true>, {grid, THREADS, sizeof(Shared<true>)}, stream, p)
+                                   : launch(advance<false>, {grid, THREADS, sizeof(Shared<false>)}, stream, p);
+  return status ? status
+                : launch(finish_rows, {dim3(p.rows), NORM_THREADS + 32}, stream, p.read, a.norm.as<const uint4>(),
+                         a.eps, p.partials, Mixing::of(a));
 }

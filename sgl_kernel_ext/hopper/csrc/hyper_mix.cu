@@ -1,50 +1,42 @@
-// The mix of streams that are in global memory, in the order of summation that hyper_mix.cuh defines.
-//
-// A block takes the same 32 inputs of every step of one split, a warp for each step, and keeps their weights in
-// registers while tiles of 16 rows pass by. The grid is (PARTIALS, any number up to that of the tiles).
-#include "hyper_mix.cuh"
+// The mix of streams that are in global memory. A block makes one octet of outputs, so that few rows reach many SMs.
+#include "hyper_finish.cuh"
 
-constexpr int THREADS = 32 * STEPS;
-constexpr int PARTIALS = SPLITS * STEP_WARPS;
+constexpr int RESIDENT_BLOCKS = 4;  // of an SM, which leaves a block small enough to run beside the experts' GEMM
 
-__global__ void __launch_bounds__(THREADS, STEPS <= 10 ? 2 : 1)
-    partial_gemm(const uint4* streams, const float4* fn, float2* partials, int64_t rows) {
-  __shared__ Sums<1>::ByWarp<STEPS> by_warp;
+// The grid is (OCTETS, BANDS, any number up to that of the tiles).
+__global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+    partial_gemm(const uint4* streams, const float4* fn, Partial* partials, int64_t rows) {
+  __shared__ TilePartials tile;
   pdl_launch_dependents();
-  const Fragment fragment;
-  const int split = blockIdx.x / STEP_WARPS, in_step = blockIdx.x % STEP_WARPS * 4 + fragment.member;
-  const int vector = in_step / SLICE * VECTORS + first_vector(fragment.warp, split) + in_step % SLICE;
-  Weights weights[COLUMN_TILES];
-#pragma unroll
-  for (int tile = 0; tile < COLUMN_TILES; ++tile) {
-    const float4* source = fn + (8 * tile + fragment.first) * (INPUTS / 4) + 2 * vector;
-    weights[tile] = Weights(source[0], source[1]);
-  }
+  const Multiplier<1> multiplier(fn, blockIdx.y, blockIdx.x);
   pdl_wait();
-  uint4 values[2];
-  const auto load = [&](int64_t first_row) {
+  uint4 values[COPIES];
+  const auto load = [&](int64_t top) {
+    const int64_t row = min(top + multiplier.fragment.row, rows - 1);
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      values[i] = __ldcg(streams + min(first_row + fragment.first + 8 * i, rows - 1) * (INPUTS / 8) + vector);
+    for (int i = 0; i < COPIES; ++i) values[i] = __ldcg(streams + (row * COPIES + i) * VECTORS + multiplier.column());
   };
-  load(blockIdx.y * 16);
+  const int stride = gridDim.z * TILE_ROWS;
+  load(blockIdx.z * TILE_ROWS);
 #pragma unroll 1
-  for (int64_t first_row = blockIdx.y * 16; first_row < rows; first_row += gridDim.y * 16) {
-    Sums<1> sums;
-    sums.add(values, weights);
-    if (first_row + gridDim.y * 16 < rows) load(first_row + gridDim.y * 16);
-    sums.store<PARTIALS>(fragment, by_warp, partials + (first_row * PARTIALS + blockIdx.x) * (PITCH / 2),
-                         min(rows - first_row, int64_t(16)));
+  for (int64_t top = blockIdx.z * TILE_ROWS; top < rows; top += stride) {
+    Multiplier<1>::Sums sums;
+#pragma unroll
+    for (int i = 0; i < COPIES; ++i) multiplier.add(sums, i, Vector::load(values + i));
+    multiplier.share(sums, tile);
+    if (top + stride < rows) load(top + stride);
+    __syncthreads();
+    multiplier.store(tile, partials, top, rows);
     __syncthreads();
   }
 }
 
 // A warp takes a row.
-__global__ void __launch_bounds__(32, 1) finish(const float4* partials, const __grid_constant__ Mixing mixing) {
+__global__ void __launch_bounds__(32, 1) finish(const Partial* partials, const __grid_constant__ Mixing mixing) {
   pdl_launch_dependents();
   MixFinisher finisher(mixing);
   pdl_wait();
-  finisher.finish<STEP_WARPS, 4>(partials, blockIdx.x, gridDim.x);
+  finisher.finish(partials, blockIdx.x);
 }
 
 struct HyperMixArgs {
@@ -52,17 +44,19 @@ struct HyperMixArgs {
   Contiguous<const float, 2> fn;
   Unaligned<const float, 1> base;
   Unaligned<const float, 1> scale;
-  Contiguous<float, 3> partials;  // scratch [rows, PARTIALS, PITCH]
+  Contiguous<float, 3> partials;  // scratch: a `Partial` for each band of each row
   Contiguous<float, 2> next_mix;
-  int64_t row_blocks;
+  int64_t multiprocessors;
   int64_t iterations;
   float mix_eps;
   float norm_eps;
 };
 
 extern "C" int hyper_mix(const HyperMixArgs& a, cudaStream_t stream) {
-  const int status = launch(partial_gemm, {dim3(PARTIALS, a.row_blocks), THREADS}, stream, a.streams.as<const uint4>(),
-                            a.fn.as<const float4>(), a.partials.as<float2>(), a.streams.size[0]);
-  const LaunchConfig finishing{dim3(a.streams.size[0]), 32};
-  return status ? status : launch(finish, finishing, stream, a.partials.as<const float4>(), Mixing::of(a));
+  const int64_t rows = a.streams.size[0];
+  const dim3 grid(OCTETS, BANDS, row_groups(rows, RESIDENT_BLOCKS * a.multiprocessors / OCTETS));
+  Partial* partials = a.partials.as<Partial>();
+  const int status = launch(partial_gemm, {grid, THREADS}, stream, a.streams.as<const uint4>(),
+                            a.fn.as<const float4>(), partials, rows);
+  return status ? status : launch(finish, {dim3(rows), 32}, stream, partials, Mixing::of(a));
 }

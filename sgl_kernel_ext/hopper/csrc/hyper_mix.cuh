@@ -1,229 +1,99 @@
-// The two halves of a mix of four streams of WIDTH values: a split-K GEMM, then the splits' sum and Sinkhorn.
+// The first half of a mix of four streams of WIDTH values: a split-K GEMM whose weights stay in registers.
 //
-// A step of a split is one slice of each stream, which STEP_WARPS warps would multiply 32 inputs at a time. Each such
-// share is summed over the steps, then the shares in turn, then the splits as in hyper.cuh. Within an MMA the order of
-// the inputs is free, so each lane takes eight adjacent ones.
+// A block takes one band of columns, of every stream, and rows pass by in tiles. A warp sums its 32 columns over the
+// streams in turn, and then the warps are added in turn. Within an MMA the order of the inputs is free, so each lane
+// takes eight adjacent ones.
 #pragma once
+#include <algorithm>
+
 #include "hyper.cuh"
 #include "mma.cuh"
 
 constexpr int INPUTS = COPIES * WIDTH;
-constexpr int OUTPUTS = MIX;
-constexpr int PITCH = 32;  // of a row's partial sums: the outputs, then four sums of squares
-constexpr int PARTS = 3;   // bfloat16 values that add up to a float32 exactly
-constexpr int COLUMN_TILES = OUTPUTS / 8;
+constexpr int WARPS = 8, THREADS = 32 * WARPS;
+constexpr int BAND = 4 * WARPS, BANDS = VECTORS / BAND;  // a band's vectors, and a row's bands
+constexpr int TILE_ROWS = 8;
+static_assert(TILE_ROWS == WARPS, "where a tile is not multiplied, a warp takes a row");
+constexpr int OCTETS = MIX / 8;  // of outputs
 
-constexpr int STEP_WARPS = COPIES * SLICE / 4;
+// A row's sums over some columns: the outputs, then four sums of squares.
+struct alignas(16) Partial {
+  static constexpr int VALUES = MIX + 4;
+  float values[VALUES];
+};
 
-// A lane has the inputs 8 * octet and on, of every eighth row and every eighth output from `first` on.
+using TilePartials = Partial[WARPS][TILE_ROWS];
+
+// A lane's row of a tile, and its vector of a band.
 struct Fragment {
-  int warp = threadIdx.x / 32, member = threadIdx.x % 4, first = threadIdx.x % 32 / 4, octet = 4 * warp + member;
+  int warp = threadIdx.x / 32, row = threadIdx.x % 32 / 4, member = threadIdx.x % 4, vector = 4 * warp + member;
 };
 
-struct Weights {
-  uint32_t pairs[PARTS][4];
+// Makes COUNT octets of outputs, from octet `first` on.
+//
+// A weight is the sum of two bfloat16 values, to within 2^-18 of it. They take an MMA's upper and lower eight rows.
+template <int COUNT>
+struct Multiplier {
+  struct Sums {
+    float products[COUNT][4] = {};
+    float squares = 0.0f;
+  };
 
-  Weights() = default;
-  __device__ __forceinline__ Weights(float4 first, float4 second) {
-    float2 rest[4] = {{first.x, first.y}, {first.z, first.w}, {second.x, second.y}, {second.z, second.w}};
-#pragma unroll
-    for (int part = 0; part < PARTS; ++part) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const uint32_t low = __float_as_uint(rest[i].x), high = __float_as_uint(rest[i].y);
-        pairs[part][i] = __byte_perm(low, high, 0x7632);
-        rest[i].x -= unpack_bf16(low).y;
-        rest[i].y -= unpack_bf16(high).y;
-      }
-    }
-  }
-};
+  Fragment fragment;
+  int band, first;
+  uint4 weights[COUNT][COPIES][2];
 
-// Of TILES tiles of 16 rows.
-template <int TILES>
-struct Sums {
-  static constexpr int PAIRS = OUTPUTS / 2 + 2;
-  template <int WARPS>
-  using ByWarp = float2[WARPS][16 * TILES][PAIRS];
-
-  float products[TILES][COLUMN_TILES][4] = {};
-  float squares[2 * TILES] = {};
-
-  __device__ __forceinline__ void add(const uint4 (&values)[2 * TILES], const Weights (&weights)[COLUMN_TILES]) {
+  __device__ __forceinline__ Multiplier(const float4* fn, int band, int first) : band(band), first(first) {
 #pragma unroll
-    for (int rows = 0; rows < TILES; ++rows) {
-      const uint4 upper = values[2 * rows], lower = values[2 * rows + 1];
-#pragma unroll
-      for (int tile = 0; tile < COLUMN_TILES; ++tile) {
-        float sums[4] = {};  // tensor cores truncate their sums, so those are kept short
-#pragma unroll
-        for (int part = PARTS - 1; part >= 0; --part) {
-          const uint32_t* pairs = weights[tile].pairs[part];
-          mma_bf16(sums, {upper.x, lower.x, upper.y, lower.y}, pairs[0], pairs[1]);
-          mma_bf16(sums, {upper.z, lower.z, upper.w, lower.w}, pairs[2], pairs[3]);
-        }
-#pragma unroll
-        for (int i = 0; i < 4; ++i) products[rows][tile][i] += sums[i];
-      }
-    }
-#pragma unroll
-    for (int row = 0; row < 2 * TILES; ++row) {
-      const uint32_t pairs[] = {values[row].x, values[row].y, values[row].z, values[row].w};
-      float sum = 0.0f;
-#pragma unroll
-      for (const uint32_t pair : pairs) {
-        const float2 x = unpack_bf16(pair);
-        sum = fmaf(x.x, x.x, fmaf(x.y, x.y, sum));
-      }
-      squares[row] += sum;
+    for (int i = 0; i < COUNT * COPIES * 2; ++i) {
+      const int octet = i / (COPIES * 2), stream = i / 2 % COPIES, output = 8 * (first + octet) + fragment.row;
+      const float4 four = __ldg(fn + 2 * ((output * COPIES + stream) * VECTORS + column()) + i % 2);
+      const uint2 front = split(four.x, four.y), back = split(four.z, four.w);
+      weights[octet][stream][i % 2] = {front.x, front.y, back.x, back.y};
     }
   }
 
-  // Adds up the block's warps, and stores the first `rows` rows, which have PARTIALS partial sums each.
-  template <int PARTIALS, int WARPS>
-  __device__ __forceinline__ void store(const Fragment& fragment, ByWarp<WARPS>& by_warp, float2* partials,
-                                        int rows) const {
-#pragma unroll
-    for (int i = 0; i < 2 * TILES; ++i) {
-      float2* row = by_warp[fragment.warp][fragment.first + 8 * i];
-#pragma unroll
-      for (int tile = 0; tile < COLUMN_TILES; ++tile) {
-        const float* pair = products[i / 2][tile] + i % 2 * 2;
-        row[4 * tile + fragment.member] = {pair[0], pair[1]};
-      }
-      reinterpret_cast<float*>(row)[OUTPUTS + fragment.member] = squares[i];
-    }
-    __syncthreads();
-#pragma unroll 1
-    for (int row = threadIdx.x % (32 * WARPS) / (PITCH / 2); row < rows; row += 32 * WARPS / (PITCH / 2)) {
-      const int pair = threadIdx.x % (PITCH / 2);
-      float2 total = {};
-#pragma unroll
-      for (int warp = 0; warp < WARPS; ++warp) {
-        const float2 part = by_warp[warp][row][min(pair, PAIRS - 1)];
-        total = {total.x + part.x, total.y + part.y};
-      }
-      partials[row * (PARTIALS * PITCH / 2) + pair] = total;
-    }
-  }
-};
+  __device__ __forceinline__ int column() const { return band * BAND + fragment.vector; }
 
-// Sinkhorn only ever scales rows and columns, so it is enough to track what each has been divided by.
-// Turns `own`, which is row `row` of the starting `matrix`, into that row of the result.
-__device__ __forceinline__ void sinkhorn(const float (&matrix)[COPIES][COPIES], int iterations, float eps, int row,
-                                        float (&own)[COPIES]) {
-  float row_divisors[COPIES], row_factors[COPIES], column_divisors[COPIES], column_factors[COPIES];
+  __device__ __forceinline__ void add(Sums& sums, int stream, Vector values) const {
+    const uint32_t* pairs = reinterpret_cast<const uint32_t*>(values.pairs);
 #pragma unroll
-  for (int i = 0; i < COPIES; ++i) row_divisors[i] = row_factors[i] = column_divisors[i] = 1.0f;
-#pragma unroll 1
-  while (true) {
-#pragma unroll
-    for (int j = 0; j < COPIES; ++j) {
-      column_divisors[j] = __fmul_rn(column_divisors[j], eps);
-#pragma unroll
-      for (int i = 0; i < COPIES; ++i)
-        column_divisors[j] = fmaf(matrix[i][j], row_factors[i], column_divisors[j]);
-      column_factors[j] = reciprocal(column_divisors[j]);
-    }
-    if (--iterations <= 0) break;
-#pragma unroll
-    for (int i = 0; i < COPIES; ++i) {
-      row_divisors[i] = __fmul_rn(row_divisors[i], eps);
-#pragma unroll
-      for (int j = 0; j < COPIES; ++j) row_divisors[i] = fmaf(matrix[i][j], column_factors[j], row_divisors[i]);
-      row_factors[i] = reciprocal(row_divisors[i]);
-    }
-  }
-  float factor = row_factors[0];
-#pragma unroll
-  for (int i = 1; i < COPIES; ++i) factor = row == i ? row_factors[i] : factor;
-#pragma unroll
-  for (int j = 0; j < COPIES; ++j) own[j] *= factor * column_factors[j];
-}
-
-__device__ __forceinline__ float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
-
-// The sum of COUNT splits, each of SHARES partial sums.
-template <int COUNT, int SHARES>
-__device__ __forceinline__ float4 sum_splits(const float4* parts) {
-  if constexpr (COUNT > 1) {
-    return sum_splits<COUNT / 2, SHARES>(parts) + sum_splits<COUNT / 2, SHARES>(parts + COUNT / 2 * SHARES);
-  } else {
-    float4 total = parts[0];
-#pragma unroll
-    for (int share = 1; share < SHARES; ++share) total = total + parts[share];
-    return total;
-  }
-}
-
-// What turns a row's partial sums into its mix.
-struct Mixing {
-  const float *base, *scale;
-  float4* mix;
-  int iterations;
-  float eps, norm_eps;
-
-  template <typename Args>
-  static Mixing of(const Args& a) {
-    return {a.base.data, a.scale.data, a.next_mix.template as<float4>(), int(a.iterations), a.mix_eps, a.norm_eps};
-  }
-};
-
-// Eight lanes share a row, four values each: read weights, write weights, the matrix's rows, the sums of squares.
-struct MixFinisher {
-  const Mixing& mixing;
-  int quad = threadIdx.x % 8;
-  float scale, own[COPIES];
-
-  __device__ __forceinline__ explicit MixFinisher(const Mixing& mixing) : mixing(mixing) {
-    scale = mixing.scale[min(quad, 2)];
-#pragma unroll
-    for (int j = 0; j < COPIES; ++j) own[j] = mixing.base[min(quad, 1 + COPIES) * COPIES + j];
+    for (int i = 0; i < 2 * COUNT; ++i)
+      mma_bf16(sums.products[i % COUNT], weights[i % COUNT][stream][i / COUNT], pairs[i / COUNT * 2],
+               pairs[i / COUNT * 2 + 1]);
+    sums.squares += values.squared();
   }
 
-  // For a whole warp. The partial sums are [rows, SPLITS * SHARES, PITCH], and GROUPS eights share their summing.
-  template <int SHARES, int GROUPS>
-  __device__ __forceinline__ void finish(const float4* partials, int64_t row, int64_t rows) {
-    constexpr int OWN_PARTS = SPLITS / GROUPS * SHARES;
-    const int group = threadIdx.x / 8 % GROUPS;
-    float4 parts[OWN_PARTS];
+  __device__ __forceinline__ void share(const Sums& sums, TilePartials& tile) const {
 #pragma unroll
-    for (int i = 0; i < OWN_PARTS; ++i)
-      parts[i] = __ldcg(partials + ((min(row, rows - 1) * GROUPS + group) * OWN_PARTS + i) * (PITCH / 4) + quad);
-    const float4 sum = sum_splits<SPLITS / GROUPS, SHARES>(parts);
-    float raw[COPIES] = {sum.x, sum.y, sum.z, sum.w};
-#pragma unroll
-    for (int distance = 8; distance < 8 * GROUPS; distance *= 2) {
-#pragma unroll
-      for (float& value : raw) value += __shfl_xor_sync(ALL_LANES, value, distance);
+    for (int i = 0; i < 2 * COUNT; ++i) {
+      const float* products = sums.products[i / 2];
+      Partial& partial = tile[fragment.warp][2 * fragment.member + i % 2];
+      partial.values[8 * (first + i / 2) + fragment.row] = products[i % 2] + products[2 + i % 2];
     }
-    activate(raw);
-    if (row < rows && group == 0 && quad < OUTPUTS / 4)
-      mixing.mix[row * (OUTPUTS / 4) + quad] = {own[0], own[1], own[2], own[3]};
+    tile[fragment.warp][fragment.row].values[MIX + fragment.member] = sums.squares;
+  }
+
+  // Adds up what the warps have shared, into `partials` [rows][BANDS]. The squares go with the last octet.
+  __device__ __forceinline__ void store(const TilePartials& tile, Partial* partials, int64_t top, int64_t rows) const {
+    const int row = threadIdx.x / 32, value = threadIdx.x % 32;
+    const int end = first + COUNT < OCTETS ? 8 * (first + COUNT) : Partial::VALUES;
+    if (top + row >= rows || value < 8 * first || value >= end) return;
+    float total = 0.0f;
+#pragma unroll
+    for (int warp = 0; warp < WARPS; ++warp) total += tile[warp][row].values[value];
+    partials[(top + row) * BANDS + band].values[value] = total;
   }
 
  private:
-  __device__ __forceinline__ void activate(const float (&raw)[COPIES]) {
-    const float squares = __shfl_sync(ALL_LANES, (raw[0] + raw[1]) + (raw[2] + raw[3]), OUTPUTS / 4, 8);
-    const float factor = scale * rsqrtf(fmaf(squares, 1.0f / INPUTS, mixing.norm_eps)), eps = mixing.eps;
-    float gates[COPIES], peak = -INFINITY, mass = 0.0f;
-#pragma unroll
-    for (int j = 0; j < COPIES; ++j) {
-      own[j] = fmaf(raw[j], factor, own[j]);
-      gates[j] = sigmoid(own[j]);
-      peak = fmaxf(peak, own[j]);
-    }
-#pragma unroll
-    for (float& value : own) mass += value = __expf(value - peak);
-    float matrix[COPIES][COPIES];
-#pragma unroll
-    for (int j = 0; j < COPIES; ++j) {
-      own[j] = fmaf(own[j], reciprocal(mass), eps);
-#pragma unroll
-      for (int i = 0; i < COPIES; ++i) matrix[i][j] = __shfl_sync(ALL_LANES, own[j], 2 + i, 8);
-    }
-    sinkhorn(matrix, mixing.iterations, eps, quad - 2, own);
-#pragma unroll
-    for (int j = 0; j < COPIES; ++j) own[j] = quad == 0 ? gates[j] + eps : quad == 1 ? 2.0f * gates[j] : own[j];
+  // Two weights -> their leading parts, and what those leave over.
+  static __device__ __forceinline__ uint2 split(float a, float b) {
+    const uint32_t leading = pack_bf16(a, b);
+    return {leading, pack_bf16(a - unpack_bf16(leading).x, b - unpack_bf16(leading).y)};
   }
 };
+
+// Among how many groups of BANDS blocks the tiles are dealt, if `resident` blocks can run at once.
+inline int row_groups(int64_t rows, int64_t resident) {
+  return std::max<int64_t>(std::min((rows + TILE_ROWS - 1) / TILE_ROWS, resident / BANDS), 1);
+}

@@ -16,27 +16,35 @@ struct Output {
             int(a.routed.size[1]), int(a.first_expert), int(a.experts)};
   }
 
+  // The shared expert's vector plus term(rank) for the experts that are here. The others' terms may hold anything.
+  template <typename Term>
+  __device__ __forceinline__ Vector sum(Vector shared, Term term, const int (&choices)[MAX_TOP_K]) const {
+    float sums[8] = {};
+#pragma unroll
+    for (int rank = 0; rank < MAX_TOP_K; ++rank) {
+      if (rank >= top_k || unsigned(choices[rank] - first_expert) >= experts) continue;
+      const Vector vector = term(rank);
+#pragma unroll
+      for (int k = 0; k < 8; ++k) sums[k] += vector[k];
+    }
+    add_weighted(sums, 1.0f, shared);
+    return Vector::nearest(sums);
+  }
+
   template <bool SUMS_EXPERTS>
   __device__ __forceinline__ Vector load(int64_t row, int column) const {
     const Vector own = Vector::load(last + row * VECTORS + column);
     if constexpr (SUMS_EXPERTS) {
-      // Every term is loaded, so that none waits for the choices. Those of experts that are elsewhere hold anything.
-      Vector terms[MAX_TOP_K];
-      unsigned places[MAX_TOP_K];
+      // Every term is loaded, so that none waits for the choices.
+      uint4 terms[MAX_TOP_K];
+      int choices[MAX_TOP_K];
 #pragma unroll
       for (int rank = 0; rank < MAX_TOP_K; ++rank) {
         const int64_t route = row * top_k + min(rank, top_k - 1);
-        terms[rank] = Vector::load(routed + route * VECTORS + column);
-        places[rank] = __ldcg(chosen + route) - first_expert;
+        terms[rank] = __ldcg(routed + route * VECTORS + column);
+        choices[rank] = __ldcg(chosen + route);
       }
-      float sums[8] = {};
-#pragma unroll
-      for (int rank = 0; rank < MAX_TOP_K; ++rank) {
-#pragma unroll
-        for (int k = 0; k < 8; ++k) sums[k] += rank < top_k && places[rank] < experts ? terms[rank][k] : 0.0f;
-      }
-      add_weighted(sums, 1.0f, own);
-      return Vector::nearest(sums);
+      return sum(own, [&](int rank) { return Vector::load(&terms[rank]); }, choices);
     }
     return own;
   }

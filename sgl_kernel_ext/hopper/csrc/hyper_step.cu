@@ -9,11 +9,34 @@ constexpr int THREADS = PACKET_THREADS;
 constexpr int BLOCKS = VECTORS / THREADS;
 static_assert(THREADS * BLOCKS * 8 == WIDTH && BLOCKS >= 2 && BLOCKS <= 8);
 
+// The sums of squares of a row's slices, which every block of its cluster is sent.
+struct RowSquares {
+  Mbarrier arrived;
+  float slices[VECTORS / SLICE];
+
+  __device__ __forceinline__ void prepare() {
+    if (threadIdx.x == 0) {
+      arrived.init(1);
+      arrived.arrive_expect_tx(sizeof(slices));
+      fence_barrier_init();
+    }
+    cluster_arrive_relaxed();
+  }
+
+  // For every thread of the cluster, with the vector that it holds.
+  __device__ __forceinline__ void exchange(Vector vector, int column) {
+    const float own = sum_of_squares(vector);
+    cluster_wait();
+    if (const int block = threadIdx.x % SLICE; block < BLOCKS) st_async(slices + column / SLICE, own, arrived, block);
+    arrived.wait(0);
+  }
+};
+
 template <bool SUMS_EXPERTS, bool SUMS_RANKS>
 __global__ void __launch_bounds__(THREADS, SUMS_RANKS ? 4 : SUMS_EXPERTS ? 6 : 8)
     step(const uint4* streams, Output output, Mailboxes* mailboxes, const float* mix, const uint4* norm,
          uint4* written, uint4* read, float eps) {
-  __shared__ RowSquares<1, STEPS> squares;
+  __shared__ RowSquares squares;
   const int64_t row = blockIdx.x / BLOCKS;
   const int column = blockIdx.x % BLOCKS * THREADS + threadIdx.x;
   pdl_launch_dependents();
@@ -31,11 +54,8 @@ __global__ void __launch_bounds__(THREADS, SUMS_RANKS ? 4 : SUMS_EXPERTS ? 6 : 8
   const Vector mixed = write_and_read(
       old, result, [&](int i) { return __shfl_sync(ALL_LANES, own_share, i); },
       [&](int j, Vector stream) { stream.store(written + (row * COPIES + j) * VECTORS + column); });
-  const float own = sum_of_squares(mixed);
-  const int slice = column / SLICE, block = threadIdx.x % SLICE;
-  squares.await_peers();
-  if (block < BLOCKS) squares.send(0, slice / SPLITS, slice % SPLITS, own, block);
-  normalized(mixed, weight, squares.inverse_rms(0, eps)).store(read + row * VECTORS + column);
+  squares.exchange(mixed, column);
+  normalized(mixed, weight, inverse_rms(squares.slices, eps)).store(read + row * VECTORS + column);
 }
 
 struct HyperStepArgs {

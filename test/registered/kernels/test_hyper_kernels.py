@@ -23,7 +23,6 @@ from testkit.op_cases import (
     hard_rows,
     randn,
     replayed,
-    sizes_around_changes,
     strided,
 )
 from testkit.registry import register_cpu_ci, register_cuda_ci
@@ -116,7 +115,7 @@ class TestPortable(unittest.TestCase):
 
     @unittest.skipUnless(ON_GPU, "needs a GPU")
     def test_a_row_has_the_same_bits_at_every_row_count_fused_or_not(self):
-        sizes = [16, 17, 64, 65, *sizes_around_changes(lambda rows: rows < hopper._MIN_FUSED_ROWS, 1700), 577, 1025]
+        sizes = [7, 8, 9, 17, 48, 49, 64, 65, 97, 145, 577, 1025]
         for width in {width for _, width in self.shapes}:
             weights, norm, streams = make_weights(width), randn(width), make_streams(1700, width)
             inputs = streams, hard_rows(1700, width), Ops.hyper_mix(streams, make_weights(width))
@@ -153,7 +152,7 @@ class TestHopper(TestPortable):
     shapes = [(3, 2048), (1600, 2048), (5, 8192), (1, 4096), (300, 4096), (3, 7168), (300, 7168), *REAL]
 
     def test_a_step_that_sums_the_experts_has_the_bits_of_the_two_ops(self):
-        for rows, width, top_k in [(1, 5120, 6), (70, 4096, 1), (300, 7168, 8), (3, 2048, 9)]:
+        for rows, width, top_k in [(1, 5120, 6), (70, 4096, 1), (300, 7168, 8), (3, 2048, 9), (1001, 5120, 6)]:
             streams, weights, norm = make_streams(rows, width), make_weights(width), randn(width)
             chosen = torch.randint(-1, 8, (rows, top_k), dtype=torch.int32, device=streams.device)
             routed = hard_rows(rows * top_k, width).view(rows, top_k, width)
@@ -163,6 +162,9 @@ class TestHopper(TestPortable):
                 step = streams, outputs, None, Ops.hyper_mix(streams, weights), norm, EPS, reader
                 with self.subTest(rows=rows, top_k=top_k, own_reads=bool(reader)):
                     self.assertTrue(all(map(torch.equal, hopper.sum_and_step(*step), self.ops.sum_and_step(*step))))
+            step = streams, outputs, Ops.hyper_mix(streams, weights), norm, EPS, weights
+            with self.subTest(rows=rows, top_k=top_k, advances=True):
+                self.assertTrue(all(map(torch.equal, hopper.sum_and_advance(*step), self.ops.sum_and_advance(*step))))
 
 
 if __name__ == "__main__":

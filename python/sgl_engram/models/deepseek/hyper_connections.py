@@ -30,6 +30,7 @@ class Residual(NamedTuple):
 
 
 DIVIDED_FIELDS = ("streams", "x", "blocks", "features", "mix")
+_MANY_ROWS = 256  # with fewer, a decode step has SMs to spare for the mix beside the sublayer
 
 
 @dataclass(frozen=True)
@@ -79,18 +80,21 @@ class HyperConnection(Reader):
 
     def after(self, residual: Residual, output: PartialSum, mix: Tensor, step: Step) -> Residual:
         """Write the `output` of the sublayer before, which has that `mix`, and read this one's input."""
-        if self.own is None and not step.decoding:  # many rows are bound by passes over the streams, and this saves one
-            total = output.total(self.ops)
-            streams, x, own = self.ops.hyper_advance(residual.streams, total, mix, self.norm, self.eps, self.weights)
+        few_rows = step.decoding and len(mix) < _MANY_ROWS
+        if self.own is None and not few_rows:  # many rows are bound by passes over the streams, and this saves one
+            terms = output.total(self.ops) if output.group.size > 1 else output.part
+            streams, x, own = self.ops.sum_and_advance(residual.streams, terms, mix, self.norm, self.eps, self.weights)
             return residual._replace(streams=streams, x=x, mix=own)
         streams, x = self.step(residual.streams, output, mix)
         return residual._replace(streams=streams, x=x, mix=None)
 
     def mix(self, entering: Residual, step: Step) -> Callable[[], Tensor]:
-        """A sublayer's mix is not needed until it is over, so unless it is at hand it is computed beside it."""
-        if (made := entering.mix) is not None:
-            return lambda: made
-        return step.streams.fork(lambda: self.ops.hyper_mix(entering.streams, self.weights))
+        """A sublayer's mix is not needed until it is over, so unless it is at hand it is computed beside it.
+
+        It takes a stream either way, so that later forks keep theirs, and with them their memory.
+        """
+        streams, made = entering.streams, entering.mix
+        return step.streams.fork(lambda: self.ops.hyper_mix(streams, self.weights) if made is None else made)
 
 
 def _hyper_weights(config: DeepseekConfig, name: str, outputs: int, scales: int, weights: Weights) -> HyperWeights:
