@@ -169,12 +169,15 @@ struct alignas(16) RowEntries {
     return tile < window_tiles(p) ? window_record(tile, entry) : picked_record(p, tile, entry);
   }
 
-  // A warpgroup fetches a tile's records into the L2 cache.
+  // A warpgroup fetches a tile's records into the L2 cache, with a request for each line.
   __device__ __forceinline__ void prefetch(const Params& p, int tile) const {
     const uint8_t* own = record(p, tile, threadIdx.x % 128 / 2);
     const int bytes = tile < p.q8_tiles() ? kQ8Bytes : kEntryBytes;
-#pragma unroll 1
-    for (int byte = threadIdx.x % 2 * 32; byte < bytes; byte += 64) prefetch_sector(own + byte);
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      const int byte = threadIdx.x % 2 * 128 + 256 * i;
+      if (byte < bytes + 112) prefetch_sector(own + min(byte, bytes - 1));
+    }
   }
 
  private:

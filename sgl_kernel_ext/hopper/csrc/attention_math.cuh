@@ -47,12 +47,6 @@ __device__ __forceinline__ float output_scale(float row_max, float row_sum, floa
   return kValueUnit * __frcp_rn(row_sum + exp2_approx(fmaf(sink, kLog2E, -row_max)));
 }
 
-__device__ __forceinline__ uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
-  uint32_t product;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-  return product;
-}
-
 __device__ __forceinline__ uint4 mul_bf16x8(uint4 a, uint32_t b) {
   return {mul_bf16x2(a.x, b), mul_bf16x2(a.y, b), mul_bf16x2(a.z, b), mul_bf16x2(a.w, b)};
 }

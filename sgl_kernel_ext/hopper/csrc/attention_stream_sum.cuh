@@ -33,39 +33,7 @@ struct RowWriter<NextInput> {
       : out(out), row(row.index()), first_chunk(((own_head() + row.zero()) * kHeadDim + half * kHalfDim) / CHUNK) {}
   __device__ __forceinline__ void put(int h, int c, uint4 features) {
     shares[h].set(c % 4, features);
-    if (c % 4 == 3) store(first_chunk + h * 8 * kHeadDim / CHUNK + c / 4, shares[h]);
-  }
-
-  // Four values as e4m3, under a pair of inverse scales. Those are powers of two, so bfloat16 loses nothing.
-  __device__ __forceinline__ static uint32_t encode(uint32_t first, uint32_t second, uint32_t inverses) {
-    const float2 a = unpack_bf16(mul_bf16x2(first, inverses)), b = unpack_bf16(mul_bf16x2(second, inverses));
-    uint32_t codes;
-    asm("{\n.reg .b16 low, high;\ncvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
-        "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\nmov.b32 %0, {low, high};\n}"
-        : "=r"(codes)
-        : "f"(a.x), "f"(a.y), "f"(b.x), "f"(b.y));
-    return codes;
-  }
-
-  // As `NextInput::store`, but neighbouring lanes swap codes so as to store 16 bytes each, which halves the requests.
-  __device__ __forceinline__ void store(int chunk, const ChunkShare<4>& share) const {
-    const uint32_t scale = share.scale(), inverses = ((254 << 7) - floored(scale) & 0xFFFF) * 0x10001;
-    const int64_t index = int64_t(chunk) * out.padded_rows;
-    const bool odd = threadIdx.x % 2;
-#pragma unroll
-    for (int piece = 0; piece < 4; piece += 2) {
-      uint32_t low[2], high[2];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const auto codes = [&](int at) { return encode(share.pairs[at][2 * i], share.pairs[at][2 * i + 1], inverses); };
-        const uint32_t early = codes(piece), late = codes(piece + 1);
-        const uint32_t swapped = __shfl_xor_sync(ALL_LANES, odd ? early : late, 1);
-        low[i] = odd ? swapped : early, high[i] = odd ? late : swapped;
-      }
-      uint8_t* to = out.codes + index * CHUNK + swizzled(row, (piece + odd) * 32 + threadIdx.x % 4 / 2 * 16);
-      *reinterpret_cast<uint4*>(to) = {low[0], low[1], high[0], high[1]};
-    }
-    if (threadIdx.x % 4 == 0) out.scales[index + row] = scale;
+    if (c % 4 == 3) out.store(first_chunk + h * 8 * kHeadDim / CHUNK + c / 4, row, shares[h]);
   }
 };
 
@@ -125,27 +93,16 @@ __device__ __forceinline__ void await_weights(Shared& s, Stage at) {
   if (BLOCKS == 2) __syncwarp();
 }
 
-// A warpgroup fetches a tile's records into the L2 cache, with a request for each line.
-__device__ __forceinline__ void prefetch_tile(const Params& p, const RowEntries& entries, int tile) {
-  const int bytes = tile < p.q8_tiles() ? kQ8Bytes : kEntryBytes;
-  const uint8_t* own = entries.record(p, tile, threadIdx.x % 128 / 2);
-#pragma unroll
-  for (int i = 0; i < 3; ++i) {
-    const int byte = threadIdx.x % 2 * 128 + 256 * i;
-    if (byte < bytes + 112) prefetch_sector(own + min(byte, bytes - 1));
-  }
-}
-
 // Mixed records are loaded only as they are unpacked, so they are prefetched so many tiles ahead of the sums.
 constexpr int kTilesAhead = 3;
 
 __device__ __forceinline__ void prefetch_later_tile(const Params& p, Shared& s, RowCursor row, RowCursor next, int tile,
                                                     int tiles) {
   const int later = tile + kTilesAhead;
-  if (later < tiles) return prefetch_tile(p, row.entries(s), later);
+  if (later < tiles) return row.entries(s).prefetch(p, later);
   if (next.index() >= p.rows) return;
   next.await_entries(s);
-  if (later - tiles < next.entries(s).count_tiles(p)) prefetch_tile(p, next.entries(s), later - tiles);
+  if (later - tiles < next.entries(s).count_tiles(p)) next.entries(s).prefetch(p, later - tiles);
 }
 
 // A warpgroup prefetches this row's queries, and the picks of the row that is located while this one is summed.
@@ -167,7 +124,7 @@ __device__ __forceinline__ void prefetch_first_tiles(const Params& p, Shared& s)
   const int tiles = min(s.entries[0].count_tiles(p), kMixed ? kTilesAhead : kBatches);
 #pragma unroll 1
   for (int tile = threadIdx.x % THREADS / 128; tile < tiles; tile += THREADS / 128) {
-    prefetch_tile(p, s.entries[0], tile);
+    s.entries[0].prefetch(p, tile);
   }
   named_barrier_sync(kGuessBarrier, THREADS);
 }

@@ -50,19 +50,34 @@ struct ChunkShare {
   // Writes the codes into a row of a swizzled tile. With `remainder`, writes the codes of what those leave over.
   __device__ __forceinline__ void store(uint8_t* tile, int row, uint32_t scale, bool remainder = false) const {
     const float inverse = widen((254 << 7) - floored(scale));
+    const auto codes = [&](int piece) {
+      return uint2{encode(pairs[piece], inverse, remainder), encode(pairs[piece] + 2, inverse, remainder)};
+    };
+    if constexpr (LANES == 4) {  // neighbours swap codes so as to store 16 bytes each, which halves the requests
+      const bool odd = threadIdx.x % 2;
 #pragma unroll
-    for (int piece = 0; piece < PIECES; ++piece) {
-      uint32_t codes[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float2 pair = unpack_bf16(pairs[piece][i]), scaled = {pair.x * inverse, pair.y * inverse};
-        __nv_fp8x2_e4m3 code(scaled);
-        if (remainder) code = __nv_fp8x2_e4m3(float2{scaled.x - float2(code).x, scaled.y - float2(code).y});
-        codes[i] = code.__x;
+      for (int piece = 0; piece < PIECES; piece += 2) {
+        const uint2 early = codes(piece), late = codes(piece + 1), sent = odd ? early : late;
+        const uint2 got = {__shfl_xor_sync(ALL_LANES, sent.x, 1), __shfl_xor_sync(ALL_LANES, sent.y, 1)};
+        *reinterpret_cast<uint4*>(tile + swizzled(row, offset(piece + odd) - 8 * odd)) =
+            odd ? uint4{got.x, got.y, late.x, late.y} : uint4{early.x, early.y, got.x, got.y};
       }
-      const uint2 packed = {codes[0] | codes[1] << 16, codes[2] | codes[3] << 16};
-      *reinterpret_cast<uint2*>(tile + swizzled(row, offset(piece))) = packed;
+    } else {
+#pragma unroll
+      for (int piece = 0; piece < PIECES; ++piece)
+        *reinterpret_cast<uint2*>(tile + swizzled(row, offset(piece))) = codes(piece);
     }
+  }
+
+ private:
+  __device__ __forceinline__ static uint32_t encode(const uint32_t* two_pairs, float inverse, bool remainder) {
+    __nv_fp8x4_e4m3 codes;
+    codes.__x = bf16_to_e4m3(two_pairs[0], two_pairs[1], inverse);
+    if (!remainder) return codes.__x;
+    const float2 a = unpack_bf16(two_pairs[0]), b = unpack_bf16(two_pairs[1]);
+    const float4 taken(codes);
+    return pack_e4m3(a.x * inverse - taken.x, a.y * inverse - taken.y, b.x * inverse - taken.z,
+                     b.y * inverse - taken.w);
   }
 };
 

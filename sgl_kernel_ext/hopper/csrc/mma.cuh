@@ -1,7 +1,6 @@
 // bfloat16 MMA instructions of a warp and of a warpgroup, with the packing, loads and stores of operands.
 #pragma once
 #include <cuda_bf16.h>
-#include <cuda_fp8.h>
 
 #include "wgmma.cuh"
 
@@ -15,15 +14,26 @@ __device__ __forceinline__ float2 unpack_bf16(uint32_t pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
 }
 
-__device__ __forceinline__ uint32_t pack_e4m3(float a, float b, float c, float d) {
-  return __nv_cvt_float2_to_fp8x2({a, b}, __NV_SATFINITE, __NV_E4M3) |
-         uint32_t(__nv_cvt_float2_to_fp8x2({c, d}, __NV_SATFINITE, __NV_E4M3)) << 16;
+__device__ __forceinline__ uint32_t mul_bf16x2(uint32_t a, uint32_t b) {
+  uint32_t product;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
 }
 
-// Two pairs of bfloat16, times a factor, as e4m3.
+__device__ __forceinline__ uint32_t pack_e4m3(float a, float b, float c, float d) {
+  uint32_t codes;
+  asm("{\n.reg .b16 low, high;\ncvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\nmov.b32 %0, {low, high};\n}"
+      : "=r"(codes)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return codes;
+}
+
+// Two pairs of bfloat16, times a power of two, as e4m3. Under such a factor, a bfloat16 product loses nothing.
 __device__ __forceinline__ uint32_t bf16_to_e4m3(uint32_t first, uint32_t second, float factor) {
-  const float2 a = unpack_bf16(first), b = unpack_bf16(second);
-  return pack_e4m3(a.x * factor, a.y * factor, b.x * factor, b.y * factor);
+  const uint32_t factors = __byte_perm(__float_as_uint(factor), 0, 0x3232);
+  const float2 a = unpack_bf16(mul_bf16x2(first, factors)), b = unpack_bf16(mul_bf16x2(second, factors));
+  return pack_e4m3(a.x, a.y, b.x, b.y);
 }
 
 // Four 8x8 matrices. Lane l points at row l % 8 of matrix l / 8, and holds pair l % 4 of row l / 4 of each.
