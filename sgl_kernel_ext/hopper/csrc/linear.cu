@@ -7,10 +7,10 @@ __device__ __forceinline__ void clear_ready_flags(const Gemm& p) {
     for (int i = threadIdx.x; i < p.ready_count; i += blockDim.x) p.ready[i] = 0;
 }
 
-// Eight lanes take a chunk. The grid is (rows, groups).
+// Eight lanes take a chunk. The grid is (rows, groups). The last rows go first, while they are still in the L2 cache.
 __global__ void __launch_bounds__(512, 3) quantize_input(Gemm p, RawInput x) {
   extern __shared__ float scales[];
-  const int row = blockIdx.x, group = blockIdx.y;
+  const int row = gridDim.x - 1 - blockIdx.x, group = blockIdx.y;
   pdl_launch_dependents();
   pdl_wait();
 #pragma unroll 1
@@ -35,32 +35,40 @@ __global__ void __launch_bounds__(512, 3) quantize_input(Gemm p, RawInput x) {
   if (threadIdx.x == 0) p.scale_sums[group * p.padded_rows + row] = sum;
 }
 
-// Completes an input that another kernel has quantised. A warp takes 4 rows, and the grid is (rows / 32, groups).
+// Completes an input that another kernel has quantised. The grid is (rows / 64, groups), and a lane takes two rows.
+// The eight warps stand in for the eight lanes of `sum_scales`, so that their loads are coalesced.
 __global__ void __launch_bounds__(256) sum_input_scales(Gemm p) {
-  const int row = blockIdx.x * 32 + threadIdx.x / 32 * 4 + threadIdx.x % 4, group = blockIdx.y;
+  __shared__ float2 by_warp[8][32];
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, top = blockIdx.x * 64, group = blockIdx.y;
   pdl_launch_dependents();
   pdl_wait();
-  const uint32_t sum = sum_scales(p.chunks, [&](int chunk) {
-    return row < p.rows ? widen(__ldcg(p.scales + p.input_index(group, chunk, row))) : 0.0f;
-  });
-  if (row < p.rows && threadIdx.x % 32 < 4) p.scale_sums[group * p.padded_rows + row] = sum;
+  const uint32_t* pairs = reinterpret_cast<const uint32_t*>(p.scales + p.input_index(group, 0, top)) + lane;
+  float2 sums = {};
+  for (int first = warp; first < p.chunks; first += 64) {
+    uint32_t scales[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      scales[i] = first + 8 * i < p.chunks ? __ldcg(pairs + int64_t(first + 8 * i) * (p.padded_rows / 2)) : 0;
+#pragma unroll
+    for (const uint32_t pair : scales) sums.x += unpack_bf16(pair).x, sums.y += unpack_bf16(pair).y;
+  }
+  by_warp[warp][lane] = sums;
   clear_ready_flags(p);
-}
-
-template <typename Kernel, typename... Args>
-static int launch_before_gemm(Kernel kernel, LaunchConfig config, cudaStream_t stream, Args... args) {
-  // An SM that favoured its L1 cache would have no room for the GEMM until this kernel ended.
-  const cudaError_t status =
-      cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
-  return status ? status : launch(kernel, config, stream, args...);
+  __syncthreads();
+  const float2 part = by_warp[lane / 4][4 * warp + lane % 4];
+  const uint32_t totals = join_scale_sums(part.x) | join_scale_sums(part.y) << 16;
+  if (lane < 4) reinterpret_cast<uint32_t*>(p.scale_sums + group * p.padded_rows + top)[4 * warp + lane] = totals;
 }
 
 static int prepare_input(Gemm p, RawInput x, int groups, int max_threads, cudaStream_t stream) {
-  if (!x.values) return launch_before_gemm(sum_input_scales, {dim3((p.rows + 31) / 32, groups), 256}, stream, p);
+  if (!x.values) {
+    if (p.padded_rows % 64) return cudaErrorInvalidValue;
+    return launch_beside_gemm(sum_input_scales, {dim3((p.rows + 63) / 64, groups), 256}, stream, p);
+  }
   const int warps = (p.chunks + 3) / 4, passes = (32 * warps - 1) / max_threads + 1;
   const int threads = (warps + passes - 1) / passes * 32;
   const LaunchConfig config{dim3(p.rows, groups), dim3(threads), p.chunks * sizeof(float)};
-  return launch_before_gemm(quantize_input, config, stream, p, x);
+  return launch_beside_gemm(quantize_input, config, stream, p, x);
 }
 
 struct LinearArgs {

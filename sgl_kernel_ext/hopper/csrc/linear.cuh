@@ -35,6 +35,14 @@ struct Gemm {
   }
 };
 
+// For a kernel that is to share SMs with a GEMM. An SM that favoured its L1 cache would have no room for both.
+template <typename Kernel, typename... Args>
+int launch_beside_gemm(Kernel kernel, LaunchConfig config, cudaStream_t stream, Args... args) {
+  const cudaError_t status =
+      cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
+  return status ? status : launch(kernel, config, stream, args...);
+}
+
 // Starts the MMAs of one chunk. The tensor cores accumulate FP8 products in about 14 bits, so longer sums are float32.
 template <int N>
 __device__ __forceinline__ void start_chunk(float (&d)[N], uint64_t a, uint64_t b) {

@@ -8,15 +8,20 @@
 #include "launch.cuh"
 #include "warp.cuh"
 
-// The sum of a row's scales as bfloat16 bits, rounded up. Lanes that are 4 apart share a row.
+// The sum of a row's scales as bfloat16 bits, rounded up, from the parts of the eight lanes that are 4 apart.
+__device__ __forceinline__ uint32_t join_scale_sums(float sum) {
+#pragma unroll
+  for (int distance = 4; distance < 32; distance *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+  return __bfloat16_as_ushort(__float2bfloat16_ru(sum));
+}
+
+// The same from the scales. Each of those lanes adds every eighth chunk's.
 template <typename ScaleOf>
 __device__ __forceinline__ uint32_t sum_scales(int chunks, ScaleOf scale_of) {
   float sum = 0.0f;
 #pragma unroll 4
   for (int chunk = threadIdx.x % 32 / 4; chunk < chunks; chunk += 8) sum += scale_of(chunk);
-#pragma unroll
-  for (int distance = 4; distance < 32; distance *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
-  return __bfloat16_as_ushort(__float2bfloat16_ru(sum));
+  return join_scale_sums(sum);
 }
 
 // 1.5 times the power of two at or below a positive value. For an accumulator, that is its anchor.

@@ -256,11 +256,13 @@ __global__ void __launch_bounds__(CONSUMERS + 32, ROWS > 64 ? 1 : 2) gemm(Gemm p
   Memory& shared = *reinterpret_cast<Memory*>(memory);
   const KRange range(p);
   const bool split = gridDim.x > 1;
-  pdl_launch_dependents();
   if (threadIdx.x == CONSUMERS) start(shared, p, range);
   __syncthreads();
   if (split) cluster_sync_relaxed();
-  if (threadIdx.x == CONSUMERS) produce(shared, p, range);
+  if (threadIdx.x == CONSUMERS) {
+    produce(shared, p, range);
+    pdl_launch_dependents();  // any sooner, and the next GEMM's prefetches would delay this one's weights
+  }
   if (threadIdx.x >= CONSUMERS) return;
 
   float bound = band_bound(p, blockIdx.y);
@@ -301,7 +303,7 @@ int run(Gemm p, RawInput x, uint16_t* out, int splits, int clusters, cudaStream_
   if (splits <= 2) bytes = max(bytes, EXCLUSIVE_SHARED_BYTES);
   const cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributeClusterSchedulingPolicyPreference,
                                                   cudaClusterSchedulingPolicyLoadBalancing);
-  return status ? status : launch(kernel, {grid, CONSUMERS + 32, bytes, dim3(splits)}, stream, p, x, out);
+  return status ? status : launch_beside_gemm(kernel, {grid, CONSUMERS + 32, bytes, dim3(splits)}, stream, p, x, out);
 }
 
 }  // namespace narrow
