@@ -39,7 +39,7 @@ _FEW = _Tiling(64, 16, 128, warps=4, stages=4)
 _NARROW = _Tiling(64, 64, 128, warps=4, stages=3)
 _SOME = _Tiling(128, 64, 64, warps=4, stages=4)
 _MANY = _Tiling(128, 128, 64, warps=8, stages=4)
-_MANY_UNSEGMENTED = _Tiling(128, 256, 64, warps=8, stages=3)  # one accumulator leaves room for more rows
+_MANY_UNSEGMENTED = _Tiling(256, 128, 64, warps=8, stages=3)  # one accumulator leaves room for more outputs
 
 
 @triton.jit
