@@ -65,7 +65,7 @@ def batches(runner: ModelRunner, vocab_size: int) -> Iterator[tuple[ForwardBatch
         slots = torch.tensor([span.run.allocation.slot for span in spans], dtype=torch.int32, device="cuda")
         positions, ids = runner.cursors.read(slots)
         inputs = DecodeInputs(Rows.build(positions=positions, slots=slots), ids)
-        yield ForwardBatch.decode(inputs, len(runner.model.stages), CONTEXT + 1), SideStreams()
+        yield ForwardBatch.decode(inputs, len(runner.model.stages), CONTEXT + 1), SideStreams(deferred=True)
     for size in (CHUNK // 8, CHUNK // 2, CHUNK):
         prefill = next(steps.prefills(runner, vocab_size, size, "off"))
         yield ForwardBatch.mixed(prefill, None, vocab_size, runner.pools.device), Streams()

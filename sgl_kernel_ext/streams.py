@@ -1,9 +1,10 @@
 """Running independent ops side by side."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch.cuda.streams import Event, Stream
@@ -29,22 +30,35 @@ class Streams:
 
 
 @dataclass(eq=False)
-class _Fork:
-    work: object  # which keeps its inputs' memory from being reused
-    side: int
+class _Fork(Generic[T]):
+    work: Callable[[], T]  # which keeps its inputs' memory from being reused
+    side: Stream
     origin: Stream
-    done: Event
+    forked: Event
+    kept: list[torch.UntypedStorage]  # see `SideStreams._results`
+
+    @functools.cached_property
+    def launched(self) -> tuple[T, Event]:
+        """The work's result, and the event of its end."""
+        self.side.wait_event(self.forked)
+        with torch.cuda.stream(self.side):
+            return self.work(), self.side.record_event()
 
 
 class SideStreams(Streams):
     """Runs forked work on other streams, which pays when each op is too small to fill the GPU.
 
-    In a graph, the kernel after a join loses its early launch. So one join takes in all earlier forks too.
+    A join takes in all earlier forks too.
+
+    For graphs, work is `deferred`: it still follows only what preceded its fork, but is captured at its join. The
+    kernel after the join gets its early launch (PDL) only if the main branch was captured first.
     """
 
-    def __init__(self, count: int = 8) -> None:
-        self._streams = [torch.cuda.Stream() for _ in range(count)]
-        self._out: list[_Fork] = []
+    def __init__(self, count: int = 8, *, deferred: bool = False) -> None:
+        self._streams, self._deferred = [torch.cuda.Stream() for _ in range(count)], deferred
+        self._out: list[_Fork[Any]] = []
+        # Kernels after a fork may still read these, so its work must not get their memory, however late it allocates.
+        self._results = weakref.WeakSet[torch.UntypedStorage]()
 
     @functools.cached_property
     def background(self) -> Streams:
@@ -52,24 +66,32 @@ class SideStreams(Streams):
 
     def fork(self, work: Callable[[], T]) -> Callable[[], T]:
         # The allocator keeps each stream's memory apart, so the same work should come back to the same stream.
-        index = min(set(range(len(self._streams))) - {each.side for each in self._out}, default=0)
-        side, origin = self._streams[index], torch.cuda.current_stream()
-        side.wait_stream(origin)
-        with torch.cuda.stream(side):
-            result = work()
-        self._out.append(fork := _Fork(work, index, origin, side.record_event()))
+        free = [side for side in self._streams if all(each.side is not side for each in self._out)]
+        origin = torch.cuda.current_stream()
+        fork = _Fork(work, (free or self._streams)[0], origin, origin.record_event(), [])
+        self._out.append(fork)
+        if self._deferred and free:
+            fork.kept += self._results
+        else:
+            self._launch(self._out)
+        return functools.partial(self._join, fork)
 
-        def join() -> T:
-            self._join(fork)
-            return result
+    def _launch(self, forks: list[_Fork[Any]]) -> None:
+        for fork in forks:
+            result, _ = fork.launched
+            fork.kept.clear()
+            parts = result if isinstance(result, tuple) else (result,)
+            self._results.update(part.untyped_storage() for part in parts if isinstance(part, torch.Tensor))
 
-        return join
-
-    def _join(self, fork: _Fork) -> None:
+    def _join(self, fork: _Fork[T]) -> T:
+        earlier = self._out[: self._out.index(fork) + 1] if fork in self._out else []
+        self._launch(earlier)
+        result, done = fork.launched
         if (current := torch.cuda.current_stream()) != fork.origin:
-            current.wait_event(fork.done)
-        elif fork in self._out:
-            ending = [each for each in self._out[: self._out.index(fork) + 1] if each.origin == current]
+            current.wait_event(done)
+        else:
+            ending = [each for each in earlier if each.origin == current]
             self._out = [each for each in self._out if each not in ending]
             for last in {each.side: each for each in ending}.values():
-                current.wait_event(last.done)
+                current.wait_event(last.launched[1])
+        return result

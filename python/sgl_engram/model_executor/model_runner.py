@@ -83,7 +83,7 @@ class ModelRunner:
     def capture_graphs(self, decode_buckets: Sequence[int], stage_buckets: Sequence[int]) -> None:
         """Either kind is left out if it has no buckets."""
         with capturing():
-            self.graph_pool, streams = (pool := torch.cuda.graph_pool_handle()), SideStreams()
+            self.graph_pool, streams = (pool := torch.cuda.graph_pool_handle()), SideStreams(deferred=True)
             if stage_buckets:
                 self.stage_graphs = StageGraphs(self.model, self.pools, stage_buckets, pool, self.dividing)
             if decode_buckets:
