@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sgl_kernel_ext.formats import Q4C, Q4I, Q8, RecordFormat
 from sgl_kernel_ext.ops import CHAIN_NAMES, OP_NAMES, Ops
+from sgl_kernel_ext.reference.expert_cache import NOWHERE, Arrivals
 from sgl_kernel_ext.reference.indexer import seen_columns
 from sgl_kernel_ext.reference.moe import among, routing_scores
 from sgl_kernel_ext.reference.plain_moe import SortedRoutes, routes_by_expert, softmax_scores
@@ -135,6 +136,8 @@ class Shadow:
             return _compare_stored_experts(comparison, kernel, *args)
         if name == "rotate_and_store":
             return _compare_rotation(comparison, kernel, args)
+        if isinstance(args[-1], Arrivals):
+            return _compare_arriving_experts(comparison, kernel, args)
         expected, exact = reference(*given), reference(*(_map_tensors(arg, _widen) for arg in given))
         result = kernel(*args)
         if name == "window_records":
@@ -172,6 +175,17 @@ def _compare_stored_experts(
     kernel(stored, pool, slots)
     for expert, slot in enumerate(slots[slots >= 0].tolist()):
         comparison.add(pool.values(slot), *[stored.values(expert)] * 2)
+
+
+def _compare_arriving_experts(comparison: Comparison, kernel: Callable[..., Tensor], args: tuple[Any, ...]) -> Tensor:
+    """The kernel goes first, since the reference would fill the slots for it."""
+    x, chosen, weights, up, down, *rest, arrivals = args
+    result, (slots, _, records) = kernel(*args), arrivals.copies[:, arrivals.copies[0] != NOWHERE]
+    for held, recorded in zip(_tensors([up, down]), arrivals.records, strict=True):
+        comparison.mismatches += not torch.equal(_bits(held[slots]), _bits(recorded[records]))
+    expected = (Ops.experts(inputs, chosen, weights, up, down, *rest) for inputs in (x, _widen(x)))
+    _compare_experts(comparison, args, result, *expected)
+    return result
 
 
 def _compare_rotation(comparison: Comparison, kernel: Callable[..., Tensor], args: tuple[Any, ...]) -> Tensor:

@@ -11,12 +11,12 @@ from math import ceil
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.cuda.streams import Event
 
 from sgl_kernel_ext.hopper.device import aligned, multiprocessors
 from sgl_kernel_ext.hopper.expert_layout import STEP, StripedExperts
 from sgl_kernel_ext.hopper.launch import Library
 from sgl_kernel_ext.ops import Shapes
+from sgl_kernel_ext.reference.expert_cache import Arrivals
 
 
 class _Tiling(NamedTuple):
@@ -47,6 +47,14 @@ def _tiling(routes: float, count: int, up: StripedExperts) -> _Tiling:
     return _NARROW if routes <= _MAX_NARROW_MEAN * count else _WIDE
 
 
+def _arriving(arrivals: Arrivals | None) -> dict[str, Tensor | None]:
+    names = ["copies", *(f"recorded_{gemm}_{part}" for gemm in ("up", "down") for part in ("strips", "factors"))]
+    if arrivals is None:
+        return dict.fromkeys(names)
+    records = (each.view(len(each), -1) for each in arrivals.records)
+    return dict(zip(names, [arrivals.copies.contiguous(), *records], strict=True))
+
+
 def experts(
     x: Tensor,
     chosen: Tensor,
@@ -57,7 +65,7 @@ def experts(
     first: int,
     total: int,
     places: Tensor | None = None,
-    down_ready: Event | None = None,
+    arrivals: Arrivals | None = None,
 ) -> Tensor:
     (rows, hidden), top_k, routes = x.shape, chosen.shape[1], chosen.numel()
     out = x.new_empty(rows, top_k, hidden)
@@ -77,13 +85,13 @@ def experts(
         up_factors=up.scales,
         down_strips=down.codes,
         down_factors=down.scales,
+        **_arriving(arrivals),
         plan=chosen.new_empty((1 + tiles) * _RECORD),
         slots=chosen.new_empty(routes),
         codes=up.codes.new_empty(max(up.codes.shape[1], down.codes.shape[1]), slots, STEP),
         routes=chosen.new_empty(slots, _RECORD),
         inner=x.new_empty(routes, down.inputs),
         out=out,
-        down_ready=down_ready.cuda_event if down_ready else 0,
         first_expert=first,
         tiles=tiles,
         multiprocessors=multiprocessors(x.device),

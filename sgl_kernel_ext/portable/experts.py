@@ -6,11 +6,12 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.cuda.streams import Event
 
+from sgl_kernel_ext.portable.expert_cache import copy_experts
 from sgl_kernel_ext.portable.formats import to_bf16
 from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.portable.packed_gemm import Tiling, multiply, pitch, stage
+from sgl_kernel_ext.reference.expert_cache import Arrivals
 from sgl_kernel_ext.weights import Fp4Experts
 
 _SCAN = tl.constexpr(1024)  # routes or inputs that `_prepare` handles at once
@@ -181,8 +182,10 @@ def experts(
     first: int,
     total: int,
     places: Tensor | None = None,
-    down_ready: Event | None = None,
+    arrivals: Arrivals | None = None,
 ) -> Tensor:
+    if arrivals:
+        arrivals.copy_into(up, down, copy_experts)
     (rows, hidden), top_k, routes = x.shape, chosen.shape[1], chosen.numel()
     count, inner = len(up.codes if places is None else places), up.codes.shape[1] // 2
     counts, lists = chosen.new_empty(count), chosen.new_empty(count, routes)
@@ -221,6 +224,4 @@ def experts(
         num_warps=2,
         **options(inner),
     )
-    if down_ready:
-        down_ready.wait()
     return gemm(activations, 1, down, inner).view(rows, top_k, hidden)

@@ -5,7 +5,7 @@ neither. Its worth is how often rows have chosen it, lately and in the long run.
 still ranks experts when one step uses more of them than there are slots.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -50,6 +50,17 @@ class Moves(NamedTuple):
 
     copies: Tensor  # [3, most], for every miss: its slot, the record that saves what was there, and its own record
     reads: Tensor  # [2, most], for those without a record: the slot and the expert. They must follow the copies
+
+
+class Arrivals(NamedTuple):
+    """Copies that the `experts` op is to make, so that a kernel can multiply the weights as they arrive."""
+
+    records: Sequence[Tensor]  # the up matrices' codes and scales, and then the down matrices'
+    copies: Tensor  # of `Moves`. Each is of a chosen expert that has a record, and saves nothing
+
+    def copy_into(self, up: Fp4Experts, down: Fp4Experts, copy: Callable[..., None]) -> None:
+        """All at once, by a `copy_experts`."""
+        copy([up.codes, up.scales, down.codes, down.scales], self.records, self.copies)
 
 
 def admit_experts(chosen: Tensor, own: range, base: int, directory: Directory, counts: Tensor, scored: bool) -> Moves:

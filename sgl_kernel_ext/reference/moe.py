@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
 from sgl_kernel_ext.formats import q8
+from sgl_kernel_ext.reference.expert_cache import Arrivals, copy_experts
 from sgl_kernel_ext.reference.linear import worth_widening
 from sgl_kernel_ext.weights import Fp4Experts
 
@@ -115,7 +116,7 @@ def experts(
     first: int,
     total: int,
     places: Tensor | None = None,
-    down_ready: torch.cuda.Event | None = None,
+    arrivals: Arrivals | None = None,
 ) -> Tensor:
     """Each chosen expert's weighted output, [rows, top_k, width]. The weight enters before `down`'s rounding.
 
@@ -123,11 +124,11 @@ def experts(
     NaN. There are `total` experts to choose from, which tells a kernel how much work to expect.
 
     With `places`, int32 [experts], those are the experts from `first` on, and it says where in `up` and `down` each
-    chosen one is. The kernel before this op may still be writing it, and the weights. Another stream may be writing
-    `down` until `down_ready`.
+    chosen one is. The kernel before this op may still be writing it, and the weights. The op puts `arrivals` in their
+    places itself.
     """
-    if down_ready:
-        down_ready.wait()
+    if arrivals:
+        arrivals.copy_into(up, down, copy_experts)
     outputs = x.new_full((chosen.numel(), x.shape[1]), torch.nan)
     inputs = q8(up.input_block).round(x).float()
     ids, routes = chosen.flatten().sort(stable=True)  # a search for each expert would wait for the GPU each time

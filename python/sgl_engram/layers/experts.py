@@ -80,8 +80,8 @@ class CachedExperts:
         return chosen.where(step.rows.slots[:, None] != step.pools.padding_slot, NO_EXPERT)
 
     def __call__(self, rows: RoutedRows, shared: Callable[[], Tensor]) -> ExpertOutputs:
-        ops, spec, (up, down, places, down_ready) = self._ops, self._spec, self._fetch(rows.chosen)
-        outputs = ops.experts(*rows, up, down, spec.swiglu_limit, spec.own.start, spec.total, places, down_ready)
+        ops, spec, (up, down, places, arrivals) = self._ops, self._spec, self._fetch(rows.chosen)
+        outputs = ops.experts(*rows, up, down, spec.swiglu_limit, spec.own.start, spec.total, places, arrivals)
         return ExpertOutputs(outputs, rows.chosen, spec.own, shared())
 
 

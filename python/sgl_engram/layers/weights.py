@@ -15,6 +15,7 @@ from sgl_engram.distributed.groups import Parallel
 from sgl_engram.layers.mapped_files import MappedMatrix
 from sgl_kernel_ext.formats import Q4I, Q8
 from sgl_kernel_ext.ops import Ops
+from sgl_kernel_ext.reference.expert_cache import Arrivals
 from sgl_kernel_ext.weights import Fp4Experts, Fp8Weight, lasting_empty
 
 Packing = Literal["fp8 codes", "fp8 scales", "fp4 codes", "fp4 scales", "table codes", "table scales"]
@@ -127,7 +128,7 @@ class Fetched(NamedTuple):
     up: Fp4Experts
     down: Fp4Experts
     places: Tensor
-    down_ready: torch.cuda.Event | None  # the current stream must wait for it before the next fetch
+    arrivals: Arrivals | None  # the op must be called, or these never reach their places
 
 
 Fetch = Callable[[Tensor], Fetched]  # has the experts brought that rows have chosen

@@ -12,6 +12,7 @@ constexpr int PLAN_THREADS = 1024;
 constexpr int MANY_ROUTES = 8192;  // beyond it, starting a block for each takes longer than a rank's own routes do
 constexpr int ROUTES_PER_PLANNER = 2560;
 constexpr int MAX_PLANNERS = 64;
+constexpr int COPIERS = 16, COPIER_THREADS = 1024;  // 256 KB in flight, which is 5 us of PCIe 5.0
 constexpr int UP_PREFETCH_STRIPS = 4, DOWN_PREFETCH_STRIPS = 3;  // in all, about what memory delivers in 2 us
 
 __host__ __device__ constexpr int padded(int width) { return round_up(width, STEP); }
@@ -19,7 +20,7 @@ __host__ __device__ constexpr int padded(int width) { return round_up(width, STE
 // The start of each matrix that the first row chose. Spare blocks fetch it into L2, which keeps the memory busy
 // while a GEMM waits for its inputs.
 struct Prefetch {
-  const Strip* strips;
+  Matrices matrices;
   int strips_per_expert;
   int share;  // strips of each matrix for one block
 
@@ -28,7 +29,7 @@ struct Prefetch {
     for (int rank = threadIdx.x; rank < routing.top_k && count > 0; rank += blockDim.x) {
       const int expert = routing.expert_of(rank);
       if (routing.is_local(expert))
-        tma_prefetch_l2(strips + int64_t(routing.place_of(expert)) * strips_per_expert + first, count * sizeof(Strip));
+        tma_prefetch_l2(matrices[routing.place_of(expert)].strips + first, count * sizeof(Strip));
     }
   }
 };
@@ -133,6 +134,31 @@ __global__ void __launch_bounds__(INNER_THREADS)
   }
 }
 
+template <typename T>
+__device__ __forceinline__ void copy_by_grid(T* to, const T* from, int count) {
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < count * sizeof(T) / 16; i += gridDim.x * blockDim.x)
+    reinterpret_cast<uint4*>(to)[i] = __ldcg(reinterpret_cast<const uint4*>(from) + i);
+}
+
+template <typename Thread>
+__device__ __forceinline__ void fetch_matrix(const Gemm& gemm, const Tile& tile) {
+  const Matrix to = gemm.matrices[tile.expert], from = gemm.records[tile.record];
+  copy_by_grid(to.strips, from.strips, Thread::STEPS * Thread::STRIPS);
+  copy_by_grid(to.factors, from.factors, Thread::STRIPS);
+}
+
+// Fetches the arriving experts that the GEMMs will not.
+__global__ void __launch_bounds__(COPIER_THREADS) expert_arrivals(Gemm up, Gemm down) {
+  pdl_launch_dependents();
+  pdl_wait();
+  for (int index = 0, count = up.plan->tile_count; index < count; ++index) {
+    const Tile tile = up.plan->tiles[index];
+    if (tile.record == NOWHERE || tile.streams_in()) continue;
+    fetch_matrix<GemmThread<HIDDEN, 2 * INNER, true>>(up, tile);
+    fetch_matrix<GemmThread<INNER, HIDDEN, false>>(down, tile);
+  }
+}
+
 template <int INPUTS, int OUTPUTS, bool ACTIVATED>
 int launch_gemm(const Gemm& gemm, int tiles, int multiprocessors, cudaStream_t stream) {
   using Thread = GemmThread<INPUTS, OUTPUTS, ACTIVATED>;
@@ -147,17 +173,21 @@ struct ExpertsArgs {
   Unaligned<const int, 1> chosen;  // [routes]
   Unaligned<const float, 1> weights;
   Optional<Unaligned<const int, 1>> places;
-  Contiguous<const uint8_t, 4> up_strips;
-  Contiguous<const float, 5> up_factors;
-  Contiguous<const uint8_t, 4> down_strips;
-  Contiguous<const float, 5> down_factors;
+  Contiguous<uint8_t, 4> up_strips;
+  Contiguous<float, 5> up_factors;
+  Contiguous<uint8_t, 4> down_strips;
+  Contiguous<float, 5> down_factors;
+  Optional<Unaligned<const int, 2>> copies;  // this and the next four are `Arrivals`, with each record's part flat
+  Optional<Strided<uint8_t, 2>> recorded_up_strips;
+  Optional<Strided<float, 2>> recorded_up_factors;
+  Optional<Strided<uint8_t, 2>> recorded_down_strips;
+  Optional<Strided<float, 2>> recorded_down_factors;
   Contiguous<int, 1> plan;       // with room for `tiles` tiles
   Contiguous<int, 1> slots;      // [routes]
   Contiguous<uint8_t, 3> codes;  // these two are `Quantized`, for one GEMM and then the other
   Contiguous<int, 2> routes;
   Contiguous<bf16, 2> inner;
   Contiguous<bf16, 3> out;
-  int64_t down_ready;  // an event, or 0
   int64_t first_expert;
   int64_t tiles;
   int64_t multiprocessors;
@@ -166,16 +196,18 @@ struct ExpertsArgs {
 
 extern "C" int experts(const ExpertsArgs& a, cudaStream_t stream) {
   const int rows = a.out.size[0], top_k = a.out.size[1], experts = a.places.data ? a.places.size[0] : a.up_strips.size[0];
-  const Routing routing{a.chosen.data, rows * top_k, top_k, int(a.first_expert), experts, a.places.data};
+  const Routing routing{a.chosen.data, rows * top_k,  top_k,         int(a.first_expert),
+                        experts,       a.places.data, a.copies.data, int(a.copies.size[1])};
   const Quantized quantized{a.codes.data, a.routes.as<Route>(), a.codes.size[1]};
   Plan* plan = a.plan.as<Plan>();
   int* slots = a.slots.data;
-  const Gemm up{{a.up_strips.as<const Strip>(), a.up_factors.as<const float4>()},
+  const Gemm up{Matrices::of(a.up_strips, a.up_factors), Matrices::of(a.recorded_up_strips, a.recorded_up_factors),
                 plan, quantized, a.limit, a.inner.as<__nv_bfloat162>()};
-  const Gemm down{{a.down_strips.as<const Strip>(), a.down_factors.as<const float4>()},
+  const Gemm down{Matrices::of(a.down_strips, a.down_factors),
+                  Matrices::of(a.recorded_down_strips, a.recorded_down_factors),
                   plan, quantized, 0, a.out.as<__nv_bfloat162>()};
-  const Prefetch up_prefetch{up.matrices.strips, ceil_div(HIDDEN, STEP) * (2 * INNER / 32), UP_PREFETCH_STRIPS};
-  const Prefetch down_prefetch{down.matrices.strips, ceil_div(INNER, STEP) * (HIDDEN / 32), DOWN_PREFETCH_STRIPS};
+  const Prefetch up_prefetch{up.matrices, ceil_div(HIDDEN, STEP) * (2 * INNER / 32), UP_PREFETCH_STRIPS};
+  const Prefetch down_prefetch{down.matrices, ceil_div(INNER, STEP) * (HIDDEN / 32), DOWN_PREFETCH_STRIPS};
   const int planners = std::min(ceil_div(routing.routes, ROUTES_PER_PLANNER), MAX_PLANNERS);
   const bool short_plan = routing.routes <= MAX_SHORT_ROUTES;
   const bool many = routing.routes > MANY_ROUTES;
@@ -188,11 +220,12 @@ extern "C" int experts(const ExpertsArgs& a, cudaStream_t stream) {
   if (!status)
     status = launch(expert_inputs, inputs, stream, a.x.data, a.x.stride[0], rows, a.weights.data, routing, plan,
                     slots, quantized, up_prefetch);
+  if (!status && a.copies.data && (WIDE || routing.routes > TILE_ROUTES))
+    status = launch(expert_arrivals, {COPIERS, COPIER_THREADS}, stream, up, down);
   if (!status) status = launch_gemm<HIDDEN, 2 * INNER, true>(up, a.tiles, a.multiprocessors, stream);
   if (!status)
     status = launch(many ? expert_inner<8> : expert_inner<1>, inner, stream, a.inner.data, routing, slots, quantized,
                     down_prefetch);
-  if (!status && a.down_ready) status = cudaStreamWaitEvent(stream, cudaEvent_t(a.down_ready));
   if (!status) status = launch_gemm<INNER, HIDDEN, false>(down, a.tiles, a.multiprocessors, stream);
   return status;
 }

@@ -2,6 +2,9 @@
 //
 // A block works through items, each one tile times WARPS strips. One thread streams the weights into a
 // pipeline, another the routes' inputs, and each of WARPS warps multiplies one strip.
+//
+// A tile's expert may still be in host memory. Its weights are then streamed from there, and the warps store
+// them in their place as they pass. So the link stays busy from the first GEMM's start to the second one's end.
 #pragma once
 #include <cuda_bf16.h>
 
@@ -25,7 +28,7 @@ struct Quantized {
 };
 
 struct Gemm {
-  Matrices matrices;
+  Matrices matrices, records;
   Plan* plan;
   Quantized inputs;
   float limit;
@@ -37,7 +40,7 @@ struct Item {
   Tile tile;  // has no routes if the work is over
   int first_strip;
   Mbarrier announced;  // those two are set
-  float4 factors[WARPS][8];
+  Factors factors[WARPS];
   Route routes[TILE_ROUTES];
 };
 
@@ -102,7 +105,9 @@ struct GemmThread {
       int4 fields = {};
       if (index == blockIdx.x || index < count)
         fields = __ldcg(reinterpret_cast<const int4*>(gemm.plan->tiles + index / ITEMS_PER_TILE));
-      const Tile tile = {fields.x, index < count ? fields.y : 0, fields.z, fields.w};
+      Tile tile;
+      memcpy(&tile, &fields, sizeof(tile));
+      if (index >= count) tile.count = 0;
       const int first_strip = index % ITEMS_PER_TILE * WARPS;
       Item& item = shared.items[slot.stage];
       shared.empty[pipe.stage].wait(pipe.parity ^ 1);
@@ -110,9 +115,9 @@ struct GemmThread {
       item.announced.arrive();
       if (tile.count == 0) return;
       const int strips = min(WARPS, STRIPS - first_strip);
-      const int bytes = strips * sizeof(Strip), factor_bytes = strips * sizeof(item.factors[0]);
-      const int64_t expert = tile.expert;
-      const Strip* from = gemm.matrices.strips + expert * STEPS * STRIPS + first_strip;
+      const int bytes = strips * sizeof(Strip), factor_bytes = strips * sizeof(Factors);
+      const Matrix matrix = tile.streams_in() ? gemm.records[tile.record] : gemm.matrices[tile.expert];
+      const Strip* from = matrix.strips + first_strip;
 #pragma unroll 1
       for (int step = 0; step < STEPS; ++step, from += STRIPS, pipe.advance()) {
         Mbarrier& full = shared.full[pipe.stage];
@@ -122,8 +127,7 @@ struct GemmThread {
           tma_load_evict_first(shared.strips[pipe.stage], from, bytes, full);
         else
           tma_load(shared.strips[pipe.stage], from, bytes, full);
-        if (step == 0)
-          tma_load(item.factors, gemm.matrices.factors + (expert * STRIPS + first_strip) * 8, factor_bytes, full);
+        if (step == 0) tma_load(item.factors, matrix.factors + first_strip, factor_bytes, full);
       }
     }
   }
@@ -157,6 +161,18 @@ struct GemmThread {
     });
   }
 
+  // Stores a warp's strip of an arriving expert in its place, and waits until the stage may be filled again.
+  // A full stage has its inputs, so the earlier kernels have ended.
+  __device__ __forceinline__ void keep_strip(const Item& item, int step, int stage, int warp) {
+    const Matrix place = gemm.matrices[item.tile.expert];
+    const int strip = item.first_strip + warp;
+    if (strip >= STRIPS) return;
+    tma_store(place.strips + step * STRIPS + strip, &shared.strips[stage][warp], sizeof(Strip));
+    if (step == 0) tma_store(place.factors + strip, item.factors[warp], sizeof(Factors));
+    tma_store_commit();
+    step + 1 < STEPS ? tma_store_wait_read() : tma_store_wait();
+  }
+
   // Starts the registers' life here, at no cost.
   template <int COUNT>
   __device__ __forceinline__ static void leave_undefined(float (&partial)[COUNT]) {
@@ -178,10 +194,11 @@ struct GemmThread {
   // Each group of MMAs runs while the next group's weights are dequantised. None runs across the loop's end: the
   // compiler would reserve its registers throughout the kernel, for each N, and then run the MMAs one by one.
   template <int N>
-  __device__ __forceinline__ void accumulate(float (&sums)[2][N / 2], int warp, int lane) {
+  __device__ __forceinline__ void accumulate(float (&sums)[2][N / 2], const Item& item, int warp, int lane) {
     constexpr int GROUP = N <= 32 ? 4 : 2;  // as many as the registers allow
     constexpr bool BY_HALVES = N > 80;
     const int zero = BY_HALVES ? gridDim.y - 1 : 0;  // if ptxas knew it, it would give each half an array of its own
+    const bool keeps = item.tile.streams_in();
     float by_turns[N / 2] = {};
     Dequantizer<GROUP> weights;
     shared.full[pipe.stage].wait(pipe.parity);
@@ -215,6 +232,10 @@ struct GemmThread {
         if (BY_HALVES && first + GROUP == 4) promote(sums[0], by_turns);
       }
       wgmma_wait<0>();
+      if (keeps) {
+        if (lane == 0) keep_strip(item, step, stage, warp);
+        __syncwarp();
+      }
       if (lane == 0) shared.empty[stage].arrive();
       if (!BY_HALVES) promote(sums[0], partials[0]);
       promote(sums[1], BY_HALVES ? by_turns : partials[1]);
@@ -254,7 +275,7 @@ struct GemmThread {
     if constexpr (N > GRANULE)
       if (count <= N - GRANULE) return multiply_item<N - GRANULE>(item, count, warp);
     float sums[2][N / 2] = {};
-    accumulate<N>(sums, warp, fresh_lane());
+    accumulate<N>(sums, item, warp, fresh_lane());
     if (STRIPS % WARPS == 0 || item.first_strip + warp < STRIPS) store<N>(sums, item, count, warp);
   }
 

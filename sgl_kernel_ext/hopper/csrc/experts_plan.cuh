@@ -11,12 +11,17 @@ constexpr int GRANULE = WIDE ? 16 : 8;   // a GEMM's width is a multiple of this
 
 constexpr int MAX_SHORT_ROUTES = 32;
 constexpr int NO_SLOT = -1;  // of a route whose expert is elsewhere
+constexpr int NOWHERE = -1;  // as in reference/expert_cache.py
 
 struct alignas(16) Tile {
   int expert;  // its place among the matrices
-  int count;
-  int alone;  // the expert has no other tile
+  int record;  // in its first tile, where in host memory an expert is that has yet to arrive. Otherwise NOWHERE
   int first_slot;
+  short count;
+  bool alone;  // the expert has no other tile
+
+  // Whether the GEMMs fetch the expert. A wide one has no registers to spare, and several would each fetch it again.
+  __device__ __forceinline__ bool streams_in() const { return !WIDE && alone && record != NOWHERE; }
 };
 
 struct Plan {
@@ -36,11 +41,19 @@ struct Routing {
   int top_k;
   int first_expert, experts;  // those that are here
   const int* places;          // of each among the matrices; null if they are in order
+  const int* copies;          // [3][most_copies], as in `Moves`: the places that are yet to be filled
+  int most_copies;
 
   // A route's expert, counted from the first that is here.
   __device__ __forceinline__ int expert_of(int route) const { return __ldcg(chosen + route) - first_expert; }
   __device__ __forceinline__ bool is_local(int expert) const { return unsigned(expert) < unsigned(experts); }
   __device__ __forceinline__ int place_of(int expert) const { return places ? __ldcg(places + expert) : expert; }
+
+  __device__ __forceinline__ int record_for(int place) const {
+    for (int copy = 0; copy < most_copies && copies[copy] != NOWHERE; ++copy)
+      if (copies[copy] == place) return copies[2 * most_copies + copy];
+    return NOWHERE;
+  }
 
   // The block calls visit(route, expert) for the local routes from `begin` up to `end`, with many loads in flight.
   template <typename Visit>
@@ -77,9 +90,10 @@ __device__ __forceinline__ void lay_out_tiles(const Routing& routing, ExpertCoun
     if (count == 0) continue;
     counts[expert].first_slot = first_slot;
     const int granules = ceil_div(count, GRANULE), place = write ? routing.place_of(expert) : 0;
+    const int record = write ? routing.record_for(place) : NOWHERE;
     for (int i = 0, from = 0; write && i < tiles; ++i) {
       const int to = min(granules * (i + 1) / tiles * GRANULE, count);
-      plan->tiles[first + i] = {place, to - from, tiles == 1, first_slot + from};
+      plan->tiles[first + i] = {place, i == 0 ? record : NOWHERE, first_slot + from, short(to - from), tiles == 1};
       from = to;
     }
   }
@@ -97,9 +111,11 @@ __device__ __forceinline__ int make_short_plan(const Routing& routing, Plan* pla
   const int slot = __shfl_sync(ALL_LANES, warp_inclusive_sum(slots) - slots, __ffs(peers) - 1) + place;
   const uint32_t openers = __ballot_sync(ALL_LANES, opens);
   if (plan && route == 0) plan->start(__popc(openers));
-  if (plan && opens)
-    plan->tiles[__popc(openers & earlier)] = {routing.place_of(expert), min(count - place, TILE_ROUTES),
-                                              count <= TILE_ROUTES, slot};
+  if (plan && opens) {
+    const int matrix = routing.place_of(expert), record = place == 0 ? routing.record_for(matrix) : NOWHERE;
+    const short own = min(count - place, TILE_ROUTES);
+    plan->tiles[__popc(openers & earlier)] = {matrix, record, slot, own, count <= TILE_ROUTES};
+  }
   return local ? slot : NO_SLOT;
 }
 

@@ -11,9 +11,27 @@ struct Strip {
   uint8_t shifts[32][2];  // [lane][half]: a nibble for each of its two blocks
 };
 
+using Factors = float4[8];  // of a strip: those of the four outputs that each quad of lanes shares
+
+struct Matrix {
+  Strip* strips;     // [steps][strips]
+  Factors* factors;  // [strips]
+};
+
 struct Matrices {
-  const Strip* strips;    // [experts][steps][strips]
-  const float4* factors;  // [experts][strips][8]: those of the four outputs that a quad of lanes shares
+  uint8_t* strips;
+  float* factors;
+  int64_t strips_stride, factors_stride;
+
+  template <typename Strips, typename Scales>
+  static Matrices of(const Strips& strips, const Scales& factors) {
+    return {strips.data, factors.data, strips.stride[0], factors.stride[0]};
+  }
+
+  __device__ __forceinline__ Matrix operator[](int index) const {
+    return {reinterpret_cast<Strip*>(strips + index * strips_stride),
+            reinterpret_cast<Factors*>(factors + index * factors_stride)};
+  }
 };
 
 // The e4m3 codes of the eight e2m1 magnitudes times 2^(shift - 5).

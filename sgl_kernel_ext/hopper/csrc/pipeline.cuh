@@ -122,6 +122,13 @@ __device__ __forceinline__ void tma_copy_to_peer(const void* from, int bytes, Mb
                : "memory");
 }
 
+// A 1-D TMA copy to global memory.
+__device__ __forceinline__ void tma_store(void* to, const void* from, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(shared_address(from)),
+               "r"(bytes)
+               : "memory");
+}
+
 __device__ __forceinline__ void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until this thread's committed stores have read their shared memory.

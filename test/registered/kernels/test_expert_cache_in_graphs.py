@@ -55,7 +55,9 @@ class TestRealWidths(unittest.TestCase):
         self.check(kernels="portable")
 
     def test_in_a_shadow_run(self):
-        replies(self.folder, from_disk(2 * EXPERTS, 20), wrap_ops=(shadow := Shadow()), disable_cuda_graph=True)
+        shadow = Shadow()
+        for config in (from_disk(2 * EXPERTS, 20), from_host(2 * EXPERTS)):
+            replies(self.folder, config, wrap_ops=shadow, disable_cuda_graph=True)
         self.assertEqual(shadow.failures(), [])
         self.assertLess({"admit_experts", "copy_experts", "store_experts"}, {op for op, _ in shadow.comparisons})
 

@@ -8,11 +8,13 @@ from testkit.kernels import DEVICE
 
 import torch
 
+from sgl_engram.layers.expert_cache.host_records import HostRecords
 from sgl_kernel_ext.formats import Q4I, decode_e8m0
 from sgl_kernel_ext.hopper import expert_layout
 from sgl_kernel_ext.hopper import experts as hopper
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.portable import experts as portable
+from sgl_kernel_ext.reference.expert_cache import NOWHERE, Arrivals
 from sgl_kernel_ext.reference.moe import NO_EXPERT
 from sgl_kernel_ext.shadow import Comparison
 from sgl_kernel_ext.table import PORTABLE
@@ -106,6 +108,26 @@ class ExpertCases:
             chosen = ranks + (ranks == 2)  # none takes the expert that has no place
             found = replayed(self.ops.experts, x, chosen + 8, weights, *layer.prepared, LIMIT, 8, 12, places)
             self.assertTrue(torch.equal(found, layer(x, places[chosen], weights)))
+
+    def test_arrivals_give_the_same_bits_and_end_up_in_their_places(self):
+        """Experts 1 and 3 arrive from records in host memory, 0 is in its place, and 2 is chosen by nobody."""
+        layer, places = Layer(self.ops, *self.odd, 4), torch.tensor([2, 3, 1, 0], dtype=torch.int32, device=DEVICE)
+        tensors = [tensor for weight in layer.prepared for tensor in (weight.codes, weight.scales)]
+        records = HostRecords(4, tensors, places.device).for_kernels
+        for record, tensor in zip(records, tensors, strict=True):
+            record.copy_(tensor.roll(1, 0))
+        copies = places.new_tensor([[3, 0, NOWHERE], [NOWHERE] * 3, [2, 0, NOWHERE]])
+        # On Hopper, these rows give the arrivals one tile or several, of each width.
+        for rows, total in [(1, 4), *[(6, 4), (10, 40), (11, 4), (32, 4), (40, 40), (40, 4), (300, 4)] * ON_GPU]:
+            x, ranks, weights = make_routes(rows, self.odd[0], 3, 3)
+            chosen, pool = ranks + (ranks == 2), [weight.resized(4) for weight in layer.prepared]
+            slots = [tensor for weight in pool for tensor in (weight.codes, weight.scales)]
+            for slot, tensor in zip(slots, tensors, strict=True):
+                slot.fill_(7)[2] = tensor[0]
+            found = self.ops.experts(x, chosen, weights, *pool, LIMIT, 0, total, places, Arrivals(records, copies))
+            self.assertTrue(torch.equal(found, layer(x, chosen, weights)), rows)
+            for slot, tensor in zip(slots, tensors, strict=True):
+                self.assertTrue(torch.equal(slot[[2, 3, 0]], tensor[[0, 1, 3]]) and (slot[1] == 7).all(), rows)
 
     def test_terms_that_agree_in_sign(self):
         """Tensor cores truncate, which takes several percent off a long sum of such terms."""

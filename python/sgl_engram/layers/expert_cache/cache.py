@@ -105,7 +105,7 @@ class ExpertCache:
             self._lent, locked[lent] = 0, 0
 
     def _fetch(self, layer: int, own: range, chosen: Tensor) -> Fetched:
-        tiers, experts, down_ready = self.tiers, self._layers[layer], None
+        tiers, experts, arrivals = self.tiers, self._layers[layer], None
         if layer in self._staged:
             self._ops.admit_experts(chosen, own, experts.start, tiers.directory, self._uncounted, True)
             self._staged[layer]()
@@ -117,8 +117,8 @@ class ExpertCache:
             if self._may_wait:
                 self._start_copies(moves)()
             else:
-                down_ready = tiers.move(moves)
-        return Fetched(tiers.pool.up, tiers.pool.down, tiers.directory.slot_of[experts], down_ready)
+                arrivals = tiers.move(moves)
+        return Fetched(tiers.pool.up, tiers.pool.down, tiers.directory.slot_of[experts], arrivals)
 
     def _stage_waiting(self) -> None:
         while self._waiting and self._has_room(self._waiting[0]):

@@ -13,11 +13,11 @@ from sgl_engram.layers.expert_cache.disk import DiskReader
 from sgl_engram.layers.expert_cache.host_records import HostRecords
 from sgl_engram.layers.expert_cache.pool import SlotPool
 from sgl_engram.layers.weights import PackedSpec, Weights, WeightSource
-from sgl_kernel_ext.reference.expert_cache import NOWHERE, Directory, Moves
+from sgl_kernel_ext.reference.expert_cache import NOWHERE, Arrivals, Directory, Moves
 
 Layer = tuple[PackedSpec, PackedSpec]  # up and down
 
-_UP, _DOWN, _CODES, _SCALES = slice(2), slice(2, 4), slice(0, 4, 2), slice(1, 4, 2)  # among an expert's tensors
+_CODES, _SCALES = slice(0, 4, 2), slice(1, 4, 2)  # among an expert's tensors
 _BATCH_BYTES = 128 << 20  # of experts that are on their way through the device as they are loaded
 
 
@@ -34,8 +34,6 @@ class Tiers:
         self._record_codes = list(zip(*self._host.for_copy_engine[_CODES], strict=True)) if self._host else []
         buffers = placement.read_buffers
         self.disk = DiskReader(self.pool, layers[0], buffers, sizes.per_layer) if buffers else None
-        self._side = torch.cuda.Stream(device) if device.type == "cuda" and not self.disk else None
-        self._in_use: Tensor | None = None  # by the side stream, so its memory must not be reused yet
         self.directory = Directory.empty(sizes.count, placement.gpu_experts, records if self.disk else 0, device)
         if self.disk:
             assert weights.files is not None
@@ -43,26 +41,15 @@ class Tiers:
             self.disk.repoint(*map(weights.files.map, names))
             weights.follow_files(names, self.disk.repoint, self.disk.check)
 
-    def move(self, moves: Moves) -> torch.cuda.Event | None:
-        """By kernels, so that a graph can do it. Down matrices may be on their way until the event returned."""
-        if self._side:
-            return self._copy_down_aside(moves.copies, self._side)
+    def move(self, moves: Moves) -> Arrivals | None:
+        """By kernels, so that a graph can do it. What is returned is left to the experts' op."""
+        if self._host and not self.disk:
+            return Arrivals(self._host.for_kernels, moves.copies)
         finish = self.disk.start(moves.reads) if self.disk else None
         self._copy_by_kernel(moves.copies)
         if finish:
             finish()
         return None
-
-    def _copy_down_aside(self, copies: Tensor, side: torch.cuda.Stream) -> torch.cuda.Event:
-        """So that the up GEMM runs while the link is still busy."""
-        self._copy_by_kernel(copies, _UP)
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            self._copy_by_kernel(copies, _DOWN)
-            # The down GEMM reads weights before its PDL wait, so an ordinary launch must come between it and the copy.
-            self._in_use = copies.fill_(NOWHERE)
-        copied: torch.cuda.Event = side.record_event()
-        return copied
 
     def copy_scales(self, moves: Moves) -> None:
         """They are too small for the copy engine, which takes 4 us to start on each."""

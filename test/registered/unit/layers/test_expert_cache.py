@@ -49,9 +49,9 @@ def fetch(server, layer, experts):
     names = [[f"layers.{layer}.ffn.experts.0.w1"]]
     chosen = torch.tensor(experts, dtype=torch.int32).to(DEVICE, non_blocking=True)
     fetcher = cache_of(server).fetcher(mock.Mock(PackedSpec, stacks=names), range(EXPERTS))
-    up, down, places, down_ready = fetcher(chosen[:, None])
-    if down_ready:
-        down_ready.wait()
+    up, down, places, arrivals = fetcher(chosen[:, None])
+    if arrivals:
+        arrivals.copy_into(up, down, server.runner.ops.copy_experts)
     found = [tensor[places[chosen]].flatten(1) for tensor in (up.codes, up.scales, down.codes, down.scales)]
     parts = "w1.weight w3.weight w1.scale w3.scale w2.weight w2.scale".split()
     due = [TENSORS[f"layers.{layer}.ffn.experts.{e}.{part}"].view(torch.uint8) for e in experts for part in parts]
