@@ -16,7 +16,7 @@ _NOWHERE, _KEPT = tl.constexpr(reference.NOWHERE), tl.constexpr(reference.KEPT)
 _RECENT_SHIFT, _LASTING_SHIFT = tl.constexpr(reference.RECENT_SHIFT), tl.constexpr(reference.LASTING_SHIFT)
 _RECENT_GAIN, _LASTING_GAIN = tl.constexpr(reference.RECENT_GAIN), tl.constexpr(reference.LASTING_GAIN)
 _HITS, _SAVES, _FETCHES, _READS = (tl.constexpr(index) for index in range(4))  # among the counts
-_PLANNER_WARPS = 16
+_PLANNER_WARPS, _FEW_ROUTES = 16, tl.constexpr(8)
 _COPIERS, _COPIER_WARPS, _COPIED_WORDS = 32, 8, 4096  # 512 KB in flight, which is 10 us of PCIe 5.0
 
 
@@ -25,14 +25,22 @@ def _count_uses(
     chosen: tl.tensor, routes: tl.tensor, first: tl.tensor, count: tl.tensor, uses: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """How many routes chose each expert here, and how many chose one anywhere."""
-    lanes, real, start = tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.int32), 0
-    while start < routes:
-        choice = tl.load(chosen + start + lanes, start + lanes < routes, other=-1)
-        tl.atomic_add(uses + choice - first, 1, (choice >= first) & (choice < first + count), sem="relaxed")
-        real += (choice >= 0).to(tl.int32)
-        start += BLOCK
-    tl.debug_barrier()
-    return tl.where(lanes < count, tl.atomic_xchg(uses + lanes, 0, lanes < count, sem="relaxed"), 0), tl.sum(real)
+    lanes, used, anywhere = tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.int32), tl.zeros([], tl.int32)
+    if routes <= _FEW_ROUTES:  # every thread reads them all, which spares two trips to memory
+        for route in tl.static_range(_FEW_ROUTES):
+            expert = tl.load(chosen + route, route < routes, other=-1)
+            used += (lanes == expert - first).to(tl.int32)
+            anywhere += (expert >= 0).to(tl.int32)
+    else:
+        real, start = tl.zeros([BLOCK], tl.int32), 0
+        while start < routes:
+            choice = tl.load(chosen + start + lanes, start + lanes < routes, other=-1)
+            tl.atomic_add(uses + choice - first, 1, (choice >= first) & (choice < first + count), sem="relaxed")
+            real += (choice >= 0).to(tl.int32)
+            start += BLOCK
+        tl.debug_barrier()
+        used, anywhere = tl.atomic_xchg(uses + lanes, 0, lanes < count, sem="relaxed"), tl.sum(real)
+    return tl.where(lanes < count, used, 0), anywhere
 
 
 @triton.jit
