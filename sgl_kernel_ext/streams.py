@@ -18,7 +18,8 @@ class Streams:
     def fork(self, work: Callable[[], T]) -> Callable[[], T]:
         """Start `work`. The returned function waits for it and gives its result. Other forked work may call that too.
 
-        The caller must wait for it, or for something that it forks later.
+        The caller must wait for it, or for something that it forks later. `work` may be called only then, so its
+        variables must not be rebound meanwhile.
         """
         result = work()
         return lambda: result
@@ -57,7 +58,7 @@ class SideStreams(Streams):
     def __init__(self, count: int = 8, *, deferred: bool = False) -> None:
         self._streams, self._deferred = [torch.cuda.Stream() for _ in range(count)], deferred
         self._out: list[_Fork[Any]] = []
-        # Kernels after a fork may still read these, so its work must not get their memory, however late it allocates.
+        # Of earlier forks. The main branch may read them after a later fork, whose work must not get their memory.
         self._results = weakref.WeakSet[torch.UntypedStorage]()
 
     @functools.cached_property
@@ -69,11 +70,11 @@ class SideStreams(Streams):
         free = [side for side in self._streams if all(each.side is not side for each in self._out)]
         origin = torch.cuda.current_stream()
         fork = _Fork(work, (free or self._streams)[0], origin, origin.record_event(), [])
-        self._out.append(fork)
         if self._deferred and free:
             fork.kept += self._results
         else:
-            self._launch(self._out)
+            self._launch([*self._out, fork])
+        self._out.append(fork)
         return functools.partial(self._join, fork)
 
     def _launch(self, forks: list[_Fork[Any]]) -> None:

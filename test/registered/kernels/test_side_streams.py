@@ -32,7 +32,13 @@ class TestWithoutADevice(unittest.TestCase):
             streams.fork(lambda name=name: launched.append(name))
         self.assertEqual(launched, ["a", "b", "c"])
 
-    def test_a_result_that_outlives_a_fork_keeps_its_memory_until_that_is_joined(self):
+    def test_work_that_fails_harms_no_later_fork(self):
+        streams = SideStreams(1)
+        with self.assertRaises(ZeroDivisionError):
+            streams.fork(lambda: 1 / 0)
+        self.assertEqual(streams.fork(lambda: 2)(), 2)
+
+    def test_a_result_that_outlives_a_fork_keeps_its_memory_until_that_is_launched(self):
         streams = SideStreams(deferred=True)
         view = streams.fork(lambda: (torch.ones(4), None))()[0][1:]
         memory, join = weakref.ref(view.untyped_storage()), streams.fork(lambda: None)
