@@ -1,4 +1,4 @@
-// The routed experts: plan, quantise into slots, the up GEMM, quantise again, the down GEMM.
+// The routed experts: plan, quantise into slots, fetch any arrivals, the up GEMM, quantise again, the down GEMM.
 // Macros: HIDDEN and INNER are the model's widths, and TILE_ROUTES is the most routes in a tile. WARPS and
 // PIPELINE_STAGES shape a GEMM's block (see experts_gemm.cuh).
 #include <algorithm>
@@ -195,7 +195,8 @@ struct ExpertsArgs {
 };
 
 extern "C" int experts(const ExpertsArgs& a, cudaStream_t stream) {
-  const int rows = a.out.size[0], top_k = a.out.size[1], experts = a.places.data ? a.places.size[0] : a.up_strips.size[0];
+  const int rows = a.out.size[0], top_k = a.out.size[1];
+  const int experts = a.places.data ? a.places.size[0] : a.up_strips.size[0];
   const Routing routing{a.chosen.data, rows * top_k,  top_k,         int(a.first_expert),
                         experts,       a.places.data, a.copies.data, int(a.copies.size[1])};
   const Quantized quantized{a.codes.data, a.routes.as<Route>(), a.codes.size[1]};
@@ -220,7 +221,7 @@ extern "C" int experts(const ExpertsArgs& a, cudaStream_t stream) {
   if (!status)
     status = launch(expert_inputs, inputs, stream, a.x.data, a.x.stride[0], rows, a.weights.data, routing, plan,
                     slots, quantized, up_prefetch);
-  if (!status && a.copies.data && (WIDE || routing.routes > TILE_ROUTES))
+  if (!status && a.copies.data && (WIDE || routing.routes > TILE_ROUTES))  // otherwise every arrival streams in
     status = launch(expert_arrivals, {COPIERS, COPIER_THREADS}, stream, up, down);
   if (!status) status = launch_gemm<HIDDEN, 2 * INNER, true>(up, a.tiles, a.multiprocessors, stream);
   if (!status)

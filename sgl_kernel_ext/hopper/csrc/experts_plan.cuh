@@ -15,7 +15,7 @@ constexpr int NOWHERE = -1;  // as in reference/expert_cache.py
 
 struct alignas(16) Tile {
   int expert;  // its place among the matrices
-  int record;  // in its first tile, where in host memory an expert is that has yet to arrive. Otherwise NOWHERE
+  int record;  // the host record of an expert that has yet to arrive, in its first tile only. Otherwise NOWHERE
   int first_slot;
   short count;
   bool alone;  // the expert has no other tile

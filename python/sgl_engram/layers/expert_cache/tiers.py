@@ -42,7 +42,7 @@ class Tiers:
             weights.follow_files(names, self.disk.repoint, self.disk.check)
 
     def move(self, moves: Moves) -> Arrivals | None:
-        """By kernels, so that a graph can do it. What is returned is left to the experts' op."""
+        """So that a graph can do it: by the experts' op if the host keeps every expert, and otherwise by kernels."""
         if self._host and not self.disk:
             return Arrivals(self._host.for_kernels, moves.copies)
         finish = self.disk.start(moves.reads) if self.disk else None
