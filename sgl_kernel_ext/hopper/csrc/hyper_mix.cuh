@@ -31,7 +31,7 @@ struct Fragment {
 
 // Makes COUNT octets of outputs, from octet `first` on.
 //
-// A weight is the sum of two bfloat16 values, to within 2^-18 of it. They take an MMA's upper and lower eight rows.
+// A weight is the sum of two bfloat16 values, to within 2^-17 of it. They take an MMA's upper and lower eight rows.
 template <int COUNT>
 struct Multiplier {
   struct Sums {
