@@ -43,12 +43,12 @@ class Tiers:
 
     def move(self, moves: Moves) -> Arrivals | None:
         """So that a graph can do it: by the experts' op if the host keeps every expert, and otherwise by kernels."""
-        if self._host and not self.disk:
+        if not self.disk:
+            assert self._host
             return Arrivals(self._host.for_kernels, moves.copies)
-        finish = self.disk.start(moves.reads) if self.disk else None
+        finish = self.disk.start(moves.reads)
         self._copy_by_kernel(moves.copies)
-        if finish:
-            finish()
+        finish()
         return None
 
     def copy_scales(self, moves: Moves) -> None:
