@@ -18,5 +18,9 @@ class PartialSum(NamedTuple):
     def mailboxes(self) -> Mailboxes | None:
         return self.group.mailboxes_for(self.part if isinstance(self.part, Tensor) else self.part.shared)
 
+    def terms(self, ops: Ops, mailboxes: Mailboxes | None = None) -> Tensor | ExpertOutputs:
+        """What a kernel is left to sum. It can sum over ranks only through `mailboxes`."""
+        return self.part if mailboxes or self.group.size == 1 else self.total(ops)
+
     def total(self, ops: Ops) -> Tensor:
         return self.group.all_reduce(ops.summed(self.part))

@@ -50,8 +50,7 @@ class Reader:
     def step(self, streams: Tensor, output: PartialSum, mix: Tensor) -> tuple[Tensor, Tensor]:
         """Write the `output` of the sublayer before, which has that `mix`. Returns the streams and this input."""
         mailboxes = output.mailboxes
-        needs_collective = output.group.size > 1 and not mailboxes
-        terms = output.total(self.ops) if needs_collective else output.part
+        terms = output.terms(self.ops, mailboxes)
         return self.ops.sum_and_step(streams, terms, mailboxes, mix, self.norm, self.eps, self.own)
 
     def before_norm(self, streams: Tensor, mix: Tensor) -> Tensor:
@@ -82,7 +81,7 @@ class HyperConnection(Reader):
         """Write the `output` of the sublayer before, which has that `mix`, and read this one's input."""
         few_rows = step.decoding and len(mix) < _MANY_ROWS
         if self.own is None and not few_rows:  # many rows are bound by passes over the streams, and this saves one
-            terms = output.total(self.ops) if output.group.size > 1 else output.part
+            terms = output.terms(self.ops)
             streams, x, own = self.ops.sum_and_advance(residual.streams, terms, mix, self.norm, self.eps, self.weights)
             return residual._replace(streams=streams, x=x, mix=own)
         streams, x = self.step(residual.streams, output, mix)
