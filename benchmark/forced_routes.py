@@ -31,6 +31,7 @@ from sgl_engram.model_executor.available_memory import measure_link_rate
 from sgl_engram.model_executor.memory_plan import MemoryPlan, plan_memory
 from sgl_engram.protocol.channel import SchedulerChannel
 from sgl_engram.scheduler import process
+from sgl_kernel_ext.reference.moe import NO_EXPERT
 from testkit.server import Server, launch_server
 
 HOST_BUFFERS = 64  # 1.2 GB at the published widths, which is far more than any cache on the way holds
@@ -72,22 +73,18 @@ class _Forcing:
 
 def _force_routes(forcing: _Forcing) -> None:
     layers = itertools.cycle(range(len(forcing.table)))  # each model that is built has them all, in order
-    build, run = moe.MixtureOfExperts.__init__, moe.MixtureOfExperts.__call__
-    route = moe.MixtureOfExperts._route
+    build, route = moe.MixtureOfExperts.__init__, moe.MixtureOfExperts._route
 
     def numbered(self: Any, sizes: moe.MoeSizes, weights: Weights) -> None:
         build(self, sizes, weights)
         self.layer = next(layers)
 
-    def with_step(self: Any, *inputs: Any) -> object:
-        self.step = inputs[-1]
-        return run(self, *inputs)
-
     def forced(self: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         own, weights = route(self, *inputs)
-        return forcing.chosen(self.layer, self.step, own), weights
+        chosen = forcing.chosen(self.layer, inputs[-1], own)
+        return chosen if len(own) == 1 else chosen.where(own != NO_EXPERT, NO_EXPERT), weights  # one row is no padding
 
-    mock.patch.multiple(moe.MixtureOfExperts, __init__=numbered, __call__=with_step, _route=forced).start()
+    mock.patch.multiple(moe.MixtureOfExperts, __init__=numbered, _route=forced).start()
 
 
 def serve(args: ServerArgs, channel: SchedulerChannel, rendezvous: Rendezvous) -> None:

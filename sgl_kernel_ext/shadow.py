@@ -209,7 +209,10 @@ def _compare_scores(comparison: Comparison, args: Any, result: Tensor, expected:
 
 
 def _compare_routes(comparison: Comparison, args: Any, result: Any, expected: Any, exact: Any) -> None:
-    _compare_choices(comparison, routing_scores(*args)[1], result, expected, exact)
+    *inputs, padding = args
+    comparison.mismatches += not torch.equal(result[0][padding.mask], expected[0][padding.mask])
+    live = ([part[~padding.mask] for part in routes] for routes in (result, expected, exact))
+    _compare_choices(comparison, routing_scores(*inputs)[1][~padding.mask], *live)
 
 
 def _compare_hash_routes(comparison: Comparison, _args: Any, result: Any, expected: Any, exact: Any) -> None:

@@ -9,7 +9,7 @@ from sgl_kernel_ext.portable.formats import to_bf16
 from sgl_kernel_ext.portable.gemm import segment_count, split_gemm, sum_splits
 from sgl_kernel_ext.portable.launch import pdl_launch, pdl_wait
 from sgl_kernel_ext.portable.linear import blas_dense
-from sgl_kernel_ext.reference.moe import NO_EXPERT, HashRouter, Router
+from sgl_kernel_ext.reference.moe import NO_EXPERT, HashRouter, Padding, Router
 
 _CHOOSERS = 4096  # more programs would take longer to start than to run
 _ELEMENTS = 1024  # of an elementwise kernel's program
@@ -36,12 +36,14 @@ def _greatest(values: tl.tensor, real: tl.tensor, COUNT: tl.constexpr) -> tl.ten
     return real & (keys == _TAKEN)
 
 
-@triton.jit(do_not_specialize=["count", "splits"], do_not_specialize_on_alignment=["in_image"])
+@triton.jit(do_not_specialize=["padding_slot", "count", "splits"], do_not_specialize_on_alignment=["in_image", "slots"])
 def _choose(
     partials: tl.tensor,
     bias: tl.tensor,
     image_bias: tl.tensor,
     in_image: tl.tensor,
+    slots: tl.tensor,
+    padding_slot: int,
     scale: float,
     chosen: tl.tensor,
     weights: tl.tensor,
@@ -59,30 +61,33 @@ def _choose(
     pdl_wait(PDL)
     while row < count:
         biases = tl.where(tl.load(in_image + row), for_images, for_text)
+        is_padding = tl.load(slots + row) == padding_slot
         logits = sum_splits(partials + row * splits * EXPERTS, experts, EXPERTS, splits, MAX_SPLITS)
         scores = tl.sqrt(_softplus(logits))
         taken = _greatest(scores + biases, real, TOP_K)
         places = row * TOP_K + tl.cumsum(taken.to(tl.int32), 0) - 1
-        tl.store(chosen + places, experts, taken)
+        tl.store(chosen + places, tl.where(is_padding, _NO_EXPERT, experts), taken)
         tl.store(weights + places, scale * scores / (tl.sum(tl.where(taken, scores, 0.0)) + 1e-20), taken)
         row += tl.num_programs(0)
 
 
-def route(x: Tensor, router: Router, in_image: Tensor) -> tuple[Tensor, Tensor]:
+def route(x: Tensor, router: Router, in_image: Tensor, padding: Padding) -> tuple[Tensor, Tensor]:
     partials = split_gemm(x, router.gate, torch.float32, preload=True)
     chosen = x.new_empty(len(x), router.top_k, dtype=torch.int32)
     weights = x.new_empty(len(x), router.top_k, dtype=torch.float32)
-    inputs = (partials, router.bias, router.image_bias, in_image, float(router.scale))
+    inputs = (partials, router.bias, router.image_bias, in_image, padding.slots, padding.slot, float(router.scale))
     sizes = (*partials.shape[:2], segment_count(*router.gate.shape), len(router.gate), router.top_k)
     _choose[(min(len(x), _CHOOSERS),)](*inputs, chosen, weights, *sizes, num_warps=1, **pdl_launch())
     return chosen, weights
 
 
-@triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["ids"])
+@triton.jit(do_not_specialize=["padding_slot", "splits"], do_not_specialize_on_alignment=["ids", "slots"])
 def _look_up(
     partials: tl.tensor,
     table: tl.tensor,
     ids: tl.tensor,
+    slots: tl.tensor,
+    padding_slot: int,
     scale: float,
     chosen: tl.tensor,
     weights: tl.tensor,
@@ -95,18 +100,19 @@ def _look_up(
     row, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(TOP_K))
     real = ranks < TOP_K
     pdl_wait(PDL)
+    is_padding = tl.load(slots + row) == padding_slot
     experts = tl.load(table + tl.load(ids + row).to(tl.int64) * TOP_K + ranks, real, other=EXPERTS)
     scores = tl.sqrt(_softplus(sum_splits(partials + row * splits * EXPERTS, experts, EXPERTS, splits, MAX_SPLITS)))
     repeats = tl.sum(((experts[None, :] == experts[:, None]) & (ranks[None, :] < ranks[:, None])).to(tl.int32), 1)
     places = row * TOP_K + tl.sum((experts[None, :] < experts[:, None]).to(tl.int32), 1) + repeats
-    tl.store(chosen + places, tl.where(repeats > 0, _NO_EXPERT, experts), real)
+    tl.store(chosen + places, tl.where((repeats > 0) | is_padding, _NO_EXPERT, experts), real)
     tl.store(weights + places, scale * scores / (tl.sum(tl.where(real, scores, 0.0)) + 1e-20), real)
 
 
-def hash_route(x: Tensor, router: HashRouter, ids: Tensor) -> tuple[Tensor, Tensor]:
+def hash_route(x: Tensor, router: HashRouter, ids: Tensor, padding: Padding) -> tuple[Tensor, Tensor]:
     partials, top_k = split_gemm(x, router.gate, torch.float32, preload=True), router.table.shape[1]
     chosen, weights = x.new_empty(len(x), top_k, dtype=torch.int32), partials.new_empty(len(x), top_k)
-    inputs = (partials, router.table, ids.contiguous(), float(router.scale))
+    inputs = (partials, router.table, ids.contiguous(), padding.slots, padding.slot, float(router.scale))
     sizes = (partials.shape[1], segment_count(*router.gate.shape), len(router.gate), top_k)
     _look_up[(len(x),)](*inputs, chosen, weights, *sizes, num_warps=1, **pdl_launch())
     return chosen, weights

@@ -32,6 +32,18 @@ class HashRouter:
     scale: float
 
 
+@dataclass(frozen=True)
+class Padding:
+    """Padding rows choose `NO_EXPERT`, since each expert that only they chose would cost a pass over its weights."""
+
+    slots: Tensor  # int32 [rows]
+    slot: int  # that of the padding rows
+
+    @property
+    def mask(self) -> Tensor:
+        return self.slots == self.slot
+
+
 class ExpertOutputs(NamedTuple):
     """The arguments of `sum_experts`."""
 
@@ -76,24 +88,24 @@ def routing_scores(x: Tensor, router: Router, in_image: Tensor) -> tuple[Tensor,
     return scores, scores + torch.where(in_image[:, None], router.image_bias, router.bias)
 
 
-def route(x: Tensor, router: Router, in_image: Tensor) -> tuple[Tensor, Tensor]:
+def route(x: Tensor, router: Router, in_image: Tensor, padding: Padding) -> tuple[Tensor, Tensor]:
     """Choose distinct experts, int32 [rows, top_k] ascending, and weigh them, float32 [rows, top_k].
 
     `in_image` is bool [rows]. The choice is valid even for a row of NaN.
     """
     scores, biased = routing_scores(x, router, in_image)
     chosen = biased.topk(router.top_k).indices.sort().values
-    return chosen.int(), _weigh(scores, chosen, router.scale)
+    return chosen.masked_fill(padding.mask[:, None], NO_EXPERT).int(), _weigh(scores, chosen, router.scale)
 
 
-def hash_route(x: Tensor, router: HashRouter, ids: Tensor) -> tuple[Tensor, Tensor]:
+def hash_route(x: Tensor, router: HashRouter, ids: Tensor, padding: Padding) -> tuple[Tensor, Tensor]:
     """Like `route`, but the experts are those of the tokens' `ids`, int32 [rows], and the gate only weighs them.
 
     An expert that a token lists again runs once: the repeat counts in the weights' sum, and becomes `NO_EXPERT`.
     """
     chosen = router.table.index_select(0, ids).long().sort().values
-    repeats = pad(chosen.diff() == 0, (1, 0))
-    return chosen.masked_fill(repeats, NO_EXPERT).int(), _weigh(_gate_scores(x, router.gate), chosen, router.scale)
+    dropped = pad(chosen.diff() == 0, (1, 0)) | padding.mask[:, None]
+    return chosen.masked_fill(dropped, NO_EXPERT).int(), _weigh(_gate_scores(x, router.gate), chosen, router.scale)
 
 
 def _activate(up: Tensor, limit: float) -> Tensor:

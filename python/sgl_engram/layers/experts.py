@@ -6,7 +6,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 from sgl_engram.distributed.groups import Parallel
-from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import ExpertStore, PackedSpec, Weights
 from sgl_kernel_ext.reference.moe import NO_EXPERT, ExpertOutputs
 
@@ -55,10 +54,6 @@ class ResidentExperts:
         self._up = weights.load_packed(spec.up, self._ops.prepare_experts)
         self._down = weights.load_packed(spec.down, self._ops.prepare_experts)
 
-    def needed(self, chosen: Tensor, step: Step) -> Tensor:
-        """The choices to dispatch. Here a padding row's cost less than the kernel that would drop them."""
-        return chosen
-
     def __call__(self, rows: RoutedRows, shared: Callable[[], Tensor]) -> ExpertOutputs:
         """`shared` waits for the shared expert's output."""
         ops, spec = self._ops, self._spec
@@ -71,13 +66,6 @@ class CachedExperts:
 
     def __init__(self, spec: ExpertsSpec, weights: Weights, cache: ExpertStore) -> None:
         self._ops, self._spec, self._fetch = weights.ops, spec, cache.fetcher(spec.up, spec.own)
-        self._may_idle = weights.parallel.layout.dp_size > 1
-
-    def needed(self, chosen: Tensor, step: Step) -> Tensor:
-        """Padding rows fetch nothing. Only an idle DP group pads a decode step of one row."""
-        if step.decoding and len(chosen) == 1 and not self._may_idle:
-            return chosen
-        return chosen.where(step.rows.slots[:, None] != step.pools.padding_slot, NO_EXPERT)
 
     def __call__(self, rows: RoutedRows, shared: Callable[[], Tensor]) -> ExpertOutputs:
         ops, spec, (up, down, places, arrivals) = self._ops, self._spec, self._fetch(rows.chosen)

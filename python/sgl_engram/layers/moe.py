@@ -5,12 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sgl_engram.distributed.row_division import RowDivision
 from sgl_engram.layers.experts import Dispatch, ExpertsSpec, load_experts
 from sgl_engram.layers.partial_sum import PartialSum
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
-from sgl_kernel_ext.reference.moe import HashRouter, Router
+from sgl_kernel_ext.reference.moe import HashRouter, Padding, Router
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,19 +43,21 @@ class MixtureOfExperts:
         division, world = step.division, self._parallel.world
         dispatch = Dispatch(division.gather(x), self._parallel, step.common_rows)
         shared = step.streams.fork(lambda: self._shared(dispatch.x))
-        chosen, weights = map(division.gather, self._route(x, in_image, ids, division))
-        outputs = self._experts(dispatch.routed(self._experts.needed(chosen, step), weights), shared)
+        chosen, weights = map(division.gather, self._route(x, in_image, ids, step))
+        outputs = self._experts(dispatch.routed(chosen, weights), shared)
         if division.share:
             return PartialSum(division.reduce_scatter(self._ops.sum_experts(*outputs), world)), chosen
         if self._parallel.layout.dp_size > 1:
             return PartialSum(dispatch.combine(self._ops.sum_experts(*outputs))), chosen
         return PartialSum(outputs, world), chosen
 
-    def _route(self, x: Tensor, in_image: Tensor, ids: Tensor | None, division: RowDivision) -> tuple[Tensor, Tensor]:
+    def _route(self, x: Tensor, in_image: Tensor, ids: Tensor | None, step: Step) -> tuple[Tensor, Tensor]:
+        own = step.division.own
+        padding = Padding(own(step.rows.slots), step.pools.padding_slot)
         if isinstance(self._router, Router):
-            return self._ops.route(x, self._router, division.own(in_image))
+            return self._ops.route(x, self._router, own(in_image), padding)
         assert ids is not None
-        return self._ops.hash_route(x, self._router, division.own(ids))
+        return self._ops.hash_route(x, self._router, own(ids), padding)
 
     def _shared(self, x: Tensor) -> Tensor:
         if not self._adds_shared:

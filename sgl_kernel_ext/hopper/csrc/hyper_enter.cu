@@ -153,7 +153,6 @@ __global__ void __launch_bounds__(THREADS, 2) enter(const __grid_constant__ Oper
 // How many clusters the GPU runs at once, which depends on how its SMs are grouped. It is at least 1.
 template <typename Kernel>
 int resident_clusters(Kernel kernel, LaunchConfig config) {
-  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(config.shared_bytes));
   cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {config.cluster.x, config.cluster.y, config.cluster.z};
   const cudaLaunchConfig_t full{config.grid, config.block, config.shared_bytes, nullptr, &cluster, 1};

@@ -9,7 +9,7 @@ import torch
 
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.portable import gemm, routing
-from sgl_kernel_ext.reference.moe import NO_EXPERT, HashRouter, Router, routing_scores
+from sgl_kernel_ext.reference.moe import NO_EXPERT, HashRouter, Padding, Router, routing_scores
 from testkit.op_cases import (
     ON_GPU,
     assert_batch_invariant,
@@ -42,6 +42,16 @@ def image_mask(rows):
     return (torch.arange(rows + 1, device=DEVICE) % 3 == 0)[1:]
 
 
+def padding(rows, every=None):
+    """Every so many rows are padding, from the second on. By default none is."""
+    slots = torch.arange(rows + 1, dtype=torch.int32, device=DEVICE)[1:]
+    return Padding(slots % every, 2) if every else Padding(slots, 0)
+
+
+def route(x, router, in_image):
+    return routing.route(x, router, in_image, padding(len(x)))
+
+
 class TestRoute(unittest.TestCase):
     def setUp(self):
         torch.manual_seed(0)
@@ -60,7 +70,7 @@ class TestRoute(unittest.TestCase):
         for rows, width, experts, top_k in SMALL + LARGE * ON_GPU:
             with self.subTest(rows=rows, width=width, experts=experts):
                 inputs = randn(rows, width), make_router(width, experts, top_k), image_mask(rows)
-                self.assert_routes(*inputs, *replayed(routing.route, *inputs))
+                self.assert_routes(*inputs, *replayed(routing.route, *inputs, padding(rows)))
 
     @unittest.skipUnless(ON_GPU, "needs a GPU")
     def test_a_row_has_the_same_bits_at_every_row_count(self):
@@ -68,22 +78,29 @@ class TestRoute(unittest.TestCase):
         for experts in (48, 128, 384):
             router = make_router(5120, experts, 6)
             sizes = sizes_around_changes(functools.partial(gemm.plan, outputs=experts, inputs=5120, preload=True), 8300)
-            assert_batch_invariant(lambda x, image, router=router: routing.route(x, router, image), inputs, sizes)
+            assert_batch_invariant(lambda x, image, router=router: route(x, router, image), inputs, sizes)
 
     def test_tiny_scores_keep_their_digits(self):
         router = make_router(128, 12, 3)
         router.gate[:, 0] = -1
         x = randn(4, 128, scale=0.2)
         x[:, 0] = torch.tensor([3, 6, 14, 40])
-        self.assert_routes(x, router, image_mask(4), *routing.route(x, router, image_mask(4)))
+        self.assert_routes(x, router, image_mask(4), *route(x, router, image_mask(4)))
 
     def test_ties_and_nan_give_distinct_experts(self):
         router, x = make_router(128, 12, 3), randn(4, 128)
         router.bias.zero_()
         x[0], x[1], x[2] = 0, torch.nan, torch.inf
-        chosen, weights = routing.route(x, router, image_mask(4))
+        chosen, weights = route(x, router, image_mask(4))
         self.assertTrue((chosen.diff() > 0).all() and chosen.min() >= 0 and chosen.max() < 12)
         self.assert_routes(x[::3], router, image_mask(4)[::3], chosen[::3], weights[::3])
+
+    def test_padding_rows_choose_nothing(self):
+        inputs = randn(5, 128), make_router(128, 12, 3), image_mask(5)
+        for op in (Ops.route, routing.route):
+            chosen, _ = op(*inputs, padding(5, every=3))
+            self.assertEqual(chosen[[1, 4]].unique().tolist(), [NO_EXPERT])
+            self.assertTrue(torch.equal(chosen[[0, 2, 3]], route(*inputs)[0][[0, 2, 3]]))
 
 
 class TestHashRoute(unittest.TestCase):
@@ -101,16 +118,18 @@ class TestHashRoute(unittest.TestCase):
     def test_matches_reference(self):
         for sizes in [*SMALL, *[(1, 4096, 256, 6), (67, 7168, 384, 6), (4200, 4096, 256, 6)] * ON_GPU]:
             with self.subTest(sizes=sizes):
-                inputs = self.make_case(*sizes)
+                inputs = *self.make_case(*sizes), padding(sizes[0], every=3)
                 (chosen, weights), expected = replayed(routing.hash_route, *inputs), Ops.hash_route(*inputs)
-                self.assertTrue(torch.equal(chosen, expected[0]) and NO_EXPERT in chosen)
+                self.assertTrue(torch.equal(chosen, expected[0]) and NO_EXPERT in chosen[0])
+                self.assertEqual((chosen == NO_EXPERT).all(1).tolist(), [row % 3 == 1 for row in range(sizes[0])])
                 assert_as_exact_as_reference(weights, expected[1], expected[1])
 
     @unittest.skipUnless(ON_GPU, "needs a GPU")
     def test_a_row_has_the_same_bits_at_every_row_count(self):
         _, router, ids = self.make_case(8300, 4096, 256, 6)
         sizes = sizes_around_changes(functools.partial(gemm.plan, outputs=256, inputs=4096, preload=True), 8300)
-        assert_batch_invariant(lambda x, ids: routing.hash_route(x, router, ids), (hard_rows(8300, 4096), ids), sizes)
+        inputs = hard_rows(8300, 4096), ids
+        assert_batch_invariant(lambda x, ids: routing.hash_route(x, router, ids, padding(len(x))), inputs, sizes)
 
 
 class TestElementwise(unittest.TestCase):

@@ -189,9 +189,7 @@ class TestShadowCatchesBugs(unittest.TestCase):
             "store_compressed": lambda latent, rope, *rest, **_: Ops.store_compressed(latent, rope.roll(1, 0), *rest),
             "store_recent": lambda recent, rows: None,
             "attend_and_project": lambda *args: Ops().attend_and_project(*args),  # without the fault of its links
-            "route": lambda x, router, in_image: Ops.route(
-                x, dataclasses.replace(router, bias=0 * router.bias), in_image
-            ),
+            "route": lambda x, router, *rest: Ops.route(x, dataclasses.replace(router, bias=0 * router.bias), *rest),
         }
         self.assertEqual(self.failing_ops(faulty), set(faulty))
 

@@ -7,7 +7,7 @@ import torch
 
 from sgl_kernel_ext.formats import MixedFormat, q8
 from sgl_kernel_ext.ops import Ops
-from sgl_kernel_ext.reference.moe import NO_EXPERT, HashRouter
+from sgl_kernel_ext.reference.moe import NO_EXPERT, HashRouter, Padding
 from sgl_kernel_ext.reference.norm import hadamard_rotate
 from testkit import plain_v4
 from testkit.in_process import InProcess
@@ -48,7 +48,8 @@ class TestFormats(unittest.TestCase):
 
     def test_an_expert_that_a_token_lists_twice_runs_once(self):
         router = HashRouter(torch.zeros(4, 8), torch.tensor([[2, 0, 1], [3, 1, 3]], dtype=torch.int32), scale=1.5)
-        chosen, weights = Ops.hash_route(torch.ones(2, 8), router, torch.tensor([1, 0], dtype=torch.int32))
+        ids = torch.tensor([1, 0], dtype=torch.int32)
+        chosen, weights = Ops.hash_route(torch.ones(2, 8), router, ids, Padding(slots=ids, slot=2))
         self.assertEqual(chosen.tolist(), [[1, 3, NO_EXPERT], [0, 1, 2]])
         torch.testing.assert_close(weights, torch.full((2, 3), 0.5))
 
