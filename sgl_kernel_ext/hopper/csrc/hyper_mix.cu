@@ -1,33 +1,52 @@
-// The mix of streams that are in global memory. A block makes one octet of outputs, so that few rows reach many SMs.
+// The mix of streams that are in global memory.
 #include "hyper_finish.cuh"
 
-constexpr int RESIDENT_BLOCKS = 4;  // of an SM, which leaves a block small enough to run beside the experts' GEMM
+constexpr int MANY_ROWS = 1024;
 
-// The grid is (OCTETS, BANDS, any number up to that of the tiles).
-__global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+// A block makes one octet of outputs, so that few rows reach many SMs. It is small enough to run beside the experts.
+struct FewRows {
+  static constexpr int OWN_OCTETS = 1, TILES_IN_FLIGHT = 1, RESIDENT_BLOCKS = 4;
+};
+
+// A block makes all outputs, so that the streams are read once.
+struct ManyRows {
+  static constexpr int OWN_OCTETS = OCTETS, TILES_IN_FLIGHT = 4, RESIDENT_BLOCKS = 1;
+};
+
+// The grid is (OCTETS / OWN_OCTETS, BANDS, any number up to that of the tiles).
+template <typename Blocking>
+__global__ void __launch_bounds__(THREADS, Blocking::RESIDENT_BLOCKS)
     partial_gemm(const uint4* streams, const float4* fn, Partial* partials, int64_t rows) {
-  __shared__ TilePartials tile;
+  constexpr int COUNT = Blocking::OWN_OCTETS, DEPTH = Blocking::TILES_IN_FLIGHT;
+  __shared__ TilePartials tiles[DEPTH];
   pdl_launch_dependents();
-  const Multiplier<1> multiplier(fn, blockIdx.y, blockIdx.x);
+  const Multiplier<COUNT> multiplier(fn, blockIdx.y, blockIdx.x * COUNT);
   pdl_wait();
-  uint4 values[COPIES];
-  const auto load = [&](int64_t top) {
+  uint4 values[DEPTH][COPIES];
+  const auto load = [&](int turn, int64_t top) {
+    if (top >= rows) return;
     const int64_t row = min(top + multiplier.fragment.row, rows - 1);
 #pragma unroll
-    for (int i = 0; i < COPIES; ++i) values[i] = __ldcg(streams + (row * COPIES + i) * VECTORS + multiplier.column());
+    for (int i = 0; i < COPIES; ++i)
+      values[turn][i] = __ldcg(streams + (row * COPIES + i) * VECTORS + multiplier.column());
   };
   const int stride = gridDim.z * TILE_ROWS;
-  load(blockIdx.z * TILE_ROWS);
-#pragma unroll 1
-  for (int64_t top = blockIdx.z * TILE_ROWS; top < rows; top += stride) {
-    Multiplier<1>::Sums sums;
 #pragma unroll
-    for (int i = 0; i < COPIES; ++i) multiplier.add(sums, i, Vector::load(values + i));
-    multiplier.share(sums, tile);
-    if (top + stride < rows) load(top + stride);
-    __syncthreads();
-    multiplier.store(tile, partials, top, rows);
-    __syncthreads();
+  for (int turn = 0; turn < DEPTH; ++turn) load(turn, blockIdx.z * TILE_ROWS + turn * stride);
+#pragma unroll 1
+  for (int64_t top = blockIdx.z * TILE_ROWS;;) {
+#pragma unroll
+    for (int turn = 0; turn < DEPTH; ++turn, top += stride) {
+      if (top >= rows) return;
+      typename Multiplier<COUNT>::Sums sums;
+#pragma unroll
+      for (int i = 0; i < COPIES; ++i) multiplier.add(sums, i, Vector::load(values[turn] + i));
+      multiplier.share(sums, tiles[turn]);
+      load(turn, top + DEPTH * stride);
+      __syncthreads();
+      multiplier.store(tiles[turn], partials, top, rows);
+      if (DEPTH == 1) __syncthreads();
+    }
   }
 }
 
@@ -54,9 +73,13 @@ struct HyperMixArgs {
 
 extern "C" int hyper_mix(const HyperMixArgs& a, cudaStream_t stream) {
   const int64_t rows = a.streams.size[0];
-  const dim3 grid(OCTETS, BANDS, row_groups(rows, RESIDENT_BLOCKS * a.multiprocessors / OCTETS));
   Partial* partials = a.partials.as<Partial>();
-  const int status = launch(partial_gemm, {grid, THREADS}, stream, a.streams.as<const uint4>(),
-                            a.fn.as<const float4>(), partials, rows);
+  const auto multiply = [&](auto blocking) {
+    constexpr int PARTS = OCTETS / blocking.OWN_OCTETS;
+    const dim3 grid(PARTS, BANDS, row_groups(rows, blocking.RESIDENT_BLOCKS * a.multiprocessors / PARTS));
+    return launch(partial_gemm<decltype(blocking)>, {grid, THREADS}, stream, a.streams.as<const uint4>(),
+                  a.fn.as<const float4>(), partials, rows);
+  };
+  const int status = rows < MANY_ROWS ? multiply(FewRows()) : multiply(ManyRows());
   return status ? status : launch(finish, {dim3(rows), 32}, stream, partials, Mixing::of(a));
 }
