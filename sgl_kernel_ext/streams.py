@@ -18,11 +18,14 @@ class Streams:
     def fork(self, work: Callable[[], T]) -> Callable[[], T]:
         """Start `work`. The returned function waits for it and gives its result. Other forked work may call that too.
 
-        The caller must wait for it, or for something that it forks later. `work` may be called only then, so its
-        variables must not be rebound meanwhile.
+        The caller must wait for it, for something that it forks later, or for all. `work` may be called only then, so
+        its variables must not be rebound meanwhile.
         """
         result = work()
         return lambda: result
+
+    def join_all(self) -> None:
+        """Wait for everything that has been forked, as a graph must before it breaks or ends."""
 
     @property
     def background(self) -> "Streams":
@@ -76,6 +79,10 @@ class SideStreams(Streams):
             self._launch([*self._out, fork])
         self._out.append(fork)
         return functools.partial(self._join, fork)
+
+    def join_all(self) -> None:
+        while self._out:
+            self._join(self._out[-1])
 
     def _launch(self, forks: list[_Fork[Any]]) -> None:
         for fork in forks:

@@ -14,6 +14,12 @@ def _deriving_afresh():
     return mock.patch.object(Rows, "once", lambda rows, function, *args: function(rows, *args))
 
 
+def stand_in_for_cuda_streams():
+    """With this patch, `SideStreams` runs its work on the CPU, at the moment when it would launch it."""
+    main = mock.Mock()
+    return mock.patch.multiple(torch.cuda, current_stream=lambda: main, Stream=mock.Mock, stream=mock.MagicMock())
+
+
 class Rerun:
     def __init__(self, pool, example):
         self.live = example
@@ -34,9 +40,10 @@ class Rerun:
 
 
 @torch.inference_mode()
-def use_rerun_graphs(runner, buckets):
+def use_rerun_graphs(runner, buckets, streams=None):
+    streams = streams or Streams()
     with mock.patch.object(stage_graphs, "BreakableGraph", Rerun):
-        graphs = stage_graphs.StageGraphs(runner.model, runner.pools, buckets, (0, 0), runner.dividing)
+        graphs = stage_graphs.StageGraphs(runner.model, runner.pools, buckets, (0, 0), streams, runner.dividing)
     runner.stage_graphs = graphs
     return graphs
 

@@ -85,7 +85,7 @@ class ModelRunner:
         with capturing():
             self.graph_pool, streams = (pool := torch.cuda.graph_pool_handle()), SideStreams(deferred=True)
             if stage_buckets:
-                self.stage_graphs = StageGraphs(self.model, self.pools, stage_buckets, pool, self.dividing)
+                self.stage_graphs = StageGraphs(self.model, self.pools, stage_buckets, pool, streams, self.dividing)
             if decode_buckets:
                 buckets = sorted({*decode_buckets, *(self.speculator.row_buckets if self.speculator else ())})
                 self.decode_graphs = DecodeGraphs(self.model, self.pools, buckets, pool, streams, self._tail)

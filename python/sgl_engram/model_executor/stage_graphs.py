@@ -48,9 +48,15 @@ class _Captured(NamedTuple):
 
 class StageGraphs:
     def __init__(
-        self, model: Model, pools: StatePools, buckets: Sequence[int], pool: tuple[int, int], dividing: Group
+        self,
+        model: Model,
+        pools: StatePools,
+        buckets: Sequence[int],
+        pool: tuple[int, int],
+        streams: Streams,
+        dividing: Group,
     ) -> None:
-        self._buckets, self._pools, self._dividing = buckets, pools, dividing
+        self._buckets, self._pools, self._streams, self._dividing = buckets, pools, streams, dividing
         self._padding = padding_rows(pools.padding_slot, buckets[-1], pools.device)
         self._rows = {size: Rows(self._padding.table[:, :size].clone()) for size in buckets}
         self._loaded: dict[int, Rows] = {}  # which rows each bucket was last given
@@ -93,6 +99,12 @@ class StageGraphs:
 
     def _run_in_buffers(self, stage: Stage, carry: Carry, size: int, eager: Break) -> Carry:
         """A break's inputs and results use the buffers too. Tensors of their own would add up over the buckets."""
+        division = RowDivision.of(self._dividing, size, size)
+        streams = Streams() if division.share else self._streams  # a divided stage's forks may hold collectives
+
+        def outside(call: Callable[[Step], Any]) -> Any:
+            streams.join_all()
+            return eager(call)
 
         def with_longest(work: Callable[..., Results], *inputs: Tensor) -> Results:
             fixed = [self._move(("input", index), tensor) for index, tensor in enumerate(inputs)]
@@ -101,16 +113,16 @@ class StageGraphs:
                 results = enumerate(live.with_longest(work, *fixed))
                 return tuple(each if each is None else self._move(("result", index), each) for index, each in results)
 
-            results: Results = eager(call)
+            results: Results = outside(call)
             return results
 
         def prefetched() -> Tensor:
-            eager(lambda live: self._move("prefetched", live.prefetched()))
+            outside(lambda live: self._move("prefetched", live.prefetched()))
             return self._buffers["prefetched"][:size]
 
-        division = RowDivision.of(self._dividing, size, size)
-        step = Step(self._rows[size], size, False, self._pools, Streams(), with_longest, prefetched, division)
+        step = Step(self._rows[size], size, False, self._pools, streams, with_longest, prefetched, division)
         result = stage(carry, step)
+        streams.join_all()
         # Padding rows take what memory last held, and only floats may be anything. Features outlive other replays.
         lasting = isinstance(result, Features)
         return map_carry(

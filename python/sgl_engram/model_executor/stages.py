@@ -48,6 +48,7 @@ def run_stages(
             carry = _hand_on(carry, rows, model.divided_fields, before, division)
         step = replace(step, division=division) if division.share else step
         carry = graphs.run(stage, carry, step) if graphs and graphs.covers(step) else model.stages[stage](carry, step)
+        streams.join_all()
     return carry if isinstance(carry, Features) else None
 
 

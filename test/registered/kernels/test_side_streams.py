@@ -2,13 +2,13 @@
 
 import unittest
 import weakref
-from unittest import mock
 
 import torch
 
 from sgl_kernel_ext.graphs import BreakableGraph, capturing
 from sgl_kernel_ext.streams import SideStreams
 from testkit.registry import register_cpu_ci, register_cuda_ci
+from testkit.rerun_graphs import stand_in_for_cuda_streams
 
 register_cpu_ci(est_time=3, suite="base-a-test-cpu")
 register_cuda_ci(est_time=5, stage="base-b", runner_config="1-gpu-small")
@@ -16,8 +16,7 @@ register_cuda_ci(est_time=5, stage="base-b", runner_config="1-gpu-small")
 
 class TestWithoutADevice(unittest.TestCase):
     def setUp(self):
-        main, stand_ins = mock.Mock(), {"Stream": mock.Mock, "stream": mock.MagicMock()}
-        self.enterContext(mock.patch.multiple(torch.cuda, current_stream=lambda: main, **stand_ins))
+        self.enterContext(stand_in_for_cuda_streams())
 
     def test_a_join_launches_the_earlier_forks_in_order_and_once(self):
         streams, launched = SideStreams(deferred=True), []

@@ -55,7 +55,7 @@ class Attention:
     def enter(self, x: Tensor, step: Step) -> None:
         """A prompt's rows may go no further. All others do, and are compressed beside the queries' GEMMs."""
         if not step.decoding:
-            self._start_compressing(x, step)()  # such a step has no side streams, so the entries are stored too
+            self._start_compressing(x, step)  # joined at the end of the stage
 
     def __call__(self, x: Tensor, inherited: Selection, step: Step) -> tuple[PartialSum, Selection]:
         """This rank's rows of x -> those of the output, and the selection that the next layer inherits."""

@@ -71,7 +71,10 @@ class Indexer:
             assert picks is not None
             return Selection(step.division.gather(picks), candidates)
 
-        return step.streams.fork(pick)
+        if step.decoding:
+            return step.streams.fork(pick)
+        selection = pick()  # it may break a graph, which forked work cannot do
+        return lambda: selection
 
     def _select(self, step: Step, blocks: Tensor | None, longest: int, queries: Tensor, weights: Tensor) -> Selection:
         rows, keys = step.own_rows(), step.pools.paged[self._pool]

@@ -9,11 +9,12 @@ import torch
 
 from sgl_engram.batch.schedule_batch import StepShape
 from sgl_engram.layers.engram.tables.readers import DirectTable
+from sgl_kernel_ext.streams import SideStreams
 from testkit.drafts import DRAFTS
 from testkit.fixtures import EXACT_TOLERANCE, text_goldens
 from testkit.in_process import InProcess
 from testkit.registry import register_cpu_ci
-from testkit.rerun_graphs import use_rerun_graphs
+from testkit.rerun_graphs import Rerun, stand_in_for_cuda_streams, use_rerun_graphs
 
 register_cpu_ci(est_time=5, suite="base-a-test-cpu")
 
@@ -54,6 +55,25 @@ class TestStageGraphs(unittest.TestCase):
             count = len(reply.tokens)
             self.assertEqual(reply.tokens, golden.greedy_ids[:count])
             np.testing.assert_allclose(reply.logprobs, golden.greedy_logprobs[:count], atol=EXACT_TOLERANCE, rtol=0)
+
+    def test_no_fork_is_out_when_a_graph_breaks_or_ends(self):
+        self.enterContext(stand_in_for_cuda_streams())
+        streams, out = SideStreams(deferred=True), []
+
+        def eager(graph, call):
+            out.append(len(streams._out))
+            return call(graph.live)
+
+        def replay(graph, live, replay=Rerun.replay):
+            replay(graph, live)
+            out.append(len(streams._out))
+
+        self.enterContext(mock.patch.multiple(Rerun, eager=eager, replay=replay))
+        use_rerun_graphs(self.server.runner, [SMALL, LARGE], streams)
+        golden = text_goldens()["len33"]
+        reply = self.server.generate(golden.input_ids, 4)
+        self.assertEqual(set(out), {0})
+        np.testing.assert_allclose(reply.logprobs, golden.greedy_logprobs[:4], atol=EXACT_TOLERANCE, rtol=0)
 
     def test_a_bucket_keeps_no_table_values_of_its_own(self):
         """At the published widths they would add up to 1.1 GiB over the buckets."""
