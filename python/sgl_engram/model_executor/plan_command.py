@@ -68,7 +68,9 @@ def main(argv: Sequence[str]) -> None:
         "be, or why it would refuse. Only config.json is read. Without --gpu-memory, this machine is measured.",
         allow_abbrev=False,
     )
-    parser.add_argument("--gpu-memory", metavar="SIZE", help="Of one GPU, such as 141GB or 79.6GiB.")
+    parser.add_argument(
+        "--gpu-memory", metavar="SIZE", help="Of one GPU, such as 79.6GiB for an H100 or 140.4GiB for an H200."
+    )
     parser.add_argument(
         "--host-memory", dest="host", metavar="SIZE", help="Free on one machine. With --gpu-memory, unlimited."
     )
