@@ -60,7 +60,7 @@ class _Forcing:
     _of_step: Tensor | None = None
 
     def chosen(self, layer: int, step: Step, own: Tensor) -> Tensor:
-        """A decode step looks up all its layers at once, so that forcing adds only two small kernels to it."""
+        """A decode step looks up all its layers at once, so that forcing adds only two small kernels to one stream."""
         if not (step.decoding or self.in_prompts):
             return own
         self.table = self.table.to(own.device)

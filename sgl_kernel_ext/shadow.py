@@ -15,7 +15,7 @@ from sgl_kernel_ext.formats import Q4C, Q4I, Q8, RecordFormat
 from sgl_kernel_ext.ops import CHAIN_NAMES, OP_NAMES, Ops
 from sgl_kernel_ext.reference.expert_cache import NOWHERE, Arrivals
 from sgl_kernel_ext.reference.indexer import seen_columns
-from sgl_kernel_ext.reference.moe import among, routing_scores
+from sgl_kernel_ext.reference.moe import NO_EXPERT, among, routing_scores
 from sgl_kernel_ext.reference.plain_moe import SortedRoutes, routes_by_expert, softmax_scores
 from sgl_kernel_ext.reference.sampling import gumbel_noise
 from sgl_kernel_ext.rows import Paged
@@ -210,9 +210,7 @@ def _compare_scores(comparison: Comparison, args: Any, result: Tensor, expected:
 
 def _compare_routes(comparison: Comparison, args: Any, result: Any, expected: Any, exact: Any) -> None:
     *inputs, padding = args
-    comparison.mismatches += not torch.equal(result[0][padding.mask], expected[0][padding.mask])
-    live = ([part[~padding.mask] for part in routes] for routes in (result, expected, exact))
-    _compare_choices(comparison, routing_scores(*inputs)[1][~padding.mask], *live)
+    _compare_choices(comparison, routing_scores(*inputs)[1], padding.mask, result, expected, exact)
 
 
 def _compare_hash_routes(comparison: Comparison, _args: Any, result: Any, expected: Any, exact: Any) -> None:
@@ -221,8 +219,8 @@ def _compare_hash_routes(comparison: Comparison, _args: Any, result: Any, expect
 
 
 def _compare_softmax_routes(comparison: Comparison, args: Any, result: Any, expected: Any, exact: Any) -> None:
-    x, gate, bias, *_ = args
-    _compare_choices(comparison, softmax_scores(x, gate) + bias, result, expected, exact)
+    x, gate, bias, *_, padding = args
+    _compare_choices(comparison, softmax_scores(x, gate) + bias, padding.mask, result, expected, exact)
 
 
 def _compare_sorting(
@@ -247,8 +245,10 @@ def _compare_plain_experts(comparison: Comparison, args: Any, *outputs: Tensor) 
         comparison.add(*(output.flatten(0, 1)[present] for output in outputs))
 
 
-def _compare_choices(comparison: Comparison, biased: Tensor, result: Any, expected: Any, exact: Any) -> None:
-    worst, worst_expected = (biased.gather(1, chosen.long()).amin(1) for chosen, _ in (result, expected))
+def _compare_choices(comparison: Comparison, biased: Tensor, is_padding: Tensor, *outputs: Any) -> None:
+    comparison.mismatches += int((outputs[0][0][is_padding] != NO_EXPERT).sum())
+    result, expected, exact = ([part[~is_padding] for part in routes] for routes in outputs)
+    worst, worst_expected = (biased[~is_padding].gather(1, chosen.long()).amin(1) for chosen, _ in (result, expected))
     comparison.mismatches += int((worst < worst_expected - _NEAR_TIE).sum() + (result[0].diff() <= 0).sum())
     agreed = (result[0] == expected[0]).all(1)
     comparison.add(result[1][agreed], expected[1][agreed], exact[1][agreed])

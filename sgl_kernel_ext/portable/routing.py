@@ -118,10 +118,12 @@ def hash_route(x: Tensor, router: HashRouter, ids: Tensor, padding: Padding) -> 
     return chosen, weights
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["padding_slot"], do_not_specialize_on_alignment=["slots"])
 def _choose_by_softmax(
     logits: tl.tensor,
     bias: tl.tensor,
+    slots: tl.tensor,
+    padding_slot: int,
     scale: float,
     chosen: tl.tensor,
     weights: tl.tensor,
@@ -133,21 +135,23 @@ def _choose_by_softmax(
     real = experts < EXPERTS
     biases = tl.load(bias + experts, real)
     pdl_wait(PDL)
+    is_padding = tl.load(slots + row) == padding_slot
     scores = tl.load(logits + row * EXPERTS + experts, real, other=-float("inf"))
     scores = tl.exp(scores - tl.max(scores))
     scores /= tl.sum(scores)
     taken = _greatest(scores + biases, real, TOP_K)
     places = row * TOP_K + tl.cumsum(taken.to(tl.int32), 0) - 1
-    tl.store(chosen + places, experts, taken)
+    tl.store(chosen + places, tl.where(is_padding, _NO_EXPERT, experts), taken)
     tl.store(weights + places, scale * scores, taken)
 
 
-def softmax_route(x: Tensor, gate: Tensor, bias: Tensor, top_k: int, scale: float) -> tuple[Tensor, Tensor]:
+def softmax_route(
+    x: Tensor, gate: Tensor, bias: Tensor, top_k: int, scale: float, padding: Padding
+) -> tuple[Tensor, Tensor]:
     logits = x.float() @ gate.T if gate.dtype == torch.float32 else blas_dense(x, gate, out_dtype=torch.float32)
     chosen, weights = x.new_empty(len(x), top_k, dtype=torch.int32), logits.new_empty(len(x), top_k)
-    _choose_by_softmax[(len(x),)](
-        logits, bias, float(scale), chosen, weights, len(gate), top_k, num_warps=1, **pdl_launch()
-    )
+    inputs = (logits, bias, padding.slots, padding.slot, float(scale))
+    _choose_by_softmax[(len(x),)](*inputs, chosen, weights, len(gate), top_k, num_warps=1, **pdl_launch())
     return chosen, weights
 
 

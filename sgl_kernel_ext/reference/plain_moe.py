@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from sgl_kernel_ext.reference.moe import swiglu
+from sgl_kernel_ext.reference.moe import NO_EXPERT, Padding, swiglu
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,9 @@ def softmax_scores(x: Tensor, gate: Tensor) -> Tensor:
     return linear(x.float(), gate.float()).softmax(-1)
 
 
-def softmax_route(x: Tensor, gate: Tensor, bias: Tensor, top_k: int, scale: float) -> tuple[Tensor, Tensor]:
+def softmax_route(
+    x: Tensor, gate: Tensor, bias: Tensor, top_k: int, scale: float, padding: Padding
+) -> tuple[Tensor, Tensor]:
     """Choose distinct experts, int32 [rows, top_k] ascending, and weigh them, float32 [rows, top_k].
 
     `gate` [experts, width] is float32 or like x. `bias`, float32 [experts], sways the choice and not the weights. The
@@ -42,7 +44,7 @@ def softmax_route(x: Tensor, gate: Tensor, bias: Tensor, top_k: int, scale: floa
     """
     scores = softmax_scores(x, gate)
     chosen = (scores + bias).topk(top_k).indices.sort().values
-    return chosen.int(), scale * scores.gather(1, chosen)
+    return chosen.masked_fill(padding.mask[:, None], NO_EXPERT).int(), scale * scores.gather(1, chosen)
 
 
 def sort_routes(chosen: Tensor, experts: int) -> SortedRoutes:

@@ -5,6 +5,7 @@ from testkit.kernels import DEVICE, assert_as_exact_as_reference, relative_error
 import torch
 
 from sgl_kernel_ext.formats import E4M3
+from sgl_kernel_ext.reference.moe import Padding
 from sgl_kernel_ext.rows import Rows
 from sgl_kernel_ext.weights import Fp8Weight
 
@@ -20,6 +21,12 @@ def randn(*shape, scale=1.0, dtype=torch.bfloat16):
 def fp8_weight(outputs, inputs):
     codes = randn(outputs, inputs, scale=90).clamp(-448, 448).to(E4M3).view(torch.uint8)
     return Fp8Weight(codes, torch.randint(112, 116, (outputs // 32, inputs // 32), dtype=torch.uint8, device=DEVICE))
+
+
+def padding(rows, every=None):
+    """Every so many rows are padding, from the second on. By default none is."""
+    slots = torch.arange(rows + 1, dtype=torch.int32, device=DEVICE)[1:]
+    return Padding(slots % every, 2) if every else Padding(slots, 0)
 
 
 def strided(x):

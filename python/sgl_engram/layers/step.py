@@ -43,6 +43,11 @@ class Step:
     prefetched: Callable[[], Tensor] = _nothing_prefetched  # waits for the rows' values in the stage's Engram table
     division: RowDivision = RowDivision()  # of the carry's `Model.divided_fields`
 
+    @property
+    def decode_streams(self) -> Streams:
+        """For work that runs on the main stream if any row may be a prompt's."""
+        return self.streams if self.decoding else Streams()
+
     def own_rows(self) -> Rows:
         """This rank's. Its padding rows are at position 0 of slot 0, so they may read caches but not write them."""
         return Rows(self.division.own(self.rows.table.T).T.contiguous()) if self.division.share else self.rows

@@ -8,7 +8,7 @@ import torch
 
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.portable import masks, norm, plain_moe, routing
-from testkit.op_cases import ON_GPU, randn, strided
+from testkit.op_cases import ON_GPU, padding, randn, strided
 from testkit.op_checks import check_add_rms_norm, check_mask_tokens, check_sort_routes, check_swiglu, shadowed
 from testkit.registry import register_cpu_ci, register_cuda_ci
 
@@ -37,9 +37,10 @@ class TestPlainKernels(unittest.TestCase):
                 with self.subTest(experts=experts, dtype=dtype):
                     x, gate = randn(rows, width), randn(experts, width, scale=width**-0.5, dtype=dtype)
                     bias = randn(experts, scale=1 / experts, dtype=torch.float32)
-                    routes = shadowed("softmax_route", routing.softmax_route, x, gate, bias, top_k, 6.0)
+                    router = gate, bias, top_k, 6.0
+                    routes = shadowed("softmax_route", routing.softmax_route, x, *router, padding(rows, every=3))
                     shadowed("zero_experts", plain_moe.zero_experts, strided(x), *routes, 2 * experts // 3)
-                    chosen, _ = routing.softmax_route(x * torch.nan, gate, bias, top_k, 6.0)
+                    chosen, _ = routing.softmax_route(x * torch.nan, *router, padding(rows))
                     self.assertTrue((chosen.diff() > 0).all() and chosen.min() >= 0 and chosen.max() < experts)
 
     def test_experts(self):

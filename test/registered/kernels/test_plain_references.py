@@ -9,7 +9,7 @@ from torch.nn.functional import silu
 
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.rows import Rows
-from testkit.op_cases import ON_GPU, randn
+from testkit.op_cases import ON_GPU, padding, randn
 from testkit.op_checks import check_mask_tokens, check_paged_attend, check_rotate_and_store, check_sort_routes, shadowed
 from testkit.paged_cases import TOY, TOY_LATENT, attention_case, store_case
 from testkit.registry import register_cpu_ci
@@ -69,7 +69,7 @@ class TestPlainReferences(unittest.TestCase):
                 randn(*shape, scale=0.5, dtype=torch.float32)
                 for shape in [(rows, 16), (5, 16), (5,), (3, 16, 16), (3, 16, 8)]
             )
-            chosen, weights = Ops.softmax_route(x, gate, bias, 3, 2.5)
+            chosen, weights = Ops.softmax_route(x, gate, bias, 3, 2.5, padding(rows))
             routed = Ops.plain_experts(x, Ops.sort_routes(chosen, 3), weights, up, down)
             actual = Ops.sum_experts(routed, chosen, range(3), Ops.zero_experts(x, chosen, weights, 3))
             for row, result in zip(x, actual, strict=True):
@@ -92,14 +92,18 @@ class TestShadowCatchesBugs(unittest.TestCase):
         def ignores_bias(x, gate, bias, *rest):
             return Ops.softmax_route(x, gate, 0 * bias, *rest)
 
+        def routes_padding(*args):
+            return Ops.softmax_route(*args[:-1], padding(9))
+
         torch.manual_seed(0)
-        routing = randn(9, 8), randn(6, 8), randn(6, dtype=torch.float32), 2, 1.0
+        routing = randn(9, 8), randn(6, 8), randn(6, dtype=torch.float32), 2, 1.0, padding(9, every=3)
         for check, *args in [
             (check_rotate_and_store, stores_everything, TOY, False),
             (check_paged_attend, misses_itself, TOY, [(90, 2)], 8),
             (check_sort_routes, lambda chosen, experts: Ops.sort_routes(chosen.abs(), experts), 9, 2, 4),
             (check_mask_tokens, lambda logits, rows, masks: Ops.mask_tokens(logits, rows - 1, masks), 2, [1], 40),
             (shadowed, "softmax_route", ignores_bias, *routing),
+            (shadowed, "softmax_route", routes_padding, *routing),
         ]:
             with self.subTest(check.__name__), self.assertRaisesRegex(AssertionError, "mismatches"):
                 check(*args)

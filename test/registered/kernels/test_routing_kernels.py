@@ -9,12 +9,13 @@ import torch
 
 from sgl_kernel_ext.ops import Ops
 from sgl_kernel_ext.portable import gemm, routing
-from sgl_kernel_ext.reference.moe import NO_EXPERT, HashRouter, Padding, Router, routing_scores
+from sgl_kernel_ext.reference.moe import NO_EXPERT, HashRouter, Router, routing_scores
 from testkit.op_cases import (
     ON_GPU,
     assert_batch_invariant,
     assert_rounds_like_reference,
     hard_rows,
+    padding,
     randn,
     replayed,
     sizes_around_changes,
@@ -40,12 +41,6 @@ def make_router(width, experts, top_k):
 
 def image_mask(rows):
     return (torch.arange(rows + 1, device=DEVICE) % 3 == 0)[1:]
-
-
-def padding(rows, every=None):
-    """Every so many rows are padding, from the second on. By default none is."""
-    slots = torch.arange(rows + 1, dtype=torch.int32, device=DEVICE)[1:]
-    return Padding(slots % every, 2) if every else Padding(slots, 0)
 
 
 def route(x, router, in_image):

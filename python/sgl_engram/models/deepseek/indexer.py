@@ -71,10 +71,7 @@ class Indexer:
             assert picks is not None
             return Selection(step.division.gather(picks), candidates)
 
-        if step.decoding:
-            return step.streams.fork(pick)
-        selection = pick()  # it may break a graph, which forked work cannot do
-        return lambda: selection
+        return step.decode_streams.fork(pick)  # a stage graph breaks in it, which only the main stream can do
 
     def _select(self, step: Step, blocks: Tensor | None, longest: int, queries: Tensor, weights: Tensor) -> Selection:
         rows, keys = step.own_rows(), step.pools.paged[self._pool]

@@ -8,6 +8,7 @@ from sgl_engram.configs.longcat import LongcatConfig
 from sgl_engram.layers.experts import Dispatch
 from sgl_engram.layers.step import Step
 from sgl_engram.layers.weights import Weights
+from sgl_kernel_ext.reference.moe import Padding
 
 
 class ShortcutExperts:
@@ -26,11 +27,12 @@ class ShortcutExperts:
     def start(self, x: Tensor, step: Step) -> tuple[Callable[[], Tensor], Tensor]:
         """[rows, hidden] -> a function that must be called and gives the same, and the choices, [rows, top_k]."""
         config, dispatch = self._config, Dispatch(x, self._parallel, step.common_rows)
+        padding = Padding(step.rows.slots, step.pools.padding_slot)
         chosen, shares = self._ops.softmax_route(
-            x, self._gate, self._bias, config.moe_topk, config.routed_scaling_factor
+            x, self._gate, self._bias, config.moe_topk, config.routed_scaling_factor, padding
         )
         rows = dispatch.routed(chosen, shares)
-        partial = step.streams.fork(lambda: self._run_own(*rows))
+        partial = step.decode_streams.fork(lambda: self._run_own(*rows))  # a prompt's reuse attention's memory
         return lambda: dispatch.combine(partial()), chosen
 
     def _run_own(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:

@@ -69,10 +69,11 @@ class TestStageGraphs(unittest.TestCase):
             out.append(len(streams._out))
 
         self.enterContext(mock.patch.multiple(Rerun, eager=eager, replay=replay))
+        fork = self.enterContext(mock.patch.object(streams, "fork", wraps=streams.fork))
         use_rerun_graphs(self.server.runner, [SMALL, LARGE], streams)
         golden = text_goldens()["len33"]
         reply = self.server.generate(golden.input_ids, 4)
-        self.assertEqual(set(out), {0})
+        self.assertEqual((set(out), fork.called), ({0}, True))
         np.testing.assert_allclose(reply.logprobs, golden.greedy_logprobs[:4], atol=EXACT_TOLERANCE, rtol=0)
 
     def test_a_bucket_keeps_no_table_values_of_its_own(self):
