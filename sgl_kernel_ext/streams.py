@@ -81,7 +81,7 @@ class SideStreams(Streams):
         return functools.partial(self._join, fork)
 
     def join_all(self) -> None:
-        while self._out:
+        if self._out:
             self._join(self._out[-1])
 
     def _launch(self, forks: list[_Fork[Any]]) -> None:
