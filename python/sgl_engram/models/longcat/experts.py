@@ -32,7 +32,8 @@ class ShortcutExperts:
             x, self._gate, self._bias, config.moe_topk, config.routed_scaling_factor, padding
         )
         rows = dispatch.routed(chosen, shares)
-        partial = step.decode_streams.fork(lambda: self._run_own(*rows))  # a prompt's reuse attention's memory
+        # In a prompt's step, the plan counts on the experts reusing attention's memory, which a side stream cannot.
+        partial = step.decode_streams.fork(lambda: self._run_own(*rows))
         return lambda: dispatch.combine(partial()), chosen
 
     def _run_own(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
